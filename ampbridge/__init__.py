@@ -1,0 +1,37 @@
+"""Mixed-precision training that means the same thing in PyTorch, TensorFlow and Paddle."""
+
+from ampbridge import optim, presets
+from ampbridge.backend.report import Report
+from ampbridge.spec.errors import (
+    AmpError,
+    AmpWarning,
+    CheckpointError,
+    PluginError,
+    SettingError,
+    TrainingAborted,
+)
+from ampbridge.spec.policy import Policy
+from ampbridge.spec.scale import DynamicScale, ScaleRule, StaticScale
+from ampbridge.training.logger import Logger
+from ampbridge.training.mixed_precision import MixedPrecision
+from ampbridge.training.policy_file import load_policy, save_policy
+
+__all__ = [
+    "AmpError",
+    "AmpWarning",
+    "CheckpointError",
+    "DynamicScale",
+    "Logger",
+    "MixedPrecision",
+    "PluginError",
+    "Policy",
+    "Report",
+    "ScaleRule",
+    "SettingError",
+    "StaticScale",
+    "TrainingAborted",
+    "load_policy",
+    "optim",
+    "presets",
+    "save_policy",
+]

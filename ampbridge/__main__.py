@@ -1,0 +1,5 @@
+import sys
+
+from ampbridge.cli import main
+
+sys.exit(main())

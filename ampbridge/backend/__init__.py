@@ -1,0 +1,47 @@
+"""What a plugin imports. docs/plugins.md walks through it."""
+
+from ampbridge.backend.hooks import Framework, Workloads, hookimpl
+from ampbridge.backend.interface import (
+    Backend,
+    Buffer,
+    Cell,
+    Fields,
+    NativeOptimizer,
+    StepFunction,
+    Weight,
+    join_names,
+)
+from ampbridge.backend.kit import Kit
+from ampbridge.backend.loading import cells_loader, check_arrays
+from ampbridge.backend.report import Report
+from ampbridge.backend.workload import Trainer, Workload
+from ampbridge.spec.casting import Casting, Verdict
+from ampbridge.spec.ops import Array, Ops, Shape, Tensor
+from ampbridge.spec.scale import ScaleRule
+
+__all__ = [
+    "Array",
+    "Backend",
+    "Buffer",
+    "Casting",
+    "Cell",
+    "Fields",
+    "Framework",
+    "Kit",
+    "NativeOptimizer",
+    "Ops",
+    "Report",
+    "ScaleRule",
+    "Shape",
+    "StepFunction",
+    "Tensor",
+    "Trainer",
+    "Verdict",
+    "Weight",
+    "Workload",
+    "Workloads",
+    "cells_loader",
+    "check_arrays",
+    "hookimpl",
+    "join_names",
+]

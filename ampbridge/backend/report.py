@@ -1,0 +1,94 @@
+"""What a step returns. It sits beside the interface because backends subclass it for their graphs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from ampbridge.spec.ops import Array, Tensor
+
+
+class Reader(Protocol):
+    """The run's side of a report."""
+
+    names: Sequence[str]
+
+    def to_numpy(self, tensor: Tensor) -> Array | None: ...
+
+    def deliver(self, tensor: Tensor, alarms: Tensor) -> Tensor:
+        """Hand a field to the user, so that reading it raises the alarms."""
+
+
+class Report:
+    """One micro-batch's outcome. The fields are the framework's tensors, and stay on the device."""
+
+    def __init__(self, fields: Mapping[str, Any], reader: Reader) -> None:
+        self.fields = fields
+        self.reader = reader
+
+    def _field(self, name: str) -> Tensor:
+        return self.reader.deliver(self.fields[name], self.fields["alarms"])
+
+    @property
+    def loss(self) -> Tensor:
+        """This micro-batch's unscaled loss in float32. After `flush`, the last micro-batch's."""
+        return self._field("loss")
+
+    @property
+    def extras(self) -> Any:
+        """What the loss function returned beside the loss, or None."""
+        return self.fields.get("extras")
+
+    @property
+    def applied(self) -> Tensor:
+        """Whether the weights changed. False in mid-window."""
+        return self._field("applied")
+
+    @property
+    def skipped(self) -> Tensor:
+        """Whether the window was dropped. False in mid-window."""
+        return self._field("skipped")
+
+    @property
+    def forward_fault(self) -> Tensor:
+        """Whether it was dropped for a loss that was not finite before scaling."""
+        return self._field("forward_fault")
+
+    @property
+    def scale(self) -> Tensor:
+        """The loss scale after this step, or the one supplied from outside."""
+        return self._field("scale")
+
+    @property
+    def grad_norm(self) -> Tensor:
+        """The global norm of the unscaled gradients before clipping. 0 in mid-window."""
+        return self._field("grad_norm")
+
+    @property
+    def lr(self) -> Tensor:
+        """The first optimizer's rate for this window, schedule included."""
+        return self._field("lr")
+
+    @property
+    def overflowed(self) -> Any:
+        """The names of the weights whose gradients were not finite. Reading it waits for the device.
+
+        In a graph it is a bool vector to fetch, with one flag for each of `amp.trainable_names`.
+        """
+        flags = self._field("overflowed")
+        values = self.reader.to_numpy(flags)
+        if values is None:
+            return flags
+        return tuple(name for name, bad in zip(self.reader.names, values, strict=True) if bad)
+
+    @property
+    def reason(self) -> str | None:
+        """Why the window was dropped, or None. It needs values, so it cannot be read in a graph."""
+        if not bool(self.skipped):
+            return None
+        if bool(self.forward_fault):
+            return "the loss was not finite before scaling, so the fault is in the forward pass or the data"
+        return f"the gradients of {', '.join(self.overflowed) or 'all weights together'} overflowed"
+
+    def __repr__(self) -> str:
+        names = ("loss", "applied", "skipped", "scale", "grad_norm")
+        values = {name: self.reader.to_numpy(self.fields[name]) for name in names}
+        return f"Report({', '.join(f'{k}={self.fields[k] if v is None else v}' for k, v in values.items())})"

@@ -1,0 +1,56 @@
+"""List each plugin, its framework's version, its modes, and how half precision runs here."""
+
+import argparse
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+
+from ampbridge.backend.discovery import is_installed, plugins
+from ampbridge.cli import terminal
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    """It has none."""
+
+
+def run(options: argparse.Namespace) -> int:
+    table = terminal.table("backend", "version", "modes", "float16", "bfloat16")
+    notes = list(plugins().broken.values())
+    for name, framework in plugins().frameworks.items():
+        version, halves = "not installed", ["", ""]
+        if not is_installed(framework):
+            notes.append(f"Install {name} with: {framework.install}")
+        else:
+            try:
+                with _silenced():
+                    version = plugins().loaded(name).version()
+                    kernels = [framework.has_half_kernels(dtype) for dtype in ("float16", "bfloat16")]
+                halves = ["native" if has else "emulated" for has in kernels]
+            except Exception as error:
+                version = "cannot load"
+                notes.append(str(error))
+        table.add_row(*map(terminal.printable, (name, version, ", ".join(framework.modes), *halves)))
+    for name in plugins().broken:
+        table.add_row(terminal.printable(name), "broken")
+    terminal.console().print(table)
+    for note in notes:
+        terminal.say(note)
+    return 0
+
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """Drop what a framework prints as it starts. Its C++ side writes straight to the descriptors."""
+    saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+    try:
+        with open(os.devnull, "w") as nowhere:
+            for descriptor in saved:
+                os.dup2(nowhere.fileno(), descriptor)
+        yield
+    finally:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        for descriptor, copy in saved.items():
+            os.dup2(copy, descriptor)
+            os.close(copy)

@@ -1,0 +1,130 @@
+"""From `ampbridge verify`'s options to the jobs to run."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ampbridge.backend.discovery import is_installed, plugins
+from ampbridge.equivalence import text
+from ampbridge.equivalence.worker import Job
+from ampbridge.equivalence.workloads import DEFAULT_STEPS, Case
+from ampbridge.spec import checks
+from ampbridge.spec.errors import PluginError, SettingError
+from ampbridge.spec.policy import ARITHMETICS, DTYPES, LEVELS, dtype_name
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What was asked for. An empty list means the default, or with `full` everything."""
+
+    backends: Sequence[str] = ()
+    modes: Sequence[str] = ()
+    workloads: Sequence[str] = ()
+    dtypes: Sequence[str] = ()
+    levels: Sequence[str] = ()
+    arithmetics: Sequence[str] = ()
+    steps: int | None = None
+    text: str | None = None
+    full: bool = False
+
+
+@dataclass
+class Plan:
+    cases: list[Case]
+    jobs: list[Job]
+    notes: list[str] = field(default_factory=list)
+    """What is left out, and why."""
+
+
+def make_plan(selection: Selection) -> Plan:
+    cases, notes = _cases(selection), list[str]()
+    pairs = _modes(selection, _backends(selection, notes))
+    offered = {backend: plugins().workloads[backend].names for backend, _ in pairs}
+    for workload in dict.fromkeys(case.workload for case in cases):
+        able = [f"{backend} {mode}" for backend, mode in pairs if workload in offered[backend]]
+        notes += [
+            f"{b} has no model for {workload}." for b, names in offered.items() if workload not in names
+        ]
+        if len(able) < 2:
+            cases = [case for case in cases if case.workload != workload]
+            if selection.workloads or not cases:
+                raise SettingError(
+                    f"There is nothing to compare: {workload} would run in {able[0] if able else 'no mode'} "
+                    "alone. Select two modes or more, or install another framework."
+                )
+    jobs = [
+        Job(
+            backend,
+            mode,
+            [c for c in cases if c.workload in offered[backend]],
+            selection.text,
+            selection.full,
+        )
+        for backend, mode in pairs
+    ]
+    idle = set(selection.backends) - {job.backend for job in jobs if job.cases}
+    if idle:
+        raise SettingError(f"The backend {min(idle)!r} has no model for the selected workloads.")
+    return Plan(cases, [job for job in jobs if job.cases], notes)
+
+
+def _cases(selection: Selection) -> list[Case]:
+    def chosen(name: str, given: Sequence[str], known: Sequence[str], default: Sequence[str]) -> list[str]:
+        words = given or (known if selection.full else default)
+        return list(dict.fromkeys(checks.choice(f"--{name}", word, known) for word in words))
+
+    workloads = chosen("workload", selection.workloads, list(DEFAULT_STEPS), ["bert", "linear"])
+    if selection.steps is not None:
+        checks.integer("--steps", selection.steps, least=1)
+    if selection.text is not None:
+        if "bert" not in workloads:
+            raise SettingError("--text is for the bert workload, which is not selected.")
+        text.sentences_of(text.read_text(selection.text))
+    matrix = itertools.product(
+        workloads,
+        chosen("dtype", [dtype_name(word) for word in selection.dtypes], DTYPES, ["float16"]),
+        chosen("level", [word.upper() for word in selection.levels], LEVELS, ["O2"]),
+        chosen("arithmetic", selection.arithmetics, ARITHMETICS, ["exact"]),
+    )
+    return [
+        Case(workload, dtype, level, arithmetic, selection.steps or DEFAULT_STEPS[workload])
+        for workload, dtype, level, arithmetic in matrix
+        # In float32 the levels are the same thing.
+        if (dtype, level) != ("float32", "O1") or selection.levels or not selection.full
+    ]
+
+
+def _backends(selection: Selection, notes: list[str]) -> list[str]:
+    found = plugins()
+    for name in selection.backends:
+        if name not in found.frameworks or not is_installed(found.frameworks[name]):
+            found.loaded(name)  # It raises, with the cause and the cure.
+        if name not in found.workloads:
+            raise PluginError(
+                f"The plugin for {name!r} has no models for verify: it lacks ampbridge_workloads."
+            )
+    if selection.backends:
+        return list(dict.fromkeys(selection.backends))
+    notes += found.broken.values()
+    names = []
+    for name, framework in found.frameworks.items():
+        if not is_installed(framework):
+            notes.append(f"{name} is not installed ({framework.install}).")
+        elif name not in found.workloads:
+            notes.append(f"{name} has no models for verify.")
+        else:
+            names.append(name)
+    if not names:
+        raise PluginError(f"There is nothing to compare: no framework is installed. {' '.join(notes)}")
+    return names
+
+
+def _modes(selection: Selection, backends: Sequence[str]) -> list[tuple[str, str]]:
+    pairs = [(name, mode) for name in backends for mode in plugins().frameworks[name].modes]
+    for mode in selection.modes:
+        checks.choice(f"--mode, for {' and '.join(backends)},", mode, dict.fromkeys(m for _, m in pairs))
+    pairs = [(name, mode) for name, mode in pairs if not selection.modes or mode in selection.modes]
+    for name in set(selection.backends) - {name for name, _ in pairs}:
+        modes = ", ".join(plugins().frameworks[name].modes)
+        raise SettingError(f"--mode selects none of the modes of {name}, which are {modes}.")
+    return pairs

@@ -1,0 +1,114 @@
+"""The `linear` and `mlp` workloads in plain NumPy, written from docs/spec.md.
+
+Backends that share a core share its mistakes, so this uses none of its code: it reads the workload's
+data and settings, differentiates by hand, and branches where the core selects.
+"""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import numpy.typing as npt
+
+Array = npt.NDArray[Any]
+F32 = np.float32
+WORKLOADS = ("linear", "mlp")
+
+
+def _single(x: Any) -> Any:
+    x = np.asarray(x, np.float64)
+    return np.where(np.abs(x) < 2.0**-126, 0.0, x).astype(F32)
+
+
+class Reference:
+    def __init__(self, workload: Any) -> None:
+        self._policy, self._optimizer = workload.policy, workload.optimizer
+        self._half = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float32": F32}[
+            self._policy.dtype
+        ]
+        self._is_linear = workload.name == "linear"
+        self.weights = {name: array.copy() for name, array in workload.state.items()}
+        self._first = {name: np.zeros_like(array) for name, array in self.weights.items()}
+        self._second = dict(self._first)
+        self._held: list[dict[str, Array]] = []
+        self._updates = self._clean = 0
+
+        rule = self._policy.loss_scale
+        self._dynamic = self._policy.dtype == "float16"
+        self._backoff = F32(getattr(rule, "backoff_factor", 0.5))
+        self._interval = getattr(rule, "growth_interval", 2000)
+        self._scale = F32(getattr(rule, "init_scale", 65536) if self._dynamic else 1)
+
+    def _round(self, x: Any) -> Array:
+        return np.asarray(_single(x).astype(self._half), np.float64)
+
+    def _gradients(self, batch: tuple[Array, ...]) -> tuple[float, dict[str, Array]]:
+        """The loss, and the gradients of the scaled loss."""
+        names = ["linear"] if self._is_linear else ["first", "second", "head"]
+        kernels = [self._round(self.weights[f"{name}.weight"]) for name in names]
+        x, inputs, slopes = batch[0].astype(np.float64), [], []
+        for name, kernel in zip(names, kernels, strict=True):
+            inputs.append(self._round(x))
+            x = self._round(inputs[-1] @ kernel + self._round(self.weights[f"{name}.bias"]))
+            if name == "first":
+                x = np.maximum(x, 0)
+                slopes.append(1.0 * (x > 0))
+            elif name == "second":
+                x = np.tanh(x)
+                slopes.append(1 - x * x)
+            else:
+                slopes.append(np.ones_like(x))
+        if self._is_linear:
+            loss, back = x.mean(), np.full_like(x, float(self._scale) / x.size)
+        else:
+            loss, back = ((x - batch[1]) ** 2).mean(), 2 * (x - batch[1]) * float(self._scale) / x.size
+
+        gradients = {}
+        for name, kernel, seen, slope in reversed(list(zip(names, kernels, inputs, slopes, strict=True))):
+            back = self._round(np.where(slope == 0, 0, back * slope))
+            gradients[f"{name}.weight"] = self._round(seen.T @ back).astype(F32)
+            gradients[f"{name}.bias"] = self._round(back.sum(0)).astype(F32)
+            back = back @ kernel.T
+        return float(F32(loss)), gradients
+
+    def step(self, batch: tuple[Array, ...]) -> tuple[float, bool, float]:
+        """The loss, whether the window was skipped, and the scale afterwards."""
+        with np.errstate(all="ignore"):
+            loss, gradients = self._gradients(batch)
+            self._held.append({name: g / self._scale for name, g in gradients.items()})
+            if len(self._held) < self._policy.accumulate:
+                return loss, False, float(self._scale)
+            count = F32(len(self._held))
+            sums = {name: np.sum([held[name] for held in self._held], axis=0) for name in gradients}
+            self._held = []
+            norm = F32(np.sqrt(sum((g.astype(np.float64) ** 2).sum() for g in sums.values())) / count)
+        skipped = not np.isfinite(norm)
+        if not skipped:
+            limit = self._policy.clip_norm
+            factor = (F32(limit) / norm if limit and norm > limit else F32(1)) / count
+            self._updates += 1
+            for name, g in sums.items():
+                (self._adamw if self._is_linear else self._nesterov)(name, g * factor)
+        if self._dynamic:
+            self._move_scale(skipped)
+        return loss, skipped, float(self._scale)
+
+    def _move_scale(self, skipped: bool) -> None:
+        self._clean = 0 if skipped else self._clean + 1
+        if skipped:
+            self._scale = self._scale * self._backoff
+        elif self._clean == self._interval:
+            self._scale, self._clean = self._scale * F32(2), 0
+
+    def _nesterov(self, name: str, g: Array) -> None:
+        momentum = F32(self._optimizer.momentum)
+        self._first[name] = self._first[name] * momentum + g
+        self.weights[name] -= (g + self._first[name] * momentum) * F32(self._optimizer.lr)
+
+    def _adamw(self, name: str, g: Array) -> None:
+        settings, w = self._optimizer, self.weights[name]
+        (beta1, beta2), lr = settings.betas, F32(settings.lr)
+        m = self._first[name] = self._first[name] * F32(beta1) + g * F32(1 - beta1)
+        v = self._second[name] = self._second[name] * F32(beta2) + g * g * F32(1 - beta2)
+        spread = np.sqrt(v) / np.sqrt(F32(1 - beta2**self._updates)) + F32(settings.eps)
+        w -= m / spread * (lr / F32(1 - beta1**self._updates)) + w * (lr * F32(settings.weight_decay))

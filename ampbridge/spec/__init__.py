@@ -1,0 +1,1 @@
+"""The specification: settings and pure transitions, with no framework and no I/O."""

@@ -1,0 +1,83 @@
+"""What runs in half precision. The rule is decided here; a plugin recognises operations and rounds."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Literal, TypeAlias
+
+from ampbridge.spec import checks
+from ampbridge.spec.errors import SettingError
+
+PROJECTIONS = ("linear", "conv")
+PRODUCTS = (*PROJECTIONS, "matmul")
+OPERATIONS = (*PRODUCTS, "norm", "softmax", "activation", "elementwise")
+"""The kinds that allow and deny lists name.
+
+linear: a product in which one operand is a parameter or a view of one, recurrent layers included.
+conv: any convolution. matmul: a product of two activations, as in attention.
+norm: layer, batch, group, instance and RMS normalisation. softmax: softmax and log-softmax.
+activation: relu, gelu, silu, tanh and sigmoid. elementwise: + - * / of two floating tensors.
+"""
+
+Verdict: TypeAlias = Literal["allow", "deny"] | None
+Precision: TypeAlias = Literal["half", "full", "inputs"]
+
+
+@dataclass(frozen=True)
+class Casting:
+    """The part of a policy that an autocast region needs."""
+
+    dtype: str
+    exact: bool = False
+    half_weights: bool = False
+    allow_ops: tuple[str, ...] = ()
+    deny_ops: tuple[str, ...] = ()
+    allow_layers: tuple[str, ...] = ()
+    deny_layers: tuple[str, ...] = ()
+    promote: bool = True
+
+    @property
+    def has_lists(self) -> bool:
+        lists = self.allow_ops + self.deny_ops + self.allow_layers + self.deny_layers
+        return bool(lists) or not self.promote
+
+    def precision(self, kind: str, layer: Verdict = None) -> Precision:
+        """How an operation of this kind runs, given the verdict on the innermost listed layer around it.
+
+        half: operands and result are rounded. full: float32, or float64 under `exact`.
+        inputs: as its operands come, and in the wider type where they are mixed.
+        """
+        if self.dtype == "float32" or layer == "deny" or (layer is None and kind in self.deny_ops):
+            return "full"
+        if self.exact:
+            return "half" if kind in PROJECTIONS else "full"
+        if kind in PRODUCTS or kind in self.allow_ops or layer == "allow":
+            return "half"
+        return "half" if not self.promote and kind in ("activation", "elementwise") else "inputs"
+
+    def rounds_weight(self, *, in_norm: bool, layer: Verdict) -> bool:
+        """Whether a weight has a half working copy, which every use of it then sees."""
+        return self.half_weights and not in_norm and layer != "deny"
+
+    def verdict(self, names: Collection[str]) -> Verdict:
+        """What the lists say of one layer, known by any of these names. Deny wins."""
+        if any(matching(pattern, names) for pattern in self.deny_layers):
+            return "deny"
+        return "allow" if any(matching(pattern, names) for pattern in self.allow_layers) else None
+
+    def check_layers(self, names: Collection[str]) -> None:
+        """Refuse a pattern that names none of the model's layers."""
+        require_matches("allow_layers", self.allow_layers, names)
+        require_matches("deny_layers", self.deny_layers, names)
+
+
+def matching(pattern: str, names: Iterable[str]) -> list[str]:
+    """The names that a shell-style pattern selects."""
+    return [name for name in names if name == pattern or fnmatchcase(name, pattern)]
+
+
+def require_matches(setting: str, patterns: Iterable[str], names: Collection[str]) -> None:
+    for pattern in patterns:
+        if not matching(pattern, names):
+            hint = checks.suggestion(pattern, names) or f" It has {checks.shown([n for n in names if n])}."
+            raise SettingError(f"{setting} names {pattern!r}, which matches nothing in the model.{hint}")

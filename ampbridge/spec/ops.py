@@ -1,0 +1,121 @@
+"""The tensor operations that the specification is written in.
+
+They must work eagerly and while a graph is traced, so nothing here reads a value. Beside these methods
+the core uses `+ - * /` and `< <= > >=`, always between two tensors of one type, of which one may be a
+scalar (shape `()`). It never mixes in a Python number, because frameworks round those differently.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+import numpy.typing as npt
+
+from ampbridge.spec.checks import FLOAT32_TINY
+
+Tensor: TypeAlias = Any
+Array: TypeAlias = npt.NDArray[Any]
+Shape: TypeAlias = tuple[int, ...]
+
+
+class Ops(ABC):
+    """Types are named by strings: bool, int32, int64, float16, bfloat16, float32 and float64."""
+
+    @abstractmethod
+    def constant(self, value: float | Sequence[float], dtype: str) -> Tensor:
+        """A scalar or a vector, with no detour through a narrower type. The core never writes to it."""
+
+    @abstractmethod
+    def cast(self, x: Tensor, dtype: str) -> Tensor:
+        """`x` in another type. The core asks for half types only through `round_half`."""
+
+    @abstractmethod
+    def round_half(self, x: Tensor, dtype: str) -> Tensor:
+        """float32 `x` rounded to nearest-even in a half type, as float32. No compiler may drop it."""
+
+    @abstractmethod
+    def where(self, condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
+        """A new tensor, chosen elementwise. Any argument may be a scalar; the values are not bool."""
+
+    @abstractmethod
+    def both(self, a: Tensor, b: Tensor) -> Tensor:
+        """Logical and."""
+
+    @abstractmethod
+    def either(self, a: Tensor, b: Tensor) -> Tensor:
+        """Logical or."""
+
+    @abstractmethod
+    def negate(self, a: Tensor) -> Tensor:
+        """Logical not."""
+
+    @abstractmethod
+    def isfinite(self, x: Tensor) -> Tensor:
+        """Elementwise: neither infinite nor NaN."""
+
+    @abstractmethod
+    def abs(self, x: Tensor) -> Tensor:
+        """Elementwise magnitude."""
+
+    @abstractmethod
+    def sqrt(self, x: Tensor) -> Tensor:
+        """Elementwise square root."""
+
+    @abstractmethod
+    def exp(self, x: Tensor) -> Tensor:
+        """Elementwise exponential."""
+
+    @abstractmethod
+    def log(self, x: Tensor) -> Tensor:
+        """Elementwise natural logarithm."""
+
+    @abstractmethod
+    def cos(self, x: Tensor) -> Tensor:
+        """Elementwise cosine."""
+
+    @abstractmethod
+    def sum(self, x: Tensor) -> Tensor:
+        """The sum of all elements, as a scalar."""
+
+    @abstractmethod
+    def max(self, x: Tensor) -> Tensor:
+        """The largest element, as a scalar."""
+
+    @abstractmethod
+    def pack(self, tensors: Sequence[Tensor]) -> Tensor:
+        """Tensors of one type, flattened and joined into a new vector."""
+
+    @abstractmethod
+    def unpack(self, vector: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
+        """The inverse of `pack`."""
+
+    def narrow(self, x: Tensor) -> Tensor:
+        """float64 `x` rounded to float32, with subnormals flushed. No compiler may drop it."""
+        tiny = self.abs(x) < self.constant(FLOAT32_TINY, "float64")
+        return self.cast(self.where(tiny, self.constant(0, "float64"), x), "float32")
+
+    def at_least(self, x: Tensor, floor: Tensor) -> Tensor:
+        """The larger of the two; NaN in `x` stays."""
+        return self.where(x < floor, floor, x)
+
+    def at_most(self, x: Tensor, ceiling: Tensor) -> Tensor:
+        """The smaller of the two; NaN in `x` stays."""
+        return self.where(x > ceiling, ceiling, x)
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+
+
+def round_array(array: Array, dtype: str) -> Array:
+    """`Ops.round_half` for an array on the host."""
+    with np.errstate(over="ignore"):
+        return array.astype(numpy_dtype(dtype)).astype(np.float32)
+
+
+def overflow_threshold(dtype: str) -> float:
+    """The least magnitude that rounds to infinity in a floating type."""
+    info = ml_dtypes.finfo(numpy_dtype(dtype))
+    return (float(info.max) + 2.0**info.maxexp) / 2

@@ -1,0 +1,171 @@
+"""Loss-scale rules: pure transitions from one state to the next, which select and never branch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar, TypeAlias
+
+from ampbridge.spec import checks
+from ampbridge.spec.errors import SettingError
+from ampbridge.spec.ops import Ops, Tensor
+
+ScaleState: TypeAlias = Mapping[str, Tensor]
+
+
+class ScaleRule(ABC):
+    """How the loss scale moves. Write one as a frozen dataclass, so that a policy file can hold it."""
+
+    kind: ClassVar[str]
+    """The rule's name in policy files and checkpoints."""
+
+    backoff_on_bad_loss: bool = False
+    """Whether a loss that is not finite before scaling reaches `advance` as an overflow."""
+
+    @abstractmethod
+    def initial_state(self) -> dict[str, float | int]:
+        """Named scalars, `scale` among them. A float is kept as float32 and an int as int32."""
+
+    @abstractmethod
+    def advance(self, ops: Ops, state: ScaleState, overflow: Tensor) -> ScaleState:
+        """The state after a window, given whether that window overflowed."""
+
+    def gives_up(self, ops: Ops, state: ScaleState, overflow: Tensor) -> Tensor:
+        """Whether this window, met in this state, aborts the run."""
+        return ops.constant(False, "bool")
+
+
+@dataclass(frozen=True)
+class StaticScale(ScaleRule):
+    """A scale that never moves. Overflows are still skipped."""
+
+    kind: ClassVar[str] = "static"
+    value: float
+
+    def __post_init__(self) -> None:
+        checks.settle(self, value=checks.scale("StaticScale value", self.value))
+
+    def initial_state(self) -> dict[str, float | int]:
+        return {"scale": self.value}
+
+    def advance(self, ops: Ops, state: ScaleState, overflow: Tensor) -> ScaleState:
+        return state
+
+
+@dataclass(frozen=True)
+class DynamicScale(ScaleRule):
+    """The one machine behind the default and every preset. docs/scalers.md explains each field.
+
+    streak  = -growth_delay if overflow else streak + 1
+    strikes = strikes + overflow;  age = age + 1
+    grow    = not overflow and streak >= growth_interval
+    back    = overflow and strikes >= hysteresis and strikes / age >= tolerance
+    scale   = scale * growth_factor if grow, within the ceiling;
+              scale * backoff_factor if back, within the floor
+    A growth clears the streak, either move clears the age; `forgive_on` and `rearm` clear the strikes.
+    """
+
+    kind: ClassVar[str] = "dynamic"
+    init_scale: float = 2.0**16
+    growth_factor: float = 2.0
+    backoff_factor: float = 0.5
+    growth_interval: int = 2000
+    _: KW_ONLY
+    min_scale: float | None = None
+    max_scale: float | None = None
+    clamp_at_max: bool = False
+    growth_delay: int = 0
+    hysteresis: int = 1
+    forgive_on: str = "clean"
+    rearm: bool = False
+    tolerance: float = 0.0
+    abort_scale: float | None = None
+    abort_strikes: int | None = None
+    backoff_on_bad_loss: bool = False
+    init_streak: int = 0
+    init_strikes: int = 0
+    dialect: str | None = None
+
+    def __post_init__(self) -> None:
+        start = checks.scale("init_scale", self.init_scale)
+        floor = checks.scale("min_scale", min(2.0**-14, start) if self.min_scale is None else self.min_scale)
+        ceiling = checks.scale("max_scale", max(2.0**32, start) if self.max_scale is None else self.max_scale)
+        if floor > ceiling:
+            raise SettingError(f"min_scale ({floor:g}) is above max_scale ({ceiling:g}); lower or swap it.")
+        # Several of the scalers that presets copy accept a start outside their own limits.
+        if self.dialect is None and not floor <= start <= ceiling:
+            raise SettingError(
+                f"init_scale ({start:g}) must lie between min_scale ({floor:g}) and max_scale ({ceiling:g})."
+            )
+        if not isinstance(self.dialect, str | None):
+            raise SettingError(f"dialect must be a preset's name or None; got {checks.shown(self.dialect)}.")
+        checks.settle(
+            self,
+            init_scale=start,
+            min_scale=floor,
+            max_scale=ceiling,
+            growth_factor=checks.number("growth_factor", self.growth_factor, least=1),
+            backoff_factor=checks.number("backoff_factor", self.backoff_factor, above=0, most=1),
+            growth_interval=checks.integer("growth_interval", self.growth_interval, least=1),
+            clamp_at_max=checks.flag("clamp_at_max", self.clamp_at_max),
+            growth_delay=checks.integer("growth_delay", self.growth_delay, least=0),
+            hysteresis=checks.integer("hysteresis", self.hysteresis, least=1),
+            forgive_on=checks.choice("forgive_on", self.forgive_on, ("clean", "growth", "never")),
+            rearm=checks.flag("rearm", self.rearm),
+            tolerance=checks.number("tolerance", self.tolerance, least=0),
+            backoff_on_bad_loss=checks.flag("backoff_on_bad_loss", self.backoff_on_bad_loss),
+            init_streak=checks.integer("init_streak", self.init_streak, least=0),
+            init_strikes=checks.integer("init_strikes", self.init_strikes, least=0),
+        )
+        if self.abort_scale is not None:
+            checks.settle(self, abort_scale=checks.number("abort_scale", self.abort_scale, least=0))
+        if self.abort_strikes is not None:
+            checks.settle(self, abort_strikes=checks.integer("abort_strikes", self.abort_strikes, least=0))
+
+    def initial_state(self) -> dict[str, float | int]:
+        streak = self.init_streak - self.growth_delay
+        return {"scale": self.init_scale, "streak": streak, "strikes": self.init_strikes, "age": 0}
+
+    def advance(self, ops: Ops, state: ScaleState, overflow: Tensor) -> ScaleState:
+        zero, one = ops.constant(0, "int32"), ops.constant(1, "int32")
+        clean = ops.negate(overflow)
+        streak = ops.where(overflow, ops.constant(-self.growth_delay, "int32"), state["streak"] + one)
+        grow = ops.both(clean, streak >= ops.constant(self.growth_interval, "int32"))
+        strikes, age, back = self._strike(ops, state, overflow)
+
+        scale = state["scale"]
+        ceiling = ops.constant(self.max_scale or checks.FLOAT32_MAX, "float32")
+        floor = ops.constant(self.min_scale or checks.FLOAT32_TINY, "float32")
+        up = scale * ops.constant(self.growth_factor, "float32")
+        up = ops.where(up <= ceiling, up, ceiling if self.clamp_at_max else scale)
+        down = ops.at_least(scale * ops.constant(self.backoff_factor, "float32"), floor)
+
+        if self.forgive_on != "never":
+            strikes = ops.where(clean if self.forgive_on == "clean" else grow, zero, strikes)
+        if self.rearm:
+            strikes = ops.where(back, zero, strikes)
+        return {
+            "scale": ops.where(grow, up, ops.where(back, down, scale)),
+            "streak": ops.where(grow, zero, streak),
+            "strikes": strikes,
+            "age": ops.where(ops.either(grow, back), zero, age),
+        }
+
+    def gives_up(self, ops: Ops, state: ScaleState, overflow: Tensor) -> Tensor:
+        abort = ops.constant(False, "bool")
+        if self.abort_scale is None and self.abort_strikes is None:
+            return abort
+        strikes, _, back = self._strike(ops, state, overflow)
+        if self.abort_scale is not None:
+            abort = ops.both(back, state["scale"] <= ops.constant(self.abort_scale, "float32"))
+        if self.abort_strikes is not None:
+            abort = ops.either(abort, strikes > ops.constant(self.abort_strikes, "int32"))
+        return abort
+
+    def _strike(self, ops: Ops, state: ScaleState, overflow: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        strikes = state["strikes"] + ops.cast(overflow, "int32")
+        age = state["age"] + ops.constant(1, "int32")
+        back = ops.both(overflow, strikes >= ops.constant(self.hysteresis, "int32"))
+        if self.tolerance:
+            share = ops.narrow(ops.cast(strikes, "float64") / ops.cast(age, "float64"))
+            back = ops.both(back, share >= ops.constant(self.tolerance, "float32"))
+        return strikes, age, back

@@ -1,0 +1,1 @@
+"""A run: the step, its state, and its files."""

@@ -1,0 +1,130 @@
+"""Aborts and warnings. A step cannot wait for the device, so they are latched there and raised later."""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+
+from ampbridge.backend import Array, Backend, Tensor, Weight
+from ampbridge.spec.errors import AmpWarning, TrainingAborted
+from ampbridge.spec.ops import overflow_threshold
+from ampbridge.spec.policy import Policy
+
+_NAMES = ("gave_up", "times_stuck", "low_scale", "out_of_range", "skips_in_a_row", "bad_losses_in_a_row")
+_LATCHES = 4
+
+
+class Alarms:
+    """The device's side (`advance`, `vector`) and the host's (`ring`). Reports read through it."""
+
+    def __init__(self, backend: Backend, policy: Policy, weights: Sequence[Weight]) -> None:
+        self._backend, self._policy = backend, policy
+        self.names: Sequence[str] = tuple(w.name for w in weights)
+        self.cells = {name: backend.cell(f"alarm/{name}", (), "int32") for name in _NAMES}
+        # bfloat16 has float32's range, which the check of the gradients already guards.
+        self._watched = [w for w in weights if w.half and policy.dtype == "float16"]
+        self._told = {"times_stuck": 0, "low_scale": 0}
+        self._unheard: Tensor | None = None
+
+    def advance(
+        self, *, applied: Tensor, skipped: Tensor, bad_loss: Tensor, gave_up: Tensor, scale: Tensor
+    ) -> None:
+        ops = self._backend.ops
+        zero, one = ops.constant(0, "int32"), ops.constant(1, "int32")
+        old = {name: cell.read() for name, cell in self.cells.items()}
+        skips = ops.where(applied, zero, old["skips_in_a_row"] + ops.cast(skipped, "int32"))
+        limit = ops.constant(self._policy.stuck_after, "int32")
+        newly_stuck = ops.both(skips >= limit, old["skips_in_a_row"] < limit)
+        bad_losses = old["bad_losses_in_a_row"]
+        new = {
+            "gave_up": ops.where(gave_up, one, old["gave_up"]),
+            "times_stuck": old["times_stuck"] + ops.cast(newly_stuck, "int32"),
+            "low_scale": ops.where(
+                ops.both(applied, scale < ops.constant(1, "float32")), one, old["low_scale"]
+            ),
+            "skips_in_a_row": skips,
+            "bad_losses_in_a_row": ops.where(applied, zero, bad_losses + ops.cast(bad_loss, "int32")),
+        }
+        if self._watched:
+            new["out_of_range"] = self._out_of_range()
+        for name, value in new.items():
+            self.cells[name].write(value)
+
+    def _out_of_range(self) -> Tensor:
+        """The position, from 1, of a weight whose working copy is infinite; 0 if there is none."""
+        ops = self._backend.ops
+        peaks = self._backend.peaks([w.stored.read() for w in self._watched])
+        beyond = peaks >= ops.constant(overflow_threshold("float16"), "float32")
+        positions = ops.constant([float(i + 1) for i in range(len(self._watched))], "float32")
+        return ops.cast(ops.max(ops.cast(beyond, "float32") * positions), "int32")
+
+    def vector(self) -> Tensor:
+        ops = self._backend.ops
+        return ops.cast(ops.pack([cell.read() for cell in self.cells.values()]), "float32")
+
+    def to_numpy(self, tensor: Tensor) -> Array | None:
+        return self._backend.to_numpy(tensor)
+
+    def deliver(self, tensor: Tensor, alarms: Tensor) -> Tensor:
+        if self._backend.tracing():
+            return tensor
+        return self._backend.watch(tensor, lambda: self.ring(self._backend.to_numpy(alarms)))
+
+    def remember(self, alarms: Tensor) -> None:
+        self._unheard = alarms
+
+    def poll(self) -> None:
+        """Ring for the step before, if that costs no wait, in case nobody reads the reports."""
+        ops, alarms, self._unheard = self._backend.ops, self._unheard, None
+        if alarms is not None:
+            latches = ops.unpack(alarms, [(_LATCHES,), (len(_NAMES) - _LATCHES,)])[0]
+            if self._backend.peek(ops.max(latches) > ops.constant(0, "float32")):
+                self.ring(self._backend.to_numpy(alarms))
+
+    def check(self) -> None:
+        self.ring(np.array([cell.numpy() for cell in self.cells.values()]))
+
+    def forget(self) -> None:
+        """Start afresh after a checkpoint is loaded: what it had latched was told when it was saved."""
+        self._unheard = None
+        self._told = {name: int(self.cells[name].numpy()) for name in self._told}
+
+    def ring(self, values: Array | None) -> None:
+        if values is None:
+            return
+        state = dict(zip(_NAMES, map(int, values), strict=True))
+        if state["out_of_range"]:
+            raise TrainingAborted(
+                f"The weight {self._watched[state['out_of_range'] - 1].name!r} has left float16's range "
+                "(65504), so its working copy is infinite. Use bfloat16, name its layer in deny_layers, "
+                "or lower the rate."
+            )
+        if state["gave_up"]:
+            raise TrainingAborted(
+                "The loss scaler gave up: gradients still overflow at its least scale (abort_scale), or have "
+                "overflowed too often (abort_strikes). Lower the rate, clip the gradients or use bfloat16."
+            )
+        if state["times_stuck"] and self._policy.on_stuck == "raise":
+            raise TrainingAborted(self._stuck(state))
+        if state["times_stuck"] > self._told["times_stuck"]:
+            self._told["times_stuck"] = state["times_stuck"]
+            warnings.warn(self._stuck(state), AmpWarning, stacklevel=5)
+        if state["low_scale"] > self._told["low_scale"]:
+            self._told["low_scale"] = state["low_scale"]
+            warnings.warn(
+                "An update was applied at a loss scale below 1, so small gradients are rounding to 0. "
+                "amp.inspect_gradients shows which layers overflow; bfloat16 has the range for them.",
+                AmpWarning,
+                stacklevel=5,
+            )
+
+    def _stuck(self, state: dict[str, int]) -> str:
+        message = f"Training is stuck: {self._policy.stuck_after} or more steps in a row were skipped."
+        if 2 * state["bad_losses_in_a_row"] <= state["skips_in_a_row"]:
+            return f"{message} report.overflowed names the gradients that are not finite."
+        message += " The loss is not finite before scaling, which no scale cures"
+        limit = overflow_threshold(self._policy.dtype)
+        for weight in self._backend.weights:
+            if not np.all(np.abs(weight.stored.numpy()) < np.float64(limit)):
+                return f"{message}: the weight {weight.name!r} does not fit {self._policy.dtype}."
+        return f"{message}: check the data and the forward pass."

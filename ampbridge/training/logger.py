@@ -1,0 +1,51 @@
+"""A training log that makes the device wait only when it prints."""
+
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any, TextIO
+
+from ampbridge.backend import Report, Tensor
+from ampbridge.spec import checks
+
+
+class Logger:
+    """Prints the step, samples a second, each named loss, the rate and the scale every `every` steps.
+
+    Named losses are the scalar entries of a dict that the loss function returns as its extras. `start` is
+    the number of steps already taken, for a resumed run.
+    """
+
+    def __init__(self, every: int = 100, *, start: int = 0, file: TextIO | None = None) -> None:
+        self._every = checks.integer("every", every, least=1)
+        self._steps = checks.integer("start", start, least=0)
+        self._file = file
+        self._samples = 0
+        self._since = time.perf_counter()
+
+    @staticmethod
+    def fetches(report: Report) -> dict[str, Tensor]:
+        """The tensors that a line shows. In a v1 graph or a program, fetch them and pass those to `log`."""
+        extras = report.extras if isinstance(report.extras, Mapping) else {}
+        own = {"loss": report.loss, "lr": report.lr, "scale": report.scale}
+        named = {f"extras.{k}" if k in own else str(k): v for k, v in extras.items() if _is_scalar(v)}
+        return {"loss": own.pop("loss"), **named, **own}
+
+    def log(self, report: Report | Mapping[str, Any], samples: int) -> None:
+        """Count one step of `samples` items, and print if it is due."""
+        self._samples += checks.integer("samples", samples, least=0)
+        self._steps += 1
+        if self._steps % self._every:
+            return
+        tensors = self.fetches(report) if isinstance(report, Report) else report
+        # Read first, so that the time includes the work still queued on the device.
+        values = [f"{name} {float(value):.6g}" for name, value in tensors.items()]
+        now = time.perf_counter()
+        speed = f"samples/s {self._samples / max(now - self._since, 1e-9):.1f}"
+        self._samples, self._since = 0, now
+        print(f"step {self._steps}", speed, *values, sep="  ", file=self._file or sys.stdout, flush=True)
+
+
+def _is_scalar(value: object) -> bool:
+    shape = getattr(value, "shape", None)
+    return isinstance(value, int | float) if shape is None else len(shape) == 0

@@ -1,0 +1,362 @@
+"""The public face of a run."""
+
+import functools
+import numbers
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import numpy as np
+
+from ampbridge.backend import Array, Fields, Report, Tensor
+from ampbridge.backend.discovery import plugins
+from ampbridge.spec import checks
+from ampbridge.spec.arithmetic import Arithmetic, ExactArithmetic
+from ampbridge.spec.errors import AmpError, SettingError
+from ampbridge.spec.policy import Policy
+from ampbridge.training import checkpoint, checkpoint_file
+from ampbridge.training.gradient_table import GradientTable, measure_gradients
+from ampbridge.training.masters import Masters
+from ampbridge.training.pending import Pending
+from ampbridge.training.step import GradientEditor, Step
+from ampbridge.training.updaters import make_updater
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _outside(
+    method: "Callable[Concatenate[MixedPrecision, P], T]",
+) -> "Callable[Concatenate[MixedPrecision, P], T]":
+    """Keep a method's own arithmetic out of any autocast region that it is called in."""
+
+    @functools.wraps(method)
+    def call(self: "MixedPrecision", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        with self._backend.outside():
+            return method(self, *args, **kwargs)
+
+    return call
+
+
+class MixedPrecision:
+    """Trains unmodified models of one framework under a policy.
+
+    `model` and `optimizer` may be lists; `scheduler` is then one for each optimizer, or one neutral
+    schedule for all. `edit_gradients` is given each window's unscaled gradients by name, before clipping.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        optimizer: Any,
+        policy: Policy,
+        *,
+        scheduler: Any = None,
+        edit_gradients: GradientEditor | None = None,
+    ) -> None:
+        if not isinstance(policy, Policy):
+            raise SettingError(
+                f"policy must be a Policy, such as Policy('float16'); got {checks.shown(policy)}."
+            )
+        if edit_gradients is not None and not callable(edit_gradients):
+            raise SettingError(f"edit_gradients must be a function; got {checks.shown(edit_gradients)}.")
+        models, optimizers = _several("model", model), _several("optimizer", optimizer)
+        schedulers = list(scheduler) if isinstance(scheduler, list | tuple) else [scheduler] * len(optimizers)
+        if len(schedulers) != len(optimizers):
+            raise SettingError("scheduler must list one scheduler, or None, for each optimizer.")
+
+        self._framework = plugins().for_models(models)
+        self._backend = backend = self._framework.backend(models, policy)
+        if not any(weight.trainable for weight in backend.weights):
+            raise SettingError("The model has no trainable weights. Build it first, or unfreeze a layer.")
+        f = (ExactArithmetic if policy.arithmetic == "exact" else Arithmetic)(backend.ops)
+        masters = Masters(backend, policy)
+        updaters = [
+            make_updater(self._framework, backend, f, masters, *pair)
+            for pair in zip(optimizers, schedulers, strict=True)
+        ]
+        self._step = Step(backend, policy, f, masters, updaters, edit_gradients)
+        backend.install()
+
+        self._casting = policy.casting
+        self._update = self._step.update
+        self._pending: Pending | None = None
+        self._region_has_run = False
+        self._exported = False
+
+    @property
+    def policy(self) -> Policy:
+        return self._step.policy
+
+    @property
+    def trainable_names(self) -> tuple[str, ...]:
+        """The names of the weights that train, in the model's own order."""
+        return tuple(self._step.alarms.names)
+
+    # A whole step
+
+    @_outside
+    def step(self, loss_fn: Callable[..., Any], *batch: Any, weight: Any = 1, scale: Any = None) -> Report:
+        """One micro-batch, and the update when its window is full.
+
+        `loss_fn(*batch)` returns a loss, or (loss, extras). `weight` is the micro-batch's share of the
+        window's mean. `scale` replaces the policy's loss scale for this step, and leaves its rule alone.
+        """
+        _require_function(loss_fn)
+        self._ready("step")
+        return self._report(
+            self._backend.run(lambda: self._whole(loss_fn, batch, self._weight(weight), self._scale(scale)))
+        )
+
+    def compile(
+        self, loss_fn: Callable[..., Any], mode: str | None = None, **options: Any
+    ) -> Callable[..., Report]:
+        """`step` for this loss, as a compiled function of the batch. `options` go to the compiler."""
+        _require_function(loss_fn)
+        self._require_running()
+        if mode == self._framework.modes[0] and not options:
+            return lambda *batch, **keywords: self.step(loss_fn, *batch, **keywords)
+        compiled = self._backend.compile(self._whole, loss_fn, mode, options)
+
+        def step(*batch: Any, weight: Any = 1, scale: Any = None) -> Report:
+            with self._backend.outside():
+                self._ready("step")
+                return self._report(compiled(batch, self._weight(weight), self._scale(scale)))
+
+        return step
+
+    @_outside
+    def flush(self) -> Report:
+        """End a short window: update from the micro-batches held so far, if there are any."""
+        self._ready("flush")
+        return self._report(self._backend.run(self._step.flush))
+
+    def _whole(
+        self, loss_fn: Callable[..., Any], batch: tuple[Any, ...], weight: Tensor, scale: Tensor
+    ) -> Fields:
+        backend = self._backend
+        self._step.undo.remember(self._step.window.at_start())
+        with backend.recording() as tape, backend.autocast(self._casting):
+            loss, extras = split_loss(loss_fn(*batch))
+        micro_batch = self._differentiate(loss, scale, tape)
+        backend.clear_gradients()
+        return {**self._run_update(micro_batch, weight), "extras": backend.detach(extras)}
+
+    def _differentiate(
+        self, loss: Tensor, outside_scale: Tensor | None, tape: Any, retain_graph: bool = False
+    ) -> Fields:
+        value = self._step.f.take(self._backend.scalar(loss, "The loss"))
+        scale = self._step.scale() if outside_scale is None else outside_scale
+        gradients = self._backend.backward(loss, scale, self._casting, tape, retain_graph)
+        return {
+            "gradients": gradients,
+            "divisor": scale,
+            "loss": value,
+            "scale": outside_scale,
+            "spoiled": None,
+        }
+
+    def _run_update(self, micro_batch: Fields, weight: Tensor | None) -> Fields:
+        inputs = {**micro_batch, "weight": weight}
+        if self._step.editor is not None:
+            return self._update(inputs)  # The user's function must not be compiled behind their back.
+        return self._backend.run_update(self._update, inputs)
+
+    # The parts of a step
+
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        """A region that computes in the policy's precision. On its own it changes no scale and no weight."""
+        self._require_running()
+        if self._pending is None:
+            with self._backend.outside():
+                self._step.undo.remember(self._step.window.at_start(), again=self._region_has_run)
+            self._region_has_run = True
+        with self._backend.autocast(self._casting):
+            yield
+
+    @_outside
+    def backward(
+        self, loss: Tensor, *, tape: Any = None, scale: Any = None, retain_graph: bool = False
+    ) -> None:
+        """Scale a loss and take its gradients. Several losses before one `update` add up.
+
+        Losses that share a forward pass need `retain_graph` on all but the last, or a persistent tape.
+        """
+        self._require_running()
+        self._backend.check_models()
+        if self._pending is not None:
+            self._pending.gradients()
+            self._clear_gradients()
+        micro_batch = self._differentiate(loss, self._scale(scale), tape, retain_graph)
+        if self._pending is None:
+            self._pending = Pending(self._step, micro_batch)
+        else:
+            self._pending.add(micro_batch)
+
+    @_outside
+    def gradients(self) -> dict[str, Tensor]:
+        """Between `backward` and `update`: the unscaled float32 gradients by name, to read or replace."""
+        return self._require_pending("gradients").gradients()
+
+    @_outside
+    def update(self, *, weight: Any = 1) -> Report:
+        """Finish the micro-batch that `backward` began, and clear its gradients."""
+        micro_batch, share = self._require_pending("update").batch(), self._weight(weight)
+        self._clear_gradients()
+        self._pending = None
+        return self._report(self._run_update(micro_batch, share))
+
+    def _clear_gradients(self) -> None:
+        """If the backend finds them tampered with, the micro-batch is dropped so that the run can go on."""
+        pending, self._pending = self._pending, None
+        self._backend.clear_gradients()
+        self._pending = pending
+
+    # Looking
+
+    def check(self) -> None:
+        """Raise the aborts and warnings latched so far. For graphs whose reports are only fetched."""
+        self._step.alarms.check()
+
+    @_outside
+    def inspect_gradients(self, loss_fn: Callable[..., Any], *batch: Any) -> GradientTable:
+        """How much of each layer's gradient underflows, and how near it is to overflow. Trains nothing."""
+        self._require_running()
+        self._require_no_pending("inspect_gradients")
+        return measure_gradients(self._step, lambda: split_loss(loss_fn(*batch))[0])
+
+    @_outside
+    def master_weights(self) -> dict[str, Array]:
+        """Every weight as a float32 array, in the model's own order and layout."""
+        return {w.name: self._step.masters.numpy(w) for w in self._backend.weights}
+
+    @_outside
+    def averaged_weights(self) -> dict[str, Array]:
+        """Like `master_weights`, for the moving average that `Policy(ema_decay=...)` keeps."""
+        average = self._step.average
+        if average is None:
+            raise SettingError("This run keeps no moving average. Set Policy(ema_decay=...), such as 0.999.")
+        started = int(self._step.updates.numpy()) > 0
+        return self.master_weights() | {w.name: cell.numpy() for w, cell in average.cells.items() if started}
+
+    # Ending and resuming
+
+    @_outside
+    def export(self, *, averaged: bool = False) -> None:
+        """End the run, and leave the model as it came, holding the masters or their moving average."""
+        if self._exported and not averaged:
+            return
+        self._require_running()
+        self._require_no_pending("export")
+        values = self.averaged_weights() if averaged else self.master_weights()
+        self._backend.restore({w: values[w.name] for w in self._backend.weights})
+        self._exported = True
+
+    @_outside
+    def state_dict(self) -> dict[str, Any]:
+        """All that is needed to resume: NumPy arrays by name, and JSON text under `header`."""
+        self._require_running()
+        self._require_no_pending("saving")
+        return checkpoint.collect(self._step, self._framework.name)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Resume from a `state_dict`. One that does not fit is refused, and nothing is loaded."""
+        self._load(state, "the state")
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write `state_dict` as a safetensors file, atomically. An aborted run raises instead."""
+        state = self.state_dict()
+        self.check()
+        checkpoint_file.write(path, state)
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Resume from a file that `save` wrote."""
+        self._load(checkpoint_file.read(path), os.fspath(path))
+
+    @_outside
+    def _load(self, state: Mapping[str, Any], source: str) -> None:
+        self._require_running()
+        self._require_no_pending("loading")
+        checkpoint.restore(self._step, state, source)
+        self._region_has_run = False
+
+    # Guards
+
+    def _ready(self, action: str) -> None:
+        self._require_running()
+        self._require_no_pending(action)
+        self._backend.check_models()
+        if not self._backend.tracing():
+            self._step.alarms.poll()
+
+    def _report(self, fields: Fields) -> Report:
+        self._region_has_run = False
+        if not self._backend.tracing():
+            self._step.alarms.remember(fields["alarms"])
+        return self._backend.report(fields, self._step.alarms)
+
+    def _require_running(self) -> None:
+        if self._exported:
+            raise AmpError("export() has ended this run. Make a new MixedPrecision to train further.")
+
+    def _require_no_pending(self, action: str) -> None:
+        if self._pending is not None:
+            raise AmpError(f"amp.backward() was not followed by amp.update(). Call that before {action}.")
+
+    def _require_pending(self, action: str) -> Pending:
+        self._require_running()
+        if self._pending is None:
+            raise AmpError(
+                f"amp.{action}() needs amp.backward(loss) first. The framework's own backward pass does not "
+                "scale the loss, so its gradients cannot be used."
+            )
+        return self._pending
+
+    def _weight(self, weight: Any) -> Tensor | None:
+        if not _is_plain(weight):
+            return self._backend.ops.cast(self._backend.scalar(weight, "weight"), "float32")
+        value = checks.number("weight", _plain(weight), least=0)
+        # Inside a window a weight of 1 is a tensor too, so that a compiled step has one trace for all.
+        return None if value == 1 and self.policy.accumulate == 1 else self._step.f.number(value)
+
+    def _scale(self, scale: Any) -> Tensor | None:
+        if scale is None:
+            return None
+        if _is_plain(scale):
+            return self._step.f.number(checks.scale("scale", _plain(scale)))
+        return self._backend.ops.cast(self._backend.scalar(scale, "scale"), "float32")
+
+
+def split_loss(result: Any) -> tuple[Tensor, Any]:
+    if not isinstance(result, tuple | list):
+        return result, None
+    if len(result) != 2:
+        raise SettingError(
+            f"The loss function must return a loss or (loss, extras), not {len(result)} values."
+        )
+    return result[0], result[1]
+
+
+def _is_plain(value: object) -> bool:
+    return value is None or isinstance(value, numbers.Number | np.ndarray | str)
+
+
+def _plain(value: object) -> object:
+    return value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
+
+
+def _require_function(loss_fn: object) -> None:
+    if not callable(loss_fn):
+        raise SettingError(
+            f"The first argument must be the loss function; got a {type(loss_fn).__name__}. "
+            "For a loss that is already computed, use amp.backward(loss) and amp.update()."
+        )
+
+
+def _several(name: str, value: Any) -> list[Any]:
+    items = list(value) if isinstance(value, list | tuple) else [value]
+    if not items or len({id(item) for item in items}) < len(items):
+        raise SettingError(f"The {name} list must hold at least one {name}, and none twice.")
+    return items

@@ -1,0 +1,46 @@
+"""The gradients between `backward` and `update`, in a loop that calls the parts of a step itself."""
+
+from ampbridge.backend import Fields, Tensor, Weight
+from ampbridge.training.step import Step
+
+
+class Pending:
+    """One micro-batch. Its gradients stay scaled until a second loss or the user needs them unscaled."""
+
+    def __init__(self, step: Step, batch: Fields) -> None:
+        self._step, self._batch = step, batch
+        self._unscaled: dict[str, Tensor] | None = None
+
+    def _present(self, batch: Fields) -> dict[Weight, Tensor]:
+        return {w: g for w, g in zip(self._step.weights, batch["gradients"], strict=True) if g is not None}
+
+    def _unscale(self, batch: Fields) -> dict[str, Tensor]:
+        """Overflows are noted first, since an edit such as a clamp can hide them."""
+        step, gradients = self._step, self._present(batch)
+        _, spoiled = step.measure(gradients, batch["divisor"])
+        earlier = self._batch["spoiled"]
+        self._batch["spoiled"] = spoiled if earlier is None else step.backend.ops.either(earlier, spoiled)
+        return step.unscaled(gradients, batch["divisor"])
+
+    def gradients(self) -> dict[str, Tensor]:
+        """The same mapping on every call, so nothing is unscaled twice."""
+        if self._unscaled is None:
+            self._unscaled = self._unscale(self._batch)
+            self._batch["gradients"] = None
+        return self._unscaled
+
+    def add(self, batch: Fields) -> None:
+        """Another loss of the same micro-batch."""
+        f, sums = self._step.f, self.gradients()
+        for name, gradient in self._unscale(batch).items():
+            sums[name] = gradient if sums.get(name) is None else f.add(f.take(sums[name]), gradient)
+        self._batch["loss"] = f.add(self._batch["loss"], batch["loss"])
+        if batch["scale"] is not None:
+            self._batch["scale"] = batch["scale"]
+
+    def batch(self) -> Fields:
+        if self._unscaled is None:
+            return self._batch
+        edited = self._step.edited(self._unscaled)
+        gradients = [edited.get(w) for w in self._step.weights]
+        return {**self._batch, "gradients": gradients, "divisor": self._step.f.number(1)}

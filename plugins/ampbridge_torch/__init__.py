@@ -1,0 +1,64 @@
+"""ampbridge's plugin for PyTorch. This module loads without it; the others import it."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+from ampbridge import Policy
+from ampbridge.backend import Backend, Framework, Kit, Trainer, Workload, Workloads, hookimpl
+
+
+class Torch(Framework):
+    name = "torch"
+    module = "torch"
+    install = "pip install torch"
+    modes = ("eager", "compile")
+
+    def is_model(self, candidate: object) -> bool:
+        import torch
+
+        return isinstance(candidate, torch.nn.Module)
+
+    def is_optimizer(self, candidate: object) -> bool:
+        import torch
+
+        return isinstance(candidate, torch.optim.Optimizer)
+
+    def backend(self, models: Sequence[object], policy: Policy) -> Backend:
+        from ampbridge_torch.backend import TorchBackend
+
+        return TorchBackend(models, policy)
+
+    def version(self) -> str:
+        from ampbridge_torch.backend import VERSION
+
+        return VERSION
+
+    def has_half_kernels(self, dtype: str) -> bool:
+        from ampbridge_torch.devices import default_device, has_half_kernels
+
+        return has_half_kernels(default_device(), dtype)
+
+
+class TorchWorkloads(Workloads):
+    backend = "torch"
+    names = ("bert", "conv", "linear", "mlp")
+
+    def trainer(self, workload: Workload, mode: str, thorough: bool) -> AbstractContextManager[Trainer]:
+        from ampbridge_torch.workloads import trainer
+
+        return trainer(workload, mode, thorough)
+
+    def kit(self, mode: str) -> AbstractContextManager[Kit]:
+        from ampbridge_torch.kit import TorchKit
+
+        return nullcontext(TorchKit(mode))
+
+
+@hookimpl
+def ampbridge_framework() -> Framework:
+    return Torch()
+
+
+@hookimpl
+def ampbridge_workloads() -> Workloads:
+    return TorchWorkloads()

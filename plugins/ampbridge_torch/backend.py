@@ -1,0 +1,269 @@
+"""The Backend interface for PyTorch."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from ampbridge import AmpError, Policy, SettingError
+from ampbridge.backend import (
+    Array,
+    Backend,
+    Buffer,
+    Casting,
+    Cell,
+    Fields,
+    NativeOptimizer,
+    Shape,
+    StepFunction,
+    Tensor,
+    Weight,
+)
+from ampbridge_torch import private
+from ampbridge_torch.compiling import compile_step
+from ampbridge_torch.devices import has_half_kernels
+from ampbridge_torch.exact import ExactRegion
+from ampbridge_torch.models import RUNS, Models
+from ampbridge_torch.native import NativeRegion
+from ampbridge_torch.optimizers import TorchOptimizer
+from ampbridge_torch.region import Region, each, open_regions
+from ampbridge_torch.tensors import TensorCell, TorchOps, to_numpy, watched
+
+VERSION = str(torch.__version__)
+
+
+class TorchBackend(Backend):
+    def __init__(self, models: Sequence[object], policy: Policy) -> None:
+        self._models = Models(models, policy)
+        self._device = self._models.device
+        self._kernels = has_half_kernels(self._device, policy.dtype)
+        self.ops = TorchOps(self._device)
+        self.weights = list(self._models.parameters)
+        self._trainable = {w.name: p for w, p in self._models.parameters.items() if w.trainable}
+        self._rounded = {
+            p for w, p in self._models.parameters.items() if w.half and w.stored.dtype == "float32"
+        }
+        self._optimizers: list[TorchOptimizer] = []
+        self._left: list[tuple[Tensor, int] | None] | None = None
+        self._own_compile = False
+
+    # Set-up
+
+    def native_optimizer(self, optimizer: object, scheduler: object | None) -> NativeOptimizer:
+        self._optimizers.append(TorchOptimizer(optimizer, scheduler, self._models))
+        return self._optimizers[-1]
+
+    def install(self) -> None:
+        self._models.install()
+        for optimizer in self._optimizers:
+            optimizer.install()
+
+    def restore(self, values: Mapping[Weight, Array]) -> None:
+        self._models.restore(values)
+        for optimizer in self._optimizers:
+            optimizer.restore()
+
+    def cell(self, name: str, shape: Shape, dtype: str, fill: float = 0) -> Cell:
+        return TensorCell(torch.full(shape, fill, dtype=getattr(torch, dtype), device=self._device))
+
+    def buffers(self) -> Sequence[Buffer]:
+        return self._models.buffers()
+
+    def check_models(self) -> None:
+        self._models.check()
+        for optimizer in self._optimizers:
+            optimizer.check()
+
+    # Forward and backward
+
+    def _region(self, casting: Casting) -> Region:
+        rounded = self._rounded if casting.half_weights else set()
+        if casting.exact:
+            return ExactRegion(casting, self._device.type, rounded)
+        return NativeRegion(casting, self._device.type, rounded, self._kernels)
+
+    @contextlib.contextmanager
+    def autocast(self, casting: Casting) -> Iterator[None]:
+        half = None if casting.dtype == "float32" else getattr(torch, casting.dtype)
+        # The cache would keep casts of weights that an update inside the region has changed.
+        switch = torch.autocast(self._device.type, half, enabled=half is not None, cache_enabled=False)
+        if torch.compiler.is_compiling() and self._own_compile:
+            with switch, self._region(casting):
+                yield
+        else:
+            with self.outside(), private.keeping_roundings(), switch, self._region(casting):
+                yield
+        self._models.keep_buffer_types()
+
+    @contextlib.contextmanager
+    def outside(self) -> Iterator[None]:
+        regions = open_regions()
+        if not regions:
+            yield
+            return
+        for region in regions:
+            region.suspended = True
+        try:
+            with torch.autocast(self._device.type, enabled=False):
+                yield
+        finally:
+            for region in regions:
+                region.suspended = False
+                region.copies.clear()
+
+    @contextlib.contextmanager
+    def unrounded(self) -> Iterator[None]:
+        working = {p: p.data for p in self._trainable.values()}
+        try:
+            for parameter in working:
+                parameter.data = parameter.data.float()
+            yield
+        finally:
+            for parameter, data in working.items():
+                parameter.data = data
+
+    def recording(self) -> AbstractContextManager[Any]:
+        enabled: AbstractContextManager[Any] = torch.enable_grad()
+        return enabled
+
+    def scalar(self, value: object, what: str) -> Tensor:
+        if not isinstance(value, torch.Tensor) or value.numel() != 1:
+            got = (
+                f"shape {tuple(value.shape)}"
+                if isinstance(value, torch.Tensor)
+                else f"a {type(value).__name__}"
+            )
+            raise SettingError(f"{what} must be a torch tensor of one element, such as a mean; got {got}.")
+        return value.detach().reshape(()).to(self._device)
+
+    def backward(
+        self, loss: Tensor, scale: Tensor, casting: Casting, tape: Any, retain_graph: bool = False
+    ) -> list[Tensor | None]:
+        parameters = list(self._trainable.values())
+        if not torch.compiler.is_compiling():
+            self._refuse_foreign_gradients()
+        if not loss.requires_grad:
+            return [None] * len(parameters)
+        with torch.enable_grad():
+            scaled = loss.to(torch.promote_types(loss.dtype, torch.float32)).sum() * scale
+        if torch.compiler.is_compiling():
+            live = [p for p in parameters if p.requires_grad]
+            found = dict(zip(live, torch.autograd.grad(scaled, live, allow_unused=True), strict=True))
+            return [_dense(found.get(p)) for p in parameters]
+        self._run_backward(scaled, casting, retain_graph)
+        gradients = [p.grad for p in parameters]
+        self._left = [None if g is None else (g, private.version_of(g)) for g in gradients]
+        return [_dense(gradient) for gradient in gradients]
+
+    def _run_backward(self, scaled: Tensor, casting: Casting, retain: bool) -> None:
+        """`backward`, not `autograd.grad`: that one bypasses DDP's hooks and re-entrant checkpoints."""
+        others = [p for run in RUNS if run is not self._models for p in run.parameters.values()]
+        ours = set(self._trainable.values()) if others else set()
+        # A generator's loss runs through the discriminator, whose own run must not find those gradients.
+        borrowed = [(p, p.grad) for p in others if p not in ours]
+        for parameter, _ in borrowed:
+            parameter.grad = None
+        try:
+            with private.keeping_roundings(), self._region(casting):
+                scaled.backward(retain_graph=retain)
+        except BaseException:
+            self._drop_gradients()
+            raise
+        finally:
+            for parameter, gradient in borrowed:
+                parameter.grad = gradient
+
+    def _drop_gradients(self) -> None:
+        self._left = None
+        for parameter in self._trainable.values():
+            parameter.grad = None
+
+    def _refuse_foreign_gradients(self) -> None:
+        for name, parameter in self._trainable.items():
+            if parameter.grad is not None:
+                self._drop_gradients()
+                raise AmpError(
+                    f"{name!r} has a gradient from a loss that was never scaled. Use amp.backward(loss) in "
+                    "place of loss.backward(). The gradients have been cleared."
+                )
+
+    def clear_gradients(self) -> None:
+        if torch.compiler.is_compiling():
+            return
+        if self._left is None:
+            self._refuse_foreign_gradients()
+            return
+        changed = [
+            name
+            for (name, p), left in zip(self._trainable.items(), self._left, strict=True)
+            if p.grad is not None
+            and (left is None or p.grad is not left[0] or private.version_of(p.grad) != left[1])
+        ]
+        self._drop_gradients()
+        if changed:
+            raise AmpError(
+                f"The scaled gradient of {changed[0]!r} was changed after amp.backward, so this micro-batch is "
+                "dropped. Add losses with amp.backward, clip with Policy(clip_norm=...), edit amp.gradients()."
+            )
+
+    def detach(self, extras: Any) -> Any:
+        return _detached(extras)
+
+    # Running the step
+
+    def tracing(self) -> bool:
+        return bool(torch.compiler.is_compiling())
+
+    def peek(self, flag: Tensor) -> bool | None:
+        return None if torch.compiler.is_compiling() or self._device.type != "cpu" else bool(flag)
+
+    def run(self, work: Callable[[], Fields]) -> Fields:
+        # A user's own torch.compile lacks the settings that keep the roundings, so it is left out.
+        return _eagerly(work)() if torch.compiler.is_compiling() else work()
+
+    def run_update(self, update: Callable[[Fields], Fields], inputs: Fields) -> Fields:
+        # Dynamo breaks the graph at a torch optimizer's step in any case.
+        if torch.compiler.is_compiling() and (self._optimizers or not self._own_compile):
+            return _eagerly(update)(inputs)
+        return update(inputs)
+
+    def compile(
+        self, step: StepFunction, loss_fn: Callable[..., Any], mode: str | None, options: Mapping[str, Any]
+    ) -> Callable[[tuple[Any, ...], Tensor, Tensor], Fields]:
+        compiled = compile_step(step, loss_fn, mode, options, self._device)
+
+        def run(batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> Fields:
+            self._refuse_foreign_gradients()
+            self._own_compile = True
+            try:
+                return compiled(batch, weight, scale)
+            finally:
+                self._own_compile = False
+
+        return run
+
+    # Results
+
+    def to_numpy(self, tensor: Tensor) -> Array | None:
+        return to_numpy(tensor)
+
+    def watch(self, tensor: Tensor, on_read: Callable[[], None]) -> Tensor:
+        return watched(tensor, on_read)
+
+
+def _eagerly(function: Callable[..., Fields]) -> Callable[..., Fields]:
+    disabled: Callable[..., Fields] = torch.compiler.disable(function)
+    return disabled
+
+
+def _dense(gradient: Tensor | None) -> Tensor | None:
+    """A sparse gradient's repeated rows are merged in float32."""
+    return gradient.float().to_dense() if gradient is not None and gradient.is_sparse else gradient
+
+
+def _detached(value: Any) -> Any:
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return type(value)(*[_detached(item) for item in value])
+    return each(lambda tensor: tensor.detach(), value)

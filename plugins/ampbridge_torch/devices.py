@@ -1,0 +1,30 @@
+"""What this machine can do."""
+
+import os
+import shutil
+
+import torch
+
+# Without these instructions oneDNN or a plain loop stands in, up to 150 times slower than float32.
+_CPU_INSTRUCTIONS = {"bfloat16": ("avx512_bf16", "amx_bf16"), "float16": ("amx_fp16", "avx512_fp16")}
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def has_half_kernels(device: torch.device, dtype: str) -> bool:
+    if device.type == "cpu":
+        capabilities = torch.cpu.get_capabilities()
+        return torch.backends.mkldnn.is_available() and any(
+            capabilities.get(name) for name in _CPU_INSTRUCTIONS.get(dtype, ())
+        )
+    if device.type == "cuda" and dtype == "bfloat16":
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return True
+
+
+def has_cpp_compiler() -> bool:
+    """Whether inductor can build its CPU kernels."""
+    names = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
+    return any(shutil.which(name) for name in names)

@@ -1,0 +1,172 @@
+"""A run's view of its modules: which weights they have, how each is stored, and their names."""
+
+import gc
+import re
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ampbridge import AmpError, Policy, SettingError
+from ampbridge.backend import Array, Buffer, Verdict, Weight, join_names
+from ampbridge_torch import layers, private
+from ampbridge_torch.tensors import HALF_TYPES, BufferCell, ParameterCell, TensorCell, type_name
+
+# By name, so that libraries' own layers such as LlamaRMSNorm count, and a ConvNormActivation does not.
+_NORM = re.compile(r"Norm(alization)?(\dd)?$")
+RUNS: "weakref.WeakSet[Models]" = weakref.WeakSet()
+"""Those that are installed."""
+
+
+def _is_norm(module: torch.nn.Module) -> bool:
+    return any(
+        _NORM.search(cls.__name__) and "Parametriz" not in cls.__name__ for cls in type(module).__mro__
+    )
+
+
+class Models:
+    def __init__(self, models: Sequence[Any], policy: Policy) -> None:
+        self._policy, self._casting = policy, policy.casting
+        self.roots = [self._root(model) for model in models]
+        self._names: dict[torch.nn.Module, list[str]] = {}
+        for index, root in enumerate(self.roots):
+            for path, module in root.named_modules(remove_duplicate=False):
+                name = join_names(str(index) if len(models) > 1 else "", path)
+                self._names.setdefault(module, []).append(name)
+        self._casting.check_layers([name for names in self._names.values() for name in names])
+        self._verdicts: dict[torch.nn.Module, Verdict] = {}
+        for root in self.roots:
+            self._judge(root, None)
+
+        self.parameters: dict[Weight, torch.nn.Parameter] = {}
+        self._came_as: dict[torch.nn.Parameter, torch.dtype] = {}
+        self._buffers: list[tuple[str, BufferCell, Any]] = []
+        for module, (path, *_) in self._names.items():
+            for name, parameter in module.named_parameters(recurse=False):
+                if parameter not in self._came_as:
+                    self._add(module, join_names(path, name), parameter)
+            for name in private.saved_buffer_names(module):
+                cell = BufferCell(module, name)
+                self._buffers.append((join_names(path, name), cell, getattr(cell.tensor, "dtype", None)))
+        self.device = self._device()
+        self._refuse_second_run()
+        self._layout = self._current_layout()
+
+    @staticmethod
+    def _root(model: torch.nn.Module) -> torch.nn.Module:
+        model = private.unwrap_compiled(model)
+        if isinstance(model, torch.jit.ScriptModule | torch.nn.DataParallel):
+            raise SettingError(
+                f"A {type(model).__name__} runs its layers where an autocast region cannot reach them. "
+                "Pass the plain module; for several devices use DistributedDataParallel."
+            )
+        return model
+
+    def _judge(self, module: torch.nn.Module, inherited: Verdict) -> None:
+        verdict = self._verdicts[module] = self._casting.verdict(self._names[module]) or inherited
+        for child in module.children():
+            self._judge(child, verdict)
+
+    def _add(self, module: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> None:
+        policy = self._policy
+        if torch.nn.parameter.is_lazy(parameter) or parameter.is_meta:
+            raise SettingError(
+                f"The model is not built: {name!r} has no values. Run one batch through it first."
+            )
+        if not parameter.is_floating_point() and not parameter.is_complex():
+            self._buffers.append((name, BufferCell(module, name.rpartition(".")[2]), None))
+            return
+        came_as = (
+            torch.float32 if layers.was_halved(module) and parameter.dtype in HALF_TYPES else parameter.dtype
+        )
+        if came_as != torch.float32 and not (
+            self._casting.half_weights and type_name(came_as) == policy.dtype
+        ):
+            cure = f"use Policy({type_name(came_as)!r}, level='O2'), or " if came_as in HALF_TYPES else ""
+            raise SettingError(
+                f"The weight {name!r} is {type_name(came_as)}, which {policy.dtype} at {policy.level} cannot "
+                f"train: {cure}convert the model with model.float()."
+            )
+        self._came_as[parameter] = came_as
+        norm, trainable = _is_norm(module), parameter.requires_grad
+        half = came_as in HALF_TYPES or self._casting.rounds_weight(
+            in_norm=norm, layer=self._verdicts[module]
+        )
+        # A frozen weight has no master to come back from, so it stays as it is and is rounded on use.
+        stored = getattr(torch, policy.dtype) if half and trainable else came_as
+        master = None
+        if stored in HALF_TYPES and trainable and policy.master_weights:
+            master = TensorCell(parameter.detach().to(torch.float32, copy=True))
+        spared = norm or "bias" in name.rpartition(".")[2]
+        self.parameters[Weight(name, ParameterCell(parameter, stored), master, half, trainable, spared)] = (
+            parameter
+        )
+
+    def _device(self) -> torch.device:
+        devices = {parameter.device for parameter in self.parameters.values()}
+        if len(devices) > 1:
+            raise SettingError(f"The weights are on {sorted(map(str, devices))}; move them to one device.")
+        return devices.pop() if devices else torch.device("cpu")
+
+    def _refuse_second_run(self) -> None:
+        def held() -> list[str]:
+            halved = (
+                w.name for run in RUNS for w, p in run.parameters.items() if w.half and p in self._came_as
+            )
+            return list(halved)
+
+        if held():
+            gc.collect()  # The earlier run may be unreachable, and only not collected yet.
+        if names := held():
+            raise SettingError(
+                f"Another MixedPrecision holds the master of {names[0]!r}. Call its export() first."
+            )
+
+    def install(self) -> None:
+        halved = set()
+        for weight, parameter in self.parameters.items():
+            parameter.grad = None
+            parameter.data = parameter.data.to(getattr(torch, weight.stored.dtype))
+            if parameter.dtype != self._came_as[parameter]:
+                halved.add(parameter)
+        for module, verdict in self._verdicts.items():
+            layers.wrap(module, verdict, any(parameter in halved for parameter in module.parameters()))
+        self._layout = self._current_layout()
+        RUNS.add(self)
+
+    def restore(self, values: Mapping[Weight, Array]) -> None:
+        for weight, parameter in self.parameters.items():
+            parameter.data = parameter.data.to(self._came_as[parameter])
+            weight.stored.load(values[weight])
+        for module in self._names:
+            layers.unwrap(module)
+        RUNS.discard(self)
+
+    def buffers(self) -> list[Buffer]:
+        return [
+            Buffer(
+                name,
+                cell,
+                cell.tensor.dtype != torch.bool and not isinstance(cell.tensor, torch.nn.Parameter),
+            )
+            for name, cell, _ in self._buffers
+            if cell.tensor is not None
+        ]
+
+    def keep_buffer_types(self) -> None:
+        """A buffer that the forward pass binds anew would otherwise take the region's type."""
+        for _, cell, dtype in self._buffers:
+            if dtype is not None:
+                cell.keep_type(dtype)
+
+    def _current_layout(self) -> list[tuple[int, torch.dtype, torch.device]]:
+        return [(id(p), p.dtype, p.device) for root in self.roots for p in root.parameters()]
+
+    def check(self) -> None:
+        cure = "Call amp.export() before such a change, and make a new MixedPrecision after it."
+        if self._current_layout() != self._layout:
+            raise AmpError(f"A weight was added, replaced, converted or moved after set-up. {cure}")
+        for weight, parameter in self.parameters.items():
+            if parameter.requires_grad and not weight.trainable:
+                raise AmpError(f"The weight {weight.name!r} was unfrozen after set-up. {cure}")

@@ -1,0 +1,109 @@
+"""`native` arithmetic: real half tensors, and the device's half kernels where it has fast ones."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ampbridge.backend import Casting
+from ampbridge_torch import operations
+from ampbridge_torch.region import (
+    Arguments,
+    Keywords,
+    Region,
+    beyond_float16,
+    each,
+    floating_tensors,
+    is_floating,
+)
+from ampbridge_torch.tensors import HALF_TYPES
+
+
+class NativeRegion(Region):
+    wide = torch.float32
+
+    def __init__(
+        self,
+        casting: Casting,
+        device_type: str,
+        rounded: Collection[torch.Tensor] = (),
+        kernels: bool = False,
+    ) -> None:
+        super().__init__(casting, device_type, rounded)
+        self._kernels = kernels
+
+    def working_copy(self, parameter: torch.Tensor) -> torch.Tensor:
+        if self.half == torch.float32:
+            return self.widen(parameter)
+        return parameter.to(self.half) if parameter in self.rounded else parameter
+
+    def _halve(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.half)
+
+    def compute(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        if name in operations.TAKES_SCALAR and self.half == torch.float16:
+            for value in (*args, *kwargs.values()):
+                if beyond_float16(value):
+                    return self._in_float32(func, args, kwargs)
+        kind = operations.KINDS.get(name)
+        if kind is not None:
+            return self._listed(kind, name, func, args, kwargs)
+        if name in operations.NEEDS_RANGE:
+            return self._in_float32(func, args, kwargs)
+        if name == "embedding" and func is F.embedding:
+            return self._embedding(*args, **kwargs)
+        if name in operations.ONE_TYPE and len({t.dtype for t in floating_tensors(args, kwargs)}) > 1:
+            return self._in_float32(func, args, kwargs)
+        return func(*args, **kwargs)
+
+    def _listed(self, kind: str, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        precision = self.precision(kind, args, kwargs)
+        if kind == "elementwise" and precision != "inputs":
+            # Arithmetic on scalars is how losses are put together; the lists are about activations.
+            if len([t for t in floating_tensors(args, kwargs) if t.ndim]) < 2:
+                precision = "inputs"
+        elif name in ("batch_norm", "instance_norm"):
+            return self._with_statistics(precision, func, args, kwargs)
+        if precision == "inputs" and kind not in ("norm", "softmax"):
+            return func(*args, **kwargs)
+        if precision != "half" or kwargs.get("inplace"):
+            return func(*args, **kwargs) if kwargs.get("inplace") else self._in_float32(func, args, kwargs)
+        if name == "scaled_dot_product_attention":
+            args, kwargs = _with_finite_mask(args, kwargs, torch.finfo(self.half).min)
+        args, kwargs = each(self._halve, (args, kwargs))
+        # A CPU's recurrent kernels keep the cell state in half precision, where small additions are lost.
+        direct = self._kernels and not (name in operations.RECURRENT and self.device_type == "cpu")
+        if direct and kind in ("linear", "conv", "matmul"):
+            return func(*args, **kwargs)
+        return each(self._halve, self._in_float32(func, args, kwargs))
+
+    def _in_float32(self, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        with torch.autocast(self.device_type, enabled=False):
+            return func(*each(self.widen, args), **each(self.widen, kwargs))
+
+    def _with_statistics(self, precision: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        """Running statistics are updated in place, so they must reach the kernel as they are."""
+        others = floating_tensors(args[1:], kwargs)
+        if precision == "half" or (others and others[0].dtype in HALF_TYPES):
+            return func(self._halve(args[0]), *args[1:], **kwargs)
+        return func(self.widen(args[0]) if precision == "full" else args[0], *args[1:], **kwargs)
+
+    def _embedding(self, ids: torch.Tensor, table: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """A CPU sums a repeated row's gradients in the table's own type, and half sums stall."""
+        renormalises = kwargs.get("max_norm", args[1] if len(args) > 1 else None) is not None
+        trains = table.requires_grad and torch.is_grad_enabled()
+        if self.device_type == "cpu" and table.dtype in HALF_TYPES and trains and not renormalises:
+            return F.embedding(ids, table.float(), *args, **kwargs).to(table.dtype)
+        return F.embedding(ids, table, *args, **kwargs)
+
+
+def _with_finite_mask(args: Arguments, kwargs: Keywords, least: float) -> tuple[Arguments, Keywords]:
+    """Keep a mask of -1e9 from becoming -inf in the half type."""
+
+    def limited(mask: Any) -> Any:
+        return torch.where(mask.isinf(), mask, mask.clamp(min=least)) if is_floating(mask) else mask
+
+    if len(args) > 3:
+        return (*args[:3], limited(args[3]), *args[4:]), kwargs
+    return args, {**kwargs, "attn_mask": limited(kwargs.get("attn_mask"))}

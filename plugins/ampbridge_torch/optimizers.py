@@ -1,0 +1,218 @@
+"""torch's own optimizers and schedulers. They are pointed at the masters for as long as the run lasts."""
+
+import collections
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from ampbridge import AmpError, CheckpointError, SettingError
+from ampbridge.backend import Array, NativeOptimizer, Tensor, Weight
+from ampbridge_torch import private
+from ampbridge_torch.models import Models
+from ampbridge_torch.tensors import TensorCell, to_numpy
+
+
+class TorchOptimizer(NativeOptimizer):
+    def __init__(self, optimizer: Any, scheduler: Any, models: Models) -> None:
+        _check(optimizer, scheduler)
+        self._optimizer, self._scheduler, self._device = optimizer, scheduler, models.device
+        self.kind = f"torch.{type(optimizer).__name__}"
+        by_parameter = {parameter: weight for weight, parameter in models.parameters.items()}
+        held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        for parameter in held:
+            if parameter not in by_parameter:
+                raise SettingError(
+                    f"The optimizer holds a parameter of shape {tuple(parameter.shape)} that is not in the "
+                    "model. Make it from this model's parameters, or pass every module: [model, other]."
+                )
+        self._count = len(held)
+        self._parameters = {by_parameter[p]: p for p in held if by_parameter[p].trainable}
+        self.weights = list(self._parameters)
+        self._targets = {weight: self._target(weight) for weight in self.weights}
+
+    def _target(self, weight: Weight) -> torch.Tensor:
+        """What the optimizer updates. Without a master, a float32 stand-in that is empty between updates."""
+        if isinstance(weight.master, TensorCell):
+            return weight.master.tensor
+        return self._parameters[weight] if weight.stored.dtype == "float32" else self._nothing()
+
+    def _nothing(self) -> torch.Tensor:
+        return torch.empty(0, dtype=torch.float32, device=self._device)
+
+    def install(self) -> None:
+        self._repoint({self._parameters[w]: target for w, target in self._targets.items()})
+
+    def restore(self) -> None:
+        self._repoint({target: self._parameters[w] for w, target in self._targets.items()})
+
+    def _repoint(self, new: Mapping[torch.Tensor, torch.Tensor]) -> None:
+        state = self._optimizer.state
+        for group in self._optimizer.param_groups:
+            group["params"][:] = [new.get(parameter, parameter) for parameter in group["params"]]
+        for old, target in new.items():
+            if old in state and old is not target:
+                state[target] = {
+                    key: value.to(target.dtype) if _is_moment(value) else value
+                    for key, value in state.pop(old).items()
+                }
+
+    def check(self) -> None:
+        if sum(len(group["params"]) for group in self._optimizer.param_groups) != self._count:
+            raise AmpError(
+                "Parameters were added to the optimizer after set-up. Call amp.export() before such a "
+                "change, and make a new MixedPrecision after it."
+            )
+
+    def rate(self) -> Tensor:
+        rate = self._optimizer.param_groups[0].get("lr")
+        if isinstance(rate, torch.Tensor):
+            return rate.detach().to(self._device, torch.float32).reshape(())
+        return torch.full(
+            (), float("nan") if rate is None else rate, dtype=torch.float32, device=self._device
+        )
+
+    def apply(self, gradients: Mapping[Weight, Tensor], factor: Tensor | None, gate: Tensor | None) -> None:
+        optimizer = self._optimizer
+        # Fused SGD leaves its momentum uninitialised when the very first step is skipped.
+        on_device = private.takes_skip_flag(optimizer) and not isinstance(optimizer, torch.optim.SGD)
+        if gate is not None and (not on_device or self._scheduler is not None):
+            if not bool(gate):
+                return
+            gate = None
+        stand_ins = [w for w in gradients if w.master is None and w.stored.dtype != "float32"]
+        for weight in stand_ins:
+            self._targets[weight].data = weight.stored.read().float()
+        for weight, gradient in gradients.items():
+            sparse = isinstance(optimizer, torch.optim.SparseAdam)
+            self._targets[weight].grad = gradient.to_sparse(1) if sparse else gradient
+        rates = [group.get("lr") for group in optimizer.param_groups]
+        try:
+            if factor is not None:
+                self._set_rates([rate * (factor if on_device else float(factor)) for rate in rates])
+            if gate is not None:
+                optimizer.found_inf = torch.logical_not(gate).float()
+            optimizer.step()
+            for weight in stand_ins:
+                weight.stored.write(self._targets[weight])
+        finally:
+            vars(optimizer).pop("found_inf", None)
+            if factor is not None:
+                self._set_rates(rates)
+            for weight in gradients:
+                self._targets[weight].grad = None
+            for weight in stand_ins:
+                self._targets[weight].data = self._nothing()
+        if self._scheduler is not None:
+            self._scheduler.step()
+
+    def _set_rates(self, rates: list[Any]) -> None:
+        for group, rate in zip(self._optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate
+
+    def state(self) -> tuple[dict[str, Array], Any]:
+        arrays: dict[str, Array] = {}
+        state, groups = self._optimizer.state, self._optimizer.param_groups
+        tree = {
+            "state": {w.name: state[target] for w, target in self._targets.items() if target in state},
+            "groups": [
+                {k: v for k, v in group.items() if k not in ("params", "param_names")} for group in groups
+            ],
+            "scheduler": None if self._scheduler is None else self._scheduler.state_dict(),
+        }
+        rest = {"tree": _encode(tree, "", arrays), "scheduler": type(self._scheduler).__name__}
+        return arrays, rest
+
+    def loader(self, arrays: Mapping[str, Array], rest: Any) -> Callable[[], None]:
+        optimizer, targets = self._optimizer, {w.name: target for w, target in self._targets.items()}
+        try:
+            if rest["scheduler"] != type(self._scheduler).__name__:
+                raise CheckpointError(
+                    f"it was saved with the scheduler {rest['scheduler']}, and this run has "
+                    f"{type(self._scheduler).__name__}".replace("NoneType", "none")
+                )
+            tree = _decode(rest["tree"], arrays, self._device)
+            # The optimizer's own load_state_dict would round the state to its parameters' type.
+            state = {targets[name]: dict(entries) for name, entries in tree["state"].items()}
+            groups = list(zip(optimizer.param_groups, map(dict, tree["groups"]), strict=True))
+            schedule = None if self._scheduler is None else dict(tree["scheduler"])
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise CheckpointError(f"its optimizer state does not fit this optimizer ({error!r})") from error
+
+        def load() -> None:
+            optimizer.state.clear()
+            optimizer.state.update(state)
+            for group, settings in groups:
+                group.update(settings)
+            if schedule is not None:
+                self._scheduler.load_state_dict(schedule)
+
+        return load
+
+
+def _is_moment(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.ndim > 0
+
+
+def _check(optimizer: Any, scheduler: Any) -> None:
+    name = type(optimizer).__name__
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    if closure is not None and closure.default is inspect.Parameter.empty:
+        raise SettingError(
+            f"{name} needs a closure that recomputes the loss, which one scaled backward pass a step cannot "
+            "give it. Use an optimizer that needs only the gradients."
+        )
+    if scheduler is None:
+        return
+    if isinstance(scheduler, ReduceLROnPlateau):
+        raise SettingError(
+            "ReduceLROnPlateau follows a metric, not updates. Leave it out and step it yourself."
+        )
+    if not isinstance(scheduler, LRScheduler):
+        raise SettingError(
+            f"scheduler must be a torch LRScheduler or a schedule from ampbridge.optim; got a "
+            f"{type(scheduler).__name__}."
+        )
+    if scheduler.optimizer is not optimizer:
+        raise SettingError(f"The scheduler drives another optimizer than this {name}. Make it from this one.")
+
+
+def _encode(value: Any, path: str, arrays: dict[str, Array]) -> Any:
+    """A tree of torch state as JSON. Tensors go into `arrays`; types that JSON lacks are tagged."""
+    if isinstance(value, torch.Tensor):
+        arrays[path] = to_numpy(value.to_dense())
+        return {"tensor": path, "shape": list(value.shape), "on_host": value.device.type == "cpu"}
+    if isinstance(value, dict):
+        items = [
+            [_encode(k, path, arrays), _encode(v, f"{path}/{k}".lstrip("/"), arrays)]
+            for k, v in value.items()
+        ]
+        return {"counter" if isinstance(value, collections.Counter) else "dict": items}
+    if isinstance(value, list | tuple):
+        items = [_encode(item, f"{path}/{index}", arrays) for index, item in enumerate(value)]
+        return {"tuple": items} if isinstance(value, tuple) else items
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if getattr(value, "shape", None) == ():
+        return value.item()
+    raise CheckpointError(f"Cannot save {path}: a {type(value).__name__} could only be pickled.")
+
+
+def _decode(value: Any, arrays: Mapping[str, Array], device: torch.device) -> Any:
+    if isinstance(value, list):
+        return [_decode(item, arrays, device) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "tensor" in value:
+        name = value["tensor"]
+        if name not in arrays or list(arrays[name].shape) != value["shape"]:
+            raise CheckpointError(f"it lacks the optimizer state {name!r} of shape {tuple(value['shape'])}")
+        tensor = torch.from_numpy(arrays[name].copy())
+        # Most optimizers keep their counters on the host, and their moments beside the weights.
+        return tensor if value["on_host"] and tensor.ndim == 0 else tensor.to(device)
+    if "tuple" in value:
+        return tuple(_decode(value["tuple"], arrays, device))
+    table = dict(_decode(value.get("counter", value.get("dict")), arrays, device))
+    return collections.Counter(table) if "counter" in value else table

@@ -1,0 +1,61 @@
+"""Every use of PyTorch's private API. tests/torch_plugin/test_private_api.py notices when one changes."""
+
+import contextlib
+import sys
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+
+def function_modes() -> list[Any]:
+    """This thread's TorchFunctionModes, innermost last. Autograd carries them into its own threads."""
+    return list(torch.overrides._get_current_function_mode_stack())
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """A count of the in-place changes to a tensor."""
+    return int(tensor._version)
+
+
+def base_of(tensor: torch.Tensor) -> Any:
+    """The tensor that this one is a view of, or None."""
+    return tensor._base
+
+
+def saved_buffer_names(module: torch.nn.Module) -> list[str]:
+    """A module's own buffers that its state dict holds, those that are None for now included."""
+    return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
+
+
+def takes_skip_flag(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether `step` reads the attribute `found_inf` on the device, as it does for GradScaler."""
+    return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
+
+
+def unwrap_compiled(model: torch.nn.Module) -> torch.nn.Module:
+    """The module inside `torch.compile(module)`."""
+    return getattr(model, "_orig_mod", model)
+
+
+def keeping_roundings() -> AbstractContextManager[Any]:
+    """Stop inductor from dropping half roundings between the operations that it fuses."""
+    if "torch._dynamo" not in sys.modules:  # Then nothing is compiled, and the import takes a second.
+        return contextlib.nullcontext()
+    from torch._inductor import config
+
+    patch: AbstractContextManager[Any] = config.patch(emulate_precision_casts=True)
+    return patch
+
+
+def tracing_autograd() -> AbstractContextManager[Any]:
+    """Let dynamo put `torch.autograd.grad` into the graph."""
+    from torch._dynamo import config
+
+    patch: AbstractContextManager[Any] = config.patch(trace_autograd_ops=True)
+    return patch
+
+
+def plain_results() -> Any:
+    """The `__torch_function__` of a tensor subclass whose operations give ordinary tensors."""
+    return torch._C._disabled_torch_function_impl

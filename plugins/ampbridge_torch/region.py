@@ -1,0 +1,201 @@
+"""The autocast region: a TorchFunctionMode, so it is local to its thread and dynamo can trace it.
+
+torch's own autocast is on inside it too. Besides doing its usual work, its switch says whether the region
+casts: a model may turn it off around a part, a denied layer does, and activation checkpointing restores it
+for the pass that it recomputes.
+"""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode, redispatch_function
+
+from ampbridge.backend import Casting, Verdict
+from ampbridge_torch import operations, private
+from ampbridge_torch.tensors import HALF_TYPES
+
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
+_MARK = "_ampbridge_weight"
+
+
+def is_floating(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+def is_weight(tensor: torch.Tensor) -> bool:
+    """A parameter, its working copy, or a view of either."""
+    if isinstance(tensor, torch.nn.Parameter) or getattr(tensor, _MARK, False):
+        return True
+    base = private.base_of(tensor)
+    return base is not None and (isinstance(base, torch.nn.Parameter) or getattr(base, _MARK, False))
+
+
+def _as_weight(tensor: torch.Tensor) -> torch.Tensor:
+    if not isinstance(tensor, torch.nn.Parameter):
+        setattr(tensor, _MARK, True)
+    return tensor
+
+
+def each(convert: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    """`value` with every floating tensor in it converted."""
+    if isinstance(value, torch.Tensor):
+        return convert(value) if value.is_floating_point() else value
+    if type(value) in (list, tuple):
+        return type(value)([each(convert, item) for item in value])
+    if type(value) is dict:
+        return {key: each(convert, item) for key, item in value.items()}
+    return value
+
+
+def floating_tensors(args: Arguments, kwargs: Keywords) -> list[torch.Tensor]:
+    found = []
+    for value in (*args, *kwargs.values()):
+        found += [v for v in (value if type(value) in (list, tuple) else (value,)) if is_floating(v)]
+    return found
+
+
+def open_regions() -> "list[Region]":
+    """This thread's regions that are not suspended: at most one."""
+    return [mode for mode in private.function_modes() if isinstance(mode, Region) and not mode.suspended]
+
+
+class Region(TorchFunctionMode):
+    """What the two arithmetics share: working copies of weights, views of them, and in-place functions."""
+
+    wide: torch.dtype
+
+    def __init__(self, casting: Casting, device_type: str, rounded: Collection[torch.Tensor] = ()) -> None:
+        super().__init__()
+        self.casting, self.device_type = casting, device_type
+        self.half = getattr(torch, casting.dtype)
+        self.rounded = rounded
+        """The float32 parameters that every use must see rounded."""
+        self.suspended = False
+        self.in_backward = False
+        self.allowed = False
+        self.copies: dict[torch.Tensor, torch.Tensor] = {}
+
+    def working_copy(self, parameter: torch.Tensor) -> torch.Tensor:
+        raise NotImplementedError
+
+    def compute(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        raise NotImplementedError
+
+    def widen(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if tensor.dtype in (self.wide, torch.float64) else tensor.to(self.wide)
+
+    def casts(self) -> bool:
+        return bool(torch.is_autocast_enabled(self.device_type))
+
+    def precision(self, kind: str, args: Arguments, kwargs: Keywords) -> str:
+        layer: Verdict = "deny" if not self.casts() else "allow" if self.allowed else None
+        tells_apart = self.casting.exact or self.casting.deny_ops
+        if kind == "matmul" and tells_apart and any([is_weight(t) for t in floating_tensors(args, kwargs)]):  # noqa: C419
+            kind = "linear"
+        return self.casting.precision(kind, layer)
+
+    def working(self, tensor: torch.Tensor) -> torch.Tensor:
+        """One copy for the whole region, so that a tied weight's gradient is summed before it is rounded."""
+        if not isinstance(tensor, torch.nn.Parameter):
+            return tensor
+        if tensor in self.copies:
+            return self.copies[tensor]
+        copy = _as_weight(self.working_copy(tensor))
+        if torch.is_grad_enabled() and copy is not tensor:
+            self.copies[tensor] = copy
+        return copy
+
+    def __torch_function__(self, func: Any, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        if self.suspended or name in operations.INSPECTING:
+            return func(*args, **kwargs)
+        if name == "__get__":
+            return self._attribute(func, args[0])
+        if name in operations.BACKWARD:
+            return self._backward(func, types, args, kwargs)
+        if self.in_backward and not self.casts() and not torch.is_grad_enabled():
+            return func(*args, **kwargs)  # A derivative, not a recomputed forward pass.
+        if name in operations.OPENED:
+            with self:
+                return redispatch_function(func, types, args, kwargs)
+        if name in operations.VIEWS:
+            return self._view(name, func, args, kwargs)
+        if args and (
+            name in operations.IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+        ):
+            return self._in_place(name, func, args, kwargs)
+        if kwargs.get("out") is not None:
+            return self._into(name, func, args, kwargs)
+        result = self.compute(name, func, each(self.working, args), each(self.working, kwargs))
+        if name in operations.CASTS and is_floating(result) and is_floating(args[0]) and is_weight(args[0]):
+            _as_weight(result)
+        return result
+
+    def _attribute(self, getter: Any, tensor: torch.Tensor) -> Any:
+        name = getattr(getter.__self__, "__name__", "")
+        if name in operations.VIEWS:
+            return self._view(name, getter, (tensor,), {})
+        if name == "dtype" and not self.casts() and isinstance(tensor, torch.nn.Parameter):
+            # Recurrent layers compare this with their input's type, and models cast their inputs to it.
+            return self.wide if tensor.dtype in (*HALF_TYPES, torch.float32) else tensor.dtype
+        return getter(tensor)
+
+    def _backward(self, func: Any, types: Any, args: Arguments, kwargs: Keywords) -> Any:
+        """Stay on the stack, so that blocks recomputed during the backward pass are cast as before."""
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        before, self.in_backward = self.in_backward, True
+        try:
+            with torch.autocast(self.device_type, enabled=False), self:
+                return redispatch_function(func, types, args, kwargs)
+        finally:
+            self.in_backward = before
+
+    def _view(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        if not args or not is_floating(args[0]) or not is_weight(args[0]):
+            return func(*args, **kwargs)
+        source = args[0]
+        # Outside autodiff a view may be taken to write through it, which a copy would lose.
+        if name == "data" or not torch.is_grad_enabled():
+            self.copies.pop(source, None)
+            if name != "data" and source in self.rounded:
+                source = self.working(source)
+        else:
+            source = self.working(source)
+        if name == "__getitem__" and _gathers(args[1]):
+            return func(self.widen(source) if self.casting.exact else source, *args[1:])
+        return each(_as_weight, func(source, *args[1:], **kwargs))
+
+    def _in_place(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        target = args[0]
+        if isinstance(target, list | tuple) or (is_floating(target) and is_weight(target)):
+            self.copies.clear()
+        rest, kwargs = each(self.working, args[1:]), each(self.working, kwargs)
+        if is_floating(target):
+            if name not in operations.MIXES_IN_PLACE:
+                rest, kwargs = each(lambda tensor: tensor.to(target.dtype), (rest, kwargs))
+            if target.dtype == torch.float16 and name in operations.TAKES_SCALAR:
+                rest = tuple([min(max(v, -65504), 65504) if beyond_float16(v) else v for v in rest])
+        return func(target, *rest, **kwargs)
+
+    def _into(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        out = kwargs["out"]
+        if not is_floating(out):
+            return func(*args, **kwargs)
+        others = {key: value for key, value in kwargs.items() if key != "out"}
+        result = self.compute(name, func, each(self.working, args), each(self.working, others))
+        return out.resize_(result.shape).copy_(result)
+
+
+def _gathers(index: object) -> bool:
+    """Whether indexing copies rows, as an embedding does, instead of making a view."""
+    return any(
+        [isinstance(i, torch.Tensor | list) for i in (index if isinstance(index, tuple) else (index,))]
+    )
+
+
+def beyond_float16(value: object) -> bool:
+    return isinstance(value, int | float) and 65504 < abs(value) < float("inf")

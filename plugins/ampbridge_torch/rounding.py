@@ -1,0 +1,37 @@
+"""Rounding as an operator of its own: no compiler can look inside it, so none can drop it."""
+
+from typing import Any
+
+import torch
+
+_TINY = 2.0**-126
+
+
+def _round(x: torch.Tensor, dtype: torch.dtype, gradient_too: bool) -> torch.Tensor:
+    """`x` rounded to `dtype` by way of float32, in its own type. From float64, subnormals flush first."""
+    single = x
+    if x.dtype == torch.float64:
+        single = x.to(torch.float32)
+        if dtype != torch.float16:  # float16 has nothing that small
+            single.masked_fill_(x.abs() < _TINY, 0)
+    return single.to(dtype).to(x.dtype, copy=x.dtype == dtype)
+
+
+rounded = torch.library.custom_op("ampbridge::rounded", _round, mutates_args=())
+
+
+def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    _, ctx.dtype, ctx.gradient_too = inputs
+
+
+def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+    return rounded(gradient, ctx.dtype, True) if ctx.gradient_too else gradient, None, None
+
+
+rounded.register_fake(lambda x, dtype, gradient_too: torch.empty_like(x))
+rounded.register_autograd(_backward, setup_context=_remember)
+
+
+def quickly_rounded(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`rounded` outside autodiff, without the operator's overhead where nothing is being compiled."""
+    return (rounded if torch.compiler.is_compiling() else _round)(x, dtype, False)
