@@ -1,0 +1,64 @@
+"""The pytest plugin. Every pytest run loads it, so it adds one option and fixtures with prefixed names."""
+
+from collections.abc import Iterator
+
+import pytest
+
+from ampbridge.backend.discovery import is_installed, plugins
+from ampbridge.conformance.rig import Rig
+from ampbridge.spec.errors import PluginError
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption(
+        "--ampbridge-backend",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="the backend that ampbridge's conformance tests run on (default: all that are installed)",
+    )
+
+
+def _backends(config: pytest.Config) -> list[str]:
+    found = plugins()
+    installed = [name for name, framework in found.frameworks.items() if is_installed(framework)]
+    names: list[str] = config.getoption("--ampbridge-backend") or installed
+    if not names:
+        raise pytest.UsageError(
+            "ampbridge's conformance tests need a backend, and no framework is installed."
+        )
+    for name in names:
+        try:
+            found.loaded(name)
+        except PluginError as error:
+            raise pytest.UsageError(str(error)) from error
+        if name not in found.workloads:
+            raise pytest.UsageError(f"The plugin for {name!r} lacks the hook ampbridge_workloads.")
+    return names
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    """`ampbridge_mode` is each (backend, mode), and `ampbridge_eager_mode` each backend's first."""
+    for fixture, end in (("ampbridge_mode", None), ("ampbridge_eager_mode", 1)):
+        if fixture in metafunc.fixturenames:
+            names = _backends(metafunc.config)
+            pairs = [(name, mode) for name in names for mode in plugins().frameworks[name].modes[:end]]
+            metafunc.parametrize(fixture, pairs, ids="-".join)
+
+
+def _rig(backend: str, mode: str) -> Iterator[Rig]:
+    opened = plugins().workloads[backend].kit(mode)
+    if opened is None:
+        pytest.fail(f"The plugin for {backend!r} has no kit. Implement Workloads.kit.", pytrace=False)
+    with opened as kit:
+        yield Rig(kit)
+
+
+@pytest.fixture
+def ampbridge_rig(ampbridge_mode: tuple[str, str]) -> Iterator[Rig]:
+    yield from _rig(*ampbridge_mode)
+
+
+@pytest.fixture
+def ampbridge_eager_rig(ampbridge_eager_mode: tuple[str, str]) -> Iterator[Rig]:
+    yield from _rig(*ampbridge_eager_mode)
