@@ -12,6 +12,7 @@ from ampbridge.spec.policy import Policy
 
 _NAMES = ("gave_up", "times_stuck", "low_scale", "out_of_range", "skips_in_a_row", "bad_losses_in_a_row")
 _LATCHES = 4
+_FLOAT16_LIMIT = overflow_threshold("float16")
 
 
 class Alarms:
@@ -54,7 +55,7 @@ class Alarms:
         """The position, from 1, of a weight whose working copy is infinite; 0 if there is none."""
         ops = self._backend.ops
         peaks = self._backend.peaks([w.stored.read() for w in self._watched])
-        beyond = peaks >= ops.constant(overflow_threshold("float16"), "float32")
+        beyond = peaks >= ops.constant(_FLOAT16_LIMIT, "float32")
         positions = ops.constant([float(i + 1) for i in range(len(self._watched))], "float32")
         return ops.cast(ops.max(ops.cast(beyond, "float32") * positions), "int32")
 

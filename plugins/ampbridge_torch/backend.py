@@ -45,6 +45,7 @@ class TorchBackend(Backend):
         self._rounded = {
             p for w, p in self._models.parameters.items() if w.half and w.stored.dtype == "float32"
         }
+        self._parameters = {p: p for p in self._models.parameters.values()}
         self._optimizers: list[TorchOptimizer] = []
         self._left: list[tuple[Tensor, int] | None] | None = None
         self._own_compile = False
@@ -81,8 +82,8 @@ class TorchBackend(Backend):
     def _region(self, casting: Casting) -> Region:
         rounded = self._rounded if casting.half_weights else set()
         if casting.exact:
-            return ExactRegion(casting, self._device.type, rounded)
-        return NativeRegion(casting, self._device.type, rounded, self._kernels)
+            return ExactRegion(casting, self._device.type, self._parameters, rounded)
+        return NativeRegion(casting, self._device.type, self._parameters, rounded, self._kernels)
 
     @contextlib.contextmanager
     def autocast(self, casting: Casting) -> Iterator[None]:

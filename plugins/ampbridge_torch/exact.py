@@ -23,9 +23,8 @@ def _float32(value: float) -> float:
 class ExactRegion(Region):
     wide = torch.float64
 
-    def working_copy(self, parameter: torch.Tensor) -> torch.Tensor:
-        dtype = self.half if parameter in self.rounded else parameter.dtype
-        return rounded(parameter.to(torch.float64), dtype, True)
+    def working_copy(self, weight: torch.Tensor, rounds: bool) -> torch.Tensor:
+        return rounded(weight.to(torch.float64), self.half if rounds else weight.dtype, True)
 
     def compute(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
         if name in operations.CASTS:

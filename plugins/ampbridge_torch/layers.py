@@ -38,7 +38,7 @@ class Forward:
         if not regions:
             if not self.halved:
                 return self._call(args, kwargs)
-            with NativeRegion(_FLOAT32, "cpu"):
+            with NativeRegion(_FLOAT32, "cpu", {}, ()):
                 return self._call(args, kwargs)
         region = regions[-1]
         if self.verdict is None or region.half == torch.float32:

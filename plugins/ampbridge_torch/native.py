@@ -1,6 +1,6 @@
 """`native` arithmetic: real half tensors, and the device's half kernels where it has fast ones."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -27,16 +27,16 @@ class NativeRegion(Region):
         self,
         casting: Casting,
         device_type: str,
-        rounded: Collection[torch.Tensor] = (),
+        parameters: Mapping[torch.Tensor, torch.Tensor], rounded: Collection[torch.Tensor],
         kernels: bool = False,
     ) -> None:
-        super().__init__(casting, device_type, rounded)
+        super().__init__(casting, device_type, parameters, rounded)
         self._kernels = kernels
 
-    def working_copy(self, parameter: torch.Tensor) -> torch.Tensor:
+    def working_copy(self, weight: torch.Tensor, rounds: bool) -> torch.Tensor:
         if self.half == torch.float32:
-            return self.widen(parameter)
-        return parameter.to(self.half) if parameter in self.rounded else parameter
+            return self.widen(weight)
+        return weight.to(self.half) if rounds else weight
 
     def _halve(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.half)

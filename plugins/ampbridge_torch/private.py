@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import types
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -59,3 +60,24 @@ def tracing_autograd() -> AbstractContextManager[Any]:
 def plain_results() -> Any:
     """The `__torch_function__` of a tensor subclass whose operations give ordinary tensors."""
     return torch._C._disabled_torch_function_impl
+
+
+def constant_while_tracing(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, without the second that importing dynamo takes."""
+    function._dynamo_marked_constant = True
+    return function
+
+
+def see_through_attention() -> Any:
+    """`multi_head_attention_forward` as a function that dynamo traces into.
+
+    Dynamo puts torch's own, and the two helpers that hold its projections, into the graph whole, and a
+    region would then miss the products inside.
+    """
+    scope = {k: v for k, v in vars(torch.nn.functional).items() if k != "__name__"}
+    scope["has_torch_function"] = lambda tensors: False
+    scope["_check_key_padding_mask"] = lambda *_: None  # untraceable; the view after it checks the size
+    for name in ("_in_projection", "_in_projection_packed", "multi_head_attention_forward"):
+        original = scope[name]
+        scope[name] = types.FunctionType(original.__code__.replace(), scope, argdefs=original.__defaults__)
+    return scope["multi_head_attention_forward"]

@@ -5,7 +5,7 @@ casts: a model may turn it off around a part, a denied layer does, and activatio
 for the pass that it recomputes.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from ampbridge_torch.tensors import HALF_TYPES
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 _MARK = "_ampbridge_weight"
+_ATTENTION = private.see_through_attention()
 
 
 def is_floating(value: object) -> bool:
@@ -26,10 +27,12 @@ def is_floating(value: object) -> bool:
 
 def is_weight(tensor: torch.Tensor) -> bool:
     """A parameter, its working copy, or a view of either."""
-    if isinstance(tensor, torch.nn.Parameter) or getattr(tensor, _MARK, False):
-        return True
-    base = private.base_of(tensor)
-    return base is not None and (isinstance(base, torch.nn.Parameter) or getattr(base, _MARK, False))
+    return isinstance(tensor, torch.nn.Parameter) or getattr(tensor, _MARK, False)
+
+
+@private.constant_while_tracing
+def _name_of(func: Any) -> str:
+    return str(getattr(func, "__name__", ""))
 
 
 def _as_weight(tensor: torch.Tensor) -> torch.Tensor:
@@ -66,18 +69,20 @@ class Region(TorchFunctionMode):
 
     wide: torch.dtype
 
-    def __init__(self, casting: Casting, device_type: str, rounded: Collection[torch.Tensor] = ()) -> None:
+    def __init__(self, casting: Casting, device_type: str, parameters: Mapping[torch.Tensor, torch.Tensor], rounded: Collection[torch.Tensor]) -> None:
         super().__init__()
         self.casting, self.device_type = casting, device_type
         self.half = getattr(torch, casting.dtype)
         self.rounded = rounded
         """The float32 parameters that every use must see rounded."""
+        self.parameters = parameters
         self.suspended = False
         self.in_backward = False
         self.allowed = False
         self.copies: dict[torch.Tensor, torch.Tensor] = {}
+        self._made: dict[torch.Tensor, None] = {}
 
-    def working_copy(self, parameter: torch.Tensor) -> torch.Tensor:
+    def working_copy(self, weight: torch.Tensor, rounds: bool) -> torch.Tensor:
         raise NotImplementedError
 
     def compute(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
@@ -102,14 +107,16 @@ class Region(TorchFunctionMode):
             return tensor
         if tensor in self.copies:
             return self.copies[tensor]
-        copy = _as_weight(self.working_copy(tensor))
+        copy = _as_weight(self.working_copy(tensor, tensor in self.rounded))
+        if torch.compiler.is_compiling() and copy is not tensor:
+            self._made[copy] = None
         if torch.is_grad_enabled() and copy is not tensor:
             self.copies[tensor] = copy
         return copy
 
     def __torch_function__(self, func: Any, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name = getattr(func, "__name__", "")
+        name = _name_of(func)
         if self.suspended or name in operations.INSPECTING:
             return func(*args, **kwargs)
         if name == "__get__":
@@ -118,8 +125,14 @@ class Region(TorchFunctionMode):
             return self._backward(func, types, args, kwargs)
         if self.in_backward and not self.casts() and not torch.is_grad_enabled():
             return func(*args, **kwargs)  # A derivative, not a recomputed forward pass.
+        if torch.compiler.is_compiling():
+            args, kwargs = each(self._unseen_view, (args, kwargs))
+            if name == "unflatten":
+                func = torch.unflatten  # Dynamo cannot trace the method once a mode has caught it.
         if name in operations.OPENED:
             with self:
+                if name == "multi_head_attention_forward" and torch.compiler.is_compiling():
+                    return _ATTENTION(*args, **kwargs)
                 return redispatch_function(func, types, args, kwargs)
         if name in operations.VIEWS:
             return self._view(name, func, args, kwargs)
@@ -133,6 +146,18 @@ class Region(TorchFunctionMode):
         if name in operations.CASTS and is_floating(result) and is_floating(args[0]) and is_weight(args[0]):
             _as_weight(result)
         return result
+
+    def _unseen_view(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Dynamo shows a mode neither attributes nor iteration, so `weight.T` views the bare parameter."""
+        base = None if is_weight(tensor) else private.base_of(tensor)
+        if base is not None and base in self._made:
+            return _as_weight(tensor)
+        if base is None or base not in self.parameters:
+            return tensor
+        parameter = self.parameters[base]
+        if tensor.numel() == parameter.numel() and 0 not in tensor.stride():
+            return _as_weight(self.working(parameter).as_strided(tensor.size(), tensor.stride()))
+        return _as_weight(self.working_copy(tensor, parameter in self.rounded))
 
     def _attribute(self, getter: Any, tensor: torch.Tensor) -> Any:
         name = getattr(getter.__self__, "__name__", "")
