@@ -1,0 +1,64 @@
+"""ampbridge's plugin for Paddle. This module loads without it; the others import it."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+from ampbridge import Policy
+from ampbridge.backend import Backend, Framework, Kit, Trainer, Workload, Workloads, hookimpl
+
+
+class Paddle(Framework):
+    name = "paddle"
+    module = "paddle"
+    install = "pip install paddlepaddle"
+    modes = ("dygraph", "static", "pir", "to_static")
+
+    def is_model(self, candidate: object) -> bool:
+        import paddle
+
+        return isinstance(candidate, paddle.nn.Layer)
+
+    def is_optimizer(self, candidate: object) -> bool:
+        import paddle
+
+        return isinstance(candidate, paddle.optimizer.Optimizer)
+
+    def backend(self, models: Sequence[object], policy: Policy) -> Backend:
+        from ampbridge_paddle.backend import PaddleBackend
+
+        return PaddleBackend(models, policy)
+
+    def version(self) -> str:
+        from ampbridge_paddle.backend import VERSION
+
+        return VERSION
+
+    def has_half_kernels(self, dtype: str) -> bool:
+        from ampbridge_paddle.rounding import has_half_kernels
+
+        return has_half_kernels(dtype)
+
+
+class PaddleWorkloads(Workloads):
+    backend = "paddle"
+    names = ("bert", "conv", "linear", "mlp")
+
+    def trainer(self, workload: Workload, mode: str, thorough: bool) -> AbstractContextManager[Trainer]:
+        from ampbridge_paddle.workloads import trainer
+
+        return trainer(workload, mode)
+
+    def kit(self, mode: str) -> AbstractContextManager[Kit]:
+        from ampbridge_paddle.kit import kit
+
+        return kit(mode)
+
+
+@hookimpl
+def ampbridge_framework() -> Framework:
+    return Paddle()
+
+
+@hookimpl
+def ampbridge_workloads() -> Workloads:
+    return PaddleWorkloads()

@@ -1,0 +1,212 @@
+"""The Backend interface for Paddle, in all four modes."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import paddle
+
+from ampbridge import AmpError, Policy, SettingError
+from ampbridge.backend import (
+    Array,
+    Backend,
+    Buffer,
+    Casting,
+    Cell,
+    Fields,
+    NativeOptimizer,
+    Shape,
+    StepFunction,
+    Tensor,
+    Weight,
+)
+from ampbridge_paddle import gradients, interception, private
+from ampbridge_paddle import primitives as p
+from ampbridge_paddle.cells import TensorCell, to_numpy
+from ampbridge_paddle.compiling import CompiledStep
+from ampbridge_paddle.models import Models
+from ampbridge_paddle.optimizers import PaddleOptimizer
+from ampbridge_paddle.region import Region
+from ampbridge_paddle.rounding import has_half_kernels
+from ampbridge_paddle.tensors import PaddleOps
+
+VERSION = str(paddle.__version__)
+
+
+def _mode() -> str:
+    return "dygraph" if paddle.in_dynamic_mode() else "static" if private.in_old_program() else "pir"
+
+
+class PaddleBackend(Backend):
+    def __init__(self, models: Sequence[object], policy: Policy) -> None:
+        self._models = Models(models, policy)
+        self._mode = _mode()
+        if self._models.parameters and self._models.in_program == (self._mode == "dygraph"):
+            raise SettingError(
+                "The model was built in another mode than the present one. Build it and make MixedPrecision "
+                "both in dygraph, or both under the same program_guard."
+            )
+        self._on_cpu = paddle.get_device() == "cpu"
+        self._kernels = policy.arithmetic == "native" and has_half_kernels(policy.dtype)
+        self.ops = PaddleOps()
+        self.weights = list(self._models.parameters)
+        self._trainable = [t for w, t in self._models.parameters.items() if w.trainable]
+        self._tape = gradients.Tape(self._models)
+        self._optimizers: list[PaddleOptimizer] = []
+        self._prefix = paddle.utils.unique_name.generate("ampbridge")
+        self._numbers = itertools.count()
+        self._in_step = self._compiling = False
+
+    # Set-up
+
+    def native_optimizer(self, optimizer: object, scheduler: object | None) -> NativeOptimizer:
+        self._optimizers.append(PaddleOptimizer(optimizer, scheduler, self._models))
+        return self._optimizers[-1]
+
+    def install(self) -> None:
+        interception.search_modules()
+        self._models.install()
+        for optimizer in self._optimizers:
+            optimizer.install(self.cell)
+
+    def restore(self, values: Mapping[Weight, Array]) -> None:
+        self._models.restore(values)
+        self._catch_up()
+
+    def _catch_up(self) -> None:
+        for optimizer in self._optimizers:
+            optimizer.catch_up()
+
+    def cell(self, name: str, shape: Shape, dtype: str, fill: float = 0) -> Cell:
+        dtype = "float32" if dtype in p.HALF_TYPES else dtype
+        if not self._models.in_program:
+            return TensorCell(p.full(shape, fill, dtype))
+        # Paddle saves a variable under its name, so it cannot be the core's, which holds any character.
+        name = f"{self._prefix}.{name.partition('/')[0]}_{next(self._numbers)}"
+        return TensorCell(private.create_state(name, shape, dtype, fill))
+
+    def buffers(self) -> Sequence[Buffer]:
+        return self._models.buffers
+
+    def check_models(self) -> None:
+        self._check_mode()
+        self._models.check()
+        for optimizer in self._optimizers:
+            optimizer.check()
+
+    def _check_mode(self) -> None:
+        if self._compiling:
+            return
+        if private.in_to_static():
+            raise AmpError("paddle.jit.to_static cannot trace a MixedPrecision. Use amp.compile(loss_fn).")
+        if _mode() != self._mode:
+            raise AmpError(
+                f"This run was set up in {self._mode} mode, and Paddle is now in {_mode()} mode. Switch back."
+            )
+
+    # Forward and backward
+
+    def _region(self, casting: Casting) -> Region:
+        return Region(casting, self._models, self._kernels and not casting.exact)
+
+    @contextlib.contextmanager
+    def autocast(self, casting: Casting) -> Iterator[None]:
+        self._check_mode()
+        try:
+            with interception.switched(self._region(casting)):
+                yield
+        finally:
+            if paddle.in_dynamic_mode():
+                self._models.keep_buffer_types()
+
+    @contextlib.contextmanager
+    def outside(self) -> Iterator[None]:
+        try:
+            with interception.switched(None):
+                yield
+        finally:
+            interception.drop_working_copies()
+
+    def recording(self) -> AbstractContextManager[Any]:
+        enabled: AbstractContextManager[Any] = paddle.enable_grad()
+        return enabled
+
+    def scalar(self, value: Any, what: str) -> Tensor:
+        if not p.is_tensor(value) or any(size != 1 for size in value.shape):
+            got = f"shape {tuple(value.shape)}" if p.is_tensor(value) else f"a {type(value).__name__}"
+            raise SettingError(f"{what} must be a Paddle tensor of one element, such as a mean; got {got}.")
+        return p.reshape(p.detach(p.local(value)), ())
+
+    def backward(
+        self, loss: Tensor, scale: Tensor, casting: Casting, tape: Any, retain_graph: bool = False
+    ) -> list[Tensor | None]:
+        scaled = gradients.scaled_loss(p.local(loss), scale)
+        if not paddle.in_dynamic_mode():
+            return gradients.in_program(scaled, self._trainable)
+        # Comparing what is left on the weights means reading it, which only a CPU does for free.
+        leave = self._on_cpu and not self._in_step
+        return self._tape.backward(scaled, self._region(casting), retain_graph, leave)
+
+    def clear_gradients(self) -> None:
+        if paddle.in_dynamic_mode():
+            self._tape.clear()
+
+    def detach(self, extras: Any) -> Any:
+        if isinstance(extras, tuple) and hasattr(extras, "_fields"):
+            return type(extras)(*[self.detach(item) for item in extras])
+        return p.each(lambda tensor: p.detach(p.local(tensor)), extras)
+
+    # Running the step
+
+    def tracing(self) -> bool:
+        return self._models.in_program or not paddle.in_dynamic_mode()
+
+    def peek(self, flag: Tensor) -> bool | None:
+        return bool(flag.item()) if self._on_cpu and p.is_eager(flag) else None
+
+    def run(self, work: Callable[[], Fields]) -> Fields:
+        self._in_step = True
+        try:
+            return work()
+        finally:
+            self._in_step = False
+
+    def run_update(self, update: Callable[[Fields], Fields], inputs: Fields) -> Fields:
+        with private.updating():
+            return update(inputs)
+
+    def compile(
+        self, step: StepFunction, loss_fn: Callable[..., Any], mode: str | None, options: Mapping[str, Any]
+    ) -> Callable[[tuple[Any, ...], Tensor, Tensor], Fields]:
+        if self._models.in_program and mode in (None, self._mode) and not options:
+            return lambda batch, weight, scale: step(loss_fn, batch, weight, scale)
+        if self._models.in_program or mode not in (None, "to_static"):
+            allowed = (
+                f"{self._mode!r}, with no options" if self._models.in_program else "'to_static' or 'dygraph'"
+            )
+            raise SettingError(
+                f"mode must be {allowed} for this model; got {mode!r}. The modes 'static' and 'pir' are for a "
+                "model built under program_guard, where amp.step appends the step to the program."
+            )
+        compiled = CompiledStep(step, loss_fn, self._models, options)
+
+        def run(batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> Fields:
+            self._tape.refuse_foreign_gradients()
+            self._catch_up()
+            self._compiling = True
+            try:
+                fields = compiled(batch, weight, scale)
+            finally:
+                self._compiling = False
+            self._catch_up()
+            return fields
+
+        return run
+
+    # Results
+
+    def to_numpy(self, tensor: Tensor) -> Array | None:
+        return np.asarray(to_numpy(tensor)) if p.is_eager(tensor) else None

@@ -1,0 +1,46 @@
+"""What the suite's models need and Paddle can no longer build in the older program, appended by hand."""
+
+from typing import Any
+
+import paddle
+import paddle.nn.functional as F
+from paddle import nn
+
+from ampbridge.backend import Tensor
+
+
+def _append(kind: str, x: Tensor, **attrs: Any) -> Tensor:
+    block = paddle.static.default_main_program().current_block()
+    result = block.create_var(name=paddle.utils.unique_name.generate(kind), dtype=x.dtype)
+    block.append_op(type=kind, inputs={"X": x}, outputs={"Out": result}, attrs=attrs)
+    return result
+
+
+def tanh(x: Tensor) -> Tensor:
+    return _append("tanh", x)
+
+
+def gelu(x: Tensor) -> Tensor:
+    return _append("gelu", x, approximate=False)
+
+
+def total(x: Tensor) -> Tensor:
+    return _append("reduce_sum", x, dim=[], reduce_all=True)
+
+
+class EncoderLayer(nn.TransformerEncoderLayer):
+    """The stock layer's parts, without dropout, and with `@` for its calls of `paddle.matmul`."""
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        attention = self.self_attn
+
+        def heads(projected: Tensor, order: list[int]) -> Tensor:
+            return paddle.transpose(
+                paddle.reshape(projected, [0, 0, attention.num_heads, attention.head_dim]), order
+            )
+
+        queries = heads(attention.q_proj(x), [0, 2, 1, 3]) * attention.head_dim**-0.5
+        weights = F.softmax(queries @ heads(attention.k_proj(x), [0, 2, 3, 1]) + mask)
+        mixed = paddle.transpose(weights @ heads(attention.v_proj(x), [0, 2, 1, 3]), [0, 2, 1, 3])
+        x = self.norm1(x + attention.out_proj(paddle.reshape(mixed, [0, 0, attention.embed_dim])))
+        return self.norm2(x + self.linear2(gelu(self.linear1(x))))

@@ -1,0 +1,99 @@
+"""State that lasts from step to step: an eager tensor, or a persistable variable that a scope holds."""
+
+from typing import Any
+
+import numpy as np
+import paddle
+
+from ampbridge import AmpError
+from ampbridge.backend import Array, Cell, Shape, Tensor
+from ampbridge_paddle import primitives as p
+from ampbridge_paddle import private
+from ampbridge_paddle.rounding import to_half
+
+
+def to_numpy(tensor: Tensor) -> Array:
+    """A copy; half types come as float32, since bfloat16 would reach NumPy as raw uint16."""
+    dtype = p.dtype_of(tensor)
+    if dtype == "bfloat16":
+        return (tensor.numpy().astype(np.uint32) << 16).view(np.float32)
+    return np.array(tensor.numpy(), np.float32 if dtype == "float16" else None)
+
+
+class TensorCell(Cell):
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+        # A PIR value does not keep its program alive.
+        self._program = None if p.is_eager(tensor) else private.program_of(tensor)
+
+    @property
+    def tensor(self) -> Tensor:
+        return self._tensor
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(self.tensor.shape)
+
+    @property
+    def dtype(self) -> str:
+        return p.dtype_of(self.tensor)
+
+    def read(self) -> Tensor:
+        value = self.tensor.detach() if paddle.in_dynamic_mode() else p.viewable(p.local(self.tensor))
+        return p.cast(value, "float32") if p.dtype_of(value) in p.HALF_TYPES else value
+
+    def write(self, value: Tensor) -> None:
+        if self.dtype in p.HALF_TYPES:
+            value = to_half(p.cast(value, "float32"), self.dtype)
+        p.assign(p.local(self.tensor), value)
+
+    def numpy(self) -> Array:
+        if self._program is None:
+            return to_numpy(self.tensor)
+        return np.array(self._held()).reshape(self.shape)
+
+    def load(self, value: Array) -> None:
+        value = np.array(value, "float32" if self.dtype in p.HALF_TYPES else self.dtype, order="C")
+        if self._program is None:
+            self.write(paddle.to_tensor(value, place=self.tensor.place))
+        else:
+            self._held()
+            private.set_scope_array(self.tensor.name, value)
+
+    def _held(self) -> Any:
+        held = private.scope_array(self.tensor.name)
+        if held is None:
+            raise AmpError(
+                f"The current scope holds no value for {self.tensor.name!r}. Make MixedPrecision, then run "
+                "the startup program, and call this under the same paddle.static.scope_guard."
+            )
+        return held
+
+
+class ParameterCell(TensorCell):
+    """A parameter, which is float32 once the run is installed."""
+
+    @property
+    def dtype(self) -> str:
+        return "float32"
+
+
+class BufferCell(TensorCell):
+    """An eager buffer, looked up on each use because a forward pass may bind a new tensor to its name."""
+
+    def __init__(self, layer: Any, name: str) -> None:
+        self._layer, self._name = layer, name
+        super().__init__(private.own_buffers(layer)[name])
+        self._dtype = p.dtype_of(self._tensor)
+
+    @property
+    def tensor(self) -> Tensor:
+        bound = private.own_buffers(self._layer).get(self._name)
+        if p.is_eager(bound):
+            self._tensor = bound
+        return self._tensor
+
+    def keep_type(self) -> None:
+        """A buffer that the forward pass binds anew would otherwise take the region's type."""
+        if self.dtype != self._dtype:
+            private.rebind_buffer(self._layer, self._name, p.cast(self.tensor, self._dtype))

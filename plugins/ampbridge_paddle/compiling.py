@@ -1,0 +1,87 @@
+"""The whole step as a `paddle.jit.to_static` program.
+
+Full-graph to_static has no `backward()`, but it builds an ordinary PIR program, to which gradient operators
+can be appended. Only the loss function goes through its rewriting of Python; the step is plain tracing.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import paddle
+
+from ampbridge import AmpError, SettingError
+from ampbridge.backend import Fields, StepFunction, Tensor
+from ampbridge_paddle import primitives as p
+from ampbridge_paddle import private
+from ampbridge_paddle.models import Models
+
+_OPTIONS = ("backend", "build_strategy")
+
+
+class CompiledStep:
+    def __init__(
+        self, step: StepFunction, loss_fn: Callable[..., Any], models: Models, options: Mapping[str, Any]
+    ) -> None:
+        unknown = sorted(
+            key
+            for key, value in options.items()
+            if key not in _OPTIONS and (key, value) != ("full_graph", True)
+        )
+        if unknown:
+            raise SettingError(
+                f"to_static takes the options {' and '.join(_OPTIONS)} here, not {unknown[0]!r}."
+            )
+        self._step, self._loss_fn, self._models = step, loss_fn, models
+        # CINN, the default backend where Paddle has it, may fuse a pair of casts away.
+        self._options = {"backend": None, **options, "full_graph": True}
+        self._functions: dict[tuple[bool, ...], Any] = {}
+        self._failure: AmpError | None = None
+
+    def _function(self) -> Any:
+        @paddle.jit.not_to_static
+        def whole_step(batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> Fields:
+            try:
+                if paddle.in_dynamic_mode():
+                    raise AmpError(
+                        "to_static is switched off, so no program was built. Call "
+                        "paddle.jit.enable_to_static(True), or use amp.step."
+                    )
+                with _keeping_forward_methods(self._models):
+                    fields = self._step(private.converted(self._loss_fn), batch, weight, scale)
+            except AmpError as error:
+                self._failure = error
+                raise
+            return dict(p.each(p.detach, fields))
+
+        return paddle.jit.to_static(whole_step, **self._options)
+
+    def __call__(self, batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> Fields:
+        # to_static keys its programs by the arguments alone.
+        key = (
+            *(layer.training for layer in self._models.layers.values()),
+            *(parameter.stop_gradient for parameter in self._models.parameters.values()),
+        )
+        if key not in self._functions:
+            self._functions[key] = self._function()
+        try:
+            with paddle.enable_grad(), private.without_merging():
+                return dict(self._functions[key](batch, weight, scale))
+        except Exception:
+            failure, self._failure = self._failure, None
+            if failure is None:
+                raise
+            raise failure from None  # to_static raises a copy with its own text in place of ours.
+
+
+@contextlib.contextmanager
+def _keeping_forward_methods(models: Models) -> Iterator[None]:
+    """to_static leaves its rewritten `forward` on each layer, which a deep copy would then share."""
+    before = [(layer, vars(layer).get("forward")) for layer in models.layers.values()]
+    try:
+        yield
+    finally:
+        for layer, forward in before:
+            vars(layer).pop("forward", None)
+            if forward is not None:
+                vars(layer)["forward"] = forward

@@ -1,0 +1,203 @@
+"""How a region gets to see operators. Paddle has no hook for that, so its entry points are wrapped.
+
+The wrappers are in place only while some thread has a region open, and hand every other thread straight on
+to the original. A module's own name for an entry point (`from paddle.linalg import matmul`) is wrapped too.
+"""
+
+import contextlib
+import functools
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import paddle
+import paddle.nn.functional as F
+
+from ampbridge_paddle import old_program, operations, private
+from ampbridge_paddle import primitives as p
+from ampbridge_paddle.region import Function, Region
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.region: Region | None = None
+        self.enclosing: list[Region | None] = []
+
+
+_thread = _Thread()
+
+
+def drop_working_copies() -> None:
+    for region in (*_thread.enclosing, _thread.region):
+        if region is not None:
+            region.copies.clear()
+
+
+@contextlib.contextmanager
+def switched(region: Region | None) -> Iterator[None]:
+    """Make this the thread's region, or suspend the open one with None."""
+    _thread.enclosing.append(_thread.region)
+    _thread.region = region
+    try:
+        with contextlib.nullcontext() if region is None else _PATCHES.applied():
+            yield
+    finally:
+        _thread.region = _thread.enclosing.pop()
+
+
+def _wrap(original: Function, handle: Callable[..., Any]) -> Function:
+    """Call `handle(region, ...)`, with the region suspended, in place of `original`."""
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        region = _thread.region
+        # Without autodiff, the backward pass is working out a derivative and not recomputing a block.
+        if region is None or (region.in_backward and not paddle.is_grad_enabled()):
+            return original(*args, **kwargs)
+        _thread.region = None
+        try:
+            return handle(region, *args, **kwargs)
+        finally:
+            _thread.region = region
+
+    kept: Function = paddle.jit.not_to_static(wrapper)
+    return kept
+
+
+def _operator(name: str, original: Function) -> Function:
+    return _wrap(original, lambda region, /, *args, **kwargs: region.call(name, original, args, kwargs))
+
+
+def _handled(original: Function, handle: Callable[..., Any]) -> Function:
+    return _wrap(original, lambda region, /, *args, **kwargs: handle(region, original, *args, **kwargs))
+
+
+def _suspended(region: Region, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    return original(*args, **kwargs)
+
+
+def _layer_call(region: Region, original: Function, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    before = region.verdict
+    region.verdict = region.models.verdicts.get(id(layer)) or before
+    _thread.region = region
+    try:
+        return original(layer, *args, **kwargs)
+    finally:
+        region.verdict = before
+
+
+def _static_call(region: Region, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """A function's own cached programs know nothing of the region, so it runs as the Python that it was."""
+    _thread.region = region
+    return (original if private.in_to_static() else private.call_undecorated)(*args, **kwargs)
+
+
+def _recompute(region: Region, original: Function, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not paddle.in_dynamic_mode():  # A program recomputes only under Paddle's distributed passes.
+        _thread.region = region
+        own = ("preserve_rng_state", "use_reentrant", "offload_indices")
+        return function(*args, **{key: value for key, value in kwargs.items() if key not in own})
+    state = region.fork()
+
+    @functools.wraps(function.forward if isinstance(function, paddle.nn.Layer) else function, updated=())
+    def block(*args: Any, **kwargs: Any) -> Any:
+        with switched(state.fork()):
+            return function(*args, **kwargs)
+
+    return original(block, *args, **kwargs)
+
+
+def _functions() -> dict[int, tuple[Function, Function]]:
+    """Each function that modules refer to by name, with its wrapper, by identity."""
+    pairs = [
+        (function, _operator(name, function))
+        for module in private.OPERATOR_MODULES
+        for name, function in vars(module).items()
+        if isinstance(function, types.BuiltinFunctionType) and name not in operations.INSPECTING
+    ]
+    # A projection is rounded once, after its bias, so these are taken whole and not operator by operator.
+    convolutions = (private.CONVOLUTION, F.conv1d, F.conv1d_transpose, F.conv2d_transpose, F.conv3d_transpose)
+    pairs += [(function, _operator("conv", function)) for function in convolutions]
+    pairs += [
+        (F.linear, _operator("linear", F.linear)),
+        (paddle.einsum, _operator("einsum", paddle.einsum)),
+        (private.RECOMPUTE, _handled(private.RECOMPUTE, _recompute)),
+        (private.DIFFERENTIATE_PROGRAM, _handled(private.DIFFERENTIATE_PROGRAM, _suspended)),
+    ]
+    return {id(pair[0]): pair for pair in pairs}
+
+
+def _methods() -> list[tuple[type, str, Any, Any]]:
+    found: list[tuple[type, str, Any, Any]] = []
+    for cls in (*p.TENSOR_TYPES, private.PARAMETER_TYPES[0]):
+        for name in operations.METHODS & vars(cls).keys():
+            method = vars(cls)[name]
+            if isinstance(method, property) and method.fget is not None:
+                found.append((cls, name, method, property(_operator(name, method.fget))))
+            elif not isinstance(method, types.BuiltinFunctionType):
+                found.append((cls, name, method, _operator(name, method)))
+    handlers: list[tuple[type, str, Callable[..., Any]]] = [
+        (paddle.nn.Layer, "__call__", _layer_call),
+        (private.STATIC_FUNCTION, "__call__", _static_call),
+        (private.Block, "append_op", old_program.append),
+    ]
+    return found + [
+        (cls, name, vars(cls)[name], _handled(vars(cls)[name], how)) for cls, name, how in handlers
+    ]
+
+
+class _Patches:
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._users = 0
+        self._functions = _functions()
+        self._methods: list[tuple[type, str, Any, Any]] = []
+        self._names: list[tuple[dict[str, Any], str, Function, Function]] = []
+        self._searched: dict[str, object] = {}
+
+    def search(self) -> None:
+        """Find the modules' names for the entry points. Paddle's own modules are searched only once."""
+        with self._lock:
+            if not self._users:
+                self._methods = _methods()
+            known = {(id(names), name) for names, name, _, _ in self._names}
+            for title, module in list(sys.modules.items()):
+                if not isinstance(module, types.ModuleType) or self._searched.get(title) is module:
+                    continue
+                names = object.__getattribute__(module, "__dict__")  # `vars` would wake a lazy module.
+                if title.startswith(("ampbridge_paddle", "paddle.base.libpaddle")):
+                    continue
+                if title.partition(".")[0] == "paddle":
+                    self._searched[title] = module
+                for name, value in list(names.items()):
+                    if id(value) in self._functions and (id(names), name) not in known:
+                        self._names.append((names, name, *self._functions[id(value)]))
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        with self._lock:
+            self._users += 1
+            if self._users == 1:
+                self._swap(on=True)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._swap(on=False)
+
+    def _swap(self, on: bool) -> None:
+        """Whatever someone else has put in an entry point's place is left there."""
+        for names, name, original, wrapper in self._names:
+            if names.get(name) is (original if on else wrapper):
+                names[name] = wrapper if on else original
+        for cls, name, original, wrapper in self._methods:
+            if vars(cls).get(name) is (original if on else wrapper):
+                setattr(cls, name, wrapper if on else original)
+
+
+_PATCHES = _Patches()
+search_modules = _PATCHES.search

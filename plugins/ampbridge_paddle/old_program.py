@@ -1,0 +1,110 @@
+"""The older program's operators, put to a region in the form that dygraph and PIR use.
+
+There the caller makes the output variables, and hands them over with named inputs and attributes.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ampbridge.backend import Tensor
+from ampbridge_paddle import operations, private
+from ampbridge_paddle import primitives as p
+from ampbridge_paddle.region import Region
+
+_SIGNATURES = {
+    "softmax": ("X axis", "Out"),
+    "log_softmax": ("X axis", "Out"),
+    "cast": ("X out_dtype", "Out"),
+    "scale": ("X scale bias bias_after_scale", "Out"),
+    "embedding": ("Ids W padding_idx is_sparse", "Out"),
+    "rnn": ("Input PreState WeightList SequenceLength", "Out DropoutState State"),
+    "cross_entropy_with_softmax": (
+        "Logits Label soft_label use_softmax numeric_stable_mode ignore_index axis",
+        "Softmax Loss",
+    ),
+    "batch_norm": (
+        "X Mean Variance Scale Bias is_test momentum epsilon data_layout use_global_stats trainable_statistics",
+        "Y MeanOut VarianceOut",
+    ),
+}
+"""Inputs and attributes, then outputs, in the newer order, where a region depends on it."""
+_DEFAULTS = {"axis": -1, "use_softmax": True, "scale": 1.0, "bias": 0.0, "bias_after_scale": True}
+_IN_PLACE = {"MeanOut": "Mean", "VarianceOut": "Variance"}
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def append(region: Region, original: Callable[..., Any], block: Any, *args: Any, **call: Any) -> Any:
+    """`Block.append_op` inside a region."""
+    kind, inputs, outputs = call.get("type", ""), call.get("inputs") or {}, call.get("outputs") or {}
+    attrs = call.get("attrs") or {}
+    name = operations.OLD_NAMES.get(kind, kind)
+    if args or not inputs or "sub_block" in attrs or name in operations.INSPECTING:
+        return original(block, *args, **call)
+    inputs, outputs = dict(inputs), p.each(p.local, dict(outputs))
+    read, written = p.floating_tensors(inputs), p.floating_tensors(outputs)
+    # An operator that writes to a variable which has a value already must keep that variable's type.
+    kept = [t for t in written if t.persistable or t.op is not None or any(t is r for r in read)]
+    if kept and name not in ("batch_norm", "rnn"):
+        region.copies.clear()
+        inputs = p.each_floating(lambda t: p.cast(t, p.dtype_of(kept[0])), p.each(p.local, inputs))
+        return private.append_op(kind, inputs, outputs, attrs)
+    if "ScaleTensor" in inputs:
+        name = "scale_by_tensor"
+    return _put_to(region, name, kind, inputs, outputs, attrs)
+
+
+def _put_to(
+    region: Region,
+    name: str,
+    kind: str,
+    inputs: dict[str, Any],
+    outputs: dict[str, Any],
+    attrs: Mapping[str, Any],
+) -> Any:
+    if name in _SIGNATURES:
+        takes, gives = (text.split() for text in _SIGNATURES[name])
+    else:
+        takes, gives = list(inputs), [slot for slot in ("Out", "Output", "Y") if slot in outputs][:1]
+    # Where the region may work on the result, the operator writes to a variable of its own.
+    indirect = name in _SIGNATURES or name in operations.KINDS
+
+    def unwrapped(value: Any) -> Any:
+        return value[0] if isinstance(value, list | tuple) and len(value) == 1 else value
+
+    def operator(*values: Any) -> Any:
+        given = dict(zip(takes, values, strict=True))
+        made = dict(outputs)
+        types = {p.dtype_of(t) for t in p.floating_tensors(values)}
+        if indirect:
+            for slot in set(gives) - {"DropoutState"}:
+                fresh = p.each(lambda t: private.new_variable(p.dtype_of(t)), outputs[slot])
+                made[slot] = given[_IN_PLACE[slot]] if slot in _IN_PLACE else fresh
+        if len(types) == 1 and name != "cast" and "dtype" not in attrs:
+            for variable in p.floating_tensors(made):
+                private.retype(variable, next(iter(types)))
+        settings = {key: given.get(key, value) for key, value in attrs.items()}
+        if name == "cast":
+            settings["in_dtype"] = given["X"].dtype
+        private.append_op(
+            kind, {slot: given.get(slot, value) for slot, value in inputs.items()}, made, settings
+        )
+        results = tuple(made[slot] if slot == "State" else unwrapped(made[slot]) for slot in gives)
+        return results[0] if len(results) == 1 else results
+
+    known = {**_DEFAULTS, **attrs, **{slot: unwrapped(value) for slot, value in inputs.items()}}
+    result = region.call(name, operator, tuple(known.get(slot) for slot in takes), {})
+    for slot, values in zip(gives, [result] if len(gives) == 1 else result, strict=True):
+        if slot not in _IN_PLACE:
+            for target, value in zip(_listed(outputs[slot]), _listed(values), strict=True):
+                _bind(region, target, value)
+    return next(t.op for values in outputs.values() for t in _listed(values) if t.op is not None)
+
+
+def _bind(region: Region, target: Tensor, value: Tensor) -> None:
+    if value is not target:
+        private.retype(target, p.dtype_of(value))
+        private.append_op("assign", {"X": value}, {"Out": target}, {})
+        region.marks.put(target, region.marks.of(value))

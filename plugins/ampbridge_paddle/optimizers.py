@@ -1,0 +1,219 @@
+"""Paddle's own optimizers and schedulers.
+
+A scheduler is Python, which a program cannot step. So the program counts its applied updates, and between
+runs the scheduler catches up with that count and its rate is stored for the next.
+"""
+
+import inspect
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.optimizer.lr import LRScheduler, ReduceOnPlateau
+
+from ampbridge import AmpError, CheckpointError, SettingError
+from ampbridge.backend import Array, Cell, NativeOptimizer, Shape, Tensor, Weight, cells_loader
+from ampbridge_paddle import primitives as p
+from ampbridge_paddle import private
+from ampbridge_paddle.cells import TensorCell
+from ampbridge_paddle.models import Models, identity
+
+
+class PaddleOptimizer(NativeOptimizer):
+    def __init__(self, optimizer: Any, scheduler: Any, models: Models) -> None:
+        _check(optimizer, scheduler)
+        self._optimizer, self._scheduler, self._models = optimizer, scheduler, models
+        self.kind = f"paddle.{type(optimizer).__name__}"
+        known = {identity(parameter): weight for weight, parameter in models.parameters.items()}
+        self._groups: list[tuple[list[Weight], dict[str, Any] | None]] = []
+        for held, settings in self._held():
+            for parameter in held:
+                if identity(parameter) not in known and not parameter.stop_gradient:
+                    raise SettingError(
+                        f"The optimizer holds a parameter of shape {tuple(parameter.shape)} that is not in the "
+                        "model. Make it from this model's parameters, or pass every layer: [model, other]."
+                    )
+            weights = dict.fromkeys(known[identity(t)] for t in held if identity(t) in known)
+            self._groups.append(([weight for weight in weights if weight.trainable], settings))
+        self.weights = [weight for weights, _ in self._groups for weight in weights]
+        self._count = sum(len(held) for held, _ in self._held())
+        self._slots: dict[Weight, dict[str, TensorCell]] = {}
+
+    def _held(self) -> list[tuple[list[Tensor], dict[str, Any] | None]]:
+        return private.optimizer_groups(self._optimizer) or [(list(self._models.parameters.values()), None)]
+
+    def install(self, make: Callable[[str, Shape, str, float], Cell]) -> None:
+        """Paddle would make the accumulators at the first update: too late to save, load or put back."""
+        parameters = self._models.parameters
+        for weights, settings in self._groups:
+            private.create_accumulators(self._optimizer, [p.local(parameters[w]) for w in weights], settings)
+        kinds = private.accumulators(self._optimizer)
+        for weight in self.weights:
+            name = parameters[weight].name
+            self._slots[weight] = {
+                kind: TensorCell(held[name]) for kind, held in kinds.items() if name in held
+            }
+        rate = float(self._optimizer.get_lr())
+        self._rate = TensorCell(
+            private.create_rate(paddle.utils.unique_name.generate("ampbridge.rate"), rate)
+            if self._models.in_program
+            else p.full((), rate, "float32")
+        )
+        self._owed = make("owed", (), "int32", 0)
+        """Updates that a program has applied and the scheduler has not yet followed."""
+
+    def check(self) -> None:
+        if sum(len(held) for held, _ in self._held()) != self._count:
+            raise AmpError(
+                "Parameters were added to the optimizer after set-up. Call amp.export() before such a "
+                "change, and make a new MixedPrecision after it."
+            )
+
+    def catch_up(self) -> float:
+        """Host. Step the scheduler for the updates that a program applied, and store the next rate."""
+        if self._scheduler is not None and (owed := int(self._owed.numpy())):
+            for _ in range(owed):
+                self._scheduler.step()
+            self._owed.load(np.zeros((), np.int32))
+        rate = float(self._optimizer.get_lr())
+        self._rate.load(np.asarray(rate, np.float32))
+        return rate
+
+    def rate(self) -> Tensor:
+        if paddle.in_dynamic_mode():
+            return p.full((), self._optimizer.get_lr(), "float32")
+        if self._models.in_program:
+            private.before_each_run(self._rate.tensor, self.catch_up)
+        return self._rate.read()
+
+    def apply(self, gradients: Mapping[Weight, Tensor], factor: Tensor | None, gate: Tensor | None) -> None:
+        rate = self.rate() if factor is None else p.multiply(self.rate(), factor)
+        with private.using_rate(self._optimizer, rate):
+            if not paddle.in_dynamic_mode():
+                self._append(gradients, gate)
+            elif gate is None or bool(gate):
+                self._step(gradients)
+
+    def _step(self, gradients: Mapping[Weight, Tensor]) -> None:
+        parameters = self._models.parameters
+        try:
+            for weight, gradient in gradients.items():
+                private.give_gradient(parameters[weight], gradient)
+            self._optimizer.step()
+        finally:
+            for weight in gradients:
+                private.take_gradient(parameters[weight])
+        if self._scheduler is not None:
+            self._scheduler.step()
+
+    def _append(self, gradients: Mapping[Weight, Tensor], gate: Tensor | None) -> None:
+        """To skip, put everything back: `cond` fails in the older program, and Momentum ignores `found_inf`."""
+        parameters = self._models.parameters
+        cells = [cell for w in gradients for cell in (w.stored, *self._slots[w].values())]
+        before = [] if gate is None else [(cell, p.copy(cell.read())) for cell in cells]
+        state: dict[str, dict[str, Tensor]] = {}
+        for weight in gradients:
+            for kind, slot in self._slots[weight].items():
+                state.setdefault(kind, {})[parameters[weight].name] = p.local(slot.tensor)
+        for weights, settings in self._groups:
+            pairs = [
+                (private.for_update(parameters[w], p.local(parameters[w])), gradients[w])
+                for w in weights
+                if w in gradients
+            ]
+            private.append_update(self._optimizer, pairs, settings, state)
+        for cell, value in before:
+            cell.write(p.where(gate, cell.read(), value))
+        if self._scheduler is not None:
+            applied = p.full((), 1, "int32") if gate is None else p.cast(gate, "int32")
+            self._owed.write(p.add(self._owed.read(), applied))
+
+    def _cells(self) -> dict[str, Cell]:
+        return {f"{kind}/{w.name}": cell for w, slots in self._slots.items() for kind, cell in slots.items()}
+
+    def _schedulers(self) -> list[Any]:
+        """The optimizer's scheduler, and those that it wraps, as a warm-up does."""
+        chain, link = [], private.rate_source(self._optimizer)
+        while isinstance(link, LRScheduler):
+            chain.append(link)
+            link = getattr(link, "learning_rate", None)
+        return chain
+
+    def state(self) -> tuple[dict[str, Array], Any]:
+        self.catch_up()
+        schedulers = [[type(s).__name__, _numbers(s)] for s in self._schedulers()]
+        rest = {"rate": float(self._optimizer.get_lr()), "schedulers": schedulers}
+        return {name: cell.numpy() for name, cell in self._cells().items()}, json.loads(json.dumps(rest))
+
+    def loader(self, arrays: Mapping[str, Array], rest: Any) -> Callable[[], None]:
+        load_slots, ours = cells_loader(self._cells(), arrays, "optimizer state"), self._schedulers()
+        try:
+            rate, kinds = float(rest["rate"]), [kind for kind, _ in rest["schedulers"]]
+            if kinds != [type(s).__name__ for s in ours]:
+                raise CheckpointError(
+                    f"it was saved with the scheduler {' of '.join(kinds) or 'none'}, and this run has "
+                    f"{' of '.join(type(s).__name__ for s in ours) or 'none'}"
+                )
+            saved = [
+                {key: state[key] for key in _numbers(s)}
+                for s, (_, state) in zip(ours, rest["schedulers"], strict=True)
+            ]
+            if not 0 <= rate < np.inf or not all(
+                isinstance(v, int | float | None) for s in saved for v in s.values()
+            ):
+                raise ValueError("the rate or the scheduler's state is not a usable number")
+        except (LookupError, TypeError, ValueError) as error:
+            raise CheckpointError(f"its optimizer state does not fit this optimizer ({error!r})") from error
+
+        def load() -> None:
+            load_slots()
+            self._owed.load(np.zeros((), np.int32))
+            for scheduler, state in zip(ours, saved, strict=True):
+                vars(scheduler).update(state)
+            if not ours:
+                private.set_rate(self._optimizer, rate)
+
+        return load
+
+
+def _numbers(scheduler: Any) -> dict[str, Any]:
+    """What a scheduler names as its state, as plain numbers."""
+    scheduler.state_keys()
+    values = {key: getattr(scheduler, key) for key in scheduler.keys if hasattr(scheduler, key)}
+    return {key: value.item() if hasattr(value, "item") else value for key, value in values.items()}
+
+
+def _check(optimizer: Any, scheduler: Any) -> None:
+    name = type(optimizer).__name__
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    if isinstance(optimizer, paddle.optimizer.LBFGS) or (
+        closure and closure.default is inspect.Parameter.empty
+    ):
+        raise SettingError(
+            f"{name} needs a closure that recomputes the loss, which one scaled backward pass a step cannot "
+            "give it. Use an optimizer that needs only the gradients."
+        )
+    if private.optimizer_clips(optimizer):
+        raise SettingError(
+            f"This {name} clips gradients itself (grad_clip). Make it without that, and use "
+            "Policy(clip_norm=...), which clips by the global norm as ClipGradByGlobalNorm does."
+        )
+    if hasattr(optimizer, "inner_optimizer"):
+        raise SettingError(f"{name} wraps another optimizer and keeps state of its own. Pass the inner one.")
+    if scheduler is None:
+        return
+    if isinstance(scheduler, ReduceOnPlateau):
+        raise SettingError(
+            "ReduceOnPlateau follows a metric, not updates. Leave it out and step it yourself."
+        )
+    if not isinstance(scheduler, LRScheduler):
+        raise SettingError(
+            f"scheduler must be a Paddle LRScheduler or a schedule from ampbridge.optim; got a "
+            f"{type(scheduler).__name__}."
+        )
+    if private.rate_source(optimizer) is not scheduler:
+        raise SettingError(
+            f"The scheduler does not drive this {name}. Pass it as the optimizer's learning_rate too."
+        )

@@ -1,0 +1,76 @@
+"""Half values in float32 or float64 carriers. A CPU has casts to the half types, and little else for them."""
+
+from typing import Any
+
+import paddle
+
+from ampbridge.backend import Tensor
+from ampbridge_paddle import primitives as p
+
+TINY = 2.0**-126
+
+# The CPU's cast to float16 returns garbage for 2^-89 <= |x| < 2^-77. No sum with this number lies in that
+# range, and adding it changes no value that float16 can tell from 0.
+_NUDGE = 2.0**-50
+# A program's backward pass can only multiply. Going down and up by this flushes the same range to 0.
+_DIP = 2.0**90
+
+
+def has_half_kernels(dtype: str) -> bool:
+    if dtype == "float32":
+        return True
+    if paddle.get_device() == "cpu":
+        return False
+    return bool(
+        (paddle.amp.is_float16_supported if dtype == "float16" else paddle.amp.is_bfloat16_supported)()
+    )
+
+
+def to_half(x: Tensor, dtype: str) -> Tensor:
+    """float32 `x` in a real half type."""
+    return p.cast(p.affine(x, 1.0, _NUDGE) if dtype == "float16" else x, dtype)
+
+
+def flushed(x: Tensor, tiny: Tensor) -> Tensor:
+    """float64 `x` as float32, and 0 where its magnitude is below `tiny`."""
+    normal = p.cast(p.greater_equal(p.absolute(x), tiny), "float32")
+    normal.stop_gradient = True
+    return p.multiply(p.cast(x, "float32"), normal)
+
+
+def round_value(x: Tensor, dtype: str) -> Tensor:
+    """`x` rounded to `dtype` by way of float32, as float32. From float64, subnormals flush first."""
+    if p.dtype_of(x) == "float64" and dtype != "float16":  # float16 has nothing that small
+        x = flushed(x, p.full((), TINY, "float64"))
+    x = p.cast(x, "float32")
+    return x if dtype == "float32" else p.cast(to_half(x, dtype), "float32")
+
+
+class _Rounded(paddle.autograd.PyLayer):
+    """Three passes in each direction, and nothing saved for the backward one."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dtype: str, carrier: str, gradient_too: bool) -> Tensor:
+        ctx.settings = dtype, p.dtype_of(x), gradient_too
+        return p.cast(round_value(x, dtype), carrier)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        dtype, source, gradient_too = ctx.settings
+        return rounded(gradient, dtype, source) if gradient_too else p.cast(gradient, source)
+
+
+def rounded(x: Tensor, dtype: str, carrier: str, gradient_too: bool = True) -> Tensor:
+    """`x` rounded to `dtype` and held in `carrier`. Its gradient is rounded likewise, or passes as it is."""
+    if paddle.in_dynamic_mode():
+        if x.stop_gradient or not paddle.is_grad_enabled():
+            return p.cast(round_value(x, dtype), carrier)
+        return _Rounded.apply(x, dtype, carrier, gradient_too)
+    if not gradient_too:
+        x = p.cast(x, carrier)
+        value = p.detach(p.cast(round_value(x, dtype), carrier))
+        return p.where(p.isfinite(x), p.add(value, p.subtract(x, p.detach(x))), x)
+    value = round_value(x, dtype)
+    if dtype == "float16":
+        value = p.affine(p.affine(value, _DIP), 1 / _DIP)
+    return p.cast(value, carrier)

@@ -1,0 +1,161 @@
+"""The equivalence suite's models, in Paddle's stock layers. docs/verify.md defines them."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import paddle
+import paddle.nn.functional as F
+from paddle import nn
+
+import ampbridge
+from ampbridge.backend import Array, Tensor, Trainer, Workload
+from ampbridge_paddle import by_hand, private, programs
+from ampbridge_paddle.cells import TensorCell
+
+
+def _linear(state: Mapping[str, Array], name: str) -> nn.Linear:
+    return nn.Linear(*state[f"{name}.weight"].shape)
+
+
+class Linear(nn.Layer):
+    def __init__(self, workload: Workload) -> None:
+        super().__init__()
+        self.linear = _linear(workload.state, "linear")
+
+    def forward(self, x: Tensor) -> Tensor:
+        return paddle.mean(self.linear(x))
+
+
+class Mlp(nn.Layer):
+    def __init__(self, workload: Workload) -> None:
+        super().__init__()
+        self.first, self.second, self.head = (_linear(workload.state, n) for n in ("first", "second", "head"))
+        self.tanh = by_hand.tanh if private.in_old_program() else paddle.tanh
+
+    def forward(self, x: Tensor, target: Tensor) -> Tensor:
+        return F.mse_loss(self.head(self.tanh(self.second(F.relu(self.first(x))))), target)
+
+
+class Conv(nn.Layer):
+    def __init__(self, workload: Workload) -> None:
+        super().__init__()
+        middle, channels = workload.state["conv1.weight"].shape[:2]
+        last = len(workload.state["conv2.weight"])
+        norm = {name: workload.settings[name] for name in ("epsilon", "momentum")}
+        self.conv1, self.norm1 = nn.Conv2D(channels, middle, 3, padding=1), nn.BatchNorm2D(middle, **norm)
+        self.conv2 = nn.Conv2D(middle, last, 3, padding=1, bias_attr=False)
+        self.norm2, self.head = nn.BatchNorm2D(last, **norm), _linear(workload.state, "head")
+
+    def forward(self, images: Tensor, labels: Tensor) -> Tensor:
+        x = F.max_pool2d(F.relu(self.norm1(self.conv1(images))), 2)
+        return F.cross_entropy(self.head(paddle.mean(F.relu(self.norm2(self.conv2(x))), [2, 3])), labels)
+
+
+class Decoder(nn.Layer):
+    """Scores words with the embedding's own table."""
+
+    def __init__(self, vocabulary: int) -> None:
+        super().__init__()
+        self.bias = self.create_parameter([vocabulary], is_bias=True)
+
+    def forward(self, x: Tensor, table: Tensor) -> Tensor:
+        return F.linear(x, paddle.transpose(table, [1, 0]), self.bias)
+
+
+class Bert(nn.Layer):
+    def __init__(self, workload: Workload) -> None:
+        super().__init__()
+        state, eps, old = workload.state, workload.settings["epsilon"], private.in_old_program()
+        (vocabulary, width), inner = state["words.weight"].shape, len(state["layers.0.up.bias"])
+        self.words, self.positions, self.segments = (
+            nn.Embedding(*state[f"{name}.weight"].shape) for name in ("words", "positions", "segments")
+        )
+        self.embedding_norm = nn.LayerNorm(width, eps)
+        layer, heads = (
+            by_hand.EncoderLayer if old else nn.TransformerEncoderLayer,
+            int(workload.settings["heads"]),
+        )
+        self.layers = nn.LayerList(
+            layer(width, heads, inner, 0.0, "gelu", layer_norm_eps=eps)
+            for _ in range(int(workload.settings["layers"]))
+        )
+        self.transform, self.transform_norm = _linear(state, "transform"), nn.LayerNorm(width, eps)
+        self.decoder = Decoder(vocabulary)
+        self.pooler, self.next = _linear(state, "pooler"), _linear(state, "next")
+        self.gelu, self.tanh, self.sum = (
+            (by_hand.gelu, by_hand.tanh, by_hand.total) if old else (F.gelu, paddle.tanh, paddle.sum)
+        )
+
+    def forward(
+        self,
+        tokens: Tensor,
+        segments: Tensor,
+        present: Tensor,
+        labels: Tensor,
+        masked: Tensor,
+        follows: Tensor,
+    ) -> Tensor:
+        places = paddle.arange(tokens.shape[1])
+        x = self.embedding_norm(self.words(tokens) + self.positions(places) + self.segments(segments))
+        mask = paddle.unsqueeze((present - 1) * 1e9, [1, 2])
+        for layer in self.layers:
+            x = layer(x, mask)
+        logits = self.decoder(self.transform_norm(self.gelu(self.transform(x))), self.words.weight)
+        each = F.cross_entropy(logits, labels, reduction="none")
+        sentences = F.cross_entropy(self.next(self.tanh(self.pooler(x[:, 0]))), follows)
+        return self.sum(each * masked) / self.sum(masked) + sentences
+
+
+MODELS = {"bert": Bert, "conv": Conv, "linear": Linear, "mlp": Mlp}
+_RENAMED = {
+    "self_attn.q_proj": "query",
+    "self_attn.k_proj": "key",
+    "self_attn.v_proj": "value",
+    "self_attn.out_proj": "output",
+    "linear1": "up",
+    "linear2": "down",
+    "._": ".",
+}
+
+
+def _workload_name(name: str) -> str:
+    for theirs, ours in _RENAMED.items():
+        name = name.replace(theirs, ours)
+    return name
+
+
+class PaddleTrainer(Trainer):
+    def __init__(self, workload: Workload, mode: str) -> None:
+        model = MODELS[workload.name](workload)
+        self._amp = ampbridge.MixedPrecision(model, workload.optimizer, workload.policy)
+        if mode in programs.PROGRAM_MODES:
+            paddle.static.Executor().run(paddle.static.default_startup_program())
+        self._cells = {name: TensorCell(parameter) for name, parameter in model.named_parameters()}
+        for name, cell in self._cells.items():
+            cell.load(workload.state[_workload_name(name)])
+        step = self._amp.compile(model, mode)
+
+        def build(*batch: Tensor) -> dict[str, Any]:
+            report = step(*batch)
+            return {"loss": report.loss, "skipped": report.skipped, "scale": report.scale}
+
+        self._run = programs.function(build)
+
+    def step(self, batch: tuple[Array, ...]) -> tuple[float, bool, float]:
+        values = self._run(*batch)
+        return float(values["loss"]), bool(values["skipped"]), float(values["scale"])
+
+    def state(self) -> dict[str, Array]:
+        masters = self._amp.master_weights()
+        return {_workload_name(n): masters[n] if n in masters else c.numpy() for n, c in self._cells.items()}
+
+
+@contextlib.contextmanager
+def trainer(workload: Workload, mode: str) -> Iterator[Trainer]:
+    generators = paddle.get_rng_state()  # The layers draw starting weights, which are then replaced.
+    try:
+        with programs.entered(mode):
+            yield PaddleTrainer(workload, mode)
+    finally:
+        paddle.set_rng_state(generators)
