@@ -1,0 +1,68 @@
+"""ampbridge's plugin for TensorFlow and Keras 3. This module loads without them; the others import them."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+from ampbridge import Policy
+from ampbridge.backend import Backend, Framework, Kit, Trainer, Workload, Workloads, hookimpl
+
+
+class TensorFlow(Framework):
+    name = "tensorflow"
+    module = "tensorflow"
+    install = "pip install tensorflow"
+    modes = ("eager", "graph", "xla", "v1")
+
+    def is_model(self, candidate: object) -> bool:
+        import tensorflow as tf
+
+        keras = sys.modules.get("keras")
+        return isinstance(candidate, tf.Module) or (keras is not None and isinstance(candidate, keras.Layer))
+
+    def is_optimizer(self, candidate: object) -> bool:
+        import tensorflow as tf
+
+        keras = sys.modules.get("keras")
+        in_keras = keras is not None and isinstance(candidate, keras.Optimizer)
+        return in_keras or isinstance(candidate, tf.compat.v1.train.Optimizer)
+
+    def backend(self, models: Sequence[object], policy: Policy) -> Backend:
+        from ampbridge_tensorflow.backend import TensorFlowBackend
+
+        return TensorFlowBackend(models, policy)
+
+    def version(self) -> str:
+        from ampbridge_tensorflow.backend import VERSION
+
+        return VERSION
+
+    def has_half_kernels(self, dtype: str) -> bool:
+        from ampbridge_tensorflow.devices import has_half_kernels
+
+        return has_half_kernels(dtype)
+
+
+class TensorFlowWorkloads(Workloads):
+    backend = "tensorflow"
+    names = ("bert", "conv", "linear", "mlp")
+
+    def trainer(self, workload: Workload, mode: str, thorough: bool) -> AbstractContextManager[Trainer]:
+        from ampbridge_tensorflow.workloads import trainer
+
+        return trainer(workload, mode)
+
+    def kit(self, mode: str) -> AbstractContextManager[Kit]:
+        from ampbridge_tensorflow.kit import kit
+
+        return kit(mode)
+
+
+@hookimpl
+def ampbridge_framework() -> Framework:
+    return TensorFlow()
+
+
+@hookimpl
+def ampbridge_workloads() -> Workloads:
+    return TensorFlowWorkloads()

@@ -1,0 +1,202 @@
+"""The Backend interface for TensorFlow.
+
+A user's `tf.function` puts all that it calls through AutoGraph, which has to reach their loss function by way
+of `run`. The other large methods hold no branch on a tensor, and opt out.
+"""
+
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from ampbridge import AmpError, Policy, SettingError
+from ampbridge.backend import (
+    Array,
+    Backend,
+    Buffer,
+    Casting,
+    Cell,
+    Fields,
+    NativeOptimizer,
+    Report,
+    Shape,
+    StepFunction,
+    Tensor,
+    Weight,
+)
+from ampbridge.backend.report import Reader
+from ampbridge_tensorflow import devices, private, scope
+from ampbridge_tensorflow.compiling import Traces, compile_step, in_v1_graph, share
+from ampbridge_tensorflow.interception import PATCHES
+from ampbridge_tensorflow.layers import layer_patches
+from ampbridge_tensorflow.models import Models
+from ampbridge_tensorflow.optimizers import KerasOptimizer
+from ampbridge_tensorflow.region import Region, each
+from ampbridge_tensorflow.rounding import dense
+from ampbridge_tensorflow.structure import stored
+from ampbridge_tensorflow.tensors import GraphReport, TensorFlowOps, new_cell, to_numpy
+
+VERSION = str(tf.__version__)
+_unconverted = tf.autograph.experimental.do_not_convert
+
+
+class TensorFlowBackend(Backend):
+    def __init__(self, models: Sequence[object], policy: Policy) -> None:
+        with scope.suspended():
+            self._models = Models(models, policy)
+        self.ops = TensorFlowOps()
+        self.weights = list(self._models.variables)
+        self._trainable = [variable for w, variable in self._models.variables.items() if w.trainable]
+        self._accumulates = policy.accumulate > 1
+        self._kernels = devices.has_half_kernels(policy.dtype)
+        self._patches = {**PATCHES, **layer_patches(policy.casting, self._models.modules)}
+        self._optimizers: list[KerasOptimizer] = []
+        self._update: Traces | None = None
+
+    # Set-up
+
+    def native_optimizer(self, optimizer: object, scheduler: object | None) -> NativeOptimizer:
+        self._optimizers.append(KerasOptimizer(optimizer, scheduler, self._models.variables))
+        if len(self._optimizers) > 1 and not all(o.optimizer.built for o in self._optimizers):
+            raise SettingError(
+                "A Keras optimizer does not know its weights until it is built. With several, call "
+                "optimizer.build(variables) on each first."
+            )
+        return self._optimizers[-1]
+
+    def install(self) -> None:
+        for optimizer in self._optimizers:
+            optimizer.install()
+
+    def restore(self, values: Mapping[Weight, Array]) -> None:
+        for weight, value in values.items():
+            weight.stored.load(value)
+
+    def cell(self, name: str, shape: Shape, dtype: str, fill: float = 0) -> Cell:
+        return new_cell(shape, dtype, fill)
+
+    def buffers(self) -> Sequence[Buffer]:
+        return self._models.buffers
+
+    @_unconverted
+    def check_models(self) -> None:
+        self._models.check()
+
+    # Forward and backward
+
+    @_unconverted
+    def autocast(self, casting: Casting) -> AbstractContextManager[None]:
+        region = Region(casting, self._models.roles, self._models.verdicts, self._kernels)
+        return scope.opened(region, self._patches)
+
+    def outside(self) -> AbstractContextManager[None]:
+        return scope.suspended()
+
+    @_unconverted
+    def recording(self) -> AbstractContextManager[Any]:
+        tape: AbstractContextManager[Any] = tf.GradientTape()
+        unwatched = [stored(v) for v in self._trainable if not stored(v).trainable]
+        if unwatched:
+            with tape as started:
+                started.watch(unwatched)
+        return tape
+
+    @_unconverted
+    def scalar(self, value: object, what: str) -> Tensor:
+        if not isinstance(value, tf.Tensor | tf.Variable | keras.Variable):
+            got = f"a {type(value).__name__}"
+        elif any(size not in (1, None) for size in (value.shape if value.shape.rank is not None else ())):
+            got = f"shape {tuple(value.shape)}"
+        else:
+            return tf.stop_gradient(tf.reshape(value, ()))
+        raise SettingError(f"{what} must be a TensorFlow tensor of one element, such as a mean; got {got}.")
+
+    @_unconverted
+    def backward(
+        self, loss: Tensor, scale: Tensor, casting: Casting, tape: Any, retain_graph: bool = False
+    ) -> list[Tensor | None]:
+        _check_tape(tape, retain_graph)
+        self._models.check()  # The forward pass may have built a layer.
+        # Seeding the backward pass with the scale is the same as multiplying the loss, and needs no tape.
+        seed = tf.fill(tf.shape(loss), tf.cast(scale, loss.dtype))
+        found = tape.gradient(loss, [stored(v) for v in self._trainable], output_gradients=seed)
+        return [
+            None if gradient is None or not v.trainable else tf.ensure_shape(dense(gradient), v.shape)
+            for v, gradient in zip(self._trainable, found, strict=True)
+        ]
+
+    @_unconverted
+    def detach(self, extras: Any) -> Any:
+        return extras if extras is None else each(tf.stop_gradient, extras)
+
+    # Running the step
+
+    def tracing(self) -> bool:
+        return not tf.executing_eagerly()
+
+    def peek(self, flag: Tensor) -> bool | None:
+        return bool(flag) if tf.executing_eagerly() and not devices.has_gpu() else None
+
+    @_unconverted
+    def when(self, flag: Tensor, action: Callable[[Tensor | None], None]) -> None:
+        tf.cond(flag, lambda: action(None), lambda: None)
+
+    def run(self, work: Callable[[], Fields]) -> Fields:
+        # A function runs all its writes, in order, whichever of its results is fetched.
+        fields: Fields = tf.function(work)() if in_v1_graph() else work()
+        return fields
+
+    @_unconverted
+    def run_update(self, update: Callable[[Fields], Fields], inputs: Fields) -> Fields:
+        if self._update is None:
+            self._update = Traces(functools.partial(tf.function, update, autograph=False), self._settings)
+        with private.not_recording():  # A tape that is still open must not differentiate the update.
+            if self.tracing() or not self._can_trace(inputs):
+                return update(inputs)
+            return self._update({**inputs, "weight": share(inputs["weight"])})
+
+    def _can_trace(self, inputs: Fields) -> bool:
+        """In a trace, a Keras optimizer would see zeros for a weight that a whole window left unused."""
+        if self._optimizers and self._accumulates and any(g is None for g in inputs["gradients"]):
+            return False
+        return all(optimizer.is_stock() for optimizer in self._optimizers)
+
+    def _settings(self) -> Hashable:
+        return self._models.frozen(), *(optimizer.settings() for optimizer in self._optimizers)
+
+    def compile(
+        self, step: StepFunction, loss_fn: Callable[..., Any], mode: str | None, options: Mapping[str, Any]
+    ) -> Callable[[tuple[Any, ...], Tensor, Tensor], Fields]:
+        compiled: Callable[..., Fields] = _unconverted(
+            compile_step(step, loss_fn, mode, options, self._settings)
+        )
+        return compiled
+
+    # Results
+
+    def to_numpy(self, tensor: Tensor) -> Array | None:
+        return to_numpy(tensor)
+
+    def report(self, fields: Fields, reader: Reader) -> Report:
+        return GraphReport(fields, reader)
+
+
+def _check_tape(tape: Any, retain_graph: bool) -> None:
+    if not isinstance(tape, tf.GradientTape):
+        raise AmpError(
+            "In TensorFlow amp.backward needs the tape that recorded the loss: compute the loss in "
+            "`with tf.GradientTape() as tape, amp.autocast():`, then call amp.backward(loss, tape=tape)."
+        )
+    if in_v1_graph():
+        raise AmpError(
+            "A v1 graph would run the parts of a step in no order, or not at all. Use amp.step, or put "
+            "autocast, backward and update in one tf.function."
+        )
+    if private.is_spent(tape) or (retain_graph and not private.is_persistent(tape)):
+        raise AmpError(
+            "This tape gives gradients only once, and only after it has recorded. For several losses from "
+            "one forward pass use tf.GradientTape(persistent=True)."
+        )

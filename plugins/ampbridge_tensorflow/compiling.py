@@ -1,0 +1,78 @@
+"""Steps as TensorFlow functions."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from ampbridge import SettingError
+from ampbridge.backend import Fields, StepFunction, Tensor
+from ampbridge_tensorflow import private
+
+_OPTIONS = ("autograph", "input_signature", "reduce_retracing")
+
+
+def in_v1_graph() -> bool:
+    """Whether operations are added straight to a v1 graph, where they only run if something fetches them."""
+    return not tf.executing_eagerly() and not tf.inside_function()
+
+
+class Traces:
+    """A `tf.function` that is made anew when the Python state behind it changes."""
+
+    def __init__(self, make: Callable[[], Any], state: Callable[[], Hashable]) -> None:
+        self._make, self._state = make, state
+        self._made_for: Hashable = None
+        self._function: Any = None
+
+    def __call__(self, *args: Any) -> Fields:
+        state = self._state()
+        if self._function is None or state != self._made_for:
+            self._function, self._made_for = self._make(), state
+        fields: Fields = self._function(*args)
+        return fields
+
+
+def share(weight: Tensor | None) -> Tensor:
+    """The default weight as a tensor, so that another one needs no new trace."""
+    return tf.ones(()) if weight is None else weight
+
+
+def compile_step(
+    step: StepFunction,
+    loss_fn: Callable[..., Any],
+    mode: str | None,
+    options: Mapping[str, Any],
+    state: Callable[[], Hashable],
+) -> Callable[[tuple[Any, ...], Tensor, Tensor], Fields]:
+    if mode == "eager":
+        raise SettingError(
+            f"The mode 'eager' compiles nothing, so it takes no options; got {min(options)!r}."
+        )
+    if mode not in (None, "graph", "xla", "v1"):
+        raise SettingError(f"TensorFlow's modes are 'eager', 'graph', 'xla' and 'v1'; got {mode!r}.")
+    if mode == "v1" and tf.compat.v1.executing_eagerly_outside_functions():
+        raise SettingError("The mode 'v1' needs a v1 graph. Work in `with tf.Graph().as_default():`.")
+    if unknown := sorted(options.keys() - set(_OPTIONS)):
+        raise SettingError(
+            f"amp.compile takes the options {', '.join(_OPTIONS)}; got {unknown[0]!r}. For XLA use mode='xla'."
+        )
+    if options.get("autograph", True):
+        loss_fn = private.with_autograph(loss_fn, always=True)
+
+    def whole_step(batch: tuple[Any, ...], weight: Tensor, scale: Tensor | None) -> Fields:
+        return step(loss_fn, batch, weight, scale)
+
+    def make() -> Any:
+        settings = {"jit_compile": mode == "xla", "autograph": False}
+        if options.get("input_signature") is None:
+            return tf.function(
+                whole_step, reduce_retracing=options.get("reduce_retracing", False), **settings
+            )
+        specs, scalar = tuple(options["input_signature"]), tf.TensorSpec(())
+        inside = tf.function(lambda b, w: whole_step(b, w, None), input_signature=(specs, scalar), **settings)
+        outside = tf.function(whole_step, input_signature=(specs, scalar, scalar), **settings)
+        return lambda b, w, scale: inside(b, w) if scale is None else outside(b, w, scale)
+
+    traces = Traces(make, state)
+    return lambda batch, weight, scale: traces(batch, share(weight), scale)

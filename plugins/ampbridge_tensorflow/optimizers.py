@@ -1,0 +1,133 @@
+"""Keras's own optimizers. A schedule counts their `iterations`, so a skipped step leaves it alone."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from ampbridge import SettingError
+from ampbridge.backend import Array, Cell, NativeOptimizer, Tensor, Weight, cells_loader
+from ampbridge_tensorflow import private
+from ampbridge_tensorflow.structure import stored
+from ampbridge_tensorflow.tensors import VariableCell, new_cell, require_current_graph
+
+_ALREADY_DONE = {
+    "clipnorm": "clips. Remove that, and use Policy(clip_norm=...) or edit_gradients",
+    "clipvalue": "clips. Remove that, and use Policy(clip_norm=...) or edit_gradients",
+    "global_clipnorm": "clips. Remove that, and use Policy(clip_norm=...)",
+    "loss_scale_factor": "unscales. Remove that, and use Policy(loss_scale=...)",
+    "gradient_accumulation_steps": "accumulates. Remove that, and use Policy(accumulate=...)",
+}
+
+
+def _check(optimizer: Any, scheduler: object | None) -> None:
+    name = type(optimizer).__name__
+    if not isinstance(optimizer, keras.Optimizer):
+        raise SettingError(
+            f"tf.compat.v1.train.{name} is not supported. Use one from keras.optimizers or ampbridge.optim; "
+            "both work in a v1 graph."
+        )
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        raise SettingError(
+            "A LossScaleOptimizer would scale the loss a second time. Pass its inner_optimizer, and set the "
+            "scale with Policy(loss_scale=...)."
+        )
+    for setting, fault in _ALREADY_DONE.items():
+        if getattr(optimizer, setting, None):
+            raise SettingError(f"{name} has {setting}={getattr(optimizer, setting)}, so it already {fault}.")
+    if scheduler is not None and scheduler is not private.rate_setting(optimizer):
+        raise SettingError(
+            f"scheduler is a {type(scheduler).__name__}, but a Keras schedule belongs in its optimizer: "
+            f"{name}(learning_rate=schedule). scheduler= takes the schedules in ampbridge.optim."
+        )
+
+
+class KerasOptimizer(NativeOptimizer):
+    def __init__(self, optimizer: Any, scheduler: object | None, variables: Mapping[Weight, Any]) -> None:
+        _check(optimizer, scheduler)
+        self.optimizer, self.kind = optimizer, f"keras.{type(optimizer).__name__}"
+        name = type(optimizer).__name__
+        self.weights = [w for w in variables if w.trainable]
+        if optimizer.built:
+            known = {id(stored(variable)) for variable in private.built_for(optimizer)}
+            self.weights = [w for w in self.weights if id(stored(variables[w])) in known]
+            if not self.weights:
+                raise SettingError(f"{name} was built for another model's variables. Pass a new optimizer.")
+            if any(w.stored.dtype != "float32" for w in self.weights):
+                raise SettingError(f"{name} was built with half-precision state. Pass a new optimizer.")
+        require_current_graph(name, stored(optimizer.iterations))
+        self._targets = {w: variables[w] for w in self.weights}
+        self._stand_ins: dict[Weight, Cell] = {}
+
+    def install(self) -> None:
+        for weight in self.weights:
+            if weight.stored.dtype == "float32":
+                continue
+            cell = weight.master
+            if not isinstance(cell, VariableCell):  # Keras gives the moments their variable's type.
+                cell = self._stand_ins[weight] = new_cell(weight.stored.shape, "float32")
+            self._targets[weight] = cell.variable
+        if not self.optimizer.built:
+            with tf.init_scope():
+                self.optimizer.build(list(self._targets.values()))
+
+    def settings(self) -> Hashable:
+        """The Python values that a trace of `apply` would hold as constants."""
+        rate = private.rate_setting(self.optimizer)
+        attributes = [*vars(self.optimizer).items(), *([] if self._has_variable() else vars(rate).items())]
+        return id(rate), *((name, value) for name, value in attributes if isinstance(value, int | float))
+
+    def _has_variable(self) -> bool:
+        return isinstance(private.rate_setting(self.optimizer), keras.Variable)
+
+    def is_stock(self) -> bool:
+        """Whether it is all Keras's own code. A user's may read Python state that a trace would freeze."""
+        parts = (self.optimizer, private.rate_setting(self.optimizer))
+        return all(type(part).__module__.startswith("keras.") for part in parts)
+
+    def rate(self) -> Tensor:
+        return tf.cast(tf.convert_to_tensor(self.optimizer.learning_rate), tf.float32)
+
+    def apply(self, gradients: Mapping[Weight, Tensor], factor: Tensor | None, gate: Tensor | None) -> None:
+        if gate is not None:
+            tf.cond(gate, lambda: self.apply(gradients, factor, None), lambda: None)
+            return
+        stand_ins = {w: cell for w, cell in self._stand_ins.items() if w in gradients}
+        for weight, cell in stand_ins.items():
+            cell.write(weight.stored.read())
+        setting = private.rate_setting(self.optimizer)
+        try:
+            if factor is not None:
+                private.set_rate_setting(self.optimizer, self.rate() * factor)
+            self.optimizer.apply(list(gradients.values()), [self._targets[w] for w in gradients])
+        finally:
+            private.set_rate_setting(self.optimizer, setting)
+        for weight, cell in stand_ins.items():
+            weight.stored.write(cell.read())
+
+    def _cells(self) -> dict[str, Cell]:
+        """Slots are lists in the order of the variables; their own names hold generated layer names."""
+        weights = {id(stored(variable)): weight.name for weight, variable in self._targets.items()}
+        owners = [weights.get(id(stored(variable))) for variable in private.built_for(self.optimizer)]
+        names = {}
+        for attribute, value in vars(self.optimizer).items():
+            slot = attribute.lstrip("_")
+            if isinstance(value, keras.Variable):
+                names[id(value)] = slot
+            elif (
+                isinstance(value, list)
+                and len(value) == len(owners)
+                and not private.is_bookkeeping(attribute)
+            ):
+                names |= {id(v): f"{slot}/{owner}" for v, owner in zip(value, owners, strict=True) if owner}
+        return {
+            names.get(id(variable), f"variable/{index}"): VariableCell(stored(variable))
+            for index, variable in enumerate(self.optimizer.variables)
+        }
+
+    def state(self) -> tuple[dict[str, Array], Any]:
+        return {name: cell.numpy() for name, cell in self._cells().items()}, None
+
+    def loader(self, arrays: Mapping[str, Array], rest: Any) -> Callable[[], None]:
+        return cells_loader(self._cells(), arrays, "optimizer state")

@@ -1,0 +1,285 @@
+"""Every use of TensorFlow's and Keras's private API. tests/tensorflow_plugin/test_private.py covers each.
+
+TensorFlow has no public way to see an operation before it runs: its dispatch API needs a tensor type of
+one's own, and op callbacks come afterwards. So the two functions through which every generated operation
+passes, one eagerly and one in a graph, are adapted here to a single `Handler`.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, TypeAlias
+
+import tensorflow as tf
+from keras.src.backend.common import masking
+from tensorflow.compiler.tf2xla.ops import gen_xla_ops
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.autograph.impl import api as autograph_api
+from tensorflow.python.eager import core, execute, record
+from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
+from tensorflow.python.framework import op_def_library, op_def_registry, tensor_conversion_registry
+from tensorflow.python.ops import (
+    cond_v2,
+    control_flow_util,
+    custom_gradient,
+    gradients_util,
+    resource_variable_ops,
+    while_v2,
+)
+
+Function: TypeAlias = Callable[..., Any]
+Target: TypeAlias = tuple[Any, str]
+"""An attribute of a module or a class."""
+
+Variable: Any = resource_variable_ops.BaseResourceVariable
+
+RUN_EAGER_OPERATION: Target = (pywrap_tfe, "TFE_Py_FastPathExecute")
+ADD_GRAPH_OPERATION: Target = (op_def_library, "_apply_op_helper")
+RECORD_OPERATION: Target = (execute, "record_gradient")
+CONVERT: Target = (tensor_conversion_registry, "convert")
+NEW_VARIABLE: Target = (resource_variable_ops.ResourceVariable, "__init__")
+READ_VARIABLE: Target = (Variable, "_read_variable_op")
+ASSIGN_SLICE: Target = (Variable, "_strided_slice_assign")
+PUSH_TAPE: Target = (tf.GradientTape, "_push_tape")
+POP_TAPE: Target = (tf.GradientTape, "_pop_tape")
+SYMBOLIC_GRADIENTS: Target = (gradients_util, "_GradientsHelper")
+CUSTOM_GRADIENTS = [(custom_gradient, "_eager_mode_decorator"), (custom_gradient, "_graph_mode_decorator")]
+CALL_FUNCTION: Target = (polymorphic_function.Function, "__call__")
+TRACE_FUNCTION: Target = (polymorphic_function.Function, "_get_concrete_function_garbage_collected")
+CALL_TRACE: Target = (concrete_function.ConcreteFunction, "_call_flat")
+COND: Target = (cond_v2, "cond_v2")
+CASE: Target = (cond_v2, "indexed_case")
+WHILE: Target = (while_v2, "while_loop")
+
+
+# Operations
+
+
+class Signature(NamedTuple):
+    name: str
+    inputs: tuple[str, ...]
+    """The names of its inputs in the graph's definition."""
+    parameters: tuple[str, ...]
+    """The same inputs as `tf.raw_ops` names them."""
+    generic: tuple[bool, ...]
+    """For each input, whether a type attribute sets its type."""
+    single: tuple[bool, ...]
+    """For each input, whether it can be float32 but not float64."""
+
+
+Handler: TypeAlias = Callable[[Signature, list[Any], dict[str, Any], Function], Any]
+"""(signature, inputs, attributes, run) to the result. `run(inputs, attributes)` is the operation itself."""
+
+
+@functools.cache
+def signature_of(name: str) -> Signature | None:
+    """None for an operation without results, or from outside TensorFlow's own library."""
+    definition = op_def_registry.get(name)
+    if definition is None or not definition.output_arg or not hasattr(tf.raw_ops, name):
+        return None
+    allowed = {attribute.name: attribute.allowed_values.list.type for attribute in definition.attr}
+    kinds = [allowed[a.type_attr] if a.type_attr else [a.type] for a in definition.input_arg]
+    return Signature(
+        name,
+        tuple(a.name for a in definition.input_arg),
+        tuple(inspect.signature(getattr(tf.raw_ops, name)).parameters)[: len(kinds)],
+        tuple(bool(a.type_attr) for a in definition.input_arg),
+        tuple(tf.float32.as_datatype_enum in k and tf.float64.as_datatype_enum not in k for k in kinds),
+    )
+
+
+def _run_raw(signature: Signature, name: str | None, inputs: list[Any], attributes: dict[str, Any]) -> Any:
+    keywords = {"axis" if key == "squeeze_dims" else key: value for key, value in attributes.items()}
+    keywords.update(zip(signature.parameters, inputs, strict=True))
+    return getattr(tf.raw_ops, signature.name)(**keywords, name=name)
+
+
+def handle_eagerly(
+    handler: Handler, original: Function, context: Any, kind: str, name: Any, *rest: Any
+) -> Any:
+    """A call of RUN_EAGER_OPERATION, whose `rest` is the inputs and then the attributes' names and values."""
+    signature = signature_of(kind)
+    if signature is None:
+        return original(context, kind, name, *rest)
+
+    def run(inputs: list[Any], attributes: dict[str, Any]) -> Any:
+        try:
+            return original(context, kind, name, *inputs, *(x for pair in attributes.items() for x in pair))
+        except core._FallbackException:  # The caller's own fallback would use the inputs as they came.
+            pass
+        return _run_raw(signature, name, inputs, attributes)
+
+    count = len(signature.inputs)
+    attributes = dict(zip(rest[count::2], rest[count + 1 :: 2], strict=True))
+    return handler(signature, list(rest[:count]), attributes, run)
+
+
+class _Recorded:
+    """Stands for a graph operation that is on the tapes already, so that its caller does not record it."""
+
+    inputs = object()
+
+    def get_attr(self, name: str) -> None:
+        return None
+
+    _get_attr_type = _get_attr_bool = _get_attr_int = get_attr
+
+
+def handle_in_graph(
+    handler: Handler, original: Function, op_type_name: str, /, name: Any = None, **keywords: Any
+) -> Any:
+    """A call of ADD_GRAPH_OPERATION."""
+    signature = signature_of(op_type_name)
+    if signature is None:
+        return original(op_type_name, name, **keywords)
+    inputs = [keywords.pop(key) for key in signature.inputs]
+    names = iter([name])  # A handler may run it twice, and a full name can be used only once.
+
+    def run(inputs: list[Any], attributes: dict[str, Any]) -> Any:
+        return _run_raw(signature, next(names, None), inputs, attributes)
+
+    return None, None, _Recorded(), tf.nest.flatten(handler(signature, inputs, keywords, run))
+
+
+def record_once(original: Function) -> Function:
+    """RECORD_OPERATION for as long as `handle_in_graph` is in use."""
+
+    def record_gradient(op_name: str, inputs: Any, attrs: Any, outputs: Any) -> None:
+        if inputs is not _Recorded.inputs:
+            original(op_name, inputs, attrs, outputs)
+
+    return record_gradient
+
+
+# Graphs
+
+
+def in_xla() -> bool:
+    """Whether XLA may compile what is being traced."""
+    if tf.executing_eagerly():
+        return False
+    explicit = control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph())
+    return bool(explicit or tf.config.optimizer.get_jit())
+
+
+def barrier(x: tf.Tensor) -> tf.Tensor:
+    """`x`, as a value that XLA must really compute. It has no gradient."""
+    pinned = gen_xla_ops.xla_optimization_barrier([x])[0]
+    pinned.set_shape(x.shape)
+    return pinned
+
+
+def is_within(graph: tf.Graph | None, outer: tf.Graph | None) -> bool:
+    """Whether `graph` is `outer`, or a branch or a loop's body in it. None is eager execution."""
+    while graph is not outer and getattr(graph, "is_control_flow_graph", False):
+        graph = graph.outer_graph  # type: ignore[union-attr]
+    return graph is outer
+
+
+def is_jit_compiled(function: Any) -> bool:
+    return bool(function._jit_compile)
+
+
+def source_of(function: Any) -> Function:
+    """The Python function inside a `tf.function`, converted by AutoGraph if it would be."""
+    source: Function = function.python_function
+    return source if tf.executing_eagerly() or not function._autograph else with_autograph(source, True)
+
+
+def with_autograph(function: Function, always: bool = False) -> Function:
+    """`function` under AutoGraph: always, or only where the code that is being traced is."""
+    context = autograph_api.ag_ctx
+    status = context.ControlStatusCtx(context.Status.ENABLED) if always else context.control_status_ctx()
+    converted: Function = autograph_api.tf_convert(function, status, convert_by_default=False)
+    return converted
+
+
+def like(original: Function, wrapper: Function) -> Function:
+    """`wrapper`, showing the signature of `original` to TensorFlow, which ignores `functools.wraps`."""
+    decorated: Function = tf.__internal__.decorator.make_decorator(original, wrapper)
+    return decorated
+
+
+def hide_from_autograph(function: Function) -> None:
+    """Unlike `do_not_convert`, this leaves AutoGraph on for what it calls through `with_autograph`."""
+    autograph_api.autograph_artifact(function)
+
+
+# Tapes and variables
+
+
+def is_recording() -> bool:
+    return bool(record.could_possibly_record())
+
+
+def not_recording() -> AbstractContextManager[Any]:
+    paused: AbstractContextManager[Any] = record.stop_recording()
+    return paused
+
+
+def with_gradient(forward: Function, backward: Function, x: tf.Tensor) -> tf.Tensor:
+    """`tf.custom_gradient` for a function of one tensor, at a fraction of its cost when run eagerly."""
+
+    def both(value: tf.Tensor) -> tuple[tf.Tensor, Function]:
+        with not_recording():
+            return forward(value), backward
+
+    if not tf.executing_eagerly():
+        return tf.custom_gradient(both)(x)
+    result, _ = both(x)
+    if result is not x:
+        record.record_operation("Round", [result], [x], lambda gradient: [backward(gradient)])
+    return result
+
+
+def is_persistent(tape: tf.GradientTape) -> bool:
+    return bool(tape._persistent)
+
+
+def is_spent(tape: tf.GradientTape) -> bool:
+    return tape._tape is None
+
+
+def note_access(variable: tf.Variable) -> None:
+    """Tell the tapes and `tf.custom_gradient` that a variable is used, as reading it does."""
+    resource_variable_ops.variable_accessed(variable)
+
+
+def read_directly(variable: tf.Variable) -> tf.Tensor:
+    """`variable.value()` is a cached tensor in some v1 graphs."""
+    return variable._read_variable_op()
+
+
+# Keras
+
+
+def is_tracking_list(attribute: str) -> bool:
+    """Whether it is one of the lists in which a Keras layer keeps its variables and its parts."""
+    return attribute in ("_trainable_variables", "_non_trainable_variables", "_layers", "_seed_generators")
+
+
+def is_bookkeeping(attribute: str) -> bool:
+    """Whether Keras or TensorFlow keeps there what other attributes hold too."""
+    copies = ("_variables", "_tracked", "_functional", "_operations", "_operations_by_depth")
+    return is_tracking_list(attribute) or attribute in copies or attribute.startswith("_self_")
+
+
+def with_mask_of(source: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:
+    """`tensor`, carrying the Keras mask of `source`."""
+    masking.set_keras_mask(tensor, masking.get_keras_mask(source))
+    return tensor
+
+
+def rate_setting(optimizer: Any) -> Any:
+    """A Keras optimizer's variable, schedule or function. Its `learning_rate` is only the present value."""
+    return optimizer._learning_rate
+
+
+def set_rate_setting(optimizer: Any, setting: Any) -> None:
+    vars(optimizer)["_learning_rate"] = setting
+
+
+def built_for(optimizer: Any) -> list[Any]:
+    """The variables that a Keras optimizer has state for, in the order of its slots."""
+    return list(optimizer._trainable_variables)

@@ -1,0 +1,49 @@
+"""Rounding that keeps its operand's type, and that no compiler drops."""
+
+import tensorflow as tf
+
+from ampbridge_tensorflow import private
+
+_TINY = 2.0**-126
+
+
+def _pinned_cast(x: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """XLA removes a cast to a narrower type and back, and merges two narrowing casts into one."""
+    x = tf.cast(x, dtype)
+    return private.barrier(x) if private.in_xla() else x
+
+
+def narrow(x: tf.Tensor) -> tf.Tensor:
+    """float64 to float32, with subnormals flushed."""
+    return _pinned_cast(tf.where(tf.abs(x) < _TINY, tf.zeros((), x.dtype), x), tf.float32)
+
+
+def round_values(x: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """`x` rounded to `dtype` by way of float32, outside autodiff."""
+    single = x
+    if x.dtype == tf.float64:  # float16 has nothing small enough to need the flush
+        single = _pinned_cast(x, tf.float32) if dtype == tf.float16 else narrow(x)
+    return tf.cast(single if dtype == tf.float32 else _pinned_cast(single, dtype), x.dtype)
+
+
+def dense(gradient: tf.Tensor | tf.IndexedSlices) -> tf.Tensor:
+    """An embedding's gradient with its repeated rows summed."""
+    if not isinstance(gradient, tf.IndexedSlices):
+        return gradient
+    return tf.math.unsorted_segment_sum(gradient.values, gradient.indices, gradient.dense_shape[0])
+
+
+def rounded(x: tf.Tensor, dtype: tf.DType, gradient_too: bool = True) -> tf.Tensor:
+    """`round_values` with a gradient: the incoming one, summed over all uses and then rounded or not."""
+
+    def backward(gradient: tf.Tensor) -> tf.Tensor:
+        return rounded(dense(gradient), dtype) if gradient_too else gradient
+
+    return private.with_gradient(lambda value: round_values(value, dtype), backward, x)
+
+
+def quickly_rounded(x: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """`rounded` for a tensor with a dense gradient, by two plain casts where they are enough."""
+    if x.dtype != tf.float32 or private.in_xla():
+        return rounded(x, dtype)
+    return tf.cast(tf.cast(x, dtype), tf.float32)
