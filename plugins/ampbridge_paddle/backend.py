@@ -100,8 +100,6 @@ class PaddleBackend(Backend):
     def _check_mode(self) -> None:
         if self._compiling:
             return
-        if private.in_to_static():
-            raise AmpError("paddle.jit.to_static cannot trace a MixedPrecision. Use amp.compile(loss_fn).")
         if _mode() != self._mode:
             raise AmpError(
                 f"This run was set up in {self._mode} mode, and Paddle is now in {_mode()} mode. Switch back."
@@ -122,13 +120,10 @@ class PaddleBackend(Backend):
             if paddle.in_dynamic_mode():
                 self._models.keep_buffer_types()
 
-    @contextlib.contextmanager
-    def outside(self) -> Iterator[None]:
-        try:
-            with interception.switched(None):
-                yield
-        finally:
-            interception.drop_working_copies()
+    def outside(self) -> AbstractContextManager[None]:
+        if private.in_sot() or (private.in_to_static() and not self._compiling):
+            raise AmpError("paddle.jit.to_static cannot trace a MixedPrecision. Use amp.compile(loss_fn).")
+        return interception.suspended()
 
     def recording(self) -> AbstractContextManager[Any]:
         enabled: AbstractContextManager[Any] = paddle.enable_grad()

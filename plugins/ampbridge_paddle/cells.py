@@ -16,7 +16,7 @@ def to_numpy(tensor: Tensor) -> Array:
     """A copy; half types come as float32, since bfloat16 would reach NumPy as raw uint16."""
     dtype = p.dtype_of(tensor)
     if dtype == "bfloat16":
-        return (tensor.numpy().astype(np.uint32) << 16).view(np.float32)
+        return np.asarray((tensor.numpy().astype(np.uint32) << 16).view(np.float32))
     return np.array(tensor.numpy(), np.float32 if dtype == "float16" else None)
 
 

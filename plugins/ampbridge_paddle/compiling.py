@@ -4,8 +4,7 @@ Full-graph to_static has no `backward()`, but it builds an ordinary PIR program,
 can be appended. Only the loss function goes through its rewriting of Python; the step is plain tracing.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import paddle
@@ -47,8 +46,7 @@ class CompiledStep:
                         "to_static is switched off, so no program was built. Call "
                         "paddle.jit.enable_to_static(True), or use amp.step."
                     )
-                with _keeping_forward_methods(self._models):
-                    fields = self._step(private.converted(self._loss_fn), batch, weight, scale)
+                fields = self._step(private.converted(self._loss_fn), batch, weight, scale)
             except AmpError as error:
                 self._failure = error
                 raise
@@ -72,16 +70,3 @@ class CompiledStep:
             if failure is None:
                 raise
             raise failure from None  # to_static raises a copy with its own text in place of ours.
-
-
-@contextlib.contextmanager
-def _keeping_forward_methods(models: Models) -> Iterator[None]:
-    """to_static leaves its rewritten `forward` on each layer, which a deep copy would then share."""
-    before = [(layer, vars(layer).get("forward")) for layer in models.layers.values()]
-    try:
-        yield
-    finally:
-        for layer, forward in before:
-            vars(layer).pop("forward", None)
-            if forward is not None:
-                vars(layer)["forward"] = forward

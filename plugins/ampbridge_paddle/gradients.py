@@ -16,7 +16,8 @@ from ampbridge_paddle.region import Region
 def in_program(scaled: Tensor, parameters: list[Tensor]) -> list[Tensor | None]:
     live = [index for index, parameter in enumerate(parameters) if not parameter.stop_gradient]
     found = private.gradients(scaled, [p.local(parameters[index]) for index in live]) if live else []
-    by_index = {index: p.detach(g) for index, g in zip(live, found, strict=True) if g is not None}
+    with private.updating():
+        by_index = {index: p.detach(g) for index, g in zip(live, found, strict=True) if g is not None}
     return [by_index.get(index) for index in range(len(parameters))]
 
 

@@ -29,10 +29,16 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def drop_working_copies() -> None:
-    for region in (*_thread.enclosing, _thread.region):
-        if region is not None:
-            region.copies.clear()
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """Leave this thread's regions for a while. Weights may change meanwhile, so their copies are dropped."""
+    try:
+        with switched(None):
+            yield
+    finally:
+        for region in (*_thread.enclosing, _thread.region):
+            if region is not None:
+                region.copies.clear()
 
 
 @contextlib.contextmanager
@@ -79,6 +85,11 @@ def _suspended(region: Region, original: Function, /, *args: Any, **kwargs: Any)
 
 
 def _layer_call(region: Region, original: Function, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if private.in_to_static() and "forward" not in vars(layer):  # The caller was a lambda, say.
+        rewritten = private.converted(layer)
+        if rewritten is not layer:
+            _thread.region = region
+            return rewritten(*args, **kwargs)
     before = region.verdict
     region.verdict = region.models.verdicts.get(id(layer)) or before
     _thread.region = region

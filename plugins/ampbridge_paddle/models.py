@@ -60,7 +60,7 @@ class Models:
         self._layout = self._current_layout()
 
     def _visit(self, layer: Any, path: str) -> None:
-        if isinstance(layer, paddle.jit.TranslatedLayer):
+        if type(layer).__name__.endswith("TranslatedLayer"):
             raise SettingError(
                 "A model from paddle.jit.load is a finished program, which an autocast region cannot reach. "
                 "Build the layers in Python and load their state dict."

@@ -29,6 +29,7 @@ _SIGNATURES = {
 }
 """Inputs and attributes, then outputs, in the newer order, where a region depends on it."""
 _DEFAULTS = {"axis": -1, "use_softmax": True, "scale": 1.0, "bias": 0.0, "bias_after_scale": True}
+_RESULTS = ["Out", "Output", "Y"]
 _IN_PLACE = {"MeanOut": "Mean", "VarianceOut": "Variance"}
 
 
@@ -43,6 +44,8 @@ def append(region: Region, original: Callable[..., Any], block: Any, *args: Any,
     name = operations.OLD_NAMES.get(kind, kind)
     if args or not inputs or "sub_block" in attrs or name in operations.INSPECTING:
         return original(block, *args, **call)
+    if name == "rnn":  # The layer keeps this scratch variable in the program that it was built in.
+        outputs = {**outputs, "DropoutState": private.new_variable("uint8")}
     inputs, outputs = dict(inputs), p.each(p.local, dict(outputs))
     read, written = p.floating_tensors(inputs), p.floating_tensors(outputs)
     # An operator that writes to a variable which has a value already must keep that variable's type.
@@ -67,7 +70,7 @@ def _put_to(
     if name in _SIGNATURES:
         takes, gives = (text.split() for text in _SIGNATURES[name])
     else:
-        takes, gives = list(inputs), [slot for slot in ("Out", "Output", "Y") if slot in outputs][:1]
+        takes, gives = list(inputs), [slot for slot in _RESULTS if slot in outputs][:1]
     # Where the region may work on the result, the operator writes to a variable of its own.
     indirect = name in _SIGNATURES or name in operations.KINDS
 

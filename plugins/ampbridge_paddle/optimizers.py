@@ -4,6 +4,7 @@ A scheduler is Python, which a program cannot step. So the program counts its ap
 runs the scheduler catches up with that count and its rate is stored for the next.
 """
 
+import functools
 import inspect
 import json
 from collections.abc import Callable, Mapping
@@ -88,13 +89,19 @@ class PaddleOptimizer(NativeOptimizer):
             private.before_each_run(self._rate.tensor, self.catch_up)
         return self._rate.read()
 
-    def apply(self, gradients: Mapping[Weight, Tensor], factor: Tensor | None, gate: Tensor | None) -> None:
+    def apply(
+        self,
+        gradients: Mapping[Weight, Tensor],
+        factor: Tensor | None,
+        gate: Tensor | None,
+        used: Mapping[Weight, Tensor],
+    ) -> None:
         rate = self.rate() if factor is None else p.multiply(self.rate(), factor)
         with private.using_rate(self._optimizer, rate):
             if not paddle.in_dynamic_mode():
-                self._append(gradients, gate)
+                self._append(gradients, gate, used)
             elif gate is None or bool(gate):
-                self._step(gradients)
+                self._step({w: g for w, g in gradients.items() if w not in used or bool(used[w])})
 
     def _step(self, gradients: Mapping[Weight, Tensor]) -> None:
         parameters = self._models.parameters
@@ -108,11 +115,19 @@ class PaddleOptimizer(NativeOptimizer):
         if self._scheduler is not None:
             self._scheduler.step()
 
-    def _append(self, gradients: Mapping[Weight, Tensor], gate: Tensor | None) -> None:
+    def _append(
+        self, gradients: Mapping[Weight, Tensor], gate: Tensor | None, used: Mapping[Weight, Tensor]
+    ) -> None:
         """To skip, put everything back: `cond` fails in the older program, and Momentum ignores `found_inf`."""
         parameters = self._models.parameters
-        cells = [cell for w in gradients for cell in (w.stored, *self._slots[w].values())]
-        before = [] if gate is None else [(cell, p.copy(cell.read())) for cell in cells]
+        before = []
+        for weight in gradients:
+            flags = [flag for flag in (gate, used.get(weight)) if flag is not None]
+            if flags:
+                keep = functools.reduce(p.logical_and, flags)
+                before += [
+                    (c, keep, p.copy(c.read())) for c in (weight.stored, *self._slots[weight].values())
+                ]
         state: dict[str, dict[str, Tensor]] = {}
         for weight in gradients:
             for kind, slot in self._slots[weight].items():
@@ -124,8 +139,8 @@ class PaddleOptimizer(NativeOptimizer):
                 if w in gradients
             ]
             private.append_update(self._optimizer, pairs, settings, state)
-        for cell, value in before:
-            cell.write(p.where(gate, cell.read(), value))
+        for cell, keep, value in before:
+            cell.write(p.where(keep, cell.read(), value))
         if self._scheduler is not None:
             applied = p.full((), 1, "int32") if gate is None else p.cast(gate, "int32")
             self._owed.write(p.add(self._owed.read(), applied))

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import inspect
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -16,7 +17,7 @@ from paddle.base.layer_helper import LayerHelper
 from paddle.base.libpaddle import pir
 from paddle.jit.dy2static.convert_call_func import convert_call
 from paddle.jit.dy2static.parameter_recorder import _global_parameter_recorder
-from paddle.jit.dy2static.program_translator import StaticFunction
+from paddle.jit.dy2static.program_translator import StaticFunction, convert_to_static
 
 from ampbridge.backend import Array, Shape, Tensor
 
@@ -182,7 +183,12 @@ def declare(state: Tensor, name: str) -> Tensor:
 def gradients(loss: Tensor, parameters: list[Tensor]) -> list[Tensor | None]:
     """None for a parameter that the loss does not depend on."""
     if in_old_program():
-        return list(paddle.static.gradients([loss], parameters))
+        block, roles = loss.block, core.op_proto_and_checker_maker.OpRole
+        first = len(block.ops)
+        found = list(paddle.static.gradients([loss], parameters))
+        if len(block.ops) > first:  # `clone(for_test=True)` prunes only a program with this mark.
+            block.ops[first]._set_attr("op_role", int(roles.Backward) | int(roles.Loss))
+        return found
     if loss.stop_gradient:
         return [None] * len(parameters)
     return list(ir_backward.grad(loss, parameters, raw.full([], 1.0, loss.dtype, place()), allow_unused=True))
@@ -236,6 +242,13 @@ def in_to_static() -> bool:
     return bool(in_to_static_mode())
 
 
+def in_sot() -> bool:
+    """Whether to_static's default tracer is simulating this thread's Python."""
+    callback = core.set_eval_frame(None)
+    core.set_eval_frame(callback)
+    return callback is not None
+
+
 def without_merging() -> AbstractContextManager[Any]:
     """to_static merges operators with equal inputs, even where one of those was written to in between."""
     guard: AbstractContextManager[Any] = framework.flag_guard("FLAGS_enable_cse_in_dy2st", False)
@@ -257,6 +270,13 @@ def is_parameter(state: Tensor) -> bool:
 
 def converted(function: Callable[..., Any]) -> Any:
     """A function or layer with its Python branches and loops on tensors turned into a program's."""
+    if (
+        inspect.isfunction(function)
+        and "<locals>" in function.__qualname__
+        and function.__name__ != "<lambda>"
+    ):
+        with contextlib.suppress(OSError):  # It has no source.
+            return convert_to_static(function)  # convert_call takes global functions only.
     return convert_call(function)
 
 

@@ -3,6 +3,7 @@
 Tensors are never of a half type in here: half values travel in float32, or in float64 under `exact`.
 """
 
+import math
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -38,7 +39,7 @@ class _Marks:
         if half is not None and type(tensor) is paddle.pir.Value:
             self._values[tensor.id] = half
         elif half is not None:
-            vars(tensor)[_MARK] = half
+            setattr(tensor, _MARK, half)
         return tensor
 
 
@@ -118,7 +119,7 @@ class Region:
         if name == "assign_out_":
             return function(*reversed(self._for_writing(args[1], args[:1])))
         if name == "relu_":
-            return p.overwrite(args[0], replacements.relu(args[0]))
+            return private.raw.clip_(args[0], 0.0, math.inf)  # As `replacements.relu`.
         if name in operations.IN_PLACE_METHODS or (name.endswith("_") and name not in operations.METHODS):
             if not args or name == "share_data_":
                 return function(*p.each(p.local, args), **kwargs)

@@ -68,8 +68,9 @@ def rounded(x: Tensor, dtype: str, carrier: str, gradient_too: bool = True) -> T
         return _Rounded.apply(x, dtype, carrier, gradient_too)
     if not gradient_too:
         x = p.cast(x, carrier)
-        value = p.detach(p.cast(round_value(x, dtype), carrier))
-        return p.where(p.isfinite(x), p.add(value, p.subtract(x, p.detach(x))), x)
+        # A number and its rounding are so close that their difference is exact.
+        error = p.subtract(p.cast(round_value(x, dtype), carrier), x)
+        return p.add(x, p.detach(p.where(p.isfinite(x), error, p.full((), 0, carrier))))
     value = round_value(x, dtype)
     if dtype == "float16":
         value = p.affine(p.affine(value, _DIP), 1 / _DIP)

@@ -83,9 +83,9 @@ class Bert(nn.Layer):
         self.transform, self.transform_norm = _linear(state, "transform"), nn.LayerNorm(width, eps)
         self.decoder = Decoder(vocabulary)
         self.pooler, self.next = _linear(state, "pooler"), _linear(state, "next")
-        self.gelu, self.tanh, self.sum = (
-            (by_hand.gelu, by_hand.tanh, by_hand.total) if old else (F.gelu, paddle.tanh, paddle.sum)
-        )
+        self.gelu = by_hand.gelu if old else F.gelu
+        self.tanh = by_hand.tanh if old else paddle.tanh
+        self.sum = by_hand.total if old else paddle.sum
 
     def forward(
         self,
@@ -107,7 +107,7 @@ class Bert(nn.Layer):
         return self.sum(each * masked) / self.sum(masked) + sentences
 
 
-MODELS = {"bert": Bert, "conv": Conv, "linear": Linear, "mlp": Mlp}
+MODELS: dict[str, Any] = {"bert": Bert, "conv": Conv, "linear": Linear, "mlp": Mlp}
 _RENAMED = {
     "self_attn.q_proj": "query",
     "self_attn.k_proj": "key",
