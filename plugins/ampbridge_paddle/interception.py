@@ -105,6 +105,15 @@ def _static_call(region: Region, original: Function, /, *args: Any, **kwargs: An
     return (original if private.in_to_static() else private.call_undecorated)(*args, **kwargs)
 
 
+def _loop(
+    region: Region, original: Function, /, cond: Any, body: Any, loop_vars: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """A loop's variables keep their type, so they start in the region's."""
+    loop_vars = p.each_floating(region.working, loop_vars)
+    _thread.region = region
+    return original(cond, body, loop_vars, *args, **kwargs)
+
+
 def _recompute(region: Region, original: Function, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not paddle.in_dynamic_mode():  # A program recomputes only under Paddle's distributed passes.
         _thread.region = region
@@ -131,7 +140,12 @@ def _functions() -> dict[int, tuple[Function, Function]]:
     # A projection is rounded once, after its bias, so these are taken whole and not operator by operator.
     convolutions = (private.CONVOLUTION, F.conv1d, F.conv1d_transpose, F.conv2d_transpose, F.conv3d_transpose)
     pairs += [(function, _operator("conv", function)) for function in convolutions]
+    # In a program these compare their operands' types before they reach an operator.
     pairs += [
+        (f, _operator(f.__name__, f)) for f in (paddle.concat, paddle.stack, paddle.add_n, paddle.where)
+    ]
+    pairs += [
+        (paddle.static.nn.while_loop, _handled(paddle.static.nn.while_loop, _loop)),
         (F.linear, _operator("linear", F.linear)),
         (paddle.einsum, _operator("einsum", paddle.einsum)),
         (private.RECOMPUTE, _handled(private.RECOMPUTE, _recompute)),

@@ -16,7 +16,7 @@ from ampbridge.backend import Casting, Tensor, Verdict
 from ampbridge_paddle import operations, private, replacements
 from ampbridge_paddle import primitives as p
 from ampbridge_paddle.models import Models, identity
-from ampbridge_paddle.rounding import round_value, rounded
+from ampbridge_paddle.rounding import hookable, round_value, rounded
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -97,6 +97,9 @@ class Region:
     def _round(self, tensor: Tensor) -> Tensor:
         return rounded(tensor, self.casting.dtype, self.wide)
 
+    def _round_result(self, tensor: Tensor) -> Tensor:
+        return hookable(self._round(tensor))
+
     def _round_operand(self, tensor: Tensor) -> Tensor:
         if self.casting.exact:
             return rounded(tensor, self.casting.dtype, self.wide, gradient_too=self.is_weight(tensor))
@@ -118,6 +121,10 @@ class Region:
             return self._batch_norm(function, args)
         if name == "assign_out_":
             return function(*reversed(self._for_writing(args[1], args[:1])))
+        if name == "create_array" and private.type_name(args[0]) == "float32":
+            return function(private.NEW_TYPES[self.wide])
+        if name == "array_write_":
+            return function(*p.each(self.working, args))
         if name == "relu_":
             return private.raw.clip_(args[0], 0.0, math.inf)  # As `replacements.relu`.
         if name in operations.IN_PLACE_METHODS or (name.endswith("_") and name not in operations.METHODS):
@@ -158,7 +165,7 @@ class Region:
             args, kwargs = p.each_floating(lambda t: p.cast(t, self.casting.dtype), (args, kwargs))
             return _results(self.widen, function(*args, **kwargs))
         args, kwargs = p.each_floating(self._round_operand, (args, kwargs))
-        return _results(self._round, function(*args, **kwargs))
+        return _results(self._round_result, function(*args, **kwargs))
 
     def _into(self, out: Any, result: Any) -> Any:
         if p.is_tensor(out):
@@ -192,7 +199,7 @@ class Region:
         x, wanted = args[0], args[1] if len(args) > 1 else kwargs["dtype"]
         dtype = private.type_name(wanted)
         if dtype in p.HALF_TYPES:
-            result = rounded(self.widen(x), dtype, self.wide)
+            result = hookable(rounded(self.widen(x), dtype, self.wide))
         elif dtype == "float32":
             result = p.cast(x, self.wide)
         else:
@@ -211,7 +218,7 @@ class Region:
             for statistic, copy, moved in zip(kept, moving, result[1:3], strict=True):
                 if copy is not statistic:
                     p.assign(statistic, round_value(p.detach(moved), "float32"))
-        return (self._round(result[0]) if half else result[0]), *result[1:]
+        return (self._round_result(result[0]) if half else result[0]), *result[1:]
 
 
 def _results(convert: Callable[[Tensor], Tensor], result: Any) -> Any:

@@ -6,6 +6,7 @@ import paddle
 
 from ampbridge.backend import Tensor
 from ampbridge_paddle import primitives as p
+from ampbridge_paddle.private import raw
 
 TINY = 2.0**-126
 
@@ -34,7 +35,6 @@ def to_half(x: Tensor, dtype: str) -> Tensor:
 def flushed(x: Tensor, tiny: Tensor) -> Tensor:
     """float64 `x` as float32, and 0 where its magnitude is below `tiny`."""
     normal = p.cast(p.greater_equal(p.absolute(x), tiny), "float32")
-    normal.stop_gradient = True
     return p.multiply(p.cast(x, "float32"), normal)
 
 
@@ -60,6 +60,11 @@ class _Rounded(paddle.autograd.PyLayer):
         return rounded(gradient, dtype, source) if gradient_too else p.cast(gradient, source)
 
 
+def hookable(x: Tensor) -> Tensor:
+    """A result of `rounded` for the user. Paddle ignores a hook on a PyLayer's output, but not on its view."""
+    return raw.reshape(x, x.shape) if p.is_eager(x) and not x.stop_gradient else x
+
+
 def rounded(x: Tensor, dtype: str, carrier: str, gradient_too: bool = True) -> Tensor:
     """`x` rounded to `dtype` and held in `carrier`. Its gradient is rounded likewise, or passes as it is."""
     if paddle.in_dynamic_mode():
@@ -71,7 +76,11 @@ def rounded(x: Tensor, dtype: str, carrier: str, gradient_too: bool = True) -> T
         # A number and its rounding are so close that their difference is exact.
         error = p.subtract(p.cast(round_value(x, dtype), carrier), x)
         return p.add(x, p.detach(p.where(p.isfinite(x), error, p.full((), 0, carrier))))
-    value = round_value(x, dtype)
+    if p.dtype_of(x) == "float64" and dtype != "float16":
+        # Subtracted, not masked as in `flushed`: a value of 0 has a gradient too.
+        normal = p.greater_equal(p.absolute(x), p.full((), TINY, "float64"))
+        x = p.subtract(x, p.detach(p.where(normal, p.full((), 0, "float64"), x)))
+    value = round_value(p.cast(x, "float32"), dtype)
     if dtype == "float16":
         value = p.affine(p.affine(value, _DIP), 1 / _DIP)
     return p.cast(value, carrier)

@@ -101,6 +101,11 @@ MODELS = {
     "attention": (lambda: Net(attention, a=nn.Linear(4, 4)), [SEQUENCES], False),
     "lstm": (lambda: recurrent(nn.LSTM(4, 3, 2, "bidirect")), [SEQUENCES], True),
     "gru": (lambda: recurrent(nn.GRU(4, 3)), [SEQUENCES], True),
+    "joined": (
+        lambda: Net(lambda m, x: paddle.concat([m.a(x), x], -1), a=nn.Linear(4, 4)),
+        [SEQUENCES],
+        True,
+    ),
     "cell": (lambda: recurrent(nn.LSTMCell(4, 3)), [normal(2, 4)], False),
     "bilinear": (lambda: Net(lambda m, x: m.b(x, x), b=nn.Bilinear(4, 4, 2)), [normal(2, 4)], True),
     "functional": (lambda: Net(functional, a=nn.Linear(4, 4)), [SEQUENCES], False),

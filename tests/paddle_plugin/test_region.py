@@ -91,6 +91,27 @@ def test_a_mask_of_minus_1e9(mode, arithmetic):
     )
 
 
+@arithmetics
+def test_a_value_of_zero_has_a_gradient(mode, arithmetic):
+    model = nn.Linear(4, 1)
+    run = Run(
+        mode, model, lambda x: paddle.mean(model(x)), Policy("bfloat16", level="O2", arithmetic=arithmetic)
+    )
+    run.amp.load_state_dict(run.amp.state_dict() | {"weight/bias": np.zeros(1, "float32")})
+    run.step(X)
+    assert run.amp.master_weights()["bias"] == np.float32(-0.1)
+
+
+@arithmetics
+def test_a_hook_on_a_products_result_is_obeyed(arithmetic):
+    model, amp = set_up(nn.Linear(4, 1), "bfloat16", arithmetic=arithmetic)
+    with amp.autocast():
+        y = model(paddle.to_tensor(X))
+        y.register_hook(lambda gradient: gradient * 2)
+        amp.backward(y.mean())
+    assert amp.gradients()["bias"].item() == 2
+
+
 def test_exact_has_no_clamp_and_no_float32_constant(mode):
     model = nn.Linear(4, 4)
 
