@@ -4,8 +4,9 @@ A user's `tf.function` puts all that it calls through AutoGraph, which has to re
 of `run`. The other large methods hold no branch on a tensor, and opt out.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -28,7 +29,7 @@ from ampbridge.backend import (
     Weight,
 )
 from ampbridge.backend.report import Reader
-from ampbridge_tensorflow import devices, private, scope
+from ampbridge_tensorflow import devices, private, scope, sessions
 from ampbridge_tensorflow.compiling import Traces, compile_step, in_v1_graph, share
 from ampbridge_tensorflow.interception import PATCHES
 from ampbridge_tensorflow.layers import layer_patches
@@ -37,7 +38,7 @@ from ampbridge_tensorflow.optimizers import KerasOptimizer
 from ampbridge_tensorflow.region import Region, each
 from ampbridge_tensorflow.rounding import dense
 from ampbridge_tensorflow.structure import stored
-from ampbridge_tensorflow.tensors import GraphReport, TensorFlowOps, new_cell, to_numpy
+from ampbridge_tensorflow.tensors import GraphReport, TensorFlowOps, VariableCell, new_cell, to_numpy
 
 VERSION = str(tf.__version__)
 _unconverted = tf.autograph.experimental.do_not_convert
@@ -50,10 +51,10 @@ class TensorFlowBackend(Backend):
         self.ops = TensorFlowOps()
         self.weights = list(self._models.variables)
         self._trainable = [variable for w, variable in self._models.variables.items() if w.trainable]
-        self._accumulates = policy.accumulate > 1
         self._kernels = devices.has_half_kernels(policy.dtype)
         self._patches = {**PATCHES, **layer_patches(policy.casting, self._models.modules)}
         self._optimizers: list[KerasOptimizer] = []
+        self._cells: list[Cell] = []
         self._update: Traces | None = None
 
     # Set-up
@@ -76,7 +77,15 @@ class TensorFlowBackend(Backend):
             weight.stored.load(value)
 
     def cell(self, name: str, shape: Shape, dtype: str, fill: float = 0) -> Cell:
-        return new_cell(shape, dtype, fill)
+        self._cells.append(new_cell(shape, dtype, fill))
+        return self._cells[-1]
+
+    def _variables(self) -> list[tf.Variable]:
+        """All that a checkpoint may read."""
+        cells = [*self._cells, *(b.cell for b in self.buffers())]
+        cells += [cell for w in self.weights for cell in (w.stored, w.master) if cell is not None]
+        slots = [stored(variable) for o in self._optimizers for variable in o.optimizer.variables]
+        return [cell.variable for cell in cells if isinstance(cell, VariableCell)] + slots
 
     def buffers(self) -> Sequence[Buffer]:
         return self._models.buffers
@@ -92,8 +101,10 @@ class TensorFlowBackend(Backend):
         region = Region(casting, self._models.roles, self._models.verdicts, self._kernels)
         return scope.opened(region, self._patches)
 
-    def outside(self) -> AbstractContextManager[None]:
-        return scope.suspended()
+    @contextlib.contextmanager
+    def outside(self) -> Iterator[None]:
+        with scope.suspended(), sessions.together(self._variables):
+            yield
 
     @_unconverted
     def recording(self) -> AbstractContextManager[Any]:
@@ -128,6 +139,10 @@ class TensorFlowBackend(Backend):
             for v, gradient in zip(self._trainable, found, strict=True)
         ]
 
+    def clear_gradients(self) -> None:
+        """Nothing is left on the weights. AutoGraph warns about a method that is only a docstring."""
+        return
+
     @_unconverted
     def detach(self, extras: Any) -> Any:
         return extras if extras is None else each(tf.stop_gradient, extras)
@@ -154,15 +169,9 @@ class TensorFlowBackend(Backend):
         if self._update is None:
             self._update = Traces(functools.partial(tf.function, update, autograph=False), self._settings)
         with private.not_recording():  # A tape that is still open must not differentiate the update.
-            if self.tracing() or not self._can_trace(inputs):
+            if self.tracing() or not all(optimizer.is_stock() for optimizer in self._optimizers):
                 return update(inputs)
             return self._update({**inputs, "weight": share(inputs["weight"])})
-
-    def _can_trace(self, inputs: Fields) -> bool:
-        """In a trace, a Keras optimizer would see zeros for a weight that a whole window left unused."""
-        if self._optimizers and self._accumulates and any(g is None for g in inputs["gradients"]):
-            return False
-        return all(optimizer.is_stock() for optimizer in self._optimizers)
 
     def _settings(self) -> Hashable:
         return self._models.frozen(), *(optimizer.settings() for optimizer in self._optimizers)

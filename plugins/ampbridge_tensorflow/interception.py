@@ -152,14 +152,22 @@ def _widened(region: Region, structure: Any) -> Any:
 @in_region
 def _call_function(region: Region, original: Function, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Run its source. A trace from outside would stay float32, and one made here would leak out."""
+    if private.needs_graph(function) and tf.executing_eagerly():
+        once = tf.function(
+            lambda: call_in(region, function.python_function, *args, **kwargs), autograph=False
+        )
+        return once()
     specs = function.input_signature or ()
     typed = [
         tf.convert_to_tensor(x, spec.dtype) if isinstance(spec, tf.TensorSpec) and not tf.is_tensor(x) else x
         for x, spec in zip(args, specs, strict=False)
     ]
     args, kwargs = tf.nest.map_structure(_array_as_tensor, ((*typed, *args[len(typed) :]), kwargs))
-    inner = dataclasses.replace(region, jit=True) if private.is_jit_compiled(function) else region
-    return call_in(inner, private.source_of(function), *args, **kwargs)
+    before, region.jit = region.jit, region.jit or private.is_jit_compiled(function)
+    try:
+        return call_in(region, private.source_of(function), *args, **kwargs)
+    finally:
+        region.jit = before
 
 
 def _array_as_tensor(value: Any) -> Any:
@@ -209,6 +217,19 @@ def _while(
     return original(_branch(region, cond), _branch(region, body), start, **kwargs)
 
 
+@in_region
+def _check_branches(region: Region, original: Function, name: str, *values: Any) -> None:
+    """AutoGraph compares the branches' types before `_branch` has widened them."""
+    if not all(is_floating(x) and x.dtype in (region.wide, *region.narrow_types) for x in values):
+        original(name, *values)
+
+
+@in_region
+def _check_loop(region: Region, original: Function, /, *args: Any) -> None:
+    name, check_shape, start, entry, exit_, invariant = args
+    original(name, check_shape, start, entry, _carried(region, exit_), invariant)
+
+
 _WRITES = """assign assign_add assign_sub scatter_add scatter_sub scatter_mul scatter_div
     scatter_min scatter_max scatter_update batch_scatter_update scatter_nd_add scatter_nd_sub
     scatter_nd_update"""
@@ -239,4 +260,7 @@ PATCHES: Patches = {
     private.COND: _cond,
     private.CASE: _case,
     private.WHILE: _while,
+    private.CHECK_BRANCHES: _check_branches,
+    private.CHECK_LOOP: _check_loop,
+    private.VECTORIZE: _untouched,
 }

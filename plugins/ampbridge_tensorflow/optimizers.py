@@ -89,13 +89,33 @@ class KerasOptimizer(NativeOptimizer):
     def rate(self) -> Tensor:
         return tf.cast(tf.convert_to_tensor(self.optimizer.learning_rate), tf.float32)
 
-    def apply(self, gradients: Mapping[Weight, Tensor], factor: Tensor | None, gate: Tensor | None) -> None:
+    def apply(
+        self,
+        gradients: Mapping[Weight, Tensor],
+        factor: Tensor | None,
+        gate: Tensor | None,
+        used: Mapping[Weight, Tensor],
+    ) -> None:
         if gate is not None:
-            tf.cond(gate, lambda: self.apply(gradients, factor, None), lambda: None)
+            tf.cond(gate, lambda: self.apply(gradients, factor, None, used), lambda: None)
             return
         stand_ins = {w: cell for w, cell in self._stand_ins.items() if w in gradients}
         for weight, cell in stand_ins.items():
             cell.write(weight.stored.read())
+        slots = self._slots()
+        doubtful = [
+            (flag, VariableCell(stored(variable)))
+            for weight, flag in used.items()
+            for variable in (self._targets[weight], *slots[weight].values())
+        ]
+        before = [cell.read() for _, cell in doubtful]
+        self._update(gradients, factor)
+        for (flag, cell), value in zip(doubtful, before, strict=True):
+            cell.write(tf.where(flag, cell.read(), value))
+        for weight, cell in stand_ins.items():
+            weight.stored.write(cell.read())
+
+    def _update(self, gradients: Mapping[Weight, Tensor], factor: Tensor | None) -> None:
         setting = private.rate_setting(self.optimizer)
         try:
             if factor is not None:
@@ -103,24 +123,25 @@ class KerasOptimizer(NativeOptimizer):
             self.optimizer.apply(list(gradients.values()), [self._targets[w] for w in gradients])
         finally:
             private.set_rate_setting(self.optimizer, setting)
-        for weight, cell in stand_ins.items():
-            weight.stored.write(cell.read())
+
+    def _slots(self) -> dict[Weight, dict[str, keras.Variable]]:
+        """Keras keeps slots in lists, in the order of the variables. Their own names hold generated ones."""
+        places = {id(stored(v)): place for place, v in enumerate(private.built_for(self.optimizer))}
+        lists = {
+            attribute.lstrip("_"): value
+            for attribute, value in vars(self.optimizer).items()
+            if isinstance(value, list) and len(value) == len(places) and not private.is_bookkeeping(attribute)
+        }
+        slots = {}
+        for weight, target in self._targets.items():
+            found = {slot: column[places[id(stored(target))]] for slot, column in lists.items()}
+            slots[weight] = {slot: v for slot, v in found.items() if isinstance(v, keras.Variable)}
+        return slots
 
     def _cells(self) -> dict[str, Cell]:
-        """Slots are lists in the order of the variables; their own names hold generated layer names."""
-        weights = {id(stored(variable)): weight.name for weight, variable in self._targets.items()}
-        owners = [weights.get(id(stored(variable))) for variable in private.built_for(self.optimizer)]
-        names = {}
-        for attribute, value in vars(self.optimizer).items():
-            slot = attribute.lstrip("_")
-            if isinstance(value, keras.Variable):
-                names[id(value)] = slot
-            elif (
-                isinstance(value, list)
-                and len(value) == len(owners)
-                and not private.is_bookkeeping(attribute)
-            ):
-                names |= {id(v): f"{slot}/{owner}" for v, owner in zip(value, owners, strict=True) if owner}
+        names = {id(value): attribute.lstrip("_") for attribute, value in vars(self.optimizer).items()}
+        for weight, slots in self._slots().items():
+            names |= {id(variable): f"{slot}/{weight.name}" for slot, variable in slots.items()}
         return {
             names.get(id(variable), f"variable/{index}"): VariableCell(stored(variable))
             for index, variable in enumerate(self.optimizer.variables)

@@ -16,6 +16,7 @@ from keras.src.backend.common import masking
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.impl import api as autograph_api
+from tensorflow.python.autograph.operators import control_flow as autograph_control_flow
 from tensorflow.python.eager import core, execute, record
 from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
 from tensorflow.python.framework import op_def_library, op_def_registry, tensor_conversion_registry
@@ -27,6 +28,7 @@ from tensorflow.python.ops import (
     resource_variable_ops,
     while_v2,
 )
+from tensorflow.python.ops.parallel_for import pfor
 
 Function: TypeAlias = Callable[..., Any]
 Target: TypeAlias = tuple[Any, str]
@@ -51,6 +53,9 @@ CALL_TRACE: Target = (concrete_function.ConcreteFunction, "_call_flat")
 COND: Target = (cond_v2, "cond_v2")
 CASE: Target = (cond_v2, "indexed_case")
 WHILE: Target = (while_v2, "while_loop")
+CHECK_BRANCHES: Target = (autograph_control_flow, "verify_single_cond_var")
+CHECK_LOOP: Target = (autograph_control_flow, "_verify_single_loop_var")
+VECTORIZE: Target = (pfor.PFor, "convert")
 
 
 # Operations
@@ -179,6 +184,11 @@ def is_within(graph: tf.Graph | None, outer: tf.Graph | None) -> bool:
 
 def is_jit_compiled(function: Any) -> bool:
     return bool(function._jit_compile)
+
+
+def needs_graph(function: Any) -> bool:
+    """Whether it is the `tf.function` in which `tf.vectorized_map` rewrites its body's graph."""
+    return ".parallel_for." in str(getattr(function.python_function, "__module__", ""))
 
 
 def source_of(function: Any) -> Function:

@@ -155,12 +155,16 @@ class Region:
     ) -> Any:
         """The region's `private.Handler`."""
         name = signature.name
+        if name == "Fill" and isinstance(inputs[1], tf.Tensor):
+            return run(inputs, attributes)  # tf.zeros asserts its result's type. It is widened when used.
+        if name == "Bitcast":
+            return run([self._bits_of(inputs[0], tf.as_dtype(attributes["type"]))], attributes)
         inputs = [
             self.widen(x) if generic else x for x, generic in zip(inputs, signature.generic, strict=True)
         ]
+        if self.casting.exact and name in operations.POOLS_3D:
+            return _pool_in_two_steps(operations.POOLS_3D[name], inputs[0], **attributes)
         if self.casting.exact and any(signature.single):
-            if name in operations.POOLS_3D:
-                return _pool_in_two_steps(operations.POOLS_3D[name], inputs[0], **attributes)
             inputs = _for_float32_inputs(signature, inputs)
         if attributes.get("element_dtype") in self.narrow_types:
             attributes["element_dtype"] = self.wide
@@ -186,6 +190,11 @@ class Region:
             return run([x], attributes)
         wide = tf.cast(x, self.wide)
         return wide if dtype == tf.float32 else rounded(wide, dtype)
+
+    def _bits_of(self, x: Any, target: tf.DType) -> Any:
+        """Code that reads a float32's bits, as Keras's argmax does, must find 32 of them."""
+        widened = self.casting.exact and is_floating(x) and target.size == tf.float32.size
+        return tf.cast(x, tf.float32) if widened else x
 
     def _is_listed(self, name: str, inputs: list[Any]) -> bool:
         kind = operations.LISTABLE.get(name)

@@ -41,7 +41,6 @@ def opened(region: Region, patches: Patches) -> Iterator[None]:
         finally:
             thread.open.pop()
             thread.region = before
-            drop_copies()
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from ampbridge import AmpError, SettingError
 from ampbridge.backend import Array, Cell, Ops, Report, Shape, Tensor
-from ampbridge_tensorflow import rounding
+from ampbridge_tensorflow import rounding, sessions
 
 HALF_TYPES = (tf.float16, tf.bfloat16)
 
@@ -98,30 +98,21 @@ class VariableCell(Cell):
         self.variable.assign(tf.cast(value, self.variable.dtype), read_value=False)
 
     def numpy(self) -> Array:
-        session = self._session()
-        value = self.variable.numpy() if session is None else session.run(self.variable)
+        value = sessions.fetch(self.variable) if self._in_session() else self.variable.numpy()
         return np.array(value, "float32" if self._dtype in ("float16", "bfloat16") else self._dtype)
 
     def load(self, value: Array) -> None:
-        session, value = self._session(), np.array(value, self.variable.dtype.as_numpy_dtype)
-        if session is None:
+        value = np.array(value, self.variable.dtype.as_numpy_dtype)
+        if self._in_session():
+            sessions.store(self.variable, value)
+        else:
             self.variable.assign(value)
-        else:  # Feeding the initialiser adds nothing to the graph, which may be final by now.
-            session.run(self.variable.initializer, {self.variable.initializer.inputs[1]: value})
 
-    def _session(self) -> Any:
-        """The session that holds the value; None if the variable holds it itself."""
-        if not tf.is_symbolic_tensor(self.variable.handle):
-            if not tf.executing_eagerly():
-                raise AmpError("Weights and checkpoints are NumPy arrays: use them outside tf.function.")
-            return None
-        session = tf.compat.v1.get_default_session()
-        if session is None or session.graph is not self.variable.graph:
-            raise AmpError(
-                "The model lives in a v1 graph, so its values are in a session. Make that the default one: "
-                "`with session.as_default():`."
-            )
-        return session
+    def _in_session(self) -> bool:
+        symbolic = bool(tf.is_symbolic_tensor(self.variable.handle))
+        if not symbolic and not tf.executing_eagerly():
+            raise AmpError("Weights and checkpoints are NumPy arrays: use them outside tf.function.")
+        return symbolic
 
 
 def new_cell(shape: Shape, dtype: str, fill: float = 0) -> VariableCell:

@@ -128,10 +128,7 @@ class TensorFlowTrainer(Trainer):
         self._inputs = [make(array) for array in workload.batches[0]]
         model(*self._inputs)
         self._amp = ampbridge.MixedPrecision(model, workload.optimizer, workload.policy)
-        self._step = self._amp.compile(lambda *batch: model(*batch, training=True), mode)
         if session is not None:
-            report = self._step(*self._inputs)
-            self._fetches = report.loss, report.skipped, report.scale
             session.run(tf.compat.v1.global_variables_initializer())
 
         named = {found.name: found.variable for found in structure_of([model]).variables.values()}
@@ -141,6 +138,11 @@ class TensorFlowTrainer(Trainer):
         for name, cell in self._cells.items():
             value = workload.state[_in_workload(name)]
             cell.load(value.transpose(2, 3, 1, 0) if value.ndim == 4 else value.reshape(cell.shape))
+
+        self._step = self._amp.compile(lambda *batch: model(*batch, training=True), mode)
+        if session is not None:
+            report = self._step(*self._inputs)
+            self._fetches = report.loss, report.skipped, report.scale
 
     def step(self, batch: tuple[Array, ...]) -> tuple[float, bool, float]:
         if self._session is None:

@@ -1,0 +1,160 @@
+"""One test for each private API that the plugin uses, so that an upgrade fails here first, and by name."""
+
+import keras
+import pytest
+import tensorflow as tf
+
+from ampbridge_tensorflow import private
+from ampbridge_tensorflow.patching import patched
+
+
+def differentiate(function):
+    x = tf.constant(2.0)
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = function(x)
+    return tape.gradient(y, x)
+
+
+def traced(function):
+    return lambda: tf.function(function, autograph=False).get_concrete_function(tf.TensorSpec(()))
+
+
+def custom(x):
+    return tf.custom_gradient(lambda x: (x, lambda gradient: gradient))(x)
+
+
+def magnitude(x):
+    return x if x > 0 else -x
+
+
+def count_to_three(x):
+    while x < 3:
+        x += 1
+    return x
+
+
+ROUTES = [
+    (private.CHECK_BRANCHES, lambda: tf.function(magnitude)(tf.ones(()))),
+    (private.CHECK_LOOP, lambda: tf.function(count_to_three)(tf.ones(()))),
+    (private.VECTORIZE, lambda: tf.vectorized_map(tf.tanh, tf.ones(2))),
+    (private.RUN_EAGER_OPERATION, lambda: tf.tanh(1.0)),
+    (private.ADD_GRAPH_OPERATION, traced(tf.tanh)),
+    (private.RECORD_OPERATION, traced(lambda _: differentiate(tf.tanh))),
+    (private.CONVERT, lambda: tf.convert_to_tensor(1.0)),
+    (private.NEW_VARIABLE, lambda: tf.Variable(1.0)),
+    (private.READ_VARIABLE, lambda: tf.convert_to_tensor(tf.Variable(1.0))),
+    (private.ASSIGN_SLICE, lambda: tf.Variable([1.0])[0].assign(2.0)),
+    (private.PUSH_TAPE, lambda: differentiate(tf.tanh)),
+    (private.POP_TAPE, lambda: differentiate(tf.tanh)),
+    (private.SYMBOLIC_GRADIENTS, traced(lambda x: tf.gradients(x * x, x))),
+    (private.CUSTOM_GRADIENTS[0], lambda: custom(1.0)),
+    (private.CUSTOM_GRADIENTS[1], traced(custom)),
+    (private.CALL_FUNCTION, lambda: tf.function(tf.tanh)(1.0)),
+    (private.TRACE_FUNCTION, traced(tf.tanh)),
+    (private.CALL_TRACE, lambda: traced(tf.tanh)()(tf.ones(()))),
+    (private.COND, traced(lambda x: tf.cond(x > 0, lambda: x, lambda: -x))),
+    (private.CASE, traced(lambda x: tf.switch_case(tf.cast(x, tf.int32), [lambda: x, lambda: -x]))),
+    (private.WHILE, traced(lambda x: tf.while_loop(lambda x: x < 3, lambda x: [x + 1], [x]))),
+]
+
+
+@pytest.mark.parametrize(("target", "action"), ROUTES, ids=[target[1] for target, _ in ROUTES])
+def test_the_public_call_passes_through_the_patched_function(target, action):
+    calls = []
+
+    def spy(original):
+        return lambda *args, **kwargs: calls.append(target) or original(*args, **kwargs)
+
+    with patched({target: spy}):
+        action()
+    assert calls
+
+
+def test_an_operation_is_described_by_its_definition():
+    signature = private.signature_of("Sum")
+    assert (signature.inputs, signature.parameters) == (("input", "reduction_indices"), ("input", "axis"))
+    assert private.signature_of("CropAndResize").single == (False, True, False, False)
+    assert private.signature_of("AssignVariableOp") is None
+
+
+def test_xla_is_seen_and_its_barrier_keeps_a_rounding():
+    def rounding(x):
+        assert private.in_xla()
+        return tf.cast(private.barrier(tf.cast(x, tf.bfloat16)), tf.float32)
+
+    assert not private.in_xla()
+    assert tf.function(rounding, jit_compile=True, autograph=False)(tf.constant(1.001)) == 1
+
+
+def test_a_branch_is_within_its_graph_and_a_function_is_not():
+    seen = []
+
+    def outer(x):
+        graph = tf.compat.v1.get_default_graph()
+
+        def look():
+            seen.append(private.is_within(tf.compat.v1.get_default_graph(), graph))
+
+        tf.cond(x > 0, look, lambda: None)
+        tf.function(look, autograph=False)()
+
+    traced(outer)()
+    assert seen == [True, False]
+
+
+def test_a_functions_source_and_settings():
+    function = tf.function(magnitude, jit_compile=True)
+    assert private.is_jit_compiled(function)
+    assert private.source_of(function) is magnitude
+    assert traced(lambda x: private.source_of(function)(x))()(tf.constant(-2.0)) == 2
+
+
+def test_a_function_can_be_hidden_from_autograph():
+    def hidden(x):
+        return x if x > 0 else -x
+
+    private.hide_from_autograph(hidden)
+    with pytest.raises(tf.errors.OperatorNotAllowedInGraphError):
+        tf.function(hidden)(tf.constant(1.0))
+
+
+def test_a_wrapper_shows_the_signature_of_its_original():
+    wrapper = private.like(magnitude, lambda *args: args)
+    assert tf.__internal__.decorator.unwrap(wrapper)[1] is magnitude
+
+
+def test_the_state_of_a_tape():
+    variable = tf.Variable(1.0)
+    with tf.GradientTape() as tape:
+        with private.not_recording():
+            assert not private.is_recording()
+        assert private.is_recording()
+        private.note_access(variable)
+        assert len(tape.watched_variables()) == 1
+        value = private.read_directly(variable)
+    assert not private.is_persistent(tape)
+    assert not private.is_spent(tape)
+    assert tape.gradient(value, variable) == 1
+    assert private.is_spent(tape)
+
+
+def test_a_gradient_of_ones_own():
+    assert differentiate(lambda x: private.with_gradient(tf.round, lambda gradient: gradient * 3, x)) == 3
+
+
+def test_keras_keeps_its_lists_and_masks_where_they_are_looked_for():
+    layer = keras.layers.Masking()
+    assert sum(map(private.is_tracking_list, vars(layer))) == 4
+    carried = private.with_mask_of(layer(tf.constant([[[2.0], [0.0]]])), tf.constant([[[2.0], [8.0]]]))
+    assert keras.layers.GlobalAveragePooling1D()(carried) == 2
+
+
+def test_a_keras_optimizers_rate_and_variables():
+    schedule, variable = keras.optimizers.schedules.CosineDecay(1.0, 4), tf.Variable(1.0)
+    optimizer = keras.optimizers.SGD(schedule)
+    assert private.rate_setting(optimizer) is schedule
+    private.set_rate_setting(optimizer, tf.constant(0.25))
+    optimizer.apply([tf.ones(())], [variable])
+    assert float(variable) == 0.75
+    assert private.built_for(optimizer)[0] is variable
