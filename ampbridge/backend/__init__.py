@@ -16,7 +16,7 @@ from ampbridge.backend.loading import cells_loader, check_arrays
 from ampbridge.backend.report import Report
 from ampbridge.backend.workload import Trainer, Workload
 from ampbridge.spec.casting import Casting, Verdict
-from ampbridge.spec.ops import Array, Ops, Shape, Tensor
+from ampbridge.spec.ops import Array, Ops, Shape, Tensor, round_array
 from ampbridge.spec.scale import ScaleRule
 
 __all__ = [
@@ -44,4 +44,5 @@ __all__ = [
     "check_arrays",
     "hookimpl",
     "join_names",
+    "round_array",
 ]

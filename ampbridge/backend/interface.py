@@ -89,11 +89,18 @@ class NativeOptimizer(ABC):
         """Traced. The float32 rate that the next update will use, before a neutral schedule's factor."""
 
     @abstractmethod
-    def apply(self, gradients: Mapping[Weight, Tensor], factor: Tensor | None, gate: Tensor | None) -> None:
+    def apply(
+        self,
+        gradients: Mapping[Weight, Tensor],
+        factor: Tensor | None,
+        gate: Tensor | None,
+        used: Mapping[Weight, Tensor],
+    ) -> None:
         """Traced. Update each weight's `master`, or else its `stored`, and advance the scheduler.
 
         The gradients are unscaled float32, and must not be written to. `factor` multiplies the rate.
-        Where `gate` is given and false, nothing may change, moments and counters included.
+        Where `gate` is given and false, nothing may change, moments and counters included. A weight
+        in `used` had a gradient in this window only if its flag holds; if not, it and its moments stay.
         """
 
     @abstractmethod

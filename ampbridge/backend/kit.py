@@ -9,6 +9,10 @@ from ampbridge.backend.report import Report
 from ampbridge.spec.ops import Array, Tensor
 
 
+class NoOwnOptimizers(Exception):
+    """The framework has no optimizers of its own, so the neutral ones are all that it can use."""
+
+
 class Kit(ABC):
     """Builds small models in one mode, as a user would. One kit serves one test."""
 
@@ -55,19 +59,19 @@ class Kit(ABC):
     def total(self, a: Tensor, b: Tensor) -> Tensor:
         """The sum of the elementwise product of two tensors of one shape."""
 
-    # The framework's own optimizers
+    # The framework's own optimizers. Where it has none, their tests are skipped.
 
-    @abstractmethod
     def optimizer(self, kind: str, model: Any, lr: float) -> Any:
         """`sgd`, `momentum` (0.9), or `adamw` (epsilon 1e-8, decay 0.01), over the whole model."""
+        raise NoOwnOptimizers
 
-    @abstractmethod
     def halving(self, model: Any, lr: float) -> tuple[Any, Any]:
         """Plain SGD whose own schedule halves the rate after each update, and what goes in `scheduler=`."""
+        raise NoOwnOptimizers
 
-    @abstractmethod
     def set_rate(self, optimizer: Any, lr: float) -> None:
         """Change an optimizer's rate as a callback would."""
+        raise NoOwnOptimizers
 
     # Running
 

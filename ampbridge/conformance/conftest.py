@@ -1,7 +1,10 @@
-"""Short names for the plugin's fixtures."""
+"""Short names for the plugin's fixtures, and the one reason for which a test may be skipped."""
+
+from collections.abc import Generator
 
 import pytest
 
+from ampbridge.backend.kit import NoOwnOptimizers
 from ampbridge.conformance.rig import Rig
 
 
@@ -15,3 +18,11 @@ def rig(ampbridge_rig: Rig) -> Rig:
 def eager(ampbridge_eager_rig: Rig) -> Rig:
     """In the eager mode only: for the parts of a step, and for what the host alone does."""
     return ampbridge_eager_rig
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call() -> Generator[None, object, object]:
+    try:
+        return (yield)
+    except NoOwnOptimizers:
+        pytest.skip("the framework has no optimizers of its own")

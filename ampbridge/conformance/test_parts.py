@@ -61,14 +61,14 @@ def test_gradients_are_unscaled_once_and_further_losses_add_to_them(eager):
 
 
 def test_replacing_a_gradient_cannot_hide_its_overflow(eager):
-    run = eager.dictated(Policy("float16"))
+    run = eager.dictated(Policy("float16", level="O2", loss_scale=1024), weights={"w": 1, "v": 1})
 
-    def loop(bait, one):
-        backward(run, bait, one)
-        run.amp.gradients()["trap"] = bait - bait
+    def loop(*batch):
+        backward(run, *batch)
+        run.amp.gradients()["w"] = run.amp.gradients()["v"]
         return run.amp.update()
 
-    assert run.reporting(loop)(3e38, [1]).overflowed == ("trap",)
+    assert run.reporting(loop)(0, [100], [1]).overflowed == ("w",)
 
 
 def test_parts_out_of_order_are_refused(eager, tmp_path):

@@ -127,7 +127,7 @@ def _mlp(case: Case, rng: np.random.Generator, source: str | None) -> Workload:
         {},
         state,
         [(x, np.sin(x @ truth).astype(np.float32)) for x in inputs],
-        case.policy(loss_scale=case.loss_scale(), accumulate=min(2, case.steps), clip_norm=0.5),
+        case.policy(loss_scale=case.loss_scale(), accumulate=min(2, case.steps), clip_norm=0.7),
         SGD(0.05, 0.9, nesterov=True),
     )
 

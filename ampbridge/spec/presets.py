@@ -99,7 +99,7 @@ def tf_contrib(
     decr_ratio: float = 0.8,
 ) -> DynamicScale:
     """`ExponentialUpdateLossScaleManager` of TensorFlow 1.15, which NVIDIA's BERT recipe uses."""
-    strikes = {"hysteresis": decr_every_n_nan_or_inf, "forgive_on": "growth", "rearm": True}
+    strikes: dict[str, Any] = {"hysteresis": decr_every_n_nan_or_inf, "forgive_on": "growth", "rearm": True}
     return _machine(
         "tf_contrib", init_loss_scale, incr_ratio, incr_every_n_steps, down=decr_ratio, floor=1, **strikes
     )
@@ -127,7 +127,7 @@ def paddle_op(
     decr_ratio: float = 0.5,
 ) -> DynamicScale:
     """The `update_loss_scaling` operator of Paddle 3.3, for static graphs."""
-    strikes = {"hysteresis": decr_every_n_nan_or_inf, "rearm": True}
+    strikes: dict[str, Any] = {"hysteresis": decr_every_n_nan_or_inf, "rearm": True}
     return _machine(
         "paddle_op", init_loss_scaling, incr_ratio, incr_every_n_steps, down=decr_ratio, floor=1, **strikes
     )
@@ -257,7 +257,7 @@ def megatron(
     hysteresis: int = 2,
 ) -> DynamicScale:
     """`DynamicGradScaler` of Megatron Core 0.16. Its strikes last until a growth."""
-    strikes = {"hysteresis": hysteresis, "forgive_on": "growth"}
+    strikes: dict[str, Any] = {"hysteresis": hysteresis, "forgive_on": "growth"}
     return _machine(
         "megatron",
         initial_scale,

@@ -9,33 +9,44 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ampbridge.backend import Array, Backend, Buffer, Cell, Tensor
+from ampbridge.backend import Array, Backend, Cell, Shape, Tensor
+
+
+class _Copy:
+    def __init__(self, cell: Cell, shapes: dict[str, Shape]) -> None:
+        self.cell, self.shapes = cell, shapes
 
 
 class Undo:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._copies: dict[str, Cell] = {}
+        self._copies: dict[str, _Copy] = {}
         self._made = 0
-        for dtype, buffers in self._groups().items():
-            self._copy_for(dtype, buffers)
+        for dtype, cells in self._groups().items():
+            self._copy_for(dtype, cells)
 
-    def _groups(self) -> dict[str, list[Buffer]]:
-        groups: dict[str, list[Buffer]] = {}
-        for buffer in self._backend.buffers():
-            if buffer.undo:
-                groups.setdefault(buffer.cell.dtype, []).append(buffer)
+    def cells(self) -> dict[str, Cell]:
+        """The buffers that are put back, by name."""
+        return {buffer.name: buffer.cell for buffer in self._backend.buffers() if buffer.undo}
+
+    def _groups(self) -> dict[str, dict[str, Cell]]:
+        groups: dict[str, dict[str, Cell]] = {}
+        for name, cell in self.cells().items():
+            groups.setdefault(cell.dtype, {})[name] = cell
         return groups
 
-    def _fits(self, dtype: str, buffers: list[Buffer]) -> bool:
-        return dtype in self._copies and self._copies[dtype].shape == (_size(buffers),)
+    def _fits(self, dtype: str, cells: Mapping[str, Cell]) -> bool:
+        return dtype in self._copies and self._copies[dtype].shapes == _shapes(cells)
 
-    def _copy_for(self, dtype: str, buffers: list[Buffer]) -> Cell:
-        """The cell for these buffers; a new one if the model has resized any of them."""
-        if not self._fits(dtype, buffers):
+    def _copy_for(self, dtype: str, cells: Mapping[str, Cell]) -> Cell:
+        """The place for these buffers' copy; a new one if the model has made or resized any of them."""
+        if not self._fits(dtype, cells):
             self._made += 1
-            self._copies[dtype] = self._backend.cell(f"undo/{self._made}", (_size(buffers),), dtype)
-        return self._copies[dtype]
+            size = sum([math.prod(cell.shape) for cell in cells.values()])
+            self._copies[dtype] = _Copy(
+                self._backend.cell(f"undo/{self._made}", (size,), dtype), _shapes(cells)
+            )
+        return self._copies[dtype].cell
 
     def remember(self, at_start: Tensor | None, *, again: bool = False) -> None:
         """Take the copy if the window is at its start.
@@ -44,9 +55,11 @@ class Undo:
         or the first of two forward passes, so what it left is taken only where that is finite.
         """
         ops = self._backend.ops
-        for dtype, buffers in self._groups().items():
-            fits = self._fits(dtype, buffers)
-            copy, value = self._copy_for(dtype, buffers), ops.pack([b.cell.read() for b in buffers])
+        for dtype, cells in self._groups().items():
+            fits = self._fits(dtype, cells)
+            if not fits and at_start is not None and self._backend.peek(at_start) is False:
+                continue
+            copy, value = self._copy_for(dtype, cells), ops.pack([cell.read() for cell in cells.values()])
             if fits and again and "float" in dtype:
                 value = ops.where(ops.isfinite(value), value, copy.read())
             if fits and at_start is not None:
@@ -55,34 +68,37 @@ class Undo:
 
     def put_back(self, gate: Tensor | None) -> None:
         ops = self._backend.ops
-        for dtype, buffers in self._groups().items():
-            if not self._fits(dtype, buffers):
-                continue
-            value = self._copies[dtype].read()
-            if gate is not None:
-                value = ops.where(gate, value, ops.pack([b.cell.read() for b in buffers]))
-            for buffer, part in zip(buffers, ops.unpack(value, [b.cell.shape for b in buffers]), strict=True):
-                buffer.cell.write(part)
-
-    def cells(self) -> dict[str, Cell]:
-        """The buffers that are copied, by name."""
-        return {b.name: b.cell for buffers in self._groups().values() for b in buffers}
+        for dtype, cells in self._groups().items():
+            kept: dict[str, Tensor] = {}
+            shapes: dict[str, Shape] = {}
+            if dtype in self._copies:
+                copy, shapes = self._copies[dtype].cell.read(), self._copies[dtype].shapes
+                kept = dict(zip(shapes, ops.unpack(copy, list(shapes.values())), strict=True))
+            for name, cell in cells.items():
+                now = cell.read()
+                if shapes.get(name) == cell.shape:
+                    value = kept[name]
+                elif "float" in dtype:  # Made or resized in this window: it only loses what is not finite.
+                    value = ops.where(ops.isfinite(now), now, ops.constant(0, dtype))
+                else:
+                    continue
+                cell.write(value if gate is None else ops.where(gate, value, now))
 
     def state(self) -> dict[str, Array]:
-        arrays = {}
-        for dtype, buffers in self._groups().items():
-            if not self._fits(dtype, buffers):
-                arrays |= {b.name: b.cell.numpy() for b in buffers}
-                continue
-            ends = np.cumsum([_size([b]) for b in buffers])
-            parts = np.split(self._copies[dtype].numpy(), ends[:-1])
-            arrays |= {b.name: part.reshape(b.cell.shape) for b, part in zip(buffers, parts, strict=True)}
+        arrays = {name: cell.numpy() for name, cell in self.cells().items()}
+        for copy in self._copies.values():
+            ends = np.cumsum([math.prod(shape) for shape in copy.shapes.values()])
+            for (name, shape), part in zip(
+                copy.shapes.items(), np.split(copy.cell.numpy(), ends[:-1]), strict=True
+            ):
+                if name in arrays and arrays[name].shape == shape:
+                    arrays[name] = part.reshape(shape)
         return arrays
 
     def load(self, arrays: Mapping[str, Array]) -> None:
-        for dtype, buffers in self._groups().items():
-            self._copy_for(dtype, buffers).load(np.concatenate([arrays[b.name].ravel() for b in buffers]))
+        for dtype, cells in self._groups().items():
+            self._copy_for(dtype, cells).load(np.concatenate([arrays[name].ravel() for name in cells]))
 
 
-def _size(buffers: list[Buffer]) -> int:
-    return sum([math.prod(buffer.cell.shape) for buffer in buffers])
+def _shapes(cells: Mapping[str, Cell]) -> dict[str, Shape]:
+    return {name: cell.shape for name, cell in cells.items()}

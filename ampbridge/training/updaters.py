@@ -176,15 +176,14 @@ class NativeUpdater(Updater):
 
     def apply(self, change: Change, used: Mapping[Weight, Tensor]) -> None:
         f, peek = self._f, self._backend.peek
-        # One call cannot take a flag per weight. Where the flag cannot be read, the weight sees zeros.
-        weights = [
-            w for w in self.weights if w in change.gradients and (w not in used or peek(used[w]) is not False)
-        ]
+        known = {w: peek(used[w]) if w in used else True for w in self.weights if w in change.gradients}
+        weights = [w for w, flag in known.items() if flag is not False]
+        doubtful = {w: used[w] for w, flag in known.items() if flag is None}
         if not weights:
             return
         gradients = {w: f.mul(f.take(change.gradients[w]), change.multiplier) for w in weights}
         self._masters.before_foreign_update(weights)
-        self._native.apply(gradients, self._factor(change.updates), change.gate)
+        self._native.apply(gradients, self._factor(change.updates), change.gate, doubtful)
         self._masters.after_foreign_update(weights)
 
     def state(self) -> tuple[dict[str, Array], Any]:

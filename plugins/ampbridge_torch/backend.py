@@ -22,7 +22,7 @@ from ampbridge.backend import (
     Weight,
 )
 from ampbridge_torch import private
-from ampbridge_torch.compiling import compile_step
+from ampbridge_torch.compiling import CompiledStep
 from ampbridge_torch.devices import has_half_kernels
 from ampbridge_torch.exact import ExactRegion
 from ampbridge_torch.models import RUNS, Models
@@ -47,7 +47,7 @@ class TorchBackend(Backend):
         }
         self._parameters = {p: p for p in self._models.parameters.values()}
         self._optimizers: list[TorchOptimizer] = []
-        self._left: list[tuple[Tensor, int] | None] | None = None
+        self._left: list[tuple[int, int] | None] | None = None
         self._own_compile = False
 
     # Set-up
@@ -155,7 +155,7 @@ class TorchBackend(Backend):
             return [_dense(found.get(p)) for p in parameters]
         self._run_backward(scaled, casting, retain_graph)
         gradients = [p.grad for p in parameters]
-        self._left = [None if g is None else (g, private.version_of(g)) for g in gradients]
+        self._left = [_stamp(gradient) for gradient in gradients]
         return [_dense(gradient) for gradient in gradients]
 
     def _run_backward(self, scaled: Tensor, casting: Casting, retain: bool) -> None:
@@ -196,17 +196,14 @@ class TorchBackend(Backend):
         if self._left is None:
             self._refuse_foreign_gradients()
             return
-        changed = [
-            name
-            for (name, p), left in zip(self._trainable.items(), self._left, strict=True)
-            if p.grad is not None
-            and (left is None or p.grad is not left[0] or private.version_of(p.grad) != left[1])
-        ]
+        now = [_stamp(parameter.grad) for parameter in self._trainable.values()]
+        changed = [name for name, a, b in zip(self._trainable, self._left, now, strict=True) if a != b]
         self._drop_gradients()
         if changed:
             raise AmpError(
-                f"The scaled gradient of {changed[0]!r} was changed after amp.backward, so this micro-batch is "
-                "dropped. Add losses with amp.backward, clip with Policy(clip_norm=...), edit amp.gradients()."
+                f"The scaled gradient of {changed[0]!r} was changed after amp.backward, so this micro-batch "
+                "is dropped. Add losses with amp.backward, clip with Policy(clip_norm=...), and edit "
+                "amp.gradients()."
             )
 
     def detach(self, extras: Any) -> Any:
@@ -225,23 +222,31 @@ class TorchBackend(Backend):
         return _eagerly(work)() if torch.compiler.is_compiling() else work()
 
     def run_update(self, update: Callable[[Fields], Fields], inputs: Fields) -> Fields:
-        # Dynamo breaks the graph at a torch optimizer's step in any case.
-        if torch.compiler.is_compiling() and (self._optimizers or not self._own_compile):
+        if not torch.compiler.is_compiling():
+            return update(inputs)
+        if not self._own_compile:
             return _eagerly(update)(inputs)
-        return update(inputs)
+        # Dynamo cannot hold a torch optimizer's step in the graph, so it is handed out to run afterwards.
+        return {"afterwards": (update, inputs)} if self._optimizers else update(inputs)
 
     def compile(
         self, step: StepFunction, loss_fn: Callable[..., Any], mode: str | None, options: Mapping[str, Any]
     ) -> Callable[[tuple[Any, ...], Tensor, Tensor], Fields]:
-        compiled = compile_step(step, loss_fn, mode, options, self._device)
+        if mode not in (None, "compile"):
+            raise SettingError(f"torch has the modes eager and compile; got {mode!r}.")
+        compiled = CompiledStep(step, loss_fn, options, self._device)
 
         def run(batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> Fields:
             self._refuse_foreign_gradients()
             self._own_compile = True
             try:
-                return compiled(batch, weight, scale)
+                fields = compiled(batch, weight, scale)
             finally:
                 self._own_compile = False
+            if "afterwards" in fields:
+                update, inputs = fields.pop("afterwards")
+                fields |= update(inputs)
+            return fields
 
         return run
 
@@ -257,6 +262,10 @@ class TorchBackend(Backend):
 def _eagerly(function: Callable[..., Fields]) -> Callable[..., Fields]:
     disabled: Callable[..., Fields] = torch.compiler.disable(function)
     return disabled
+
+
+def _stamp(gradient: Tensor | None) -> tuple[int, int] | None:
+    return None if gradient is None else (id(gradient), private.version_of(gradient))
 
 
 def _dense(gradient: Tensor | None) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""The whole step under torch.compile."""
+"""The step under torch.compile: one graph if dynamo can make one, and else the loss function's graphs."""
 
 import types
 import warnings
@@ -13,37 +13,56 @@ from ampbridge_torch import private
 from ampbridge_torch.devices import has_cpp_compiler
 
 
-def compile_step(
-    step: StepFunction,
-    loss_fn: Callable[..., Any],
-    mode: str | None,
-    options: Mapping[str, Any],
-    device: torch.device,
-) -> Callable[[tuple[Any, ...], Tensor, Tensor], Fields]:
-    if mode not in (None, "compile"):
-        raise SettingError(f"torch has the modes eager and compile; got {mode!r}.")
-    if "backend" not in options and device.type == "cpu" and not has_cpp_compiler():
-        warnings.warn(
-            "There is no C++ compiler for inductor, so the step is compiled with aot_eager, which gives the "
-            "same results and no speed-up. Install g++, or pass backend='aot_eager' to say that this is meant.",
-            AmpWarning,
-            stacklevel=4,
-        )
-        options = {**options, "backend": "aot_eager"}
+class CompiledStep:
+    """`fullgraph=True` insists on one graph, and `fullgraph=False` asks for the loss function alone."""
 
-    def whole(batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> Fields:
-        return step(loss_fn, batch, weight, scale)
+    def __init__(
+        self,
+        step: StepFunction,
+        loss_fn: Callable[..., Any],
+        options: Mapping[str, Any],
+        device: torch.device,
+    ) -> None:
+        if "backend" not in options and device.type == "cpu" and not has_cpp_compiler():
+            warnings.warn(
+                "There is no C++ compiler for inductor, so the step is compiled with aot_eager, which is no "
+                "faster than eager. Install g++, or pass backend='aot_eager' to say that this is meant.",
+                AmpWarning,
+                stacklevel=5,
+            )
+            options = {**options, "backend": "aot_eager"}
+        self._step, self._insist = step, options.get("fullgraph")
+        self._whole = _compiled(lambda *inputs: step(loss_fn, *inputs), {**options, "fullgraph": True})
+        self._loss_fn = _compiled(lambda *batch: loss_fn(*batch), {**options, "fullgraph": False})
+        self._in_one_graph = self._insist is not False
 
-    # Dynamo counts compilations for each code object, and past a few it silently stays eager.
-    own = types.FunctionType(whole.__code__.replace(), whole.__globals__, closure=whole.__closure__)
+    def __call__(self, batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> Fields:
+        if self._in_one_graph:
+            try:
+                with private.tracing_autograd(), private.keeping_roundings(), torch.enable_grad():
+                    fields: Fields = self._whole(batch, weight, scale)
+                return fields
+            except private.tracing_errors() as error:  # Tracing comes first, so nothing has run yet.
+                if self._insist:
+                    raise
+                reason = str(error).strip().partition("\n")[0]
+            # An error of the loss function's own comes out of this call, as it would eagerly.
+            fields = self._step(self._loss_fn, batch, weight, scale)
+            self._in_one_graph = False
+            warnings.warn(
+                f"The step does not fit one graph ({reason}), so the loss function is compiled in parts and "
+                "the update runs eagerly. fullgraph=True shows the cause; fullgraph=False accepts this.",
+                AmpWarning,
+                stacklevel=5,
+            )
+            return fields
+        return self._step(self._loss_fn, batch, weight, scale)
+
+
+def _compiled(function: Any, options: Mapping[str, Any]) -> Any:
+    # Dynamo counts compilations for each code object, and past a few it stays eager.
+    own = types.FunctionType(function.__code__.replace(), function.__globals__, closure=function.__closure__)
     try:
-        compiled = torch.compile(own, **options)
+        return torch.compile(own, **options)
     except (TypeError, RuntimeError) as error:
-        raise SettingError(f"torch.compile refuses the options {dict(options)}: {error}") from error
-
-    def run(batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> Fields:
-        with private.tracing_autograd(), private.keeping_roundings(), torch.enable_grad():
-            fields: Fields = compiled(batch, weight, scale)
-        return fields
-
-    return run
+        raise SettingError(f"torch.compile refuses these options: {error}") from error

@@ -7,7 +7,16 @@ import torch
 import torch.nn.functional as F
 
 from ampbridge_torch import operations
-from ampbridge_torch.region import Arguments, Keywords, Region, each, is_floating, is_weight
+from ampbridge_torch.region import (
+    Arguments,
+    Keywords,
+    Region,
+    argument,
+    each,
+    is_floating,
+    is_weight,
+    with_argument,
+)
 from ampbridge_torch.rounding import rounded
 from ampbridge_torch.tensors import HALF_TYPES
 
@@ -96,10 +105,7 @@ class ExactRegion(Region):
 def _with_float32_setting(
     args: Arguments, kwargs: Keywords, position: int, name: str, default: float
 ) -> tuple[Arguments, Keywords]:
-    given = args[position] if len(args) > position else kwargs.get(name)
+    given = argument(args, kwargs, position, name)
     if not isinstance(given, int | float | None):
         return args, kwargs
-    value = _float32(default if given is None else given)
-    if len(args) > position:
-        return (*args[:position], value, *args[position + 1 :]), kwargs
-    return args, {**kwargs, name: value}
+    return with_argument(args, kwargs, position, name, _float32(default if given is None else given))

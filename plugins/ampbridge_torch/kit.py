@@ -73,6 +73,6 @@ class TorchKit(Kit):
         return run
 
     def step(self, amp: Any, loss_fn: Callable[..., Any]) -> Callable[..., Report]:
-        options = {"backend": "aot_eager"} if self.mode == "compile" else {}
+        options = {"backend": "aot_eager", "fullgraph": True} if self.mode == "compile" else {}
         compiled: Callable[..., Report] = amp.compile(loss_fn, self.mode, **options)
         return compiled

@@ -41,14 +41,13 @@ class Models:
 
         self.parameters: dict[Weight, torch.nn.Parameter] = {}
         self._came_as: dict[torch.nn.Parameter, torch.dtype] = {}
-        self._buffers: list[tuple[str, BufferCell, Any]] = []
+        self._buffers: list[tuple[str, BufferCell]] = []
         for module, (path, *_) in self._names.items():
             for name, parameter in module.named_parameters(recurse=False):
                 if parameter not in self._came_as:
                     self._add(module, join_names(path, name), parameter)
             for name in private.saved_buffer_names(module):
-                cell = BufferCell(module, name)
-                self._buffers.append((join_names(path, name), cell, getattr(cell.tensor, "dtype", None)))
+                self._buffers.append((join_names(path, name), BufferCell(module, name)))
         self.device = self._device()
         self._refuse_second_run()
         self._layout = self._current_layout()
@@ -75,7 +74,7 @@ class Models:
                 f"The model is not built: {name!r} has no values. Run one batch through it first."
             )
         if not parameter.is_floating_point() and not parameter.is_complex():
-            self._buffers.append((name, BufferCell(module, name.rpartition(".")[2]), None))
+            self._buffers.append((name, BufferCell(module, name.rpartition(".")[2])))
             return
         came_as = (
             torch.float32 if layers.was_halved(module) and parameter.dtype in HALF_TYPES else parameter.dtype
@@ -150,15 +149,13 @@ class Models:
                 cell,
                 cell.tensor.dtype != torch.bool and not isinstance(cell.tensor, torch.nn.Parameter),
             )
-            for name, cell, _ in self._buffers
+            for name, cell in self._buffers
             if cell.tensor is not None
         ]
 
     def keep_buffer_types(self) -> None:
-        """A buffer that the forward pass binds anew would otherwise take the region's type."""
-        for _, cell, dtype in self._buffers:
-            if dtype is not None:
-                cell.keep_type(dtype)
+        for _, cell in self._buffers:
+            cell.keep_type()
 
     def _current_layout(self) -> list[tuple[int, torch.dtype, torch.device]]:
         return [(id(p), p.dtype, p.device) for root in self.roots for p in root.parameters()]

@@ -1,37 +1,27 @@
 """`native` arithmetic: real half tensors, and the device's half kernels where it has fast ones."""
 
-from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from ampbridge.backend import Casting
 from ampbridge_torch import operations
 from ampbridge_torch.region import (
     Arguments,
     Keywords,
     Region,
+    argument,
     beyond_float16,
     each,
     floating_tensors,
     is_floating,
+    with_argument,
 )
 from ampbridge_torch.tensors import HALF_TYPES
 
 
 class NativeRegion(Region):
     wide = torch.float32
-
-    def __init__(
-        self,
-        casting: Casting,
-        device_type: str,
-        parameters: Mapping[torch.Tensor, torch.Tensor], rounded: Collection[torch.Tensor],
-        kernels: bool = False,
-    ) -> None:
-        super().__init__(casting, device_type, parameters, rounded)
-        self._kernels = kernels
 
     def working_copy(self, weight: torch.Tensor, rounds: bool) -> torch.Tensor:
         if self.half == torch.float32:
@@ -73,7 +63,7 @@ class NativeRegion(Region):
             args, kwargs = _with_finite_mask(args, kwargs, torch.finfo(self.half).min)
         args, kwargs = each(self._halve, (args, kwargs))
         # A CPU's recurrent kernels keep the cell state in half precision, where small additions are lost.
-        direct = self._kernels and not (name in operations.RECURRENT and self.device_type == "cpu")
+        direct = self.kernels and not (name in operations.RECURRENT and self.device_type == "cpu")
         if direct and kind in ("linear", "conv", "matmul"):
             return func(*args, **kwargs)
         return each(self._halve, self._in_float32(func, args, kwargs))
@@ -91,7 +81,7 @@ class NativeRegion(Region):
 
     def _embedding(self, ids: torch.Tensor, table: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         """A CPU sums a repeated row's gradients in the table's own type, and half sums stall."""
-        renormalises = kwargs.get("max_norm", args[1] if len(args) > 1 else None) is not None
+        renormalises = argument(args, kwargs, 1, "max_norm") is not None
         trains = table.requires_grad and torch.is_grad_enabled()
         if self.device_type == "cpu" and table.dtype in HALF_TYPES and trains and not renormalises:
             return F.embedding(ids, table.float(), *args, **kwargs).to(table.dtype)
@@ -100,10 +90,7 @@ class NativeRegion(Region):
 
 def _with_finite_mask(args: Arguments, kwargs: Keywords, least: float) -> tuple[Arguments, Keywords]:
     """Keep a mask of -1e9 from becoming -inf in the half type."""
-
-    def limited(mask: Any) -> Any:
-        return torch.where(mask.isinf(), mask, mask.clamp(min=least)) if is_floating(mask) else mask
-
-    if len(args) > 3:
-        return (*args[:3], limited(args[3]), *args[4:]), kwargs
-    return args, {**kwargs, "attn_mask": limited(kwargs.get("attn_mask"))}
+    mask = argument(args, kwargs, 3, "attn_mask")
+    if not is_floating(mask):
+        return args, kwargs
+    return with_argument(args, kwargs, 3, "attn_mask", torch.where(mask.isinf(), mask, mask.clamp(min=least)))

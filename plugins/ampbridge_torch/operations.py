@@ -37,6 +37,9 @@ KINDS = {
 OPENED = _names("multi_head_attention_forward linear_cross_entropy")
 """Written in Python around products, so the region looks inside them."""
 
+NESTING = _names("tag_activation_checkpoint wrap_activation_checkpoint cond while_loop")
+"""Under torch.compile, operators that take functions."""
+
 BACKWARD = _names("backward grad")
 
 NEEDS_RANGE = _names(
@@ -79,6 +82,9 @@ IN_PLACE_OPERATORS = _names("__setitem__ __iadd__ __isub__ __imul__ __itruediv__
 MIXES_IN_PLACE = _names("add_ sub_ mul_ div_ copy_ __iadd__ __isub__ __imul__ __itruediv__ __idiv__")
 """In-place functions that accept operands wider than their target."""
 
+SPARSE_FLAGS = {"embedding": 6, "embedding_bag": 7}
+"""The position of the argument `sparse`."""
+
 FLOAT32_SETTINGS = {
     "layer_norm": (4, "eps", 1e-5),
     "group_norm": (4, "eps", 1e-5),
@@ -88,4 +94,4 @@ FLOAT32_SETTINGS = {
     "leaky_relu": (1, "negative_slope", 0.01),
     "elu": (1, "alpha", 1.0),
 }
-"""Position, name and default of a setting that other frameworks hold in float32, as `exact` therefore does."""
+"""Position, name and default of a setting that other frameworks hold in float32, and so does `exact`."""

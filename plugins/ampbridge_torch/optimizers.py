@@ -74,8 +74,17 @@ class TorchOptimizer(NativeOptimizer):
             (), float("nan") if rate is None else rate, dtype=torch.float32, device=self._device
         )
 
-    def apply(self, gradients: Mapping[Weight, Tensor], factor: Tensor | None, gate: Tensor | None) -> None:
+    def apply(
+        self,
+        gradients: Mapping[Weight, Tensor],
+        factor: Tensor | None,
+        gate: Tensor | None,
+        used: Mapping[Weight, Tensor],
+    ) -> None:
         optimizer = self._optimizer
+        if used:  # One read for all the flags.
+            flags = dict(zip(used, torch.stack(list(used.values())).tolist(), strict=True))
+            gradients = {w: gradient for w, gradient in gradients.items() if flags.get(w, True)}
         # Fused SGD leaves its momentum uninitialised when the very first step is skipped.
         on_device = private.takes_skip_flag(optimizer) and not isinstance(optimizer, torch.optim.SGD)
         if gate is not None and (not on_device or self._scheduler is not None):

@@ -57,6 +57,13 @@ def tracing_autograd() -> AbstractContextManager[Any]:
     return patch
 
 
+def tracing_errors() -> tuple[type[Exception], ...]:
+    """What a function compiled with `fullgraph=True` raises when dynamo cannot trace it."""
+    from torch._dynamo import exc
+
+    return exc.Unsupported, exc.UserError, exc.TorchRuntimeError, exc.FailOnRecompileLimitHit
+
+
 def plain_results() -> Any:
     """The `__torch_function__` of a tensor subclass whose operations give ordinary tensors."""
     return torch._C._disabled_torch_function_impl

@@ -59,6 +59,18 @@ def floating_tensors(args: Arguments, kwargs: Keywords) -> list[torch.Tensor]:
     return found
 
 
+def argument(args: Arguments, kwargs: Keywords, position: int, name: str) -> Any:
+    return args[position] if len(args) > position else kwargs.get(name)
+
+
+def with_argument(
+    args: Arguments, kwargs: Keywords, position: int, name: str, value: Any
+) -> tuple[Arguments, Keywords]:
+    if len(args) > position:
+        return (*args[:position], value, *args[position + 1 :]), kwargs
+    return args, {**kwargs, name: value}
+
+
 def open_regions() -> "list[Region]":
     """This thread's regions that are not suspended: at most one."""
     return [mode for mode in private.function_modes() if isinstance(mode, Region) and not mode.suspended]
@@ -69,13 +81,22 @@ class Region(TorchFunctionMode):
 
     wide: torch.dtype
 
-    def __init__(self, casting: Casting, device_type: str, parameters: Mapping[torch.Tensor, torch.Tensor], rounded: Collection[torch.Tensor]) -> None:
+    def __init__(
+        self,
+        casting: Casting,
+        device_type: str,
+        parameters: Mapping[torch.Tensor, torch.Tensor],
+        rounded: Collection[torch.Tensor],
+        kernels: bool = False,
+    ) -> None:
         super().__init__()
         self.casting, self.device_type = casting, device_type
         self.half = getattr(torch, casting.dtype)
         self.rounded = rounded
         """The float32 parameters that every use must see rounded."""
         self.parameters = parameters
+        self.kernels = kernels
+        """Whether the device has fast half kernels."""
         self.suspended = False
         self.in_backward = False
         self.allowed = False
@@ -97,7 +118,7 @@ class Region(TorchFunctionMode):
     def precision(self, kind: str, args: Arguments, kwargs: Keywords) -> str:
         layer: Verdict = "deny" if not self.casts() else "allow" if self.allowed else None
         tells_apart = self.casting.exact or self.casting.deny_ops
-        if kind == "matmul" and tells_apart and any([is_weight(t) for t in floating_tensors(args, kwargs)]):  # noqa: C419
+        if kind == "matmul" and tells_apart and any(is_weight(t) for t in floating_tensors(args, kwargs)):
             kind = "linear"
         return self.casting.precision(kind, layer)
 
@@ -125,8 +146,11 @@ class Region(TorchFunctionMode):
             return self._backward(func, types, args, kwargs)
         if self.in_backward and not self.casts() and not torch.is_grad_enabled():
             return func(*args, **kwargs)  # A derivative, not a recomputed forward pass.
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or self.casting.exact:
             args, kwargs = each(self._unseen_view, (args, kwargs))
+        if torch.compiler.is_compiling():
+            if name in operations.NESTING:
+                return func(*[self._covering(a) if callable(a) else a for a in args], **kwargs)
             if name == "unflatten":
                 func = torch.unflatten  # Dynamo cannot trace the method once a mode has caught it.
         if name in operations.OPENED:
@@ -142,13 +166,33 @@ class Region(TorchFunctionMode):
             return self._in_place(name, func, args, kwargs)
         if kwargs.get("out") is not None:
             return self._into(name, func, args, kwargs)
+        if name in operations.SPARSE_FLAGS and argument(
+            args, kwargs, operations.SPARSE_FLAGS[name], "sparse"
+        ):
+            # A sparse gradient cannot flow back through a cast, and the step needs it dense in any case.
+            args, kwargs = with_argument(args, kwargs, operations.SPARSE_FLAGS[name], "sparse", False)
         result = self.compute(name, func, each(self.working, args), each(self.working, kwargs))
         if name in operations.CASTS and is_floating(result) and is_floating(args[0]) and is_weight(args[0]):
             _as_weight(result)
         return result
 
+    def _covering(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A function that dynamo traces as a graph of its own, which may not change this region."""
+
+        def covered(*args: Any, **kwargs: Any) -> Any:
+            inner = type(self)(self.casting, self.device_type, self.parameters, self.rounded, self.kernels)
+            inner.allowed, inner.copies = self.allowed, dict(self.copies)
+            with inner:
+                return function(*args, **kwargs)
+
+        return covered
+
     def _unseen_view(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Dynamo shows a mode neither attributes nor iteration, so `weight.T` views the bare parameter."""
+        """Redirect a view of a bare parameter to its working copy.
+
+        It was taken before the region opened, or under dynamo, which shows a mode neither `weight.T` nor
+        iteration.
+        """
         base = None if is_weight(tensor) else private.base_of(tensor)
         if base is not None and base in self._made:
             return _as_weight(tensor)
@@ -217,9 +261,7 @@ class Region(TorchFunctionMode):
 
 def _gathers(index: object) -> bool:
     """Whether indexing copies rows, as an embedding does, instead of making a view."""
-    return any(
-        [isinstance(i, torch.Tensor | list) for i in (index if isinstance(index, tuple) else (index,))]
-    )
+    return any(isinstance(i, torch.Tensor | list) for i in (index if isinstance(index, tuple) else (index,)))
 
 
 def beyond_float16(value: object) -> bool:

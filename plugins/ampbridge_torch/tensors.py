@@ -146,14 +146,20 @@ class BufferCell(TensorCell):
 
     def __init__(self, module: torch.nn.Module, name: str) -> None:
         self._module, self._name = module, name
+        tensor = self.tensor
+        self._floating_type = (
+            tensor.dtype if tensor is not None and tensor.is_floating_point() else torch.float32
+        )
 
     @property
     def tensor(self) -> torch.Tensor:
         return getattr(self._module, self._name)
 
-    def keep_type(self, dtype: torch.dtype) -> None:
-        if self.tensor is not None and self.tensor.dtype != dtype:
-            setattr(self._module, self._name, self.tensor.to(dtype))
+    def keep_type(self) -> None:
+        """A tensor bound inside a region has the region's type; a floating buffer keeps its own."""
+        tensor = self.tensor
+        if tensor is not None and tensor.is_floating_point() and tensor.dtype != self._floating_type:
+            setattr(self._module, self._name, tensor.to(self._floating_type))
 
 
 def _after_check(name: str) -> Callable[..., Any]:

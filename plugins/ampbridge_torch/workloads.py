@@ -139,7 +139,7 @@ class TorchTrainer(Trainer):
         return float(report.loss), bool(report.skipped), float(report.scale)
 
     def state(self) -> dict[str, Array]:
-        masters, state = self._amp.master_weights(), {}
+        masters, state = self._amp.master_weights(), dict[str, Array]()
         for name, tensor in _tensors(self._model).items():
             names, transposed = _places(self._model, name)
             parts = np.split(masters[name] if name in masters else tensor.cpu().numpy().copy(), len(names))

@@ -1,0 +1,28 @@
+PYTHON ?= python3
+FRAMEWORKS = torch==2.13.0 tensorflow-cpu==2.22.0 paddlepaddle==3.3.1
+
+.PHONY: verify test clean
+
+# Train in every framework and mode, and compare. Options go in ARGS, such as ARGS=--full.
+verify: .venv/frameworks
+	@.venv/bin/ampbridge verify $(ARGS)
+
+# Every tox environment, two at a time. ARGS="-e torch,lint" selects some.
+test: .venv/tox
+	.venv/bin/tox run-parallel --parallel 2 --parallel-no-spinner $(ARGS)
+
+clean:
+	rm -rf .venv .tox
+
+.venv/bin/python:
+	$(PYTHON) -m venv .venv
+
+.venv/frameworks: pyproject.toml Makefile | .venv/bin/python
+	@echo "Installing PyTorch, TensorFlow and Paddle into .venv. This takes a few minutes, once."
+	@.venv/bin/python tools/pip_install.py --quiet $(FRAMEWORKS) --editable . >.venv/install.log 2>&1 \
+		|| { cat .venv/install.log; exit 1; }
+	@touch $@
+
+.venv/tox: | .venv/bin/python
+	.venv/bin/python -m pip install --quiet "tox>=4.21"
+	@touch $@

@@ -1,0 +1,134 @@
+import json
+
+import pytest
+
+from ampbridge import DynamicScale, Policy, SettingError, StaticScale, load_policy, presets, save_policy
+from support import DATA, TRACES
+
+CLEAN = Policy(
+    "float16", level="O2", clip_norm=1, loss_scale=DynamicScale(65536, min_scale=2**-4, rearm=True)
+)
+TOML = """\
+dtype = "float16"
+level = "O2"
+clip_norm = 1.0
+
+[loss_scale]
+init_scale = 65536
+min_scale = 0.0625
+rearm = true
+"""
+JSON = json.dumps(
+    {
+        "dtype": "float16",
+        "level": "O2",
+        "clip_norm": 1.0,
+        "loss_scale": {"init_scale": 65536, "min_scale": 0.0625, "rearm": True},
+    },
+    indent=1,
+)
+FULL = Policy(
+    "bfloat16",
+    level="O2",
+    master_weights=False,
+    loss_scale=presets.fairseq(128, tolerance=0.25),
+    accumulate=4,
+    clip_norm=0.1,
+    clip_rule="torch",
+    allow_ops=["softmax"],
+    deny_ops=["conv"],
+    allow_layers=["none"],
+    deny_layers=['=a "b" # 2**3', "7", "tête"],
+    promote=False,
+    ema_decay=0.99,
+    stuck_after=9,
+    on_stuck="raise",
+)
+
+
+@pytest.mark.parametrize("suffix", [".toml", ".json"])
+def test_a_round_trip_keeps_every_field(tmp_path, suffix):
+    rules = [getattr(presets, name)(**trace["cases"][-1]["args"]) for name, trace in TRACES.items()]
+    others = [Policy("float16", loss_scale=rule) for rule in [*rules, StaticScale(3), None, "dynamic"]]
+    for policy in (FULL, Policy("float32"), *others):
+        save_policy(policy, tmp_path / f"policy{suffix}")
+        assert load_policy(tmp_path / f"policy{suffix}") == policy
+
+
+@pytest.mark.parametrize("suffix", [".toml", ".json"])
+def test_version_1_still_opens(suffix):
+    assert load_policy(DATA / "formats" / f"policy-1{suffix}") == FULL
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("p.toml", TOML), ("p.json", JSON), ("p.txt", JSON), ("P.TOML", TOML)]
+)
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("float16", "fp16"),
+        ("float16", " FP16 "),
+        ('"float16"', "fp16"),
+        ("O2", "o2"),
+        ("65536", "2**16"),
+        ("65536", '"2 ** 16"'),
+        ("65536", "2^16"),
+        ("65536", '"65_536"'),
+        ("65536", "6.5536e4"),
+        ("0.0625", "2**-4"),
+        ("0.0625", "2.0**(-4)"),
+        ("true", "True"),
+        ("clip_norm", "Clip-Norm"),
+        ("\n", "\r\n"),
+        ("\n", "\r"),
+    ],
+)
+def test_spellings(tmp_path, name, text, old, new):
+    assert old in text
+    (tmp_path / name).write_bytes(text.replace(old, new).encode())
+    assert load_policy(tmp_path / name) == CLEAN
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_byte_order_marks(tmp_path, encoding):
+    (tmp_path / "p.toml").write_text(TOML, encoding)
+    assert load_policy(tmp_path / "p.toml") == CLEAN
+
+
+def test_a_preset_by_name(tmp_path):
+    (tmp_path / "p.toml").write_text(
+        "dtype = 'fp16'\nloss_scale = { preset = 'Megatron', initial_scale = 2**20 }"
+    )
+    assert load_policy(tmp_path / "p.toml").loss_scale == presets.megatron(2**20)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "lacks dtype"),
+        (b"dtype = 'fp16'\nclipnorm = 1", "Did you mean 'clip_norm'"),
+        (b"dtype = 'fp16'\n[loss_scale]\ngrowth_intervall = 1", "Did you mean 'growth_interval'"),
+        (b"dtype = 'fp16'\n[loss_scale]\npreset = 'deepsped'", "Did you mean 'deepspeed'"),
+        (b"dtype = 'fp16'\n[loss_scale]\nkind = 'mine'", "kind"),
+        (b"dtype = 'fp16'\nloss_scale = 9**9999", "out of range"),
+        (b"dtype = 'fp16'\nclip_norm = '1,5'", "clip_norm"),
+        (b"dtype = 'fp16'\nversion = 2", "version 2"),
+        (b"dtype = 'fp16'\nlevel\n", "line 2"),
+        (b'{"dtype": "fp16", "DTYPE": "bf16"}', "twice"),
+        (b"dtype = '\xff'", "not UTF-8"),
+        (b"a = " + b"[" * 100_000, "nested too deeply"),
+        (b"#" * (2**20 + 1), "1 MiB"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_file_is_refused_with_its_name_and_the_cause(tmp_path, content, cause):
+    (tmp_path / "bad.toml").write_bytes(content)
+    with pytest.raises(SettingError, match=f"bad.toml.*{cause}"):
+        load_policy(tmp_path / "bad.toml")
+
+
+def test_paths_that_do_not_work(tmp_path):
+    with pytest.raises(SettingError, match="No such file"):
+        load_policy(tmp_path / "missing.toml")
+    with pytest.raises(SettingError, match="toml or .json"):
+        save_policy(CLEAN, tmp_path / "policy.yaml")

@@ -1,0 +1,84 @@
+"""One test for each use in ampbridge_torch/private.py."""
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo import config as dynamo_config
+from torch._inductor import config as inductor_config
+from torch.overrides import TorchFunctionMode
+
+from ampbridge_torch import private
+
+
+class Listening(TorchFunctionMode):
+    def __init__(self):
+        self.heard = []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.heard.append(func.__name__)
+        return func(*args, **(kwargs or {}))
+
+
+def test_function_modes():
+    with Listening() as outer, Listening() as inner:
+        assert private.function_modes()[-2:] == [outer, inner]
+
+
+def test_versions_and_bases():
+    x = torch.ones(2, 2)
+    assert private.base_of(x.T) is x
+    assert private.version_of(x) + 1 == private.version_of(x.add_(1))
+
+
+def test_saved_buffer_names():
+    module = nn.Module()
+    module.register_buffer("later", None)
+    module.register_buffer("cache", torch.ones(1), persistent=False)
+    assert private.saved_buffer_names(module) == ["later"]
+
+
+def test_the_skip_flag():
+    weight = torch.ones(1, requires_grad=True)
+    assert not private.takes_skip_flag(torch.optim.AdamW([weight]))
+    optimizer = torch.optim.AdamW([weight], fused=True)
+    assert private.takes_skip_flag(optimizer)
+    weight.grad, optimizer.found_inf = torch.ones(1), torch.ones(())
+    optimizer.step()
+    assert (weight.item(), optimizer.state[weight]["step"].item()) == (1, 0)
+
+
+def test_unwrap_compiled():
+    module = nn.Linear(1, 1)
+    assert private.unwrap_compiled(torch.compile(module)) is module
+
+
+def test_scoped_compiler_settings():
+    with private.keeping_roundings(), private.tracing_autograd():
+        assert inductor_config.emulate_precision_casts
+        assert dynamo_config.trace_autograd_ops
+
+
+def test_plain_results():
+    class Special(torch.Tensor):
+        __torch_function__ = private.plain_results()
+
+    assert type(torch.ones(1).as_subclass(Special) + 1) is torch.Tensor
+
+
+def test_constant_while_tracing():
+    ours, theirs = private.constant_while_tracing(lambda: 1), torch.compiler.assume_constant_result(lambda: 1)
+    assert vars(ours) == vars(theirs) != {}
+
+
+def test_see_through_attention():
+    layer, x = nn.MultiheadAttention(4, 2), torch.randn(3, 1, 4)
+    weights = layer.in_proj_weight, layer.in_proj_bias, None, None, False, 0.0, *layer.out_proj.parameters()
+    with Listening() as mode:
+        result = private.see_through_attention()(x, x, x, 4, 2, *weights)
+    assert mode.heard.count("linear") == 2
+    torch.testing.assert_close(result, layer(x, x, x))
+
+
+def test_tracing_errors():
+    with pytest.raises(private.tracing_errors()):
+        torch.compile(lambda x: x if x > 0 else -x, fullgraph=True, backend="eager")(torch.ones(()))
