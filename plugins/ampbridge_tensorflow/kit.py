@@ -17,7 +17,7 @@ def _start(value: Array) -> Callable[..., tf.Tensor]:
     return lambda shape, dtype: tf.constant(value, dtype)
 
 
-class _Weights(keras.Layer):
+class Weights(keras.Layer):
     def __init__(self, values: Mapping[str, Array], frozen: Collection[str]) -> None:
         super().__init__()
         for name, value in values.items():
@@ -34,7 +34,7 @@ def _dense(state: Mapping[str, Array], name: str) -> keras.Layer:
 
 class TensorFlowKit(Kit):
     def weights(self, values: Mapping[str, Array], frozen: Collection[str] = ()) -> Any:
-        return _Weights(values, frozen)
+        return Weights(values, frozen)
 
     def weight(self, model: Any, name: str) -> Tensor:
         return getattr(model, name)
