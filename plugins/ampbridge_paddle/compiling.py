@@ -35,9 +35,10 @@ class CompiledStep:
         # CINN, the default backend where Paddle has it, may fuse a pair of casts away.
         self._options = {"backend": None, **options, "full_graph": True}
         self._functions: dict[tuple[bool, ...], Any] = {}
-        self._failure: AmpError | None = None
+        self._failure: Exception | None = None
+        """What stopped the last trace."""
 
-    def _function(self) -> Any:
+    def _function(self, rewrite: bool) -> Any:
         @paddle.jit.not_to_static
         def whole_step(batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> Fields:
             try:
@@ -46,13 +47,24 @@ class CompiledStep:
                         "to_static is switched off, so no program was built. Call "
                         "paddle.jit.enable_to_static(True), or use amp.step."
                     )
-                fields = self._step(private.converted(self._loss_fn), batch, weight, scale)
-            except AmpError as error:
+                loss_fn = private.converted(self._loss_fn) if rewrite else self._loss_fn
+                fields = self._step(loss_fn, batch, weight, scale)
+            except Exception as error:
                 self._failure = error
                 raise
             return dict(p.each(p.detach, fields))
 
         return paddle.jit.to_static(whole_step, **self._options)
+
+    def _call(self, function: Any, arguments: tuple[Any, ...]) -> Fields:
+        self._failure = None
+        try:
+            with paddle.enable_grad(), private.without_merging():
+                return dict(function(*arguments))
+        except Exception:
+            if isinstance(self._failure, AmpError):
+                raise self._failure from None  # to_static raises a copy with its own text in place of ours.
+            raise
 
     def __call__(self, batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> Fields:
         # to_static keys its programs by the arguments alone.
@@ -61,12 +73,19 @@ class CompiledStep:
             *(parameter.stop_gradient for parameter in self._models.parameters.values()),
         )
         if key not in self._functions:
-            self._functions[key] = self._function()
+            self._functions[key] = self._function(rewrite=True)
         try:
-            with paddle.enable_grad(), private.without_merging():
-                return dict(self._functions[key](batch, weight, scale))
-        except Exception:
-            failure, self._failure = self._failure, None
-            if failure is None:
+            return self._call(self._functions[key], (batch, weight, scale))
+        except Exception as first:
+            if self._failure is None or isinstance(first, AmpError):
                 raise
-            raise failure from None  # to_static raises a copy with its own text in place of ours.
+            # The rewriting rejects some ordinary Python, such as zip(strict=True), that traces as it is.
+            plain = self._function(rewrite=False)
+            try:
+                fields = self._call(plain, (batch, weight, scale))
+            except AmpError:
+                raise
+            except Exception:
+                raise first from None
+            self._functions[key] = plain
+            return fields

@@ -142,6 +142,20 @@ def test_to_static_rewrites_a_layer_that_a_lambda_calls():
     assert "forward" not in vars(model)
 
 
+def test_to_static_traces_python_that_paddle_cannot_rewrite():
+    model, traced = network(), []
+
+    def loss_fn(x):
+        for layer, _ in zip(model, range(3), strict=True):
+            x = layer(x)
+        traced.append(paddle.in_dynamic_mode())
+        return x.mean()
+
+    step = MixedPrecision(model, optim.SGD(0.01), POLICY).compile(loss_fn)
+    assert all(bool(step(paddle.to_tensor(X)).applied) for _ in range(2))
+    assert traced == [False]
+
+
 def test_to_static_is_never_silently_eager():
     model, x = network(), paddle.to_tensor(X)
     amp = MixedPrecision(model, optim.SGD(0.1), POLICY)
