@@ -6,13 +6,18 @@ from ampbridge.backend.interface import (
     Buffer,
     Cell,
     Fields,
+    Gradients,
+    Kernel,
+    KernelUpdate,
     NativeOptimizer,
     StepFunction,
     Weight,
     join_names,
 )
 from ampbridge.backend.kit import Kit
+from ampbridge.backend.layout import Piece
 from ampbridge.backend.loading import cells_loader, check_arrays
+from ampbridge.backend.replicas import Fold, Replicas
 from ampbridge.backend.report import Report
 from ampbridge.backend.workload import Trainer, Workload
 from ampbridge.spec.casting import Casting, Verdict
@@ -26,10 +31,16 @@ __all__ = [
     "Casting",
     "Cell",
     "Fields",
+    "Fold",
     "Framework",
+    "Gradients",
+    "Kernel",
+    "KernelUpdate",
     "Kit",
     "NativeOptimizer",
     "Ops",
+    "Piece",
+    "Replicas",
     "Report",
     "ScaleRule",
     "Shape",

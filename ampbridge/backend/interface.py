@@ -6,14 +6,18 @@ marked "Traced" run eagerly or while a graph is built, and must not wait for the
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from ampbridge.backend.layout import Piece
+from ampbridge.backend.replicas import Replicas
 from ampbridge.backend.report import Reader, Report
 from ampbridge.spec.casting import Casting
+from ampbridge.spec.errors import SettingError
 from ampbridge.spec.ops import Array, Ops, Shape, Tensor
+from ampbridge.spec.optim import Optimizer
 
 Fields: TypeAlias = dict[str, Any]
 """Tensors by name. The entry `extras` is None or whatever the loss function returned beside the loss."""
@@ -32,6 +36,11 @@ class Cell(ABC):
     @property
     @abstractmethod
     def dtype(self) -> str: ...
+
+    @property
+    def full_shape(self) -> Shape:
+        """Where `shape` is a shard's, the whole tensor's. `numpy` and `load` deal in the whole."""
+        return self.shape
 
     @abstractmethod
     def read(self) -> Tensor:
@@ -76,6 +85,60 @@ class Buffer:
     """Whether a skipped window puts it back: running statistics, but not a random generator's state."""
 
 
+class Gradients(Mapping[Weight, Tensor]):
+    """An update's true float32 gradients, each worked out when it is looked up.
+
+    A fused kernel takes `scaled` and `multiplier` instead, and saves a pass over the memory.
+    """
+
+    def __init__(
+        self,
+        scaled: Mapping[Weight, Tensor],
+        multiplier: Tensor,
+        unscale: Callable[[Tensor], Tensor],
+        *,
+        disposable: bool,
+    ) -> None:
+        self.scaled, self.multiplier, self._unscale = scaled, multiplier, unscale
+        self.disposable = disposable
+        """Whether nothing reads `scaled` after this optimizer, so that it may be overwritten."""
+
+    def __getitem__(self, weight: Weight) -> Tensor:
+        return self._unscale(self.scaled[weight])
+
+    def __contains__(self, weight: object) -> bool:
+        return weight in self.scaled
+
+    def __iter__(self) -> Iterator[Weight]:
+        return iter(self.scaled)
+
+    def __len__(self) -> int:
+        return len(self.scaled)
+
+
+@dataclass(frozen=True)
+class KernelUpdate:
+    """One group of weights for a fused kernel."""
+
+    gradients: Gradients
+    slots: Sequence[Mapping[Weight, Cell]]
+    """One mapping for each of `Optimizer.slots`."""
+    lr: Tensor
+    weight_decay: float
+    count: Tensor
+    """This update's number, from 1, as int32."""
+    gate: Tensor | None
+    """If given and false, nothing may change."""
+
+
+Kernel: TypeAlias = Callable[[KernelUpdate], Sequence[Weight]]
+"""Traced. Applies the optimizer's formula to the weights that it can, and returns the others.
+
+For a weight that it takes, it does all that `training/masters.py` would: it keeps a value that the user has
+written to the parameter, and rounds the result into the working copy.
+"""
+
+
 class NativeOptimizer(ABC):
     """A framework's own optimizer, with its own scheduler if it has one. Making one changes nothing."""
 
@@ -91,14 +154,14 @@ class NativeOptimizer(ABC):
     @abstractmethod
     def apply(
         self,
-        gradients: Mapping[Weight, Tensor],
+        gradients: Gradients,
         factor: Tensor | None,
         gate: Tensor | None,
         used: Mapping[Weight, Tensor],
     ) -> None:
         """Traced. Update each weight's `master`, or else its `stored`, and advance the scheduler.
 
-        The gradients are unscaled float32, and must not be written to. `factor` multiplies the rate.
+        `factor` multiplies the rate.
         Where `gate` is given and false, nothing may change, moments and counters included. A weight
         in `used` had a gradient in this window only if its flag holds; if not, it and its moments stay.
         """
@@ -122,6 +185,12 @@ class Backend(ABC):
     pack_limit: int = 2**18
     """Small tensors are joined into vectors of at most this many elements, to save operations."""
 
+    replicas: Replicas | None = None
+    """The distributed engine that the models are wrapped in, if there is more than one replica."""
+
+    counts_on_host: bool = False
+    """Whether the host sees every step run, so that it knows a window's end without asking the device."""
+
     # Set-up
 
     @abstractmethod
@@ -139,6 +208,32 @@ class Backend(ABC):
     @abstractmethod
     def cell(self, name: str, shape: Shape, dtype: str, fill: float = 0) -> Cell:
         """New state, filled with one value. `name` is unique in this run, and may hold any character."""
+
+    def cell_like(self, name: str, weight: Weight) -> Cell:
+        """New float32 zeros, shaped and sharded as a weight is."""
+        return self.cell(name, weight.stored.shape, "float32")
+
+    def write_all(self, cells: Sequence[Cell], values: Sequence[Tensor]) -> None:
+        """Traced. `Cell.write` for each pair, in one kernel if the framework has one."""
+        for cell, value in zip(cells, values, strict=True):
+            cell.write(value)
+
+    def kernel(self, optimizer: Optimizer) -> Kernel | None:
+        """A fused kernel for a neutral optimizer's formula. It is used under `native` only."""
+        return None
+
+    def pieces(self) -> Sequence[Piece]:
+        """Every weight and floating buffer in the common layout, by layer, in the model's own order."""
+        cells = {w.name: w.stored for w in self.weights}
+        cells |= {b.name: b.cell for b in self.buffers() if b.undo and "float" in b.cell.dtype}
+        return [
+            Piece(name.rpartition(".")[0], "other", name.rpartition(".")[2], name, cell.full_shape)
+            for name, cell in cells.items()
+        ]
+
+    def capture(self, keep: Callable[[str, Array], None]) -> AbstractContextManager[None]:
+        """Eagerly: pass each stock layer's output to `keep` as it is made, channels first, by `Piece.layer`."""
+        raise SettingError("This backend cannot record the outputs of layers.")
 
     @abstractmethod
     def buffers(self) -> Sequence[Buffer]:

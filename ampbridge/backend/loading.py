@@ -33,7 +33,7 @@ def check_arrays(expected: Mapping[str, tuple[Shape, str]], arrays: Mapping[str,
 
 def cells_loader(cells: Mapping[str, Cell], arrays: Mapping[str, Array], what: str) -> Callable[[], None]:
     """Check arrays against cells, and return the action that loads them."""
-    check_arrays({name: (cell.shape, cell.dtype) for name, cell in cells.items()}, arrays, what)
+    check_arrays({name: (cell.full_shape, cell.dtype) for name, cell in cells.items()}, arrays, what)
 
     def load() -> None:
         for name, cell in cells.items():

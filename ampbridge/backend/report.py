@@ -10,6 +10,8 @@ class Reader(Protocol):
     """The run's side of a report."""
 
     names: Sequence[str]
+    is_first: bool
+    """Whether this process is the one that logs."""
 
     def to_numpy(self, tensor: Tensor) -> Array | None: ...
 

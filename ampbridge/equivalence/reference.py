@@ -40,6 +40,8 @@ class Reference:
         self._scale = F32(getattr(rule, "init_scale", 65536) if self._dynamic else 1)
 
     def _round(self, x: Any) -> Array:
+        if self._half is F32:  # Nothing is rounded until it is kept.
+            return np.asarray(x, np.float64)
         return np.asarray(_single(x).astype(self._half), np.float64)
 
     def _gradients(self, batch: tuple[Array, ...]) -> tuple[float, dict[str, Array]]:

@@ -5,6 +5,7 @@ the core uses `+ - * /` and `< <= > >=`, always between two tensors of one type,
 scalar (shape `()`). It never mixes in a Python number, because frameworks round those differently.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -90,6 +91,10 @@ class Ops(ABC):
     @abstractmethod
     def unpack(self, vector: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
         """The inverse of `pack`."""
+
+    def zeros(self, shape: Shape) -> Tensor:
+        """float32 zeros. Only a run with replicas asks for them."""
+        return self.unpack(self.constant([0.0] * math.prod(shape), "float32"), [shape])[0]
 
     def narrow(self, x: Tensor) -> Tensor:
         """float64 `x` rounded to float32, with subnormals flushed. No compiler may drop it."""

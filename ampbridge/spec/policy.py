@@ -56,6 +56,8 @@ class Policy:
     deny_layers: Sequence[str] = ()
     promote: bool = True
     ema_decay: float | None = None
+    reduce_every: str = "window"
+    reduce_in_half: bool = False
     stuck_after: int = 50
     on_stuck: str = "warn"
 
@@ -79,6 +81,8 @@ class Policy:
             allow_layers=checks.words("allow_layers", self.allow_layers),
             deny_layers=checks.words("deny_layers", self.deny_layers),
             promote=checks.flag("promote", self.promote),
+            reduce_every=checks.choice("reduce_every", _word(self.reduce_every), ("window", "step")),
+            reduce_in_half=checks.flag("reduce_in_half", self.reduce_in_half),
             stuck_after=checks.integer("stuck_after", self.stuck_after, least=1),
             on_stuck=checks.choice("on_stuck", _word(self.on_stuck), ("warn", "raise")),
         )
@@ -91,6 +95,8 @@ class Policy:
     def _refuse_contradictions(self) -> None:
         if not self.master_weights and self.level != "O2":
             raise SettingError("master_weights=False needs level='O2': at O1 the weights are the masters.")
+        if self.reduce_in_half and (self.dtype == "float32" or self.arithmetic == "exact"):
+            raise SettingError("reduce_in_half needs a half dtype and arithmetic='native'.")
         for what in ("ops", "layers"):
             both = set(getattr(self, f"allow_{what}")) & set(getattr(self, f"deny_{what}"))
             if both:

@@ -15,7 +15,7 @@ ScaleState: TypeAlias = Mapping[str, Tensor]
 class ScaleRule(ABC):
     """How the loss scale moves. Write one as a frozen dataclass, so that a policy file can hold it."""
 
-    kind: ClassVar[str]
+    kind: ClassVar[str] = "custom"
     """The rule's name in policy files and checkpoints."""
 
     backoff_on_bad_loss: bool = False

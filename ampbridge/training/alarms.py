@@ -21,6 +21,7 @@ class Alarms:
     def __init__(self, backend: Backend, policy: Policy, weights: Sequence[Weight]) -> None:
         self._backend, self._policy = backend, policy
         self.names: Sequence[str] = tuple(w.name for w in weights)
+        self.is_first = backend.replicas is None or backend.replicas.is_first
         self.cells = {name: backend.cell(f"alarm/{name}", (), "int32") for name in _NAMES}
         # bfloat16 has float32's range, which the check of the gradients already guards.
         self._watched = [w for w in weights if w.half and policy.dtype == "float16"]
@@ -55,9 +56,11 @@ class Alarms:
         """The position, from 1, of a weight whose working copy is infinite; 0 if there is none."""
         ops = self._backend.ops
         peaks = self._backend.peaks([w.stored.read() for w in self._watched])
-        beyond = peaks >= ops.constant(_FLOAT16_LIMIT, "float32")
+        beyond = ops.cast(peaks >= ops.constant(_FLOAT16_LIMIT, "float32"), "float32")
+        if self._backend.replicas is not None:
+            beyond = ops.at_most(self._backend.replicas.across_shards(beyond), ops.constant(1, "float32"))
         positions = ops.constant([float(i + 1) for i in range(len(self._watched))], "float32")
-        return ops.cast(ops.max(ops.cast(beyond, "float32") * positions), "int32")
+        return ops.cast(ops.max(beyond * positions), "int32")
 
     def vector(self) -> Tensor:
         ops = self._backend.ops
@@ -125,7 +128,8 @@ class Alarms:
             return f"{message} report.overflowed names the gradients that are not finite."
         message += " The loss is not finite before scaling, which no scale cures"
         limit = overflow_threshold(self._policy.dtype)
-        for weight in self._backend.weights:
+        # Reading a sharded weight would need the other replicas, which may not be reading their reports.
+        for weight in (w for w in self._backend.weights if self._backend.replicas is None):
             if not np.all(np.abs(weight.stored.numpy()) < np.float64(limit)):
                 return f"{message}: the weight {weight.name!r} does not fit {self._policy.dtype}."
         return f"{message}: check the data and the forward pass."

@@ -12,7 +12,7 @@ class Average:
         self, backend: Backend, f: Arithmetic, masters: Masters, weights: Sequence[Weight], decay: float
     ) -> None:
         self._backend, self._f, self._masters, self._decay = backend, f, masters, decay
-        self.cells = {w: backend.cell(f"average/{w.name}", w.stored.shape, "float32") for w in weights}
+        self.cells = {w: backend.cell_like(f"average/{w.name}", w) for w in weights}
 
     def seed(self, gate: Tensor | None) -> None:
         """Start from the masters. Done at the first update, since a graph's weights have no value before."""

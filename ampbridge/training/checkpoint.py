@@ -1,6 +1,7 @@
 """What a checkpoint holds, and the checks before one is loaded. docs/checkpoints.md describes the format."""
 
 import json
+import statistics
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from ampbridge.backend.loading import cells_loader, check_arrays
 from ampbridge.spec import checks
 from ampbridge.spec.errors import CheckpointError
 from ampbridge.training.step import Step
+from ampbridge.training.window import Window
 
 FORMAT = "ampbridge.checkpoint"
 VERSION = 1
@@ -40,10 +42,10 @@ def _cells(step: Step) -> dict[str, Mapping[str, Cell]]:
 def collect(step: Step, framework: str) -> dict[str, Any]:
     sections = {"weight": {w.name: step.masters.numpy(w) for w in step.backend.weights}}
     sections |= {part: {n: cell.numpy() for n, cell in cells.items()} for part, cells in _cells(step).items()}
-    window = step.window.cells()
-    mid_window = bool(window) and int(window["position"].numpy()) > 0
-    if mid_window:
-        sections["window"] = {name: cell.numpy() for name, cell in window.items()}
+    window = step.window
+    mid_window = window is not None and int(window.position.numpy()) > 0
+    if window is not None and mid_window:
+        sections["window"] = {"position": window.position.numpy(), **_window_state(window)}
         sections["undo"] = step.undo.state()
     optimizers = []
     for index, updater in enumerate(step.updaters):
@@ -105,7 +107,7 @@ def _check_settings(step: Step, header: Mapping[str, Any]) -> None:
             )
     if len(header["optimizers"]) != len(step.updaters):
         raise CheckpointError("its header lacks the state of an optimizer")
-    if header.get("open_window") not in (None, step.policy.accumulate):
+    if header.get("open_window") not in (None, step.window and step.policy.accumulate):
         raise CheckpointError(
             f"it was saved in mid-window with accumulate={checks.shown(header['open_window'])}, "
             f"and this run has {step.policy.accumulate}"
@@ -127,7 +129,7 @@ def _plan(
     step: Step, header: Mapping[str, Any], sections: dict[str, dict[str, Array]]
 ) -> list[Callable[[], None]]:
     weights, masters = step.backend.weights, sections.pop("weight", {})
-    check_arrays({w.name: (w.stored.shape, "float32") for w in weights}, masters, "master weight")
+    check_arrays({w.name: (w.stored.full_shape, "float32") for w in weights}, masters, "master weight")
 
     def load_masters() -> None:
         for weight in weights:
@@ -142,11 +144,10 @@ def _plan(
     for index, (updater, rest) in enumerate(zip(step.updaters, header["optimizers"], strict=True)):
         actions.append(updater.loader(sections.pop(f"optimizer{index}", {}), rest))
 
-    window = step.window.cells()
-    if header.get("open_window") is None:
-        actions.append(lambda: _empty(window))
-    else:
-        actions.append(cells_loader(window, sections.pop("window", {}), "window entry"))
+    if step.window is not None:
+        saved = None if header.get("open_window") is None else sections.pop("window", {})
+        actions.append(_window_loader(step.window, saved))
+    if header.get("open_window") is not None:
         copies = sections.pop("undo", {})
         check_arrays({n: (c.shape, c.dtype) for n, c in step.undo.cells().items()}, copies, "undo entry")
         actions.append(lambda: step.undo.load(copies))
@@ -157,6 +158,34 @@ def _plan(
     return actions
 
 
-def _empty(cells: Mapping[str, Cell]) -> None:
-    for cell in cells.values():
-        cell.load(np.zeros(cell.shape, cell.dtype))
+def _window_state(window: Window) -> dict[str, Array]:
+    """Each entry has a first axis for the replicas that kept sums of their own."""
+    collect = window.apart.collect if window.apart else lambda cell: [cell.numpy()]
+    return {name: np.stack(collect(cell)) for name, cell in window.cells().items()}
+
+
+def _window_loader(window: Window, saved: Mapping[str, Array] | None) -> Callable[[], None]:
+    cells, ours = window.cells(), window.apart.count if window.apart else 1
+    theirs = ours
+    if saved is not None:
+        lengths = [len(array) for array in saved.values() if array.ndim]
+        theirs = max(1, statistics.mode(lengths or [1]))
+        shapes = {name: ((theirs, *cell.full_shape), "float32") for name, cell in cells.items()}
+        check_arrays({"position": ((), "int32"), **shapes}, saved, "window entry")
+
+    def load() -> None:
+        for name, cell in cells.items():
+            if saved is None:
+                values = [np.zeros(cell.full_shape, np.float32)] * ours
+            elif theirs == ours:
+                values = [np.asarray(value) for value in saved[name]]
+            else:  # Replicas are averaged in the end, so each can go on from the mean.
+                values = [np.asarray(saved[name].mean(axis=0))] * ours
+            if window.apart:
+                window.apart.distribute(cell, values)
+            else:
+                cell.load(values[0])
+        window.position.load(np.zeros((), np.int32) if saved is None else saved["position"])
+        window.recount()
+
+    return load

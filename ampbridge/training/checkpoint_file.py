@@ -11,6 +11,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from ampbridge.backend import Replicas
 from ampbridge.spec.checks import shown
 from ampbridge.spec.errors import CheckpointError
 from ampbridge.training.atomic import replacing
@@ -41,6 +42,18 @@ def write(path: str | os.PathLike[str], state: Mapping[str, Any]) -> None:
     except (OSError, SafetensorError) as error:
         cause = getattr(error, "strerror", None) or error
         raise CheckpointError(f"Cannot write {path}: {cause}. An earlier file there is unchanged.") from error
+
+
+def write_once(path: str | os.PathLike[str], state: Mapping[str, Any], replicas: Replicas) -> None:
+    """The first process writes; all wait for it, and all hear of a failure."""
+    failure = ""
+    if replicas.is_first:
+        try:
+            write(path, state)
+        except CheckpointError as error:
+            failure = str(error)
+    if failure := replicas.share_text(failure)[0]:
+        raise CheckpointError(failure)
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ class Logger:
     """Prints the step, samples a second, each named loss, the rate and the scale every `every` steps.
 
     Named losses are the scalar entries of a dict that the loss function returns as its extras. `start` is
-    the number of steps already taken, for a resumed run.
+    the number of steps already taken, for a resumed run. Of several processes, only the first prints.
     """
 
     def __init__(self, every: int = 100, *, start: int = 0, file: TextIO | None = None) -> None:
@@ -35,7 +35,7 @@ class Logger:
         """Count one step of `samples` items, and print if it is due."""
         self._samples += checks.integer("samples", samples, least=0)
         self._steps += 1
-        if self._steps % self._every:
+        if self._steps % self._every or (isinstance(report, Report) and not report.reader.is_first):
             return
         tensors = self.fetches(report) if isinstance(report, Report) else report
         # Read first, so that the time includes the work still queued on the device.

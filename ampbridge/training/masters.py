@@ -20,7 +20,7 @@ class Bundle:
     """Weights stored alike, handled as one tensor: several small ones packed, or one large one as it is."""
 
     def __init__(self, backend: Backend, weights: Sequence[Weight]) -> None:
-        self._ops = backend.ops
+        self._backend, self._ops = backend, backend.ops
         self.weights = weights
 
     def gather(self, tensors: Sequence[Tensor]) -> Tensor:
@@ -31,8 +31,7 @@ class Bundle:
 
     def write(self, cells: Sequence[Cell], value: Tensor) -> None:
         parts = [value] if len(cells) == 1 else self._ops.unpack(value, [cell.shape for cell in cells])
-        for cell, part in zip(cells, parts, strict=True):
-            cell.write(part)
+        self._backend.write_all(cells, parts)
 
 
 def bundles(backend: Backend, weights: Iterable[Weight]) -> list[Bundle]:

@@ -4,26 +4,41 @@ import functools
 import numbers
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 import numpy as np
 
-from ampbridge.backend import Array, Fields, Report, Tensor
+from ampbridge.backend import Array, Fields, Report, Tensor, Weight
 from ampbridge.backend.discovery import plugins
 from ampbridge.spec import checks
 from ampbridge.spec.arithmetic import Arithmetic, ExactArithmetic
 from ampbridge.spec.errors import AmpError, SettingError
 from ampbridge.spec.policy import Policy
+from ampbridge.spec.schedules import Schedule
 from ampbridge.training import checkpoint, checkpoint_file
+from ampbridge.training.exchange import require_agreement
 from ampbridge.training.gradient_table import GradientTable, measure_gradients
 from ampbridge.training.masters import Masters
 from ampbridge.training.pending import Pending
+from ampbridge.training.policy_file import policy_table
 from ampbridge.training.step import GradientEditor, Step
 from ampbridge.training.updaters import make_updater
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+
+class Observer(Protocol):
+    """Follows a run without changing it, as a recording does."""
+
+    def wants_outputs(self) -> bool:
+        """Whether the next forward pass's layer outputs should go to `keep_output`."""
+
+    def keep_output(self, layer: str, output: Array) -> None: ...
+
+    def stepped(self, report: Report) -> None:
+        """Called with each report that holds values. Where a window ended, `fields` has its `gradients`."""
 
 
 def _outside(
@@ -76,6 +91,18 @@ class MixedPrecision:
             make_updater(self._framework, backend, f, masters, *pair)
             for pair in zip(optimizers, schedulers, strict=True)
         ]
+        if backend.replicas is not None:
+            require_agreement(
+                backend.replicas,
+                {
+                    **policy_table(policy),
+                    "optimizer": [updater.settings() for updater in updaters],
+                    "scheduler": [
+                        repr(s) if isinstance(s, Schedule) else type(s).__name__ for s in schedulers
+                    ],
+                    "weight": {w.name: [w.stored.full_shape, w.trainable] for w in backend.weights},
+                },
+            )
         self._step = Step(backend, policy, f, masters, updaters, edit_gradients)
         backend.install()
 
@@ -84,6 +111,7 @@ class MixedPrecision:
         self._pending: Pending | None = None
         self._region_has_run = False
         self._exported = False
+        self._observer: Observer | None = None
 
     @property
     def policy(self) -> Policy:
@@ -117,12 +145,16 @@ class MixedPrecision:
         self._require_running()
         if mode == self._framework.modes[0] and not options:
             return lambda *batch, **keywords: self.step(loss_fn, *batch, **keywords)
-        compiled = self._backend.compile(self._whole, loss_fn, mode, options)
+        # An observer's step returns more, so it is a graph of its own.
+        variants = {self._step.shows_gradients: self._backend.compile(self._whole, loss_fn, mode, options)}
 
         def step(*batch: Any, weight: Any = 1, scale: Any = None) -> Report:
             with self._backend.outside():
                 self._ready("step")
-                return self._report(compiled(batch, self._weight(weight), self._scale(scale)))
+                shows = self._step.shows_gradients
+                if shows not in variants:
+                    variants[shows] = self._backend.compile(self._whole, loss_fn, mode, options)
+                return self._report(variants[shows](batch, self._weight(weight), self._scale(scale)))
 
         return step
 
@@ -130,37 +162,67 @@ class MixedPrecision:
     def flush(self) -> Report:
         """End a short window: update from the micro-batches held so far, if there are any."""
         self._ready("flush")
-        return self._report(self._backend.run(self._step.flush))
+        return self._report(self._backend.run(self._step.flush), flushed=True)
 
     def _whole(
         self, loss_fn: Callable[..., Any], batch: tuple[Any, ...], weight: Tensor, scale: Tensor
     ) -> Fields:
         backend = self._backend
-        self._step.undo.remember(self._step.window.at_start())
-        with backend.recording() as tape, backend.autocast(self._casting):
+        self._step.undo.remember(self._step.at_start())
+        with backend.recording() as tape, self._surroundings(), backend.autocast(self._casting):
             loss, extras = split_loss(loss_fn(*batch))
-        micro_batch = self._differentiate(loss, scale, tape)
+        micro_batch = self._differentiate(loss, weight, scale, tape)
         backend.clear_gradients()
-        return {**self._run_update(micro_batch, weight), "extras": backend.detach(extras)}
+        return {**self._run_update(micro_batch), "extras": backend.detach(extras)}
+
+    def _closing(self) -> bool | None:
+        """Whether the next micro-batch ends its window, where the host knows and it matters."""
+        window, backend = self._step.window, self._backend
+        return window.closes_next() if window and backend.counts_on_host and not backend.tracing() else None
+
+    def _reduces_in_backward(self) -> bool:
+        window, replicas = self._step.window, self._backend.replicas
+        overlaps = replicas is not None and replicas.overlaps
+        return overlaps and (window is None or window.apart is None or window.closes_next())
+
+    def _surroundings(self) -> AbstractContextManager[Any]:
+        """What else must know of a forward pass."""
+        replicas, observer = self._backend.replicas, self._observer
+        captures = observer is not None and not self._backend.tracing() and observer.wants_outputs()
+        if replicas is None and not captures:
+            return nullcontext()
+        stack = ExitStack()
+        if observer is not None and captures:
+            stack.enter_context(self._backend.capture(observer.keep_output))
+        if replicas is not None:
+            stack.enter_context(replicas.forward(self._reduces_in_backward()))
+        return stack
 
     def _differentiate(
-        self, loss: Tensor, outside_scale: Tensor | None, tape: Any, retain_graph: bool = False
+        self,
+        loss: Tensor,
+        weight: Tensor | None,
+        outside_scale: Tensor | None,
+        tape: Any,
+        retain_graph: bool = False,
     ) -> Fields:
-        value = self._step.f.take(self._backend.scalar(loss, "The loss"))
-        scale = self._step.scale() if outside_scale is None else outside_scale
-        gradients = self._backend.backward(loss, scale, self._casting, tape, retain_graph)
-        return {
-            "gradients": gradients,
-            "divisor": scale,
-            "loss": value,
-            "scale": outside_scale,
-            "spoiled": None,
-        }
+        backend, step = self._backend, self._step
+        value = step.f.take(backend.scalar(loss, "The loss"))
+        scale = step.scale() if outside_scale is None else outside_scale
+        batch = {"divisor": scale, "loss": value, "weight": weight, "scale": outside_scale, "spoiled": None}
+        fold = None
+        if step.exchange is not None and self._reduces_in_backward():
+            batch["folded"] = set[Weight]()
+            window = step.window if step.window is not None and step.window.apart is not None else None
+            fold = step.exchange.fold(scale, weight, window, batch["folded"], first=self._pending is None)
+        with nullcontext() if backend.replicas is None else backend.replicas.backward(fold):
+            return {**batch, "gradients": backend.backward(loss, scale, self._casting, tape, retain_graph)}
 
-    def _run_update(self, micro_batch: Fields, weight: Tensor | None) -> Fields:
-        inputs = {**micro_batch, "weight": weight}
-        if self._step.editor is not None:
-            return self._update(inputs)  # The user's function must not be compiled behind their back.
+    def _run_update(self, micro_batch: Fields) -> Fields:
+        closing = self._closing()
+        inputs = micro_batch if closing is None else {**micro_batch, "closing": closing}
+        if self._step.editor is not None or self._step.shows_gradients:
+            return self._update(inputs)  # A backend's cached update would hold neither.
         return self._backend.run_update(self._update, inputs)
 
     # The parts of a step
@@ -171,25 +233,36 @@ class MixedPrecision:
         self._require_running()
         if self._pending is None:
             with self._backend.outside():
-                self._step.undo.remember(self._step.window.at_start(), again=self._region_has_run)
+                self._step.undo.remember(self._step.at_start(), again=self._region_has_run)
             self._region_has_run = True
-        with self._backend.autocast(self._casting):
+        with self._surroundings(), self._backend.autocast(self._casting):
             yield
 
     @_outside
     def backward(
-        self, loss: Tensor, *, tape: Any = None, scale: Any = None, retain_graph: bool = False
+        self,
+        loss: Tensor,
+        *,
+        tape: Any = None,
+        weight: Any = None,
+        scale: Any = None,
+        retain_graph: bool = False,
     ) -> None:
         """Scale a loss and take its gradients. Several losses before one `update` add up.
 
         Losses that share a forward pass need `retain_graph` on all but the last, or a persistent tape.
+        `weight` (1 by default) and `scale` are as in `step`; the weight goes with the first loss.
         """
         self._require_running()
         self._backend.check_models()
+        share, outside_scale = self._weight(1 if weight is None else weight), self._scale(scale)
         if self._pending is not None:
+            if weight is not None:
+                raise SettingError("weight belongs to the micro-batch: give it with the first backward only.")
+            share = self._pending.weight
             self._pending.gradients()
             self._clear_gradients()
-        micro_batch = self._differentiate(loss, self._scale(scale), tape, retain_graph)
+        micro_batch = self._differentiate(loss, share, outside_scale, tape, retain_graph)
         if self._pending is None:
             self._pending = Pending(self._step, micro_batch)
         else:
@@ -198,15 +271,22 @@ class MixedPrecision:
     @_outside
     def gradients(self) -> dict[str, Tensor]:
         """Between `backward` and `update`: the unscaled float32 gradients by name, to read or replace."""
-        return self._require_pending("gradients").gradients()
+        pending = self._require_pending("gradients")
+        replicas = self._backend.replicas
+        if replicas is not None and replicas.overlaps and pending.weight is not None:
+            raise AmpError(
+                "The engine reduces weighted sums during the backward pass, so one micro-batch's gradients "
+                "are not to be had. Pass edit_gradients= to MixedPrecision, which sees the window's mean."
+            )
+        return pending.gradients()
 
     @_outside
-    def update(self, *, weight: Any = 1) -> Report:
+    def update(self) -> Report:
         """Finish the micro-batch that `backward` began, and clear its gradients."""
-        micro_batch, share = self._require_pending("update").batch(), self._weight(weight)
+        micro_batch = self._require_pending("update").batch()
         self._clear_gradients()
         self._pending = None
-        return self._report(self._run_update(micro_batch, share))
+        return self._report(self._run_update(micro_batch))
 
     def _clear_gradients(self) -> None:
         """If the backend finds them tampered with, the micro-batch is dropped so that the run can go on."""
@@ -215,6 +295,17 @@ class MixedPrecision:
         self._pending = pending
 
     # Looking
+
+    @contextmanager
+    def observed_by(self, observer: Observer) -> Iterator[None]:
+        """Let `observer` follow the steps taken in this block. `ampbridge.record` is built on it."""
+        if self._observer is not None:
+            raise AmpError("This run is already being recorded. End that recording first.")
+        self._observer, self._step.shows_gradients = observer, True
+        try:
+            yield
+        finally:
+            self._observer, self._step.shows_gradients = None, False
 
     def check(self) -> None:
         """Raise the aborts and warnings latched so far. For graphs whose reports are only fetched."""
@@ -266,10 +357,17 @@ class MixedPrecision:
         self._load(state, "the state")
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write `state_dict` as a safetensors file, atomically. An aborted run raises instead."""
+        """Write `state_dict` as a safetensors file, atomically. An aborted run raises instead.
+
+        Every replica must call it. The first writes the file, and all return once it is there.
+        """
         state = self.state_dict()
         self.check()
-        checkpoint_file.write(path, state)
+        replicas = self._backend.replicas
+        if replicas is None:
+            checkpoint_file.write(path, state)
+        else:
+            checkpoint_file.write_once(path, state, replicas)
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Resume from a file that `save` wrote."""
@@ -291,11 +389,16 @@ class MixedPrecision:
         if not self._backend.tracing():
             self._step.alarms.poll()
 
-    def _report(self, fields: Fields) -> Report:
+    def _report(self, fields: Fields, *, flushed: bool = False) -> Report:
         self._region_has_run = False
+        report = self._backend.report(fields, self._step.alarms)
+        if self._step.window is not None:
+            self._step.window.count(flushed=flushed)
         if not self._backend.tracing():
             self._step.alarms.remember(fields["alarms"])
-        return self._backend.report(fields, self._step.alarms)
+            if self._observer is not None:
+                self._observer.stepped(report)
+        return report
 
     def _require_running(self) -> None:
         if self._exported:

@@ -1,7 +1,8 @@
 """The gradients between `backward` and `update`, in a loop that calls the parts of a step itself."""
 
-from ampbridge.backend import Fields, Tensor, Weight
+from ampbridge.backend import Fields, Tensor
 from ampbridge.training.step import Step
+from ampbridge.training.totals import present
 
 
 class Pending:
@@ -11,12 +12,9 @@ class Pending:
         self._step, self._batch = step, batch
         self._unscaled: dict[str, Tensor] | None = None
 
-    def _present(self, batch: Fields) -> dict[Weight, Tensor]:
-        return {w: g for w, g in zip(self._step.weights, batch["gradients"], strict=True) if g is not None}
-
     def _unscale(self, batch: Fields) -> dict[str, Tensor]:
         """Overflows are noted first, since an edit such as a clamp can hide them."""
-        step, gradients = self._step, self._present(batch)
+        step, gradients = self._step, present(self._step.weights, batch)
         _, spoiled = step.measure(gradients, batch["divisor"])
         earlier = self._batch["spoiled"]
         self._batch["spoiled"] = spoiled if earlier is None else step.backend.ops.either(earlier, spoiled)
@@ -29,12 +27,18 @@ class Pending:
             self._batch["gradients"] = None
         return self._unscaled
 
+    @property
+    def weight(self) -> Tensor | None:
+        return self._batch["weight"]
+
     def add(self, batch: Fields) -> None:
         """Another loss of the same micro-batch."""
         f, sums = self._step.f, self.gradients()
         for name, gradient in self._unscale(batch).items():
             sums[name] = gradient if sums.get(name) is None else f.add(f.take(sums[name]), gradient)
         self._batch["loss"] = f.add(self._batch["loss"], batch["loss"])
+        if "folded" in batch:
+            self._batch["folded"] |= batch["folded"]
         if batch["scale"] is not None:
             self._batch["scale"] = batch["scale"]
 
@@ -42,5 +46,7 @@ class Pending:
         if self._unscaled is None:
             return self._batch
         edited = self._step.edited(self._unscaled)
-        gradients = [edited.get(w) for w in self._step.weights]
+        # Copies: the user may keep the tensors that they were shown, and a fused kernel overwrites its input.
+        f = self._step.f
+        gradients = [f.mul(edited[w], f.number(1)) if w in edited else None for w in self._step.weights]
         return {**self._batch, "gradients": gradients, "divisor": self._step.f.number(1)}

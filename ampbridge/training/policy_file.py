@@ -48,6 +48,8 @@ def save_policy(policy: Policy, path: str | os.PathLike[str]) -> None:
     suffix = Path(path).suffix.lower()
     if suffix not in (".toml", ".json"):
         raise SettingError(f"A policy file's name must end in .toml or .json; got {path}.")
+    if not dataclasses.is_dataclass(policy.scale_rule):
+        raise SettingError(f"{type(policy.scale_rule).__name__} must be a dataclass to be written to a file.")
     table = {"version": VERSION, **policy_table(policy)}
     text = tomli_w.dumps(table) if suffix == ".toml" else json.dumps(table, indent=2) + "\n"
     try:
@@ -60,7 +62,7 @@ def save_policy(policy: Policy, path: str | os.PathLike[str]) -> None:
 def policy_table(settings: Policy | ScaleRule) -> dict[str, Any]:
     """Settings as plain values. TOML has no null, so None is the word `none`."""
     if not dataclasses.is_dataclass(settings):
-        raise SettingError(f"{type(settings).__name__} must be a dataclass to be written to a file.")
+        return {"kind": getattr(settings, "kind", type(settings).__name__)}
     table: dict[str, Any] = {"kind": settings.kind} if isinstance(settings, ScaleRule) else {}
     for field in dataclasses.fields(settings):
         value = getattr(settings, field.name)

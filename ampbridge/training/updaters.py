@@ -6,11 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from ampbridge.backend import Array, Backend, Cell, Framework, NativeOptimizer, Tensor, Weight
+from ampbridge.backend import (
+    Array,
+    Backend,
+    Cell,
+    Framework,
+    Gradients,
+    KernelUpdate,
+    NativeOptimizer,
+    Tensor,
+    Weight,
+)
 from ampbridge.backend.discovery import plugins
 from ampbridge.backend.loading import cells_loader
 from ampbridge.spec import checks
-from ampbridge.spec.arithmetic import Arithmetic
+from ampbridge.spec.arithmetic import Arithmetic, ExactArithmetic
 from ampbridge.spec.casting import matching, require_matches
 from ampbridge.spec.errors import CheckpointError, SettingError
 from ampbridge.spec.optim import Optimizer
@@ -22,14 +32,29 @@ class Change:
     """One update as the optimizers receive it. The true gradient is `gradients[w] * multiplier`."""
 
     def __init__(
-        self, gradients: Mapping[Weight, Tensor], multiplier: Tensor, updates: Tensor, gate: Tensor | None
+        self,
+        gradients: Mapping[Weight, Tensor],
+        multiplier: Tensor,
+        *,
+        used: Mapping[Weight, Tensor],
+        updates: Tensor,
+        gate: Tensor | None,
+        disposable: bool,
     ) -> None:
-        self.gradients = gradients
-        self.multiplier = multiplier
+        self.gradients, self.multiplier = gradients, multiplier
+        self.used = used
+        """The weights whose gradient counts only if their flag holds."""
         self.updates = updates
         """How many were applied before this one."""
         self.gate = gate
         """If given and false, nothing may change."""
+        self.disposable = disposable
+
+    def of(self, weights: Sequence[Weight], f: Arithmetic) -> Gradients:
+        scaled = {w: self.gradients[w] for w in weights}
+        return Gradients(
+            scaled, self.multiplier, lambda g: f.mul(f.take(g), self.multiplier), disposable=self.disposable
+        )
 
 
 class Updater(ABC):
@@ -57,8 +82,12 @@ class Updater(ABC):
     def _base_rate(self) -> Tensor: ...
 
     @abstractmethod
-    def apply(self, change: Change, used: Mapping[Weight, Tensor]) -> None:
-        """Update the weights that have a gradient. Those in `used` have one only if their flag holds."""
+    def apply(self, change: Change) -> None:
+        """Update the weights that have a gradient."""
+
+    def settings(self) -> str:
+        """What replicas must agree on."""
+        return self.kind
 
     @abstractmethod
     def state(self) -> tuple[dict[str, Array], Any]: ...
@@ -74,6 +103,7 @@ class NeutralUpdater(Updater):
         super().__init__(backend, f, masters, schedule)
         self._rule = rule
         self.kind = rule.kind
+        self._kernel = None if isinstance(f, ExactArithmetic) else backend.kernel(rule)
         trainable = [w for w in backend.weights if w.trainable]
         names = [w.name for w in trainable]
         require_matches("params", rule.params or (), names)
@@ -94,13 +124,15 @@ class NeutralUpdater(Updater):
         return 1.0, decay
 
     def allocate(self, prefix: str) -> None:
-        make = self._backend.cell
-        self._lr = make(f"{prefix}/lr", (), "float32", self._rule.lr)
+        make = self._backend.cell_like
+        self._lr = self._backend.cell(f"{prefix}/lr", (), "float32", self._rule.lr)
         self._slots: dict[str, dict[Weight, Cell]] = {
-            slot: {w: make(f"{prefix}/{slot}/{w.name}", w.stored.shape, "float32") for w in self.weights}
-            for slot in self._rule.slots
+            slot: {w: make(f"{prefix}/{slot}/{w.name}", w) for w in self.weights} for slot in self._rule.slots
         }
         self._rule.follow_lr(self._set_rate)
+
+    def settings(self) -> str:
+        return repr(self._rule)
 
     def _set_rate(self, rate: float) -> None:
         self._lr.load(np.asarray(rate, np.float32))
@@ -108,8 +140,8 @@ class NeutralUpdater(Updater):
     def _base_rate(self) -> Tensor:
         return self._lr.read()
 
-    def apply(self, change: Change, used: Mapping[Weight, Tensor]) -> None:
-        ops, f = self._backend.ops, self._f
+    def apply(self, change: Change) -> None:
+        ops, f, used = self._backend.ops, self._f, change.used
         rate = self.rate(change.updates)
         for (lr_scale, decay), members in self._groups.items():
             lr = rate if lr_scale == 1 else f.mul(rate, f.number(lr_scale))
@@ -125,7 +157,13 @@ class NeutralUpdater(Updater):
         self, weights: Sequence[Weight], change: Change, lr: Tensor, decay: float, gate: Tensor | None
     ) -> None:
         ops, f = self._backend.ops, self._f
-        formula = self._rule.formula(f, lr, decay, change.updates + ops.constant(1, "int32"))
+        count = change.updates + ops.constant(1, "int32")
+        if self._kernel is not None:
+            job = KernelUpdate(change.of(weights, f), list(self._slots.values()), lr, decay, count, gate)
+            weights = self._kernel(job)
+            if not weights:
+                return
+        formula = self._rule.formula(f, lr, decay, count)
         for bundle in bundles(self._backend, weights):
             cells = [[slot[w] for w in bundle.weights] for slot in self._slots.values()]
             gradient = f.take(bundle.gather([change.gradients[w] for w in bundle.weights]))
@@ -174,16 +212,13 @@ class NativeUpdater(Updater):
     def _base_rate(self) -> Tensor:
         return self._native.rate()
 
-    def apply(self, change: Change, used: Mapping[Weight, Tensor]) -> None:
-        f, peek = self._f, self._backend.peek
-        known = {w: peek(used[w]) if w in used else True for w in self.weights if w in change.gradients}
-        weights = [w for w, flag in known.items() if flag is not False]
-        doubtful = {w: used[w] for w, flag in known.items() if flag is None}
+    def apply(self, change: Change) -> None:
+        weights = [w for w in self.weights if w in change.gradients]
         if not weights:
             return
-        gradients = {w: f.mul(f.take(change.gradients[w]), change.multiplier) for w in weights}
+        used = {w: change.used[w] for w in weights if w in change.used}
         self._masters.before_foreign_update(weights)
-        self._native.apply(gradients, self._factor(change.updates), change.gate, doubtful)
+        self._native.apply(change.of(weights, self._f), self._factor(change.updates), change.gate, used)
         self._masters.after_foreign_update(weights)
 
     def state(self) -> tuple[dict[str, Array], Any]:

@@ -1,163 +1,132 @@
 """Accumulation: from micro-batches to the gradients of a whole window."""
 
-import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from ampbridge.backend import Backend, Cell, Fields, Tensor, Weight
+from ampbridge.backend import Backend, Cell, Replicas, Shape, Tensor, Weight
 from ampbridge.spec.arithmetic import Arithmetic
 from ampbridge.training.masters import bundles
-
-
-class Totals:
-    """A window so far. The mean gradient is `gradients[w] / divisor`."""
-
-    def __init__(
-        self,
-        gradients: Mapping[Weight, Tensor],
-        divisor: Tensor,
-        *,
-        due: Tensor,
-        counts: Tensor,
-        bad_loss: Tensor,
-        loss: Tensor,
-        used: Mapping[Weight, Tensor] | None = None,
-    ) -> None:
-        self.gradients, self.divisor = gradients, divisor
-        self.due = due
-        """Whether the window ends now."""
-        self.counts = counts
-        """Whether it holds any gradient of a micro-batch whose weight is above 0."""
-        self.bad_loss = bad_loss
-        self.loss = loss
-        """The last micro-batch's."""
-        self.used = used or {}
-        """For each weight without a gradient in the last micro-batch: whether an earlier one gave it any."""
+from ampbridge.training.totals import Totals, weighted
 
 
 class Window:
-    """A window of one micro-batch. It keeps nothing, and the gradients stay scaled until the update."""
+    """Sums are float32, unscaled and weighted, so the scale may differ between micro-batches.
 
-    def __init__(self, backend: Backend, f: Arithmetic, weights: Sequence[Weight]) -> None:
-        self._backend, self._f, self._weights = backend, f, weights
+    With `apart`, each of those replicas keeps sums of its own, of whole weights, until the window ends.
+    """
 
-    def _present(self, batch: Fields) -> dict[Weight, Tensor]:
-        return {w: g for w, g in zip(self._weights, batch["gradients"], strict=True) if g is not None}
+    def __init__(
+        self, backend: Backend, f: Arithmetic, weights: Sequence[Weight], length: int, apart: Replicas | None
+    ) -> None:
+        self._backend, self._f, self._weights, self._length = backend, f, weights, length
+        self.apart = apart
 
-    def _counts(self, batch: Fields) -> Tensor:
-        """A micro-batch of weight 0 is left out whole: the mean loss over no items is NaN."""
-        ops = self._backend.ops
-        if batch["weight"] is None:
-            return ops.constant(True, "bool")
-        return ops.negate(ops.abs(batch["weight"]) <= self._f.number(0))
+        def own(name: str, shape: Shape = ()) -> Cell:
+            return (apart.own_cell if apart else backend.cell)(f"window/{name}", shape, "float32")
 
-    def _bad_loss(self, batch: Fields) -> Tensor:
-        ops = self._backend.ops
-        sound = ops.isfinite(batch["loss"])
-        if batch["weight"] is not None:
-            sound = ops.both(
-                sound, ops.both(ops.isfinite(batch["weight"]), batch["weight"] > self._f.number(0))
-            )
-        return ops.both(self._counts(batch), ops.negate(sound))
+        self.sums = {
+            w: own(f"sum/{w.name}", w.stored.full_shape)
+            if apart
+            else backend.cell_like(f"window/sum/{w.name}", w)
+            for w in weights
+        }
+        self._position = backend.cell("window/position", (), "int32")
+        self._tallies = {
+            "total_weight": own("total_weight"),
+            "bad_losses": own("bad_losses"),
+            "used": own("used", (len(weights),)),
+            "spoiled": own("spoiled", (len(weights),)),
+        }
+        self._loss = own("loss")
+        self._counted: int | None = None
 
-    def at_start(self) -> Tensor | None:
-        """Whether no micro-batch is held; None if that is always so."""
-        return None
+    def at_start(self) -> Tensor:
+        return self._position.read() < self._backend.ops.constant(1, "int32")
 
-    def add(self, batch: Fields) -> Totals:
-        ops, gradients = self._backend.ops, self._present(batch)
-        return Totals(
-            gradients,
-            batch["divisor"],
-            due=ops.constant(True, "bool"),
-            counts=self._counts(batch) if gradients else ops.constant(False, "bool"),
-            bad_loss=self._bad_loss(batch),
-            loss=batch["loss"],
+    def closes_next(self) -> bool:
+        """Host. It waits for the device only at the start and after a checkpoint is loaded."""
+        if self._counted is None:
+            self._counted = int(self._position.numpy())
+        return self._counted + 1 >= self._length
+
+    def count(self, *, flushed: bool = False) -> None:
+        """Host. Follow a step that has run."""
+        if self._counted is not None:
+            self._counted = 0 if flushed else (self._counted + 1) % self._length
+
+    def recount(self) -> None:
+        self._counted = None
+
+    def term(self, gradient: Tensor, divisor: Tensor, weight: Tensor | None) -> Tensor:
+        """What a micro-batch's gradient adds to the sum."""
+        f = self._f
+        share = f.div(f.number(1) if weight is None else weight, divisor)
+        return weighted(f.ops, weight, f.mul(f.take(gradient), share))
+
+    def add(self, part: Totals) -> Totals:
+        ops, f = self._backend.ops, self._f
+        if not part.reduced:
+            for bundle in bundles(self._backend, part.gradients):
+                cells = [self.sums[w] for w in bundle.weights]
+                term = self.term(
+                    bundle.gather([part.gradients[w] for w in bundle.weights]), part.divisor, part.weight
+                )
+                bundle.write(cells, f.add(bundle.read(cells), term))
+        additions = {
+            "total_weight": f.number(1) if part.weight is None else part.weight,
+            "bad_losses": ops.cast(part.bad_loss, "float32"),
+            "used": part.marks,
+            "spoiled": part.spoiled,
+        }
+        for name, addition in additions.items():
+            if addition is not None:
+                self._tallies[name].write(f.add(self._tallies[name].read(), addition))
+        self._position.write(self._position.read() + ops.constant(1, "int32"))
+        self._loss.write(part.loss)
+        totals = self._totals(
+            self._position.read() >= ops.constant(self._length, "int32"), part.loss, part.certain
         )
+        if part.reduced:  # The engine has folded the sums in on its way.
+            totals.gradients, totals.divisor, totals.reduced = part.gradients, part.divisor, True
+        return totals
 
     def so_far(self) -> Totals:
         """The window, ended early."""
-        no, zero = self._backend.ops.constant(False, "bool"), self._f.number(0)
-        return Totals({}, self._f.number(1), due=no, counts=no, bad_loss=no, loss=zero)
-
-    def clear(self, due: Tensor) -> None:
-        """Start the next window if this one has ended."""
-
-    def cells(self) -> dict[str, Cell]:
-        """What a checkpoint in mid-window holds."""
-        return {}
-
-
-class AccumulatingWindow(Window):
-    """Sums are float32, unscaled and weighted, so the scale may differ between micro-batches."""
-
-    def __init__(self, backend: Backend, f: Arithmetic, weights: Sequence[Weight], length: int) -> None:
-        super().__init__(backend, f, weights)
-        self._length = length
-        self._sums = {w: backend.cell(f"window/sum/{w.name}", w.stored.shape, "float32") for w in weights}
-        self._marks = {
-            "position": backend.cell("window/position", (), "int32"),
-            "total_weight": backend.cell("window/total_weight", (), "float32"),
-            "bad_losses": backend.cell("window/bad_losses", (), "int32"),
-            "used": backend.cell("window/used", (len(weights),), "float32"),
-        }
-        self._loss = backend.cell("window/loss", (), "float32")
-
-    def at_start(self) -> Tensor | None:
-        return self._marks["position"].read() < self._backend.ops.constant(1, "int32")
-
-    def add(self, batch: Fields) -> Totals:
-        ops, f, gradients = self._backend.ops, self._f, self._present(batch)
-        counts = self._counts(batch)
-        weight = f.number(1) if batch["weight"] is None else batch["weight"]
-        share = f.div(weight, batch["divisor"])
-        for bundle in bundles(self._backend, gradients):
-            cells = [self._sums[w] for w in bundle.weights]
-            part = f.mul(f.take(bundle.gather([gradients[w] for w in bundle.weights])), share)
-            if batch["weight"] is not None:
-                part = ops.where(counts, part, f.number(0))
-            bundle.write(cells, f.add(bundle.read(cells), part))
-
-        marks = self._marks
-        present = ops.constant([float(w in gradients) for w in self._weights], "float32")
-        marks["used"].write(ops.at_least(marks["used"].read(), present * ops.cast(counts, "float32")))
-        marks["total_weight"].write(f.add(marks["total_weight"].read(), weight))
-        marks["bad_losses"].write(marks["bad_losses"].read() + ops.cast(self._bad_loss(batch), "int32"))
-        marks["position"].write(marks["position"].read() + ops.constant(1, "int32"))
-        self._loss.write(batch["loss"])
-        due = marks["position"].read() >= ops.constant(self._length, "int32")
-        return self._totals(due, batch["loss"], [w for w in self._weights if w not in gradients])
-
-    def so_far(self) -> Totals:
         ops = self._backend.ops
-        return self._totals(ops.negate(self.at_start()), ops.sum(self._loss.read()), self._weights)
+        return self._totals(ops.negate(self.at_start()), ops.sum(self._loss.read()), [])
 
-    def _totals(self, due: Tensor, loss: Tensor, doubtful: Sequence[Weight]) -> Totals:
+    def _totals(self, due: Tensor, loss: Tensor, certain: Sequence[Weight]) -> Totals:
         ops, zero = self._backend.ops, self._f.number(0)
-        marks, used = self._marks["used"].read(), {}
-        if doubtful:
-            flags = dict(zip(self._weights, ops.unpack(marks, [()] * len(self._weights)), strict=True))
-            used = {w: flags[w] > zero for w in doubtful}
-        total = self._marks["total_weight"].read()
+        tallies = {name: cell.read() for name, cell in self._tallies.items()}
+        total = tallies["total_weight"]
         return Totals(
-            {w: cell.read() for w, cell in self._sums.items()},
+            {w: cell.read() for w, cell in self.sums.items()},
             ops.where(total > zero, total, self._f.number(1)),
-            due=due,
-            counts=ops.max(marks) > zero,
-            bad_loss=self._marks["bad_losses"].read() > ops.constant(0, "int32"),
+            weight=total,
+            marks=tallies["used"],
+            certain=certain,
+            bad_loss=tallies["bad_losses"] > zero,
+            spoiled=tallies["spoiled"],
             loss=loss,
-            used=used,
+            due=due,
         )
 
     def clear(self, due: Tensor) -> None:
-        self._backend.when(due, functools.partial(self._empty, due))
-
-    def _empty(self, due: Tensor, _: Tensor | None) -> None:
+        """Start the next window if this one has ended."""
         ops = self._backend.ops
-        for bundle in bundles(self._backend, self._weights):
-            cells = [self._sums[w] for w in bundle.weights]
-            bundle.write(cells, ops.where(due, self._f.number(0), bundle.read(cells)))
-        for cell in self._marks.values():
-            cell.write(ops.where(due, ops.constant(0, cell.dtype), cell.read()))
+
+        def empty(_: Tensor | None) -> None:
+            for bundle in bundles(self._backend, self._weights):
+                cells = [self.sums[w] for w in bundle.weights]
+                bundle.write(cells, ops.where(due, self._f.number(0), bundle.read(cells)))
+            for cell in (*self._tallies.values(), self._position):
+                cell.write(ops.where(due, ops.constant(0, cell.dtype), cell.read()))
+
+        self._backend.when(due, empty)
 
     def cells(self) -> dict[str, Cell]:
-        return {f"sum/{w.name}": cell for w, cell in self._sums.items()} | self._marks | {"loss": self._loss}
+        """What a checkpoint in mid-window holds beside the position; one set for each replica if `apart`."""
+        return {f"sum/{w.name}": cell for w, cell in self.sums.items()} | self._tallies | {"loss": self._loss}
+
+    @property
+    def position(self) -> Cell:
+        return self._position

@@ -15,28 +15,39 @@ from ampbridge.backend import (
     Casting,
     Cell,
     Fields,
+    Kernel,
     NativeOptimizer,
     Shape,
     StepFunction,
     Tensor,
     Weight,
 )
-from ampbridge_torch import private
+from ampbridge.optim import Optimizer
+from ampbridge_torch import kernels, private
 from ampbridge_torch.compiling import CompiledStep
 from ampbridge_torch.devices import has_half_kernels
 from ampbridge_torch.exact import ExactRegion
 from ampbridge_torch.models import RUNS, Models
 from ampbridge_torch.native import NativeRegion
 from ampbridge_torch.optimizers import TorchOptimizer
-from ampbridge_torch.region import Region, each, open_regions
+from ampbridge_torch.region import Region, each, suspended
+from ampbridge_torch.replicas import TorchReplicas, engines_of, replicas_of
+from ampbridge_torch.shards import ShardCell, is_sharded
 from ampbridge_torch.tensors import TensorCell, TorchOps, to_numpy, watched
 
 VERSION = str(torch.__version__)
 
 
 class TorchBackend(Backend):
+    counts_on_host = True
+    replicas: TorchReplicas | None
+
     def __init__(self, models: Sequence[object], policy: Policy) -> None:
-        self._models = Models(models, policy)
+        wrappers = engines_of(models)
+        # Halving a weight that an engine has already wrapped would silently stop its reduction.
+        self._models = Models(models, policy, may_halve=not wrappers)
+        self.policy = policy
+        self._exact = policy.arithmetic == "exact"
         self._device = self._models.device
         self._kernels = has_half_kernels(self._device, policy.dtype)
         self.ops = TorchOps(self._device)
@@ -49,19 +60,28 @@ class TorchBackend(Backend):
         self._optimizers: list[TorchOptimizer] = []
         self._left: list[tuple[int, int] | None] | None = None
         self._own_compile = False
+        self.replicas = replicas_of(wrappers, self._models, policy, self._rounded)
+        self._unwrapped = None if wrappers else models
+        self.reads_freely = self._device.type == "cpu"
+        if not self.reads_freely:  # There a kernel's launch costs more than a copy.
+            self.pack_limit = 2**24
 
     # Set-up
 
     def native_optimizer(self, optimizer: object, scheduler: object | None) -> NativeOptimizer:
-        self._optimizers.append(TorchOptimizer(optimizer, scheduler, self._models))
+        self._optimizers.append(TorchOptimizer(optimizer, scheduler, self._models, self._exact))
         return self._optimizers[-1]
 
     def install(self) -> None:
         self._models.install()
         for optimizer in self._optimizers:
             optimizer.install()
+        if self.replicas is not None:
+            self.replicas.install()
 
     def restore(self, values: Mapping[Weight, Array]) -> None:
+        if self.replicas is not None:
+            self.replicas.restore()
         self._models.restore(values)
         for optimizer in self._optimizers:
             optimizer.restore()
@@ -69,10 +89,31 @@ class TorchBackend(Backend):
     def cell(self, name: str, shape: Shape, dtype: str, fill: float = 0) -> Cell:
         return TensorCell(torch.full(shape, fill, dtype=getattr(torch, dtype), device=self._device))
 
+    def cell_like(self, name: str, weight: Weight) -> Cell:
+        parameter = self._models.parameters[weight]
+        zeros = torch.zeros_like(parameter.detach(), dtype=torch.float32)
+        return ShardCell(zeros) if is_sharded(parameter) else TensorCell(zeros)
+
+    def write_all(self, cells: Sequence[Cell], values: Sequence[Tensor]) -> None:
+        if torch.compiler.is_compiling():
+            super().write_all(cells, values)
+        else:
+            private.copy_all([cell.read() for cell in cells], list(values))
+
+    def kernel(self, optimizer: Optimizer) -> Kernel | None:
+        return kernels.for_optimizer(optimizer, self)
+
     def buffers(self) -> Sequence[Buffer]:
         return self._models.buffers()
 
     def check_models(self) -> None:
+        if self._unwrapped is not None:  # Once, at the first step.
+            models, self._unwrapped = self._unwrapped, None
+            if engines_of(models):
+                self._unwrapped = models
+                raise AmpError(
+                    "The model was wrapped for replicas after set-up. Wrap it first, and pass the wrapper."
+                )
         self._models.check()
         for optimizer in self._optimizers:
             optimizer.check()
@@ -98,21 +139,8 @@ class TorchBackend(Backend):
                 yield
         self._models.keep_buffer_types()
 
-    @contextlib.contextmanager
-    def outside(self) -> Iterator[None]:
-        regions = open_regions()
-        if not regions:
-            yield
-            return
-        for region in regions:
-            region.suspended = True
-        try:
-            with torch.autocast(self._device.type, enabled=False):
-                yield
-        finally:
-            for region in regions:
-                region.suspended = False
-                region.copies.clear()
+    def outside(self) -> AbstractContextManager[None]:
+        return suspended(self._device.type, forgetting=True)
 
     @contextlib.contextmanager
     def unrounded(self) -> Iterator[None]:
@@ -145,7 +173,7 @@ class TorchBackend(Backend):
         parameters = list(self._trainable.values())
         if not torch.compiler.is_compiling():
             self._refuse_foreign_gradients()
-        if not loss.requires_grad:
+        if not loss.requires_grad and self.replicas is None:
             return [None] * len(parameters)
         with torch.enable_grad():
             scaled = loss.to(torch.promote_types(loss.dtype, torch.float32)).sum() * scale
@@ -156,7 +184,7 @@ class TorchBackend(Backend):
         self._run_backward(scaled, casting, retain_graph)
         gradients = [p.grad for p in parameters]
         self._left = [_stamp(gradient) for gradient in gradients]
-        return [_dense(gradient) for gradient in gradients]
+        return [_dense(g) for g in (gradients if self.replicas is None else self.replicas.gradients())]
 
     def _run_backward(self, scaled: Tensor, casting: Casting, retain: bool) -> None:
         """`backward`, not `autograd.grad`: that one bypasses DDP's hooks and re-entrant checkpoints."""
@@ -168,7 +196,10 @@ class TorchBackend(Backend):
             parameter.grad = None
         try:
             with private.keeping_roundings(), self._region(casting):
-                scaled.backward(retain_graph=retain)
+                if self.replicas is None:
+                    scaled.backward(retain_graph=retain)
+                else:
+                    self.replicas.differentiate(scaled, retain)
         except BaseException:
             self._drop_gradients()
             raise
@@ -209,13 +240,25 @@ class TorchBackend(Backend):
     def detach(self, extras: Any) -> Any:
         return _detached(extras)
 
+    def sums_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
+        if self._exact or torch.compiler.is_compiling():
+            return super().sums_of_squares(tensors)
+        return kernels.sums_of_squares(tensors, self.reads_freely)
+
+    def peaks(self, tensors: Sequence[Tensor]) -> Tensor:
+        return (
+            super().peaks(tensors)
+            if torch.compiler.is_compiling()
+            else kernels.peaks(tensors, self.reads_freely)
+        )
+
     # Running the step
 
     def tracing(self) -> bool:
         return bool(torch.compiler.is_compiling())
 
     def peek(self, flag: Tensor) -> bool | None:
-        return None if torch.compiler.is_compiling() or self._device.type != "cpu" else bool(flag)
+        return None if torch.compiler.is_compiling() or not self.reads_freely else bool(flag)
 
     def run(self, work: Callable[[], Fields]) -> Fields:
         # A user's own torch.compile lacks the settings that keep the roundings, so it is left out.
@@ -234,6 +277,10 @@ class TorchBackend(Backend):
     ) -> Callable[[tuple[Any, ...], Tensor, Tensor], Fields]:
         if mode not in (None, "compile"):
             raise SettingError(f"torch has the modes eager and compile; got {mode!r}.")
+        if self.replicas is not None:  # The engines' hooks run in an eager backward pass only.
+            if options.get("fullgraph"):
+                raise SettingError("With replicas only the loss function is compiled. Leave out fullgraph.")
+            options = {**options, "fullgraph": False}
         compiled = CompiledStep(step, loss_fn, options, self._device)
 
         def run(batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> Fields:

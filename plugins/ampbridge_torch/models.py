@@ -11,6 +11,7 @@ import torch
 from ampbridge import AmpError, Policy, SettingError
 from ampbridge.backend import Array, Buffer, Verdict, Weight, join_names
 from ampbridge_torch import layers, private
+from ampbridge_torch.shards import ShardCell, is_sharded
 from ampbridge_torch.tensors import HALF_TYPES, BufferCell, ParameterCell, TensorCell, type_name
 
 # By name, so that libraries' own layers such as LlamaRMSNorm count, and a ConvNormActivation does not.
@@ -25,8 +26,14 @@ def _is_norm(module: torch.nn.Module) -> bool:
     )
 
 
+def _convert(parameter: torch.nn.Parameter, dtype: torch.dtype) -> None:
+    if parameter.dtype != dtype:
+        parameter.data = parameter.data.to(dtype)
+
+
 class Models:
-    def __init__(self, models: Sequence[Any], policy: Policy) -> None:
+    def __init__(self, models: Sequence[Any], policy: Policy, *, may_halve: bool = True) -> None:
+        self._may_halve = may_halve
         self._policy, self._casting = policy, policy.casting
         self.roots = [self._root(model) for model in models]
         self._names: dict[torch.nn.Module, list[str]] = {}
@@ -50,11 +57,14 @@ class Models:
                 self._buffers.append((join_names(path, name), BufferCell(module, name)))
         self.device = self._device()
         self._refuse_second_run()
-        self._layout = self._current_layout()
+        self._layout: list[Any] = []
+        self._sharded = any(map(is_sharded, self._came_as))
 
     @staticmethod
     def _root(model: torch.nn.Module) -> torch.nn.Module:
         model = private.unwrap_compiled(model)
+        if isinstance(model, torch.nn.parallel.DistributedDataParallel):
+            model = private.unwrap_compiled(model.module)
         if isinstance(model, torch.jit.ScriptModule | torch.nn.DataParallel):
             raise SettingError(
                 f"A {type(model).__name__} runs its layers where an autocast region cannot reach them. "
@@ -93,14 +103,13 @@ class Models:
             in_norm=norm, layer=self._verdicts[module]
         )
         # A frozen weight has no master to come back from, so it stays as it is and is rounded on use.
-        stored = getattr(torch, policy.dtype) if half and trainable else came_as
+        stored = getattr(torch, policy.dtype) if half and trainable and self._may_halve else came_as
         master = None
         if stored in HALF_TYPES and trainable and policy.master_weights:
             master = TensorCell(parameter.detach().to(torch.float32, copy=True))
+        cell = ShardCell(parameter) if is_sharded(parameter) else ParameterCell(parameter, stored)
         spared = norm or "bias" in name.rpartition(".")[2]
-        self.parameters[Weight(name, ParameterCell(parameter, stored), master, half, trainable, spared)] = (
-            parameter
-        )
+        self.parameters[Weight(name, cell, master, half, trainable, spared)] = parameter
 
     def _device(self) -> torch.device:
         devices = {parameter.device for parameter in self.parameters.values()}
@@ -126,7 +135,7 @@ class Models:
         halved = set()
         for weight, parameter in self.parameters.items():
             parameter.grad = None
-            parameter.data = parameter.data.to(getattr(torch, weight.stored.dtype))
+            _convert(parameter, getattr(torch, weight.stored.dtype))
             if parameter.dtype != self._came_as[parameter]:
                 halved.add(parameter)
         for module, verdict in self._verdicts.items():
@@ -136,7 +145,7 @@ class Models:
 
     def restore(self, values: Mapping[Weight, Array]) -> None:
         for weight, parameter in self.parameters.items():
-            parameter.data = parameter.data.to(self._came_as[parameter])
+            _convert(parameter, self._came_as[parameter])
             weight.stored.load(values[weight])
         for module in self._names:
             layers.unwrap(module)
@@ -157,13 +166,19 @@ class Models:
         for _, cell in self._buffers:
             cell.keep_type()
 
-    def _current_layout(self) -> list[tuple[int, torch.dtype, torch.device]]:
-        return [(id(p), p.dtype, p.device) for root in self.roots for p in root.parameters()]
+    def modules(self) -> dict[torch.nn.Module, str]:
+        """Each module once, with its first name."""
+        return {module: names[0] for module, names in self._names.items()}
+
+    def _current_layout(self) -> list[Any]:
+        """Cheaper than walking `parameters()`, which matters to a small model's step."""
+        parts = [id(part) for module in self._names for part in private.own_parts(module, self._sharded)]
+        return [parts, [(p.dtype, p.device) for p in self._came_as]]
 
     def check(self) -> None:
         cure = "Call amp.export() before such a change, and make a new MixedPrecision after it."
         if self._current_layout() != self._layout:
-            raise AmpError(f"A weight was added, replaced, converted or moved after set-up. {cure}")
+            raise AmpError(f"A weight or layer was added, replaced, converted or moved after set-up. {cure}")
         for weight, parameter in self.parameters.items():
-            if parameter.requires_grad and not weight.trainable:
+            if not weight.trainable and parameter.requires_grad:
                 raise AmpError(f"The weight {weight.name!r} was unfrozen after set-up. {cure}")

@@ -9,14 +9,16 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ampbridge import AmpError, CheckpointError, SettingError
-from ampbridge.backend import Array, NativeOptimizer, Tensor, Weight
+from ampbridge.backend import Array, Gradients, NativeOptimizer, Tensor, Weight
 from ampbridge_torch import private
 from ampbridge_torch.models import Models
+from ampbridge_torch.shards import as_gradient_of, sharded_like, whole
 from ampbridge_torch.tensors import TensorCell, to_numpy
 
 
 class TorchOptimizer(NativeOptimizer):
-    def __init__(self, optimizer: Any, scheduler: Any, models: Models) -> None:
+    def __init__(self, optimizer: Any, scheduler: Any, models: Models, exact: bool) -> None:
+        self._exact = exact
         _check(optimizer, scheduler)
         self._optimizer, self._scheduler, self._device = optimizer, scheduler, models.device
         self.kind = f"torch.{type(optimizer).__name__}"
@@ -76,46 +78,62 @@ class TorchOptimizer(NativeOptimizer):
 
     def apply(
         self,
-        gradients: Mapping[Weight, Tensor],
+        gradients: Gradients,
         factor: Tensor | None,
         gate: Tensor | None,
         used: Mapping[Weight, Tensor],
     ) -> None:
         optimizer = self._optimizer
+        weights = list(gradients)
         if used:  # One read for all the flags.
             flags = dict(zip(used, torch.stack(list(used.values())).tolist(), strict=True))
-            gradients = {w: gradient for w, gradient in gradients.items() if flags.get(w, True)}
+            weights = [w for w in weights if flags.get(w, True)]
         # Fused SGD leaves its momentum uninitialised when the very first step is skipped.
         on_device = private.takes_skip_flag(optimizer) and not isinstance(optimizer, torch.optim.SGD)
         if gate is not None and (not on_device or self._scheduler is not None):
             if not bool(gate):
                 return
             gate = None
-        stand_ins = [w for w in gradients if w.master is None and w.stored.dtype != "float32"]
+        stand_ins = [w for w in weights if w.master is None and w.stored.dtype != "float32"]
         for weight in stand_ins:
             self._targets[weight].data = weight.stored.read().float()
-        for weight, gradient in gradients.items():
+        folds = on_device and gradients.disposable and not self._exact
+        for weight, gradient in zip(weights, self._prepared(weights, gradients, folds), strict=True):
             sparse = isinstance(optimizer, torch.optim.SparseAdam)
-            self._targets[weight].grad = gradient.to_sparse(1) if sparse else gradient
+            self._targets[weight].grad = as_gradient_of(
+                self._targets[weight], gradient.to_sparse(1) if sparse else gradient
+            )
         rates = [group.get("lr") for group in optimizer.param_groups]
         try:
             if factor is not None:
                 self._set_rates([rate * (factor if on_device else float(factor)) for rate in rates])
             if gate is not None:
                 optimizer.found_inf = torch.logical_not(gate).float()
+            if folds:
+                optimizer.grad_scale = gradients.multiplier.reciprocal()
             optimizer.step()
             for weight in stand_ins:
                 weight.stored.write(self._targets[weight])
         finally:
             vars(optimizer).pop("found_inf", None)
+            vars(optimizer).pop("grad_scale", None)
             if factor is not None:
                 self._set_rates(rates)
-            for weight in gradients:
+            for weight in weights:
                 self._targets[weight].grad = None
             for weight in stand_ins:
                 self._targets[weight].data = self._nothing()
         if self._scheduler is not None:
             self._scheduler.step()
+
+    def _prepared(self, weights: list[Weight], gradients: Gradients, folds: bool) -> list[Tensor]:
+        """float32 gradients: still scaled if the optimizer `folds` the multiplier in, and else true."""
+        if self._exact or not gradients.disposable:
+            return [gradients[w] for w in weights]
+        tensors = [gradients.scaled[w].float() for w in weights]
+        if tensors and not folds:
+            private.multiply_all(tensors, gradients.multiplier)
+        return tensors
 
     def _set_rates(self, rates: list[Any]) -> None:
         for group, rate in zip(self._optimizer.param_groups, rates, strict=True):
@@ -144,7 +162,10 @@ class TorchOptimizer(NativeOptimizer):
                 )
             tree = _decode(rest["tree"], arrays, self._device)
             # The optimizer's own load_state_dict would round the state to its parameters' type.
-            state = {targets[name]: dict(entries) for name, entries in tree["state"].items()}
+            state = {
+                targets[name]: {k: sharded_like(targets[name], v) for k, v in entries.items()}
+                for name, entries in tree["state"].items()
+            }
             groups = list(zip(optimizer.param_groups, map(dict, tree["groups"]), strict=True))
             schedule = None if self._scheduler is None else dict(tree["scheduler"])
         except (LookupError, TypeError, ValueError, AttributeError) as error:
@@ -191,7 +212,7 @@ def _check(optimizer: Any, scheduler: Any) -> None:
 def _encode(value: Any, path: str, arrays: dict[str, Array]) -> Any:
     """A tree of torch state as JSON. Tensors go into `arrays`; types that JSON lacks are tagged."""
     if isinstance(value, torch.Tensor):
-        arrays[path] = to_numpy(value.to_dense())
+        arrays[path] = to_numpy(whole(value).to_dense())
         return {"tensor": path, "shape": list(value.shape), "on_host": value.device.type == "cpu"}
     if isinstance(value, dict):
         items = [

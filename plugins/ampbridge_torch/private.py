@@ -29,6 +29,12 @@ def saved_buffer_names(module: torch.nn.Module) -> list[str]:
     return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
 
 
+def own_parts(module: torch.nn.Module, children_only: bool) -> tuple[Any, ...]:
+    """A module's children and parameters. FSDP2 swaps the parameters as it gathers them."""
+    children = module._modules.values()
+    return (*children,) if children_only else (*children, *module._parameters.values())
+
+
 def takes_skip_flag(optimizer: torch.optim.Optimizer) -> bool:
     """Whether `step` reads the attribute `found_inf` on the device, as it does for GradScaler."""
     return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
@@ -88,3 +94,28 @@ def see_through_attention() -> Any:
         original = scope[name]
         scope[name] = types.FunctionType(original.__code__.replace(), scope, argdefs=original.__defaults__)
     return scope["multi_head_attention_forward"]
+
+
+def multiply_all(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def norms(tensors: list[torch.Tensor], order: float, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """A vector of the norms of tensors of one type, in one kernel on CUDA."""
+    return torch.stack(torch._foreach_norm(tensors, order, dtype))
+
+
+def fused_adam(decoupled: bool, *tensors: list[torch.Tensor], **settings: Any) -> None:
+    """The kernel of `torch.optim.Adam(fused=True)`, on (weights, gradients, m, v, step numbers)."""
+    kernel = torch._fused_adamw_ if decoupled else torch._fused_adam_
+    kernel(*tensors[:4], [], tensors[4], amsgrad=False, maximize=False, **settings)
+
+
+def expect_every_gradient(ddp: Any, output: torch.Tensor) -> None:
+    """Have DDP reduce in the next backward pass, whether or not its own `forward` ran on this replica."""
+    ddp.reducer._rebuild_buckets()
+    ddp.reducer.prepare_for_backward([output])

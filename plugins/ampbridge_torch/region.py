@@ -5,7 +5,8 @@ casts: a model may turn it off around a part, a denied layer does, and activatio
 for the pass that it recomputes.
 """
 
-from collections.abc import Callable, Collection, Mapping
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -74,6 +75,25 @@ def with_argument(
 def open_regions() -> "list[Region]":
     """This thread's regions that are not suspended: at most one."""
     return [mode for mode in private.function_modes() if isinstance(mode, Region) and not mode.suspended]
+
+
+@contextlib.contextmanager
+def suspended(device_type: str, *, forgetting: bool = False) -> Iterator[None]:
+    """Leave this thread's region for a while, `forgetting` its working copies if weights may change."""
+    regions = open_regions()
+    if not regions:
+        yield
+        return
+    for region in regions:
+        region.suspended = True
+    try:
+        with torch.autocast(device_type, enabled=False):
+            yield
+    finally:
+        for region in regions:
+            region.suspended = False
+            if forgetting:
+                region.copies.clear()
 
 
 class Region(TorchFunctionMode):

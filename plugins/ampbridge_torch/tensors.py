@@ -20,7 +20,7 @@ def type_name(dtype: torch.dtype) -> str:
 
 def to_numpy(tensor: torch.Tensor) -> Array:
     dtype = torch.float32 if tensor.dtype in HALF_TYPES else tensor.dtype
-    array: Array = tensor.detach().to("cpu", dtype, copy=True).numpy()
+    array: Array = tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format).numpy()
     return array
 
 
@@ -50,6 +50,9 @@ class TorchOps(Ops):
 
     def narrow(self, x: Tensor) -> Tensor:
         return quickly_rounded(x, torch.float32).to(torch.float32)
+
+    def zeros(self, shape: Shape) -> Tensor:
+        return torch.zeros(shape, dtype=torch.float32, device=self._device)
 
     def where(self, condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
         return torch.where(condition, yes, no)
