@@ -73,7 +73,7 @@ INSPECTING = _names(
     """size dim ndimension numel nelement stride storage_offset element_size is_contiguous is_floating_point
     is_complex data_ptr untyped_storage get_device register_hook retain_grad item tolist numpy __array__
     __len__ __hash__ __repr__ __format__ __bool__ __float__ __int__ __index__ __deepcopy__ __reduce_ex__
-    __set__ __delete__ as_subclass"""
+    __set__ __delete__ as_subclass collective"""
 )
 """They must see the tensor itself, not a working copy."""
 

@@ -33,7 +33,8 @@ def is_weight(tensor: torch.Tensor) -> bool:
 
 @private.constant_while_tracing
 def _name_of(func: Any) -> str:
-    return str(getattr(func, "__name__", ""))
+    is_collective = str(getattr(func, "__module__", "")).startswith("torch.distributed")
+    return "collective" if is_collective else str(getattr(func, "__name__", ""))
 
 
 def _as_weight(tensor: torch.Tensor) -> torch.Tensor:

@@ -19,7 +19,7 @@ from ampbridge import AmpError, Policy, SettingError
 from ampbridge.backend import Array, Cell, Fold, Replicas, Shape, Tensor, Weight
 from ampbridge_torch import private
 from ampbridge_torch.models import Models
-from ampbridge_torch.region import suspended
+from ampbridge_torch.region import Region, open_regions, suspended
 from ampbridge_torch.shards import is_sharded, shard_of, sharded_like
 from ampbridge_torch.tensors import TensorCell, to_numpy
 
@@ -234,6 +234,7 @@ class FsdpReplicas(TorchReplicas):
         self._shard_groups = [mesh.get_group(i) for i, place in enumerate(places) if not place.is_replicate()]
         self._rounded = rounded
         self._awaiting_backward = False
+        self._paused: list[Region] = []
         self._gathered: set[torch.Tensor] = set()
         by_parameter = {p: w for w, p in models.parameters.items()}
         self._slots = {
@@ -248,7 +249,23 @@ class FsdpReplicas(TorchReplicas):
 
     def install(self) -> None:
         for engine in self._engines:
-            self._handles.append(engine.register_forward_pre_hook(self._on_gathered))
+            # Around FSDP2's own hooks, whose copies and views of parameters a region must not touch.
+            self._handles += [
+                engine.register_forward_pre_hook(self._pause, prepend=True),
+                engine.register_forward_pre_hook(self._on_gathered),
+                engine.register_forward_pre_hook(self._resume),
+                engine.register_forward_hook(self._pause, prepend=True),
+                engine.register_forward_hook(self._resume, always_call=True),
+            ]
+
+    def _pause(self, *_: Any) -> None:
+        self._paused = open_regions()
+        for region in self._paused:
+            region.suspended = True
+
+    def _resume(self, *_: Any) -> None:
+        while self._paused:
+            self._paused.pop().suspended = False
 
     def restore(self) -> None:
         super().restore()
@@ -267,17 +284,16 @@ class FsdpReplicas(TorchReplicas):
 
     def _on_gathered(self, engine: Any, _: Any) -> None:
         """FSDP2 has put whole parameters in the shards' places. It uses the same objects every time."""
-        with suspended(self._models.device.type):
-            for module, name, weight in self._slots[engine]:
-                parameter = getattr(module, name)
-                if is_sharded(parameter) or parameter in self._gathered:
-                    continue
-                self._gathered.add(parameter)
-                if weight.half:
-                    self._rounded.add(parameter)
-                if weight.trainable:
-                    parameter.grad_dtype = torch.float32
-                    self._watch(weight, parameter)
+        for module, name, weight in self._slots[engine]:
+            parameter = getattr(module, name)
+            if is_sharded(parameter) or parameter in self._gathered:
+                continue
+            self._gathered.add(parameter)
+            if weight.half:
+                self._rounded.add(parameter)
+            if weight.trainable:
+                parameter.grad_dtype = torch.float32
+                self._watch(weight, parameter)
 
     def _sync(self, reducing: bool) -> None:
         for engine in self._engines:
