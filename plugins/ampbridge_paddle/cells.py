@@ -55,7 +55,7 @@ class TensorCell(Cell):
     def load(self, value: Array) -> None:
         value = np.array(value, "float32" if self.dtype in p.HALF_TYPES else self.dtype, order="C")
         if self._program is None:
-            self.write(paddle.to_tensor(value, place=self.tensor.place))
+            self.write(private.from_array(value))
         else:
             self._held()
             private.set_scope_array(self.tensor.name, value)

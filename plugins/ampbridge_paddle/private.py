@@ -288,6 +288,13 @@ def call_undecorated(function: Any, *args: Any, **kwargs: Any) -> Any:
 # Eager tensors and layers
 
 
+def from_array(array: Array) -> Tensor:
+    """`paddle.to_tensor`, which leaks two Python objects on every call."""
+    tensor = raw.full([], 0.0, NEW_TYPES[str(array.dtype)], place())
+    tensor.get_tensor().set(array, place())
+    return tensor
+
+
 def _alias(tensor: Tensor) -> Tensor:
     """Another tensor on the same memory. Unlike a detached one, it outlives `clear_gradient`."""
     alias = raw.full([], 0.0, tensor.dtype, tensor.place)

@@ -35,7 +35,7 @@ def function(build: Callable[..., Mapping[str, Any]]) -> Callable[..., dict[str,
     if paddle.in_dynamic_mode():
         return lambda *arrays: {
             name: to_numpy(value) if p.is_tensor(value) else value
-            for name, value in build(*map(paddle.to_tensor, arrays)).items()
+            for name, value in build(*(private.from_array(np.asarray(a)) for a in arrays)).items()
         }
     program, executor = paddle.static.Program(), paddle.static.Executor()
     built: list[Mapping[str, Any]] = []
