@@ -17,13 +17,14 @@ from ampbridge.backend import (
     Fields,
     Kernel,
     NativeOptimizer,
+    Piece,
     Shape,
     StepFunction,
     Tensor,
     Weight,
 )
 from ampbridge.optim import Optimizer
-from ampbridge_torch import kernels, private
+from ampbridge_torch import kernels, layout, private
 from ampbridge_torch.compiling import CompiledStep
 from ampbridge_torch.devices import has_half_kernels
 from ampbridge_torch.exact import ExactRegion
@@ -102,6 +103,12 @@ class TorchBackend(Backend):
 
     def kernel(self, optimizer: Optimizer) -> Kernel | None:
         return kernels.for_optimizer(optimizer, self)
+
+    def pieces(self) -> Sequence[Piece]:
+        return layout.pieces(self._models)
+
+    def capture(self, keep: Callable[[str, Array], None]) -> AbstractContextManager[None]:
+        return layout.capture(self._models, keep)
 
     def buffers(self) -> Sequence[Buffer]:
         return self._models.buffers()

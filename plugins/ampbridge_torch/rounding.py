@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-_TINY = 2.0**-126
+TINY = 2.0**-126
 
 
 def _round(x: torch.Tensor, dtype: torch.dtype, gradient_too: bool) -> torch.Tensor:
@@ -13,7 +13,7 @@ def _round(x: torch.Tensor, dtype: torch.dtype, gradient_too: bool) -> torch.Ten
     if x.dtype == torch.float64:
         single = x.to(torch.float32)
         if dtype != torch.float16:  # float16 has nothing that small
-            single.masked_fill_(x.abs() < _TINY, 0)
+            single.masked_fill_(x.abs() < TINY, 0)
     return single.to(dtype).to(x.dtype, copy=x.dtype == dtype)
 
 

@@ -9,7 +9,7 @@ import torch
 
 from ampbridge.backend import Array, Cell, Ops, Shape, Tensor
 from ampbridge_torch import private
-from ampbridge_torch.rounding import quickly_rounded
+from ampbridge_torch.rounding import TINY, quickly_rounded
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
 
@@ -49,7 +49,8 @@ class TorchOps(Ops):
         return quickly_rounded(x, getattr(torch, dtype))
 
     def narrow(self, x: Tensor) -> Tensor:
-        return quickly_rounded(x, torch.float32).to(torch.float32)
+        # The flush comes last, so that a compiler finds no pair of casts to cancel with the next widening.
+        return x.to(torch.float32).masked_fill(x.abs() < TINY, 0)
 
     def zeros(self, shape: Shape) -> Tensor:
         return torch.zeros(shape, dtype=torch.float32, device=self._device)
