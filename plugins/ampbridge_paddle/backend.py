@@ -18,6 +18,7 @@ from ampbridge.backend import (
     Cell,
     Fields,
     NativeOptimizer,
+    Piece,
     Shape,
     StepFunction,
     Tensor,
@@ -87,6 +88,16 @@ class PaddleBackend(Backend):
         # Paddle saves a variable under its name, so it cannot be the core's, which holds any character.
         name = f"{self._prefix}.{name.partition('/')[0]}_{next(self._numbers)}"
         return TensorCell(private.create_state(name, shape, dtype, fill))
+
+    def pieces(self) -> Sequence[Piece]:
+        from ampbridge_paddle import layout
+
+        return layout.pieces(self._models)
+
+    def capture(self, keep: Callable[[str, Array], None]) -> AbstractContextManager[None]:
+        from ampbridge_paddle import layout
+
+        return layout.capture(self._models, keep)
 
     def buffers(self) -> Sequence[Buffer]:
         return self._models.buffers

@@ -46,6 +46,9 @@ class PaddleOps(Ops):
             self._constants[key, dtype] = constant
         return self._constants[key, dtype]
 
+    def zeros(self, shape: Shape) -> Tensor:
+        return p.full(shape, 0, "float32")
+
     def cast(self, x: Tensor, dtype: str) -> Tensor:
         return p.cast(p.local(x), dtype)
 
