@@ -28,6 +28,7 @@ from ampbridge.backend import (
     Tensor,
     Weight,
 )
+from ampbridge.backend.layout import Piece
 from ampbridge.backend.report import Reader
 from ampbridge_tensorflow import devices, private, scope, sessions
 from ampbridge_tensorflow.compiling import Traces, compile_step, in_v1_graph, share
@@ -86,6 +87,16 @@ class TensorFlowBackend(Backend):
         cells += [cell for w in self.weights for cell in (w.stored, w.master) if cell is not None]
         slots = [stored(variable) for o in self._optimizers for variable in o.optimizer.variables]
         return [cell.variable for cell in cells if isinstance(cell, VariableCell)] + slots
+
+    def pieces(self) -> Sequence[Piece]:
+        from ampbridge_tensorflow import layout
+
+        return layout.pieces(self._models)
+
+    def capture(self, keep: Callable[[str, Array], None]) -> AbstractContextManager[None]:
+        from ampbridge_tensorflow import layout
+
+        return layout.capture(self._models, keep)
 
     def buffers(self) -> Sequence[Buffer]:
         return self._models.buffers

@@ -18,6 +18,9 @@ class TensorFlowOps(Ops):
     def constant(self, value: float | Sequence[float], dtype: str) -> Tensor:
         return tf.constant(np.asarray(value, dtype))
 
+    def zeros(self, shape: Shape) -> Tensor:
+        return tf.zeros(shape)
+
     def cast(self, x: Tensor, dtype: str) -> Tensor:
         return tf.cast(x, dtype)
 
