@@ -1,0 +1,207 @@
+"""PyTorch's benchmarks, on CUDA where there is one."""
+
+import copy
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from ampbridge import DynamicScale, MixedPrecision, Policy, optim
+from ampbridge.backend import Array
+from ampbridge_torch.devices import default_device, has_half_kernels
+from harness import Contender, Row, bert_shapes, interleaved, random_arrays, require_same_weights
+
+DEVICE = default_device()
+LR, SCALE = 1e-4, 1024.0
+
+
+def waited(work: Callable[[], object]) -> Callable[[], None]:
+    def run() -> None:
+        work()
+        if DEVICE.type == "cuda":
+            torch.cuda.synchronize()
+
+    return run
+
+
+class Bag(nn.ParameterList):
+    """Weights whose gradients are given."""
+
+    def __init__(self, start: Sequence[Array]) -> None:
+        super().__init__([torch.tensor(array, device=DEVICE) for array in start])
+
+    def arrays(self) -> list[Array]:
+        return [parameter.detach().cpu().numpy() for parameter in self]
+
+
+class Given(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gradients: Sequence[torch.Tensor], *weights: torch.Tensor) -> torch.Tensor:
+        ctx.gradients, ctx.types = gradients, [weight.dtype for weight in weights]
+        return torch.zeros((), device=DEVICE)
+
+    @staticmethod
+    def backward(ctx: Any, scale: torch.Tensor) -> tuple[Any, ...]:
+        return None, *((g * scale).to(dtype) for g, dtype in zip(ctx.gradients, ctx.types, strict=True))
+
+
+def ours(
+    model: Bag, gradients: Sequence[torch.Tensor], optimizer: Any, **settings: Any
+) -> tuple[Contender, MixedPrecision]:
+    amp = MixedPrecision(
+        model, optimizer, Policy("float16", loss_scale=DynamicScale(SCALE), clip_norm=1, **settings)
+    )
+    return Contender(waited(amp.update), waited(lambda: amp.backward(Given.apply(gradients, *model)))), amp
+
+
+def theirs(
+    model: Bag, gradients: Sequence[torch.Tensor], *, fused: bool | None, bare: bool = False
+) -> Contender:
+    parameters = list(model)
+    optimizer, scaler = (
+        torch.optim.AdamW(parameters, LR, fused=fused),
+        torch.amp.GradScaler(DEVICE.type, SCALE),
+    )
+
+    def recipe() -> None:
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(parameters, 1.0)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+
+    def kernel() -> None:
+        optimizer.step()
+        optimizer.zero_grad()
+
+    backward = waited(lambda: scaler.scale(Given.apply(gradients, *parameters)).backward())
+    return Contender(waited(kernel if bare else recipe), backward)
+
+
+def data(shapes: Sequence[tuple[int, ...]]) -> tuple[list[Array], list[torch.Tensor]]:
+    gradients = [torch.tensor(array, device=DEVICE) for array in random_arrays(shapes, 2**-6, seed=1)]
+    return random_arrays(shapes, 2**-5, seed=0), gradients
+
+
+def update() -> Iterator[Row]:
+    for size, shapes, rounds in (
+        ("BERT-base", bert_shapes(768, 12, 30522), 9),
+        ("tiny", bert_shapes(64, 12, 1000), 200),
+    ):
+        start, gradients = data(shapes)
+        models = {name: Bag(start) for name in ("default", "fused", "bare", "O1", "O2", "own")}
+        runs = {
+            "O1": ours(models["O1"], gradients, optim.AdamW(LR)),
+            "O2": ours(models["O2"], gradients, optim.AdamW(LR), level="O2"),
+            "own": ours(models["own"], gradients, torch.optim.AdamW(models["own"], LR, fused=True)),
+        }
+        contenders = {
+            "default": theirs(models["default"], gradients, fused=None),
+            "fused": theirs(models["fused"], gradients, fused=True),
+            "bare": theirs(models["bare"], gradients, fused=True, bare=True),
+        }
+        times = interleaved(contenders | {name: run[0] for name, run in runs.items()}, rounds)
+        for name, (_, amp) in runs.items():
+            require_same_weights(name, start, list(amp.master_weights().values()), models["default"].arrays())
+        what, fused = f"update, {size}", "GradScaler, clip, fused AdamW"
+        if size != "tiny":
+            yield Row(what, "GradScaler, clip, default AdamW", times["O1"], times["default"], 1 / 4)
+            yield Row(what, "the bare fused kernel", times["O1"], times["bare"], 1.3)
+        yield Row(what, fused, times["O1"], times["fused"], 1 if size == "tiny" else 1 / 1.5)
+        yield Row(f"{what}, O2", fused, times["O2"], times["fused"])
+        yield Row(f"{what}, torch's fused AdamW", fused, times["own"], times["fused"])
+
+
+def step() -> Iterator[Row]:
+    """Two BERT-base layers on 512 tokens. torch's own recipe is GradScaler, clipping and fused AdamW."""
+    torch.manual_seed(0)
+    layers = [nn.TransformerEncoderLayer(768, 12, 3072, 0.0, "gelu", batch_first=True) for _ in range(2)]
+    net, (x, target) = nn.Sequential(*layers).to(DEVICE), torch.randn(2, 4, 128, 768, device=DEVICE)
+
+    def with_ampbridge(dtype: str, **settings: Any) -> Contender:
+        model = copy.deepcopy(net)
+        amp = MixedPrecision(model, optim.AdamW(LR), Policy(dtype, clip_norm=1, **settings))
+        return Contender(waited(lambda: amp.step(lambda: nn.functional.mse_loss(model(x), target))))
+
+    def with_torch(dtype: torch.dtype | None) -> Contender:
+        model = copy.deepcopy(net)
+        optimizer = torch.optim.AdamW(model.parameters(), LR, fused=True)
+        scaler = torch.amp.GradScaler(DEVICE.type, enabled=dtype == torch.float16)
+
+        def run() -> None:
+            with torch.autocast(DEVICE.type, dtype, enabled=dtype is not None):
+                loss = nn.functional.mse_loss(model(x), target)
+            scaler.scale(loss).backward()
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+
+        return Contender(waited(run))
+
+    halves = ("float16", "bfloat16")
+    contenders = {"float32": with_torch(None), "exact": with_ampbridge("float16", arithmetic="exact")}
+    contenders |= {f"{d} {level}": with_ampbridge(d, level=level) for d in halves for level in ("O1", "O2")}
+    # Without the instructions torch's own half step takes many seconds, so it gets a single turn.
+    slow = [dtype for dtype in halves if not has_half_kernels(DEVICE, dtype)]
+    times = interleaved(contenders | {d: with_torch(getattr(torch, d)) for d in halves if d not in slow}, 15)
+    times |= interleaved({d: with_torch(getattr(torch, d)) for d in slow}, 1, warm_up=0) if slow else {}
+    for dtype in halves:
+        for level in ("O1", "O2"):
+            yield Row(f"step, {dtype} {level}", "float32", times[f"{dtype} {level}"], times["float32"], 1.6)
+        yield Row(f"step, {dtype} O1", "torch.autocast", times[f"{dtype} O1"], times[dtype], 1)
+    yield Row("step, exact", "float32", times["exact"], times["float32"], 4)
+
+
+def _bytes_held() -> int:
+    gc.collect()
+    tensors = (thing for thing in gc.get_objects() if issubclass(type(thing), torch.Tensor))
+    return sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values())
+
+
+def memory() -> Iterator[Row]:
+    """Bytes per parameter: every live tensor just before the update, and the most allocated during it."""
+    start, gradients = data(bert_shapes(768, 4, 8000))
+    count = sum(array.size for array in start)
+    cases: dict[str, tuple[dict[str, Any], int]] = {
+        "O1": ({}, 16),
+        "O2": ({"level": "O2"}, 16),
+        "O2 without masters": ({"level": "O2", "master_weights": False}, 12),
+        "O2, accumulating": ({"level": "O2", "accumulate": 2}, 20),
+    }
+    for name, (settings, allowed) in cases.items():
+        before = _bytes_held()
+        contender, _ = ours(Bag(start), gradients, optim.AdamW(LR), **settings)
+        interleaved({name: contender}, 1, warm_up=0)
+        contender.prepare()
+        held = round((_bytes_held() - before) / count, 2)
+        with torch.profiler.profile(profile_memory=True) as profile:
+            contender.run()
+        level = peak = 0
+        for event in sorted(profile.events(), key=lambda event: event.time_range.start):
+            level += event.self_cpu_memory_usage + event.self_device_memory_usage
+            peak = max(peak, level)
+        yield Row(f"held, {name}", "the allowance", [held], [allowed], 1, "B")
+        yield Row(f"update's temporaries, {name}", "the model in float32", [peak / count], [4], 1, "B")
+        del contender, _
+
+
+def scaling() -> Iterator[Row]:
+    """Both sizes are beyond the caches. The target allows a fifth for noise."""
+    cases = {
+        "parameters": ([(2**18,)] * 40, [(10 * 2**18,)] * 40),
+        "tensors": ([(64,)] * 200, [(64,)] * 2000),
+    }
+    for name, pair in cases.items():
+        runs = [ours(Bag(start), gradients, optim.AdamW(LR))[0] for start, gradients in map(data, pair)]
+        times = interleaved(dict(zip(("once", "tenfold"), runs, strict=True)), 9)
+        yield Row(f"update, ten times the {name}", "once", times["tenfold"], times["once"], 12)
+    start, gradients = data([(64,)] * 20)
+    history = interleaved({"steps": ours(Bag(start), gradients, optim.AdamW(LR))[0]}, 2000)["steps"]
+    yield Row("2000 updates", "the first 200", [sum(history)], [sum(history[:200])], 12)
+
+
+PARTS = {"update": update, "step": step, "memory": memory, "scaling": scaling}

@@ -1,0 +1,80 @@
+"""Timing for `make bench`. Contenders take turns, so that a slow moment on the machine hits all alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ampbridge.backend import Array
+
+
+def _nothing() -> None:
+    pass
+
+
+@dataclass
+class Contender:
+    run: Callable[[], object]
+    """What is timed. It must wait for the device."""
+    prepare: Callable[[], object] = _nothing
+    """Untimed, before each run: such as putting fresh gradients in place."""
+
+
+@dataclass
+class Row:
+    """One ratio, ours over theirs. Below 1, ampbridge takes less."""
+
+    what: str
+    beside: str
+    ours: Sequence[float]
+    theirs: Sequence[float]
+    target: float | None = None
+    """The largest ratio that is aimed at."""
+    unit: str = "ms"
+    ratio: float = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.ratio = statistics.median(self.ours) / statistics.median(self.theirs)
+
+
+def interleaved(contenders: Mapping[str, Contender], rounds: int, warm_up: int = 2) -> dict[str, list[float]]:
+    """Each contender's times in milliseconds. All run equally often, and who goes first rotates."""
+    names = list(contenders)
+    times: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(warm_up + rounds):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            contenders[name].prepare()
+            began = time.perf_counter()
+            contenders[name].run()
+            times[name].append(1000 * (time.perf_counter() - began))
+    return {name: found[warm_up:] for name, found in times.items()}
+
+
+def bert_shapes(width: int, layers: int, vocabulary: int) -> list[tuple[int, ...]]:
+    """BERT-base is (768, 12, 30522): 109M parameters in 194 tensors. (768, 2, 8000) has 21M in 34."""
+    square, vector = (width, width), (width,)
+    layer = [*(square, vector) * 4, (4 * width, width), (4 * width,), (width, 4 * width), *(vector,) * 5]
+    return [(vocabulary, width), (512, width), *layer * layers]
+
+
+def random_arrays(shapes: Sequence[tuple[int, ...]], size: float, seed: int) -> list[Array]:
+    """Values that float16 and bfloat16 both hold, so that every level sees the same gradients."""
+    rng = np.random.default_rng(seed)
+    return [
+        rng.integers(-64, 65, shape, np.int8).astype(np.float32) * np.float32(size / 64) for shape in shapes
+    ]
+
+
+def require_same_weights(
+    what: str, start: Sequence[Array], ours: Sequence[Array], theirs: Sequence[Array], share: float = 0.01
+) -> None:
+    """A fast update that does other work proves nothing: the gap must be a small share of the way moved."""
+
+    def distance(a: Sequence[Array], b: Sequence[Array]) -> float:
+        return float(np.sqrt(sum(float(np.square(x - y).sum()) for x, y in zip(a, b, strict=True))))
+
+    gap, moved = distance(ours, theirs), distance(start, theirs)
+    if not gap < share * moved:
+        raise SystemExit(f"{what}: the weights end {gap:.3g} apart, having moved {moved:.3g}.")

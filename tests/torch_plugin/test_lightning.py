@@ -1,0 +1,187 @@
+"""Lightning's real Trainer and Fabric, beside a loop written by hand."""
+
+import dataclasses
+
+import lightning
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from ampbridge import AmpError, DynamicScale, MixedPrecision, Policy, SettingError
+from ampbridge_torch.lightning import AmpPrecision
+
+POLICY = Policy("float16", level="O2", loss_scale=DynamicScale(2**12, growth_interval=2))
+QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "devices": 1}
+SEEDED = torch.Generator().manual_seed(0)
+DATA = [
+    (torch.randn(4, 3, generator=SEEDED), torch.randn(4, 1, generator=SEEDED) * (1e4 if i == 4 else 1))
+    for i in range(11)
+]
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore::FutureWarning")
+
+
+class Net(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 1))
+        self.losses = []
+
+    def forward(self, x):
+        return self.layers(x)
+
+    def training_step(self, batch):
+        loss = nn.functional.mse_loss(self(batch[0]).float(), batch[1])
+        self.losses.append(loss.item())
+        return loss
+
+    def validation_step(self, batch):
+        self.log("is_half", float(self(batch[0]).dtype == torch.float16))
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.AdamW(self.parameters(), 0.05)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+def outcome(report):
+    return bool(report.skipped), float(report.scale)
+
+
+def by_hand(policy, epochs=2):
+    net, windows = Net(), []
+    (optimizer,), (config,) = net.configure_optimizers()
+    amp = MixedPrecision(net, optimizer, policy, scheduler=config["scheduler"])
+    for _ in range(epochs):
+        reports = [
+            *(amp.step(net.training_step, [t.to(next(net.parameters()).device) for t in b]) for b in DATA),
+            amp.flush(),
+        ]
+        windows += [outcome(report) for report in reports if report.applied or report.skipped]
+    amp.export()
+    return net, windows
+
+
+class Windows(lightning.Callback):
+    def __init__(self):
+        self.seen = {}
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step:
+            self.seen.setdefault(trainer.global_step, outcome(trainer.precision_plugin.report))
+
+
+def trainer(policy, folder, **settings):
+    settings = {"max_epochs": 2, "callbacks": [Windows()], "default_root_dir": folder, **QUIET, **settings}
+    return lightning.Trainer(plugins=AmpPrecision(policy), **settings)
+
+
+def assert_same_weights(a, b):
+    torch.testing.assert_close(a.cpu().state_dict(), b.cpu().state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ({}, {}),
+        ({"accumulate": 3, "clip_norm": 0.5, "clip_rule": "torch"}, {}),
+        ({}, {"accumulate_grad_batches": 3, "gradient_clip_val": 0.5}),
+        (
+            {"accumulate": 3, "clip_norm": 0.5, "clip_rule": "torch"},
+            {"accumulate_grad_batches": 3, "gradient_clip_val": 0.5},
+        ),
+    ],
+    ids=["plain", "the policy's", "the trainer's", "both, and applied once"],
+)
+def test_the_trainer_equals_a_loop_by_hand(ours, theirs, tmp_path):
+    meant = {"accumulate": 3, "clip_norm": 0.5, "clip_rule": "torch"} if ours or theirs else {}
+    expected, windows = by_hand(dataclasses.replace(POLICY, **meant))
+    net, fitter = Net(), trainer(dataclasses.replace(POLICY, **ours), tmp_path, **theirs)
+    fitter.fit(net, DATA, DATA[:2])
+    assert net.losses == expected.losses
+    assert list(fitter.callbacks[0].seen.values()) == windows
+    assert {skipped for skipped, _ in windows} == {True, False}
+    assert_same_weights(net, expected)
+    assert fitter.validate(net, DATA[:2], verbose=False) == [{"is_half": 1}]
+    assert_same_weights(net, expected)
+
+
+def test_lightnings_checkpoints_carry_the_run(tmp_path):
+    first, net = trainer(POLICY, tmp_path, max_epochs=1), Net()
+    first.fit(net, DATA)
+    first.save_checkpoint(tmp_path / "after.ckpt")
+    for path in (first.checkpoint_callback.best_model_path, tmp_path / "after.ckpt"):
+        assert_same_weights(Net.load_from_checkpoint(path, weights_only=True), net)
+        resumed = Net()
+        trainer(POLICY, tmp_path / "resumed").fit(resumed, DATA, ckpt_path=path, weights_only=True)
+        assert_same_weights(resumed, by_hand(POLICY)[0])
+
+
+def test_clipping_by_value_hides_no_overflow(tmp_path):
+    class Plain(Net):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 1.0)
+
+    net, fitter = (
+        Plain(),
+        trainer(POLICY, tmp_path, max_epochs=1, gradient_clip_val=2**-12, gradient_clip_algorithm="value"),
+    )
+    fitter.fit(net, [DATA[0], DATA[4]])
+    assert [skipped for skipped, _ in fitter.callbacks[0].seen.values()] == [False, True]
+    assert (net.layers[1].bias.abs() == 2**-12).all()
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [({"accumulate": 2}, {"accumulate_grad_batches": 3}), ({"clip_norm": 1}, {"gradient_clip_val": 2})],
+)
+def test_settings_that_disagree_are_refused(ours, theirs, tmp_path):
+    with pytest.raises(SettingError, match=next(iter(theirs))):
+        trainer(dataclasses.replace(POLICY, **ours), tmp_path, **theirs).fit(Net(), DATA)
+
+
+def with_fabric(policy):
+    precision, net = AmpPrecision(policy), Net()
+    fabric = lightning.Fabric(devices=1, plugins=precision)
+    (optimizer,), (config,) = net.configure_optimizers()
+    model, optimizer = fabric.setup(net, optimizer)
+    with pytest.raises(AmpError, match="attach"):
+        model(DATA[0][0])
+    precision.attach(model, optimizer, scheduler=config["scheduler"])
+
+    def backward(x, y):
+        loss = nn.functional.mse_loss(model(fabric.to_device(x)), fabric.to_device(y))
+        fabric.backward(loss)
+        return loss.item()
+
+    return fabric, {"model": model, "optimizer": optimizer, "precision": precision}, backward
+
+
+def test_fabric_equals_a_loop_by_hand_across_a_checkpoint(tmp_path):
+    expected, windows = by_hand(POLICY)
+    losses, seen = [], []
+    for epoch in range(2):
+        fabric, state, backward = with_fabric(POLICY)
+        if epoch:
+            fabric.load(tmp_path / "state.ckpt", state, weights_only=True)
+        for batch in DATA:
+            state["optimizer"].zero_grad()
+            losses.append(backward(*batch))
+            state["optimizer"].step()
+            seen.append(outcome(state["precision"].report))
+        fabric.save(tmp_path / "state.ckpt", state)
+    assert (losses, seen) == (expected.losses, windows)
+    np.testing.assert_array_equal(
+        state["precision"].amp.master_weights()["layers.0.weight"], expected.layers[0].weight.detach().cpu()
+    )
+
+
+def test_fabric_never_accumulates_or_clips_twice():
+    fabric, state, backward = with_fabric(dataclasses.replace(POLICY, accumulate=2))
+    backward(*DATA[0])
+    with pytest.raises(SettingError, match="accumulates too"):
+        backward(*DATA[1])
+    with pytest.raises(SettingError, match="clip_norm"):
+        fabric.clip_gradients(state["model"], state["optimizer"], max_norm=1)
