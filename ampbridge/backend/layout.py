@@ -3,8 +3,10 @@
 It is plain data, so checkpoints and recordings carry it and can be read without their framework.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +19,8 @@ class Piece:
 
     The common layout is (in, out) for a linear weight, (out, in / groups, *window) for a convolution's,
     (in, out / groups, *window) for a transposed one's, and a vector for biases and for a norm's tensors.
-    Attention is four linear layers: query, key, value and output.
+    Attention is four linear layers: query, key, value and output. A recurrent layer's weights are (in, out),
+    with an LSTM's gates side by side as input, forget, cell, output, and a GRU's as separate pieces.
     """
 
     layer: str
@@ -37,6 +40,17 @@ class Piece:
     """Its share is this one of so many equal runs of the source's elements, as in a packed projection."""
     settings: Mapping[str, float | str | bool] = field(default_factory=dict)
     """The layer's settings that change results, by common names such as `epsilon`."""
+    columns: bool = False
+    """Whether the runs are those of each row, as with Keras's gates, and not of the whole source."""
+
+    @property
+    def name(self) -> str:
+        """Unique among a model's pieces."""
+        return f"{self.layer}.{self.role}" if self.layer else self.role
+
+    @property
+    def source_size(self) -> int:
+        return self.parts * math.prod(self.view)
 
     @property
     def shape(self) -> Shape:
@@ -45,5 +59,36 @@ class Piece:
 
     def view_of(self, source: Array) -> Array:
         """The piece in the common layout. Of a C-contiguous source it is a view, and can be written to."""
-        share = np.reshape(source, (self.parts, *self.view))[self.part, ...]
+        if self.columns:
+            share = np.reshape(source, (*self.view[:-1], self.parts, self.view[-1]))[..., self.part, :]
+        else:
+            share = np.reshape(source, (self.parts, *self.view))[self.part, ...]
         return share if self.axes is None else share.transpose(self.axes)
+
+
+def pieces_to_json(pieces: Sequence[Piece]) -> list[dict[str, Any]]:
+    return [{f.name: getattr(p, f.name) for f in fields(p)} | {"settings": dict(p.settings)} for p in pieces]
+
+
+def pieces_from_json(entries: Any) -> list[Piece]:
+    """Read what `pieces_to_json` gave, after a trip through a file. Anything else is a ValueError."""
+    try:
+        return [_from_json(entry) for entry in entries]
+    except (TypeError, LookupError) as error:
+        raise ValueError(f"a piece is malformed: {error}") from error
+
+
+def _from_json(entry: Any) -> Piece:
+    axes = None if entry["axes"] is None else tuple(entry["axes"])
+    piece = Piece(**{**entry, "view": tuple(entry["view"]), "axes": axes})
+    if not (
+        all(isinstance(text, str) for text in (piece.layer, piece.kind, piece.role, piece.source))
+        and all(type(n) is int and n >= 0 for n in (*piece.view, *(axes or ()), piece.part, piece.parts))
+        and piece.part < piece.parts
+        and (axes is None or sorted(axes) == list(range(len(piece.view))))
+        and (piece.view or not piece.columns)
+        and isinstance(piece.settings, dict)
+        and all(isinstance(value, float | int | str) for value in piece.settings.values())
+    ):
+        raise ValueError("a piece is malformed")
+    return piece

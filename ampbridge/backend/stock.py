@@ -1,0 +1,171 @@
+"""Describing a model's stock layers as pieces, so that every plugin uses the same roles and settings."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from ampbridge.backend.interface import Buffer, Weight
+from ampbridge.backend.layout import Piece
+from ampbridge.spec.ops import Shape
+
+Settings: TypeAlias = Mapping[str, float | str | bool]
+
+
+class Description:
+    """Collects pieces layer by layer, in the model's own order.
+
+    Layers are given their tensors as the framework holds them. `name_of` gives such a tensor's name in the
+    run, or None if it has none: it is absent, or computed, as under a parametrization.
+    """
+
+    def __init__(
+        self, weights: Sequence[Weight], buffers: Sequence[Buffer], name_of: Callable[[Any], str | None]
+    ) -> None:
+        self._shapes = {w.name: w.stored.full_shape for w in weights}
+        self._shapes |= {b.name: b.cell.full_shape for b in buffers if b.undo and "float" in b.cell.dtype}
+        self._name_of = name_of
+        self._pieces: list[Piece] = []
+        self._places: dict[str, int] = {}
+        self._image: tuple[int, bool] | None = None
+        self._padded = False
+
+    def visit(self, layer: str) -> None:
+        """Note a layer's place in the order, which its bare tensors take."""
+        self._places.setdefault(layer, len(self._pieces))
+
+    def shape_of(self, tensor: Any) -> Shape | None:
+        return self._shapes.get(self._name_of(tensor) or "")
+
+    def add(self, layer: str, kind: str, role: str, tensor: Any, view: Shape | None, **rest: Any) -> None:
+        """One piece; a vector if there is no `view`. A tensor that does not fit it stays bare."""
+        source, shape = self._name_of(tensor), self.shape_of(tensor)
+        if source is not None and shape is not None:
+            size = math.prod(shape)
+            piece = Piece(layer, kind, role, source, view or (size // rest.get("parts", 1),), **rest)
+            if piece.source_size == size:
+                self._pieces.append(piece)
+
+    def matrix(self, layer: str, kind: str, role: str, tensor: Any, out_first: bool, **rest: Any) -> None:
+        shape, parts = self.shape_of(tensor), rest.get("parts", 1)
+        if shape is not None and len(shape) == 2:
+            if out_first:
+                self.add(layer, kind, role, tensor, (shape[0] // parts, shape[1]), axes=(1, 0), **rest)
+            else:
+                self.add(layer, kind, role, tensor, (shape[0], shape[1] // parts), columns=parts > 1, **rest)
+
+    def linear(
+        self, layer: str, weight: Any, bias: Any, *, out_first: bool, settings: Settings | None = None
+    ) -> None:
+        settings, shape = dict(settings or {}), self.shape_of(weight)
+        if self._image is not None and shape is not None and len(shape) == 2:
+            (channels, last), inputs = self._image, shape[out_first]
+            if inputs > channels > 1 and inputs % channels == 0:
+                settings["flattened"] = "channels last" if last else "channels first"
+        self._image = None
+        self.matrix(layer, "linear", "weight", weight, out_first, settings=settings)
+        self.add(layer, "linear", "bias", bias, None, settings=settings)
+
+    def convolution(
+        self,
+        layer: str,
+        weight: Any,
+        bias: Any,
+        *,
+        transposed: bool,
+        stride: Sequence[int],
+        dilation: Sequence[int],
+        padding: str | Sequence[int],
+        groups: int,
+        channels_last: bool,
+        padding_mode: str = "zeros",
+        window_first: Shape | None = None,
+    ) -> None:
+        """The weight is in the common layout, or has the view `window_first`: the window, then axes 1, 0."""
+        view = window_first or self.shape_of(weight)
+        if view is None:
+            return
+        rank = len(view) - 2
+        axes = (rank + 1, rank, *range(rank)) if window_first else tuple(range(rank + 2))
+        first, second, *window = (view[axis] for axis in axes)
+        settings: dict[str, float | str] = {
+            "stride": _listed(stride),
+            "dilation": _listed(dilation),
+            "groups": groups,
+        }
+        if not self._padded:
+            reach = [(size - 1) * gap + 1 for size, gap in zip(window, dilation, strict=True)]
+            settings["padding"] = _padding(padding, reach, stride, transposed)
+            settings["padding_mode"] = padding_mode
+        kind = "conv_transpose" if transposed else "conv"
+        self.add(layer, kind, "weight", weight, view, axes=axes if window_first else None, settings=settings)
+        self.add(layer, kind, "bias", bias, None, settings=settings)
+        self._image, self._padded = (second * groups if transposed else first, channels_last), False
+
+    def pads(self) -> None:
+        """A layer pads for the next convolution, whose own padding then says little."""
+        self._padded = True
+
+    def reorders(self, channels_last: bool | None) -> None:
+        """A layer moves the last convolution's channels: last, first, or to a place that is not known."""
+        if self._image is not None:
+            self._image = None if channels_last is None else (self._image[0], channels_last)
+
+    def embedding(self, layer: str, table: Any) -> None:
+        self.matrix(layer, "embedding", "weight", table, False)
+
+    def norm(self, layer: str, kind: str, tensors: Sequence[Any], **settings: float | str | bool) -> None:
+        """Weight, bias, mean and variance, or the first of them. `momentum` is the old value's share."""
+        for role, tensor in zip(("weight", "bias", "mean", "variance"), tensors, strict=False):
+            self.add(layer, kind, role, tensor, None, settings=settings)
+
+    def gate_rows(self, layer: str, kind: str, tensor_of: Callable[[str], Any], settings: Settings) -> None:
+        """A recurrent cell as torch and Paddle both hold it: `weight_ih` and the like, gate above gate."""
+        gates = ("reset_", "update_", "new_") if kind == "gru" else ("",)
+        for part, gate in enumerate(gates):
+            rest: dict[str, Any] = {"part": part, "parts": len(gates), "settings": settings}
+            self.matrix(layer, kind, f"{gate}weight", tensor_of("weight_ih"), True, **rest)
+            self.matrix(layer, kind, f"{gate}recurrent_weight", tensor_of("weight_hh"), True, **rest)
+            self.add(layer, kind, f"{gate}bias", tensor_of("bias_ih"), None, **rest)
+            self.add(layer, kind, f"{gate}recurrent_bias", tensor_of("bias_hh"), None, **rest)
+
+    def recurrent_stack(
+        self, layer: str, kind: str, owner: Any, depth: int, directions: int, settings: Settings
+    ) -> None:
+        """Cells whose tensors are attributes such as `weight_ih_l1_reverse`. Each of several is a layer."""
+        cells = [f"l{level}{way}" for level in range(depth) for way in ("", "_reverse")[:directions]]
+        for cell in cells:
+
+            def tensor_of(name: str, cell: str = cell) -> Any:
+                return getattr(owner, f"{name}_{cell}", None)
+
+            name = layer if len(cells) == 1 else f"{layer}.{cell}".lstrip(".")
+            self.gate_rows(name, kind, tensor_of, settings)
+
+    def pieces(self) -> list[Piece]:
+        """What was described, and all other tensors as `other`."""
+        described = {piece.source for piece in self._pieces}
+        placed = [(place + 0.5, piece) for place, piece in enumerate(self._pieces)]
+        for name, shape in self._shapes.items():
+            if name not in described:
+                layer, _, role = name.rpartition(".")
+                holder = layer
+                while holder and holder not in self._places:
+                    holder = holder.rpartition(".")[0]
+                placed.append((self._places.get(holder, 0), Piece(layer, "other", role, name, shape)))
+        return [piece for _, piece in sorted(placed, key=lambda entry: entry[0])]
+
+
+def _listed(numbers: Sequence[int]) -> str:
+    return str(numbers[0]) if len(set(numbers)) == 1 else str(tuple(numbers))
+
+
+def _padding(padding: str | Sequence[int], reach: Sequence[int], stride: Sequence[int], up: bool) -> str:
+    """In numbers, where `same` pads both ends alike whatever the input's size."""
+    if not isinstance(padding, str):
+        return _listed(padding)
+    if padding.lower() == "valid" or set(reach) == {1}:
+        return "0"
+    totals = [size - step for size, step in zip(reach, stride, strict=True)]
+    if padding.lower() == "same" and (up or set(stride) == {1}) and all(t >= 0 == t % 2 for t in totals):
+        return _listed([total // 2 for total in totals])
+    return padding.lower()

@@ -1,0 +1,134 @@
+"""Paddle's stock layers in the common layout."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import nn
+
+from ampbridge.backend import Array, Piece, join_names
+from ampbridge.backend.stock import Description
+from ampbridge_paddle import interception, private
+from ampbridge_paddle.cells import to_numpy
+from ampbridge_paddle.models import Models
+
+_TRANSPOSED = (nn.Conv1DTranspose, nn.Conv2DTranspose, nn.Conv3DTranspose)
+_CONVOLUTIONS = (nn.Conv1D, nn.Conv2D, nn.Conv3D, *_TRANSPOSED)
+_BATCH_NORMS = (nn.BatchNorm, nn.BatchNorm1D, nn.BatchNorm2D, nn.BatchNorm3D, nn.SyncBatchNorm)
+_INSTANCE_NORMS = (nn.InstanceNorm1D, nn.InstanceNorm2D, nn.InstanceNorm3D)
+_NORMS = (*_BATCH_NORMS, *_INSTANCE_NORMS, nn.LayerNorm, nn.GroupNorm)
+_STACKS = {nn.LSTM: "lstm", nn.GRU: "gru", nn.SimpleRNN: "rnn"}
+_CELLS = {nn.LSTMCell: "lstm", nn.GRUCell: "gru", nn.SimpleRNNCell: "rnn"}
+_PROJECTIONS = {"q_proj": "query", "k_proj": "key", "v_proj": "value", "out_proj": "output"}
+
+
+def _setting(layer: Any, name: str) -> Any:
+    """Paddle keeps a layer's arguments as `_epsilon` and the like. None if it has no such thing."""
+    return getattr(layer, f"_{name}", None)
+
+
+def _channels_last(layer: Any) -> bool:
+    return str(_setting(layer, "data_format") or _setting(layer, "data_layout")).endswith("C")
+
+
+def _paths(models: Models) -> dict[int, str]:
+    return {key: models._names[key][0] for key in models.layers}
+
+
+def _layers(models: Models) -> Iterator[tuple[str, Any, dict[str, float]]]:
+    """Name, layer, and the settings of the attention that it is in. A recurrent stack stands for its cells."""
+    projections: dict[int, tuple[str, dict[str, float]]] = {}
+    inner: set[int] = set()
+    for key, path in _paths(models).items():
+        layer = models.layers[key]
+        if isinstance(layer, nn.MultiHeadAttention):
+            for attribute, which in _PROJECTIONS.items():
+                heads: dict[str, float] = {"heads": layer.num_heads}
+                projections[id(getattr(layer, attribute, None))] = join_names(path, which), heads
+        elif isinstance(layer, tuple(_STACKS)):
+            inner.update(map(id, layer.sublayers()))
+        if key not in inner:
+            name, settings = projections.get(key, (path, {}))
+            yield name, layer, settings
+
+
+def pieces(models: Models) -> Sequence[Piece]:
+    names: dict[int, str] = {}
+    for key, path in _paths(models).items():
+        for leaf, tensor in private.own_parameters(models.layers[key]).items():
+            names.setdefault(id(tensor), join_names(path, leaf))
+    found = Description(list(models.parameters), models.buffers, lambda tensor: names.get(id(tensor)))
+    for name, layer, settings in _layers(models):
+        found.visit(name)
+        weight, bias = getattr(layer, "weight", None), getattr(layer, "bias", None)
+        if isinstance(layer, nn.Linear):
+            found.linear(name, weight, bias, out_first=False, settings=settings)
+        elif isinstance(layer, _CONVOLUTIONS):
+            _convolution(found, name, layer)
+        elif isinstance(layer, nn.Embedding):
+            found.embedding(name, weight)
+        elif isinstance(layer, _NORMS):
+            _norm(found, name, layer, weight, bias)
+        elif isinstance(layer, (*_STACKS, *_CELLS)):
+            _recurrent(found, name, layer)
+        elif isinstance(layer, nn.Pad1D | nn.Pad2D | nn.Pad3D | nn.ZeroPad2D):
+            found.pads()
+    return found.pieces()
+
+
+def _convolution(found: Description, name: str, layer: Any) -> None:
+    padding = _setting(layer, "padding")
+    found.convolution(
+        name,
+        layer.weight,
+        layer.bias,
+        transposed=isinstance(layer, _TRANSPOSED),
+        stride=_setting(layer, "stride"),
+        dilation=_setting(layer, "dilation"),
+        padding=padding if isinstance(padding, str) else np.ravel(padding).tolist(),
+        padding_mode=_setting(layer, "padding_mode"),
+        groups=_setting(layer, "groups"),
+        channels_last=_channels_last(layer),
+    )
+
+
+def _norm(found: Description, name: str, layer: Any, weight: Any, bias: Any) -> None:
+    epsilon = _setting(layer, "epsilon")
+    if isinstance(layer, _BATCH_NORMS):
+        tensors = (weight, bias, _setting(layer, "mean"), _setting(layer, "variance"))
+        found.norm(name, "batch_norm", tensors, epsilon=epsilon, momentum=_setting(layer, "momentum"))
+    elif isinstance(layer, nn.LayerNorm):
+        found.norm(name, "layer_norm", (weight, bias), epsilon=epsilon)
+    else:
+        groups = _setting(layer, "num_groups") or _setting(layer, "num_features")
+        found.norm(
+            name, "group_norm", (getattr(layer, "scale", weight), bias), epsilon=epsilon, groups=groups
+        )
+
+
+def _recurrent(found: Description, name: str, layer: Any) -> None:
+    kind = next(kind for cls, kind in (*_STACKS.items(), *_CELLS.items()) if isinstance(layer, cls))
+    cell = next(part for part in layer.sublayers(include_self=True) if isinstance(part, tuple(_CELLS)))
+    settings = {"activation": getattr(cell, "activation", "tanh"), "gate_activation": "sigmoid"}
+    if cell is layer:
+        found.gate_rows(name, kind, lambda leaf: getattr(layer, leaf, None), settings)
+    else:
+        found.recurrent_stack(name, kind, layer, layer.num_layers, layer.num_directions, settings)
+
+
+@contextlib.contextmanager
+def capture(models: Models, keep: Callable[[str, Array], None]) -> Iterator[None]:
+    def hook(name: str, layer: Any, _inputs: Any, output: Any) -> None:
+        if paddle.in_dynamic_mode() and isinstance(output, paddle.Tensor):
+            with interception.suspended():
+                value = to_numpy(output)
+                keep(name, np.moveaxis(value, -1, 1) if _channels_last(layer) and value.ndim > 2 else value)
+
+    with contextlib.ExitStack() as hooks:
+        for name, layer, _ in _layers(models):
+            if isinstance(layer, (nn.Linear, nn.Embedding, *_CONVOLUTIONS, *_NORMS)):
+                hooks.callback(layer.register_forward_post_hook(functools.partial(hook, name)).remove)
+        yield

@@ -1,0 +1,195 @@
+"""Keras's stock layers in the common layout."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers
+
+from ampbridge.backend import Array, Piece, Shape, join_names
+from ampbridge.backend.stock import Description
+from ampbridge_tensorflow import scope
+from ampbridge_tensorflow.models import Models
+from ampbridge_tensorflow.structure import stored, structure_of
+
+_TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose)
+_DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
+_SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
+_CONVOLUTIONS = (layers.Conv1D, layers.Conv2D, layers.Conv3D, *_TRANSPOSED, *_DEPTHWISE, *_SEPARABLE)
+_CHANNEL_NORMS = (layers.BatchNormalization, layers.GroupNormalization)
+_NORMS = (*_CHANNEL_NORMS, layers.LayerNormalization, layers.RMSNormalization)
+_ATTENTION = (layers.MultiHeadAttention, layers.GroupQueryAttention)
+_CELLS = {layers.LSTMCell: "lstm", layers.GRUCell: "gru", layers.SimpleRNNCell: "rnn"}
+_PADS = (layers.ZeroPadding1D, layers.ZeroPadding2D, layers.ZeroPadding3D)
+
+
+def _layers(models: Models) -> Iterator[tuple[str, Any, dict[str, float]]]:
+    """Name, layer, and the settings of the attention that it is in. A recurrent cell has its layer's name."""
+    by_path = {part.paths[0]: part.thing for part in models._parts}
+    for path, layer in by_path.items():
+        above, _, leaf = path.rpartition(".")
+        holder = by_path.get(above) if path else None
+        if isinstance(holder, _ATTENTION) and leaf.endswith("_dense"):
+            heads = holder.num_heads if isinstance(holder, _ATTENTION[0]) else holder.num_query_heads
+            yield join_names(above, leaf.removesuffix("_dense")), layer, {"heads": heads}
+        else:
+            yield above if isinstance(holder, layers.RNN) and layer is holder.cell else path, layer, {}
+
+
+def pieces(models: Models) -> Sequence[Piece]:
+    names = {key: found.name for key, found in structure_of(models._roots).variables.items()}
+    found = Description(list(models.variables), models.buffers, lambda v: names.get(id(stored(v))))
+    for name, layer, settings in _layers(models):
+        found.visit(name)
+        if isinstance(layer, layers.Flatten) and layer.data_format == "channels_first":
+            found.reorders(True)  # It moves the channels last before it flattens.
+        elif isinstance(layer, layers.Permute):
+            found.reorders(None)
+        elif isinstance(layer, _PADS):
+            found.pads()
+        elif isinstance(layer, keras.Layer) and layer.built:
+            _describe(found, name, layer, settings)
+    return found.pieces()
+
+
+def _describe(found: Description, name: str, layer: Any, settings: dict[str, float]) -> None:
+    if isinstance(layer, layers.Dense):
+        found.linear(name, layer.kernel, layer.bias, out_first=False, settings=settings)
+    elif isinstance(layer, layers.EinsumDense):
+        if matrix := _as_matrix(layer):
+            view, out_first, _ = matrix
+            axes = (1, 0) if out_first else None
+            found.reorders(None)
+            found.add(name, "linear", "weight", layer.kernel, view, axes=axes, settings=settings)
+            found.add(name, "linear", "bias", layer.bias, (view[not out_first],), settings=settings)
+    elif isinstance(layer, _SEPARABLE):
+        _convolution(found, join_names(name, "depthwise"), layer, layer.depthwise_kernel, None, True)
+        _convolution(found, join_names(name, "pointwise"), layer, layer.pointwise_kernel, layer.bias, False)
+    elif isinstance(layer, _CONVOLUTIONS):
+        _convolution(found, name, layer, layer.kernel, layer.bias, isinstance(layer, _DEPTHWISE))
+    elif isinstance(layer, layers.Embedding):
+        found.embedding(name, layer.embeddings)
+    elif isinstance(layer, _NORMS):
+        _norm(found, name, layer)
+    elif isinstance(layer, tuple(_CELLS)):
+        _recurrent(found, name, layer)
+
+
+def _as_matrix(layer: Any) -> tuple[Shape, bool, int] | None:
+    """An einsum's kernel as a matrix, whether its outputs come first, and how many axes they have.
+
+    None unless the equation takes the input's last axes to the output's last axes, each in their order.
+    """
+    operands, result = layer.equation.replace(" ", "").split("->")
+    given, kernel = operands.split(",")
+    inputs, outputs = ("".join(c for c in kernel if c in side) for side in (given, result))
+    in_order = given.endswith(inputs) and result.endswith(outputs)
+    if not (inputs and outputs and in_order and kernel in (inputs + outputs, outputs + inputs)):
+        return None
+    out_first, shape = kernel.startswith(outputs), tuple(layer.kernel.shape)
+    cut = len(outputs if out_first else inputs)
+    return (math.prod(shape[:cut]), math.prod(shape[cut:])), out_first, len(outputs)
+
+
+def _convolution(found: Description, name: str, layer: Any, kernel: Any, bias: Any, depthwise: bool) -> None:
+    *window, inputs, outputs = kernel.shape
+    pointwise, ones = isinstance(layer, _SEPARABLE) and not depthwise, [1] * len(window)
+    if layer.padding == "causal":  # The others pad by hand.
+        found.pads()
+    found.convolution(
+        name,
+        kernel,
+        bias,
+        transposed=isinstance(layer, _TRANSPOSED),
+        stride=ones if pointwise else layer.strides,
+        dilation=ones if pointwise else layer.dilation_rate,
+        padding=layer.padding,
+        groups=inputs if depthwise else getattr(layer, "groups", 1),
+        channels_last=layer.data_format == "channels_last",
+        window_first=(*window, 1, inputs * outputs) if depthwise else (*window, inputs, outputs),
+    )
+
+
+def _norm(found: Description, name: str, layer: Any) -> None:
+    if isinstance(layer, layers.RMSNormalization):
+        found.norm(name, "rms_norm", (layer.scale,), epsilon=layer.epsilon)
+        return
+    tensors = [getattr(layer, leaf, None) for leaf in ("gamma", "beta", "moving_mean", "moving_variance")]
+    if isinstance(layer, layers.BatchNormalization):
+        found.norm(name, "batch_norm", tensors, epsilon=layer.epsilon, momentum=layer.momentum)
+    elif isinstance(layer, layers.GroupNormalization):
+        found.norm(name, "group_norm", tensors, epsilon=layer.epsilon, groups=layer.groups)
+    else:
+        found.norm(name, "layer_norm", tensors, epsilon=layer.epsilon)
+
+
+def _recurrent(found: Description, name: str, cell: Any) -> None:
+    kind = next(kind for cls, kind in _CELLS.items() if isinstance(cell, cls))
+    if kind == "gru" and not cell.reset_after:  # Another formula than torch's and Paddle's.
+        kind = "gru_reset_before"
+    functions = {
+        "activation": cell.activation,
+        "gate_activation": getattr(cell, "recurrent_activation", None),
+    }
+    settings = {key: getattr(f, "__name__", type(f).__name__) for key, f in functions.items() if f}
+    gates = {"reset_": 1, "update_": 0, "new_": 2} if kind.startswith("gru") else {"": 0}
+    biases = ("bias", "recurrent_bias") if kind == "gru" else ("bias",)
+    for gate, part in gates.items():
+        rest: dict[str, Any] = {"part": part, "parts": len(gates), "settings": settings}
+        found.matrix(name, kind, f"{gate}weight", cell.kernel, False, **rest)
+        found.matrix(name, kind, f"{gate}recurrent_weight", cell.recurrent_kernel, False, **rest)
+        for row, role in enumerate(biases):
+            rest |= {"part": row * len(gates) + part, "parts": len(biases) * len(gates)}
+            found.add(name, kind, gate + role, cell.bias, None, **rest)
+
+
+def _channels_first(layer: Any, output: Array) -> Array:
+    if isinstance(layer, _CONVOLUTIONS) and layer.data_format == "channels_last":
+        return np.moveaxis(output, -1, 1)
+    if isinstance(layer, _CHANNEL_NORMS) and output.ndim > 2:
+        return np.moveaxis(output, layer.axis, 1)
+    if isinstance(layer, layers.EinsumDense) and (matrix := _as_matrix(layer)):
+        return output.reshape(*output.shape[: -matrix[2]], -1)
+    return output
+
+
+@contextlib.contextmanager
+def _watching(name: str, layer: Any, keep: Callable[[str, Array], None]) -> Iterator[None]:
+    """Keras has no hooks. A layer is seen before its activation, which is a layer of its own elsewhere."""
+
+    def show(output: Any) -> Any:
+        if isinstance(output, tf.Tensor) and not tf.is_symbolic_tensor(output):
+            value = np.array(output, None if output.dtype == tf.float64 else np.float32)
+            scope.call_in(None, keep, name, _channels_first(layer, value))
+        return output
+
+    attribute = "call" if getattr(layer, "activation", None) is None else "activation"
+    original, attributes = getattr(layer, attribute), vars(layer)
+    was_own = attribute in attributes
+    if attribute == "activation":
+        attributes[attribute] = lambda x: original(show(x))
+    else:
+        attributes[attribute] = lambda *args, **kwargs: show(original(*args, **kwargs))
+    try:
+        yield
+    finally:
+        if was_own:
+            attributes[attribute] = original
+        else:
+            del attributes[attribute]
+
+
+@contextlib.contextmanager
+def capture(models: Models, keep: Callable[[str, Array], None]) -> Iterator[None]:
+    with contextlib.ExitStack() as watches:
+        for name, layer, _ in _layers(models):
+            if isinstance(
+                layer, (layers.Dense, layers.EinsumDense, layers.Embedding, *_CONVOLUTIONS, *_NORMS)
+            ):
+                seen_as = join_names(name, "pointwise") if isinstance(layer, _SEPARABLE) else name
+                watches.enter_context(_watching(seen_as, layer, keep))
+        yield
