@@ -20,16 +20,19 @@ from ampbridge.backend.loading import cells_loader, check_arrays
 from ampbridge.backend.replicas import Fold, Replicas
 from ampbridge.backend.report import Report
 from ampbridge.backend.workload import Trainer, Workload
+from ampbridge.spec.arithmetic import Arithmetic, ExactArithmetic
 from ampbridge.spec.casting import Casting, Verdict
 from ampbridge.spec.ops import Array, Ops, Shape, Tensor, round_array
 from ampbridge.spec.scale import ScaleRule
 
 __all__ = [
+    "Arithmetic",
     "Array",
     "Backend",
     "Buffer",
     "Casting",
     "Cell",
+    "ExactArithmetic",
     "Fields",
     "Fold",
     "Framework",

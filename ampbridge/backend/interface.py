@@ -188,6 +188,9 @@ class Backend(ABC):
     replicas: Replicas | None = None
     """The distributed engine that the models are wrapped in, if there is more than one replica."""
 
+    exact_kernels: bool = False
+    """Whether `kernel` gives the formula's own bits, so that `exact` may use it too."""
+
     counts_on_host: bool = False
     """Whether the host sees every step run, so that it knows a window's end without asking the device."""
 
@@ -219,7 +222,7 @@ class Backend(ABC):
             cell.write(value)
 
     def kernel(self, optimizer: Optimizer) -> Kernel | None:
-        """A fused kernel for a neutral optimizer's formula. It is used under `native` only."""
+        """A fused kernel for a neutral optimizer's formula."""
         return None
 
     def pieces(self) -> Sequence[Piece]:

@@ -3,6 +3,7 @@
 import functools
 import numbers
 import os
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
@@ -27,6 +28,8 @@ from ampbridge.training.updaters import make_updater
 
 P = ParamSpec("P")
 T = TypeVar("T")
+RUNS: "weakref.WeakSet[MixedPrecision]" = weakref.WeakSet()
+"""Those not yet exported, so that `copy_weights` finds the masters of a model that one holds."""
 
 
 class Observer(Protocol):
@@ -112,6 +115,8 @@ class MixedPrecision:
         self._region_has_run = False
         self._exported = False
         self._observer: Observer | None = None
+        self._models = models
+        RUNS.add(self)
 
     @property
     def policy(self) -> Policy:
@@ -344,6 +349,7 @@ class MixedPrecision:
         values = self.averaged_weights() if averaged else self.master_weights()
         self._backend.restore({w: values[w.name] for w in self._backend.weights})
         self._exported = True
+        RUNS.discard(self)
 
     @_outside
     def state_dict(self) -> dict[str, Any]:

@@ -69,20 +69,32 @@ class Undo:
     def put_back(self, gate: Tensor | None) -> None:
         ops = self._backend.ops
         for dtype, cells in self._groups().items():
-            kept: dict[str, Tensor] = {}
-            shapes: dict[str, Shape] = {}
-            if dtype in self._copies:
-                copy, shapes = self._copies[dtype].cell.read(), self._copies[dtype].shapes
-                kept = dict(zip(shapes, ops.unpack(copy, list(shapes.values())), strict=True))
-            for name, cell in cells.items():
-                now = cell.read()
-                if shapes.get(name) == cell.shape:
-                    value = kept[name]
-                elif "float" in dtype:  # Made or resized in this window: it only loses what is not finite.
-                    value = ops.where(ops.isfinite(now), now, ops.constant(0, dtype))
-                else:
-                    continue
-                cell.write(value if gate is None else ops.where(gate, value, now))
+            if self._fits(dtype, cells):
+                value = self._copies[dtype].cell.read()
+                if gate is not None:
+                    value = ops.where(gate, value, ops.pack([cell.read() for cell in cells.values()]))
+                self._backend.write_all(
+                    list(cells.values()), ops.unpack(value, list(_shapes(cells).values()))
+                )
+            else:
+                self._put_back_each(dtype, cells, gate)
+
+    def _put_back_each(self, dtype: str, cells: Mapping[str, Cell], gate: Tensor | None) -> None:
+        ops = self._backend.ops
+        kept: dict[str, Tensor] = {}
+        shapes: dict[str, Shape] = {}
+        if dtype in self._copies:
+            copy, shapes = self._copies[dtype].cell.read(), self._copies[dtype].shapes
+            kept = dict(zip(shapes, ops.unpack(copy, list(shapes.values())), strict=True))
+        for name, cell in cells.items():
+            now = cell.read()
+            if shapes.get(name) == cell.shape:
+                value = kept[name]
+            elif "float" in dtype:  # Made or resized in this window: it only loses what is not finite.
+                value = ops.where(ops.isfinite(now), now, ops.constant(0, dtype))
+            else:
+                continue
+            cell.write(value if gate is None else ops.where(gate, value, now))
 
     def state(self) -> dict[str, Array]:
         arrays = {name: cell.numpy() for name, cell in self.cells().items()}

@@ -103,7 +103,9 @@ class NeutralUpdater(Updater):
         super().__init__(backend, f, masters, schedule)
         self._rule = rule
         self.kind = rule.kind
-        self._kernel = None if isinstance(f, ExactArithmetic) else backend.kernel(rule)
+        self._kernel = (
+            backend.kernel(rule) if backend.exact_kernels or not isinstance(f, ExactArithmetic) else None
+        )
         trainable = [w for w in backend.weights if w.trainable]
         names = [w.name for w in trainable]
         require_matches("params", rule.params or (), names)

@@ -26,7 +26,7 @@ from ampbridge.backend import (
 from ampbridge.optim import Optimizer
 from ampbridge_torch import kernels, layout, private
 from ampbridge_torch.compiling import CompiledStep
-from ampbridge_torch.devices import has_half_kernels
+from ampbridge_torch.devices import has_half_kernels, reads_freely
 from ampbridge_torch.exact import ExactRegion
 from ampbridge_torch.models import RUNS, Models
 from ampbridge_torch.native import NativeRegion
@@ -63,7 +63,7 @@ class TorchBackend(Backend):
         self._own_compile = False
         self.replicas = replicas_of(wrappers, self._models, policy, self._rounded)
         self._unwrapped = None if wrappers else models
-        self.reads_freely = self._device.type == "cpu"
+        self.reads_freely = reads_freely(self._device)
         if not self.reads_freely:  # There a kernel's launch costs more than a copy.
             self.pack_limit = 2**24
 

@@ -13,6 +13,11 @@ def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def reads_freely(device: torch.device) -> bool:
+    """Whether looking at a value costs no wait."""
+    return bool(device.type == "cpu")
+
+
 def has_half_kernels(device: torch.device, dtype: str) -> bool:
     if device.type == "cpu":
         capabilities = torch.cpu.get_capabilities()

@@ -5,7 +5,6 @@ import os
 import sys
 
 import pytest
-import replica_scenarios as shared
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -14,6 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
+import replica_scenarios as shared
 from ampbridge import AmpError, MixedPrecision, Policy, optim
 from ampbridge_torch.kit import TorchKit
 

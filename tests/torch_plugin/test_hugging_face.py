@@ -1,9 +1,9 @@
 import pytest
 import torch
-from support import assert_example_learns
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from ampbridge import MixedPrecision, Policy, optim
+from support import assert_example_learns
 
 
 def test_the_pretrained_example_learns():

@@ -46,6 +46,10 @@ class Net(lightning.LightningModule):
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
 
+def loader(batches=DATA):
+    return torch.utils.data.DataLoader(batches, batch_size=None)
+
+
 def outcome(report):
     return bool(report.skipped), float(report.scale)
 
@@ -99,23 +103,23 @@ def test_the_trainer_equals_a_loop_by_hand(ours, theirs, tmp_path):
     meant = {"accumulate": 3, "clip_norm": 0.5, "clip_rule": "torch"} if ours or theirs else {}
     expected, windows = by_hand(dataclasses.replace(POLICY, **meant))
     net, fitter = Net(), trainer(dataclasses.replace(POLICY, **ours), tmp_path, **theirs)
-    fitter.fit(net, DATA, DATA[:2])
+    fitter.fit(net, loader(), loader(DATA[:2]))
     assert net.losses == expected.losses
     assert list(fitter.callbacks[0].seen.values()) == windows
     assert {skipped for skipped, _ in windows} == {True, False}
     assert_same_weights(net, expected)
-    assert fitter.validate(net, DATA[:2], verbose=False) == [{"is_half": 1}]
+    assert fitter.validate(net, loader(DATA[:2]), verbose=False) == [{"is_half": 1}]
     assert_same_weights(net, expected)
 
 
 def test_lightnings_checkpoints_carry_the_run(tmp_path):
     first, net = trainer(POLICY, tmp_path, max_epochs=1), Net()
-    first.fit(net, DATA)
+    first.fit(net, loader())
     first.save_checkpoint(tmp_path / "after.ckpt")
     for path in (first.checkpoint_callback.best_model_path, tmp_path / "after.ckpt"):
         assert_same_weights(Net.load_from_checkpoint(path, weights_only=True), net)
         resumed = Net()
-        trainer(POLICY, tmp_path / "resumed").fit(resumed, DATA, ckpt_path=path, weights_only=True)
+        trainer(POLICY, tmp_path / "resumed").fit(resumed, loader(), ckpt_path=path, weights_only=True)
         assert_same_weights(resumed, by_hand(POLICY)[0])
 
 
@@ -128,7 +132,7 @@ def test_clipping_by_value_hides_no_overflow(tmp_path):
         Plain(),
         trainer(POLICY, tmp_path, max_epochs=1, gradient_clip_val=2**-12, gradient_clip_algorithm="value"),
     )
-    fitter.fit(net, [DATA[0], DATA[4]])
+    fitter.fit(net, loader([DATA[0], DATA[4]]))
     assert [skipped for skipped, _ in fitter.callbacks[0].seen.values()] == [False, True]
     assert (net.layers[1].bias.abs() == 2**-12).all()
 
@@ -139,7 +143,7 @@ def test_clipping_by_value_hides_no_overflow(tmp_path):
 )
 def test_settings_that_disagree_are_refused(ours, theirs, tmp_path):
     with pytest.raises(SettingError, match=next(iter(theirs))):
-        trainer(dataclasses.replace(POLICY, **ours), tmp_path, **theirs).fit(Net(), DATA)
+        trainer(dataclasses.replace(POLICY, **ours), tmp_path, **theirs).fit(Net(), loader())
 
 
 def with_fabric(policy):

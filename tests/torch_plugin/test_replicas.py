@@ -6,13 +6,13 @@ import sys
 from pathlib import Path
 
 import pytest
-import replica_scenarios as shared
-from support import ROOT
 
+import replica_scenarios as shared
 from ampbridge import Policy
 from ampbridge.conformance.rig import Rig
 from ampbridge_torch.devices import default_device
 from ampbridge_torch.kit import TorchKit
+from support import ROOT
 
 WORKER = Path(__file__).with_name("replica_worker.py")
 SCENARIOS = {engine: runpy.run_path(str(WORKER))["scenarios_for"](engine) for engine in ("ddp", "fsdp")}
