@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from ampbridge.cli import terminal
+from ampbridge.comparison.page import collection_page
 from ampbridge.equivalence.judging import Verdict
 from ampbridge.equivalence.plan import Selection, make_plan
 from ampbridge.equivalence.verify import as_json, passed, verify
@@ -28,6 +29,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--steps", type=int, metavar="N", help="default: bert 100, conv and mlp 40, linear 4")
     parser.add_argument("--text", metavar="FILE", help="train bert on this text")
     parser.add_argument("--json", metavar="FILE", help="also write every run's losses, skips and scales")
+    parser.add_argument("--html", metavar="FILE", help="also write a page with each run beside its baseline")
     parser.add_argument("--full", action="store_true", help="the whole matrix, with optimising compilers")
 
 
@@ -37,16 +39,25 @@ def run(options: argparse.Namespace) -> int:
         for name in _LISTS
     }
     terminal.require_writable(options.json)
+    terminal.require_writable(options.html)
     plan = make_plan(Selection(**lists, steps=options.steps, text=options.text, full=options.full))
     errors = Console(stderr=True)
     with Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress:
         task = progress.add_task("Training", total=sum(case.steps for job in plan.jobs for case in job.cases))
         verdicts = verify(plan, lambda: progress.advance(task))
     _print_table(verdicts)
-    for line in [*plan.notes, *(verdict.fault for verdict in verdicts if verdict.fault), _summary(verdicts)]:
+    lines = [*plan.notes, *(verdict.fault for verdict in verdicts if verdict.fault), _summary(verdicts)]
+    for line in lines:
         terminal.say(line)
     if options.json is not None:
         terminal.write_json(options.json, as_json(verdicts))
+    if options.html is not None:
+        runs = [
+            (f"{v.run.name}, {v.run.case}", v.comparison)
+            for v in verdicts
+            if v.comparison and not v.is_baseline
+        ]
+        terminal.write_text(options.html, collection_page("ampbridge verify", lines, runs))
     return 0 if passed(verdicts) else 1
 
 

@@ -1,29 +1,18 @@
 """Whether the runs of one case agree: bit for bit under `exact`, within a bound under `native`."""
 
 import collections
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ampbridge.backend import Array
+from ampbridge.comparison import curves
+from ampbridge.comparison.curves import loss_bound, state_bound
+from ampbridge.comparison.result import Comparison, Curve, Difference, TensorGap, shown
 from ampbridge.equivalence import reference
 from ampbridge.equivalence.runs import Run
 from ampbridge.equivalence.workloads import Case, make_workload
-
-UNIT_ROUNDOFF = {"float16": 2.0**-11, "bfloat16": 2.0**-8, "float32": 2.0**-24}
-
-
-def loss_bound(dtype: str, step: int, loss: float) -> float:
-    """How far two correct `native` losses may lie apart at a step counted from 0. See docs/verify.md."""
-    unit = max(UNIT_ROUNDOFF[dtype], 2.0**-19)
-    return 4 * unit * max(1.0, abs(loss)) * math.sqrt(step + 1)
-
-
-def state_bound(dtype: str) -> float:
-    """How far two correct `native` runs' weights may end apart, as a share of the way that they moved."""
-    return 4 * math.sqrt(UNIT_ROUNDOFF[dtype])
 
 
 @dataclass
@@ -36,6 +25,8 @@ class Verdict:
     share_of_bound: float = 0.0
     state_gap: float = 0.0
     is_baseline: bool = False
+    comparison: Comparison | None = None
+    """With the baseline as A, if there was anything to compare."""
 
 
 def reference_run(case: Case) -> Run:
@@ -71,6 +62,8 @@ def judge(runs: Sequence[Run], text: str | None = None) -> list[Verdict]:
         if verdict.fault is None and len(usable) < 2 and not unusable:
             verdict.fault = "a single run is no comparison"
         if verdict.fault is not None:
+            if verdict.comparison is not None:
+                verdict.comparison.void = verdict.fault
             verdict.fault = f"{run.name}, {case}: {verdict.fault}"
         verdicts.append(verdict)
     return verdicts
@@ -82,10 +75,8 @@ def _unusable(run: Run, start: Mapping[str, Array]) -> str | None:
         return f"failed: {run.error}"
     if not run.losses or {len(run.losses), len(run.skipped), len(run.scales)} != {run.case.steps}:
         return f"has {len(run.losses)} of {run.case.steps} steps"
-    if not any(map(math.isfinite, run.losses)):
-        return "no loss is finite"
-    if all(run.skipped):
-        return "every step was skipped; more --steps would let the scale settle"
+    if why := curves.void(_curve(run)):
+        return why + ("; more --steps would let the scale settle" if all(run.skipped) else "")
     if {name: a.shape for name, a in run.state.items()} != {name: a.shape for name, a in start.items()}:
         return "its final state has other names or shapes than the workload's"
     if not all(np.isfinite(array).all() for array in run.state.values()):
@@ -101,45 +92,61 @@ def _commonest(runs: Sequence[Run]) -> Run:
     return runs[traces.index(collections.Counter(traces).most_common(1)[0][0])]
 
 
+def _curve(run: Run) -> Curve:
+    count = min(len(run.losses), len(run.skipped), len(run.scales))
+    losses, scales = np.array(run.losses[:count], float), np.array(run.scales[:count], float)
+    return Curve(run.name, np.arange(1, count + 1), losses, scales, np.array(run.skipped[:count], bool))
+
+
 def _compare(verdict: Verdict, baseline: Run, start: Mapping[str, Array]) -> None:
     run, case = verdict.run, verdict.run.case
     exact = case.arithmetic == "exact"
-
-    def note(step: int, what: str, ours: object, theirs: object, more: str = "") -> None:
+    whole = _curve(baseline), _curve(run)
+    theirs, ours = curves.shared(*whole)
+    gaps = curves.gaps(theirs.losses, ours.losses)
+    bounds = loss_bound(case.dtype, theirs.steps - 1, theirs.losses)
+    finite = np.isfinite(gaps)
+    verdict.gap = float(gaps[finite].max(initial=0))
+    verdict.share_of_bound = float((gaps[finite] / bounds[finite]).max(initial=0))
+    allowed = np.zeros_like(bounds) if exact else bounds
+    standard = "bit for bit" if exact else "within the bound"
+    result = Comparison(*whole, standard, curves.first_difference(theirs, ours, allowed), bounds=allowed)
+    if all(name in run.state and run.state[name].shape == a.shape for name, a in start.items()):
+        with np.errstate(all="ignore"):
+            _compare_states(verdict, result, baseline, start)
+    verdict.comparison = result
+    if (found := result.difference) is not None:
         verdict.fault = (
-            verdict.fault or f"step {step}: {what} is {ours}, but {theirs} in {baseline.name}{more}"
+            f"step {found.step}: {found.what} is {shown(found.b)}, but {shown(found.a)} in {baseline.name}"
         )
+        if found.stage == "forward" and not exact:
+            verdict.fault += f" (bound {bounds[found.step - 1]:.2g})"
 
-    steps = zip(run.losses, run.skipped, run.scales, baseline.losses, strict=False)
-    for index, (loss, skipped, scale, expected) in enumerate(steps):
-        same = loss == expected or (math.isnan(loss) and math.isnan(expected))
-        gap, bound = 0.0 if same else abs(loss - expected), loss_bound(case.dtype, index, expected)
-        if math.isfinite(gap):
-            verdict.gap = max(verdict.gap, gap)
-            verdict.share_of_bound = max(verdict.share_of_bound, gap / bound if gap else 0)
-        if not same and (exact or not math.isfinite(gap) or gap > bound):
-            note(
-                index + 1,
-                "the loss",
-                f"{loss:.9g}",
-                f"{expected:.9g}",
-                "" if exact else f" (bound {bound:.2g})",
-            )
-        if skipped != baseline.skipped[index]:
-            note(index + 1, "skipped", skipped, baseline.skipped[index])
-        if scale != baseline.scales[index]:
-            note(index + 1, "the scale", f"{scale:.9g}", f"{baseline.scales[index]:.9g}")
 
-    if any(name not in run.state or run.state[name].shape != a.shape for name, a in start.items()):
-        return
-    with np.errstate(all="ignore"):
-        gaps = {name: np.abs(run.state[name].astype(np.float64) - baseline.state[name]) for name in start}
-        moved = sum(np.sum((baseline.state[name].astype(np.float64) - start[name]) ** 2) for name in start)
-        verdict.state_gap = float(np.sqrt(sum(np.sum(gap**2) for gap in gaps.values()) / moved))
-    if any(gap.any() for gap in gaps.values()) and (
-        exact or not verdict.state_gap <= state_bound(case.dtype)
-    ):
+def _compare_states(verdict: Verdict, result: Comparison, baseline: Run, start: Mapping[str, Array]) -> None:
+    run, case = verdict.run, verdict.run.case
+    gaps = {name: np.abs(run.state[name].astype(np.float64) - baseline.state[name]) for name in start}
+    moved = sum(np.sum((baseline.state[name].astype(np.float64) - start[name]) ** 2) for name in start)
+    verdict.state_gap = float(np.sqrt(sum(np.sum(gap**2) for gap in gaps.values()) / moved))
+    shares = {
+        name: float(np.nan_to_num(np.linalg.norm(gap) / np.linalg.norm(baseline.state[name]), nan=np.inf))
+        if gap.any()
+        else 0.0
+        for name, gap in gaps.items()
+    }
+    result.tensors = [TensorGap(n, n, None, shares[n]) for n in sorted(shares, key=lambda n: -shares[n])]
+    result.tensors_step = len(run.losses)
+    allowed = case.arithmetic != "exact" and verdict.state_gap <= state_bound(case.dtype)
+    if result.difference is None and not allowed and any(gap.any() for gap in gaps.values()):
         name = max(gaps, key=lambda name: np.nan_to_num(gaps[name], nan=np.inf).max())
         where = np.unravel_index(np.argmax(gaps[name]), gaps[name].shape)
-        values = (f"{float(state[name][where]):.9g}" for state in (run.state, baseline.state))
-        note(len(run.losses), f"{name}{[int(i) for i in where]}", *values)
+        result.difference = Difference(
+            len(run.losses),
+            "update",
+            f"{name}{[int(i) for i in where]}",
+            float(baseline.state[name][where]),
+            float(run.state[name][where]),
+            max(shares.values()) <= curves.LAST_BITS,
+            f"the weights end {verdict.state_gap:.2g} of the way that they moved apart",
+            name,
+        )

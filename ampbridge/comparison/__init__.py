@@ -1,0 +1,1 @@
+"""Recording a run, and finding the first place where two runs part. Reading needs no framework."""

@@ -1,0 +1,149 @@
+"""Comparing two files, each a recording or a loss log."""
+
+import array
+import itertools
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from ampbridge.comparison import curves
+from ampbridge.comparison.logs import LogOptions, read_log
+from ampbridge.comparison.recording import Entry, Recording, is_recording, name_of
+from ampbridge.comparison.result import Comparison, Curve, Difference
+from ampbridge.comparison.stages import Judge, Side, setting_difference
+from ampbridge.spec.errors import SettingError
+
+
+def compare_files(
+    path_a: str,
+    path_b: str,
+    logs: LogOptions,
+    *,
+    dtype: str | None = None,
+    tolerance: float | None = None,
+    mapping: Mapping[str, str] | None = None,
+) -> Comparison:
+    """`tolerance` is relative, and for the losses. `mapping` pairs A's layers with B's."""
+    with ExitStack() as stack, np.errstate(all="ignore"):
+        a, b = (
+            Recording(path, stack.enter_context(open(path, "rb"))) if is_recording(path) else path
+            for path in (path_a, path_b)
+        )
+        dtypes = [run.dtype for run in (a, b) if isinstance(run, Recording)] or ["float16"]
+        dtype = dtype or max(dtypes, key=curves.UNIT_ROUNDOFF.__getitem__)
+        if isinstance(a, Recording) and isinstance(b, Recording):
+            return _compare_recordings(a, b, dtype, tolerance, mapping or {})
+        (ours, notes_a), (theirs, notes_b) = (
+            _Reading(run).finish() if isinstance(run, Recording) else read_log(run, logs) for run in (a, b)
+        )
+        result = curves.compare_logs(ours, theirs, dtype, tolerance)
+        result.notes += _lettered(notes_a, notes_b)
+        return result
+
+
+class _Reading:
+    """A pass over a recording that keeps its curve."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording, self._numbers = recording, array.array("d")
+        self._lacks_gradients = False
+        self.entries = self._entries()
+
+    def _entries(self) -> Iterator[Entry]:
+        for entry in self._recording:
+            self._numbers.extend((entry.loss, entry.scale, entry.skipped, entry.applied))
+            self._lacks_gradients |= entry.applied and entry.gradients is None
+            yield entry
+
+    def finish(self) -> tuple[Curve, list[str]]:
+        for _ in self.entries:
+            pass
+        recording = self._recording
+        if not self._numbers:
+            raise SettingError(f"{recording.path} holds no step. Take the steps inside the with block.")
+        losses, scales, skipped, applied = np.array(self._numbers).reshape(-1, 4).T
+        self.has_updates = bool(applied.any())
+        policy = " ".join(str(recording.policy.get(key)) for key in ("dtype", "level", "arithmetic"))
+        notes = [f"{recording.framework}, {policy}"]
+        if not recording.ended:
+            notes.append(f"the run was cut off after step {len(losses)}, or is still going")
+        if self._lacks_gradients:
+            notes.append("its gradients were not recorded, so only their norm is compared")
+        return Curve(recording.path, np.arange(1, len(losses) + 1), losses, scales, skipped != 0), notes
+
+
+def _compare_recordings(
+    a: Recording, b: Recording, dtype: str, tolerance: float | None, mapping: Mapping[str, str]
+) -> Comparison:
+    exact = a.exact and b.exact and a.dtype == b.dtype and not tolerance
+    pairs = _pairs(a, b, mapping)
+    sides = Side(a, [i for i, _ in pairs]), Side(b, [j for _, j in pairs])
+    judge = Judge(*sides, dtype, exact=exact, tolerance=tolerance)
+    found = _unpaired(*sides) or judge.start()
+    ours, theirs, bounds = _Reading(a), _Reading(b), array.array("d")
+    for entries in itertools.takewhile(
+        lambda _: found is None, zip(ours.entries, theirs.entries, strict=False)
+    ):
+        found = judge.next_step(*entries)
+        bounds.append(judge.allowed_loss_gap)
+    (x, notes_a), (y, notes_b) = ours.finish(), theirs.finish()
+    if found is None and len(x.steps) != len(y.steps):
+        found = curves.length_difference(x, y)
+    void = curves.void(x) or curves.void(y) or (None if ours.has_updates else "no update was applied")
+    notes = [*_lettered(notes_a, notes_b), *_settings(*sides)]
+    if judge.noisy.any():
+        names = ", ".join(itertools.compress(sides[0].names, judge.noisy))
+        notes.append(
+            f"Gradients that are mostly rounding noise, whose weights were not held to a bound: {names}."
+        )
+    standard = "bit for bit" if exact else f"within the rounding of {dtype}"
+    if exact and judge.noisy.any():
+        standard += ", but for noise in gradients that are 0 in theory"
+    return Comparison(x, y, standard, found, void, notes, np.array(bounds), judge.ranking(), judge.step)
+
+
+def _pairs(a: Recording, b: Recording, mapping: Mapping[str, str]) -> list[tuple[int, int]]:
+    return [(i, i) for i, (x, y) in enumerate(zip(a.pieces, b.pieces, strict=False)) if x.shape == y.shape]
+
+
+def _unpaired(a: Side, b: Side) -> Difference | None:
+    ours, theirs = (
+        [
+            f"{name_of(p)} {list(p.shape)}"
+            for i, p in enumerate(side.recording.pieces)
+            if i not in set(side.order)
+        ]
+        for side in (a, b)
+    )
+    if not ours and not theirs:
+        return None
+    why = "the models do not have the same tensors; if they do under other names, pair the layers with --pair"
+    tensor = (ours or theirs)[0].rpartition(" [")[0]
+    lists = ", ".join(ours) or "nothing", ", ".join(theirs) or "nothing"
+    return Difference(0, "start", "what has no partner", *lists, False, why, tensor)
+
+
+def _settings(a: Side, b: Side) -> list[str]:
+    """What the runs were told to do differently. It is no difference until it changes a number."""
+    notes = []
+    if text := setting_difference(_flat(a.recording.policy), _flat(b.recording.policy)):
+        notes.append(f"The policies differ: {text}.")
+    if a.recording.optimizers != b.recording.optimizers:
+        ours, theirs = (", ".join(side.recording.optimizers) for side in (a, b))
+        notes.append(f"The optimizer is {ours} in A and {theirs} in B.")
+    for x, y in zip(a.pieces, b.pieces, strict=True):
+        if text := setting_difference(dict(x.settings), dict(y.settings)):
+            notes.append(f"The layer {x.layer} has {text}.")
+    return list(dict.fromkeys(notes))
+
+
+def _flat(policy: Mapping[str, Any]) -> dict[str, object]:
+    rule = policy.get("loss_scale")
+    flat = {"clip_norm": None, **policy, **(rule if isinstance(rule, dict) else {})}
+    return {name: value for name, value in flat.items() if not isinstance(value, dict)}
+
+
+def _lettered(ours: list[str], theirs: list[str]) -> list[str]:
+    return [f"{letter}: {note}." for letter, notes in (("A", ours), ("B", theirs)) for note in notes]
