@@ -1,6 +1,7 @@
 """Describing a model's stock layers as pieces, so that every plugin uses the same roles and settings."""
 
 import math
+import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -40,7 +41,8 @@ class Description:
         """One piece; a vector if there is no `view`. A tensor that does not fit it stays bare."""
         source, shape = self._name_of(tensor), self.shape_of(tensor)
         if source is not None and shape is not None:
-            size = math.prod(shape)
+            size, settings = math.prod(shape), rest.get("settings", {})
+            rest["settings"] = {name: _plain(value) for name, value in settings.items() if value is not None}
             piece = Piece(layer, kind, role, source, view or (size // rest.get("parts", 1),), **rest)
             if piece.source_size == size:
                 self._pieces.append(piece)
@@ -82,7 +84,7 @@ class Description:
     ) -> None:
         """The weight is in the common layout, or has the view `window_first`: the window, then axes 1, 0."""
         view = window_first or self.shape_of(weight)
-        if view is None:
+        if view is None or len(view) != len(dilation) + 2:
             return
         rank = len(view) - 2
         axes = (rank + 1, rank, *range(rank)) if window_first else tuple(range(rank + 2))
@@ -155,8 +157,15 @@ class Description:
         return [piece for _, piece in sorted(placed, key=lambda entry: entry[0])]
 
 
-def _listed(numbers: Sequence[int]) -> str:
-    return str(numbers[0]) if len(set(numbers)) == 1 else str(tuple(numbers))
+def _plain(value: object) -> float | str:
+    """Users give layers NumPy's numbers too, and a checkpoint's header is JSON."""
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    return str(value)
+
+
+def _listed(sizes: Sequence[int]) -> str:
+    return str(sizes[0]) if len(set(sizes)) == 1 else f"({', '.join(map(str, sizes))})"
 
 
 def _padding(padding: str | Sequence[int], reach: Sequence[int], stride: Sequence[int], up: bool) -> str:

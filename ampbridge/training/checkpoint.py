@@ -8,9 +8,12 @@ from typing import Any
 import numpy as np
 
 from ampbridge.backend import Array, Cell
+from ampbridge.backend.layout import pieces_to_json
 from ampbridge.backend.loading import cells_loader, check_arrays
 from ampbridge.spec import checks
 from ampbridge.spec.errors import CheckpointError
+from ampbridge.training.porting import translating
+from ampbridge.training.porting.differences import warn
 from ampbridge.training.step import Step
 from ampbridge.training.window import Window
 
@@ -58,6 +61,8 @@ def collect(step: Step, framework: str) -> dict[str, Any]:
         "settings": _settings(step),
         "open_window": step.policy.accumulate if mid_window else None,
         "optimizers": optimizers,
+        "pieces": pieces_to_json(step.backend.pieces()),
+        "trainable": [w.name for w in step.weights],
     }
     arrays = {
         f"{part}/{name}": np.asarray(a) for part, named in sections.items() for name, a in named.items()
@@ -65,15 +70,31 @@ def collect(step: Step, framework: str) -> dict[str, Any]:
     return {"header": json.dumps(header), **arrays}
 
 
-def restore(step: Step, state: Mapping[str, Any], source: str) -> None:
+def restore(
+    step: Step,
+    state: Mapping[str, Any],
+    source: str,
+    framework: str | None = None,
+    mapping: Mapping[Any, Any] | None = None,
+) -> None:
+    """`framework` is this run's. Another's checkpoint, or one with a mapping, is translated first."""
+    cautions: list[str] = []
     try:
         header = _header(state)
+        across = framework is not None and header.get("framework") != framework
+        moving = across or mapping is not None
+        if moving:
+            translating.require_neutral(step, header)
         _check_settings(step, header)
-        actions = _plan(step, header, _sections(state))
+        sections = _sections(state)
+        if moving:
+            sections, cautions = translating.translate(step, header, sections, mapping, across)
+        actions = _plan(step, header, sections)
     except CheckpointError as error:
         raise CheckpointError(
             f"Cannot load {source}: {str(error).rstrip('.')}. Nothing was loaded."
         ) from error
+    warn(cautions, stacklevel=5)
     for action in actions:
         action()
     step.alarms.forget()

@@ -52,7 +52,9 @@ def pieces(models: Models) -> Sequence[Piece]:
         elif isinstance(layer, _PADS):
             found.pads()
         elif isinstance(layer, keras.Layer) and layer.built:
-            _describe(found, name, layer, settings)
+            # A subclass that builds other variables than its stock parent keeps them bare.
+            with contextlib.suppress(AttributeError):
+                _describe(found, name, layer, settings)
     return found.pieces()
 
 
