@@ -3,9 +3,21 @@
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
 
 from ampbridge import Policy
 from ampbridge.backend import Backend, Framework, Kit, Trainer, Workload, Workloads, hookimpl
+
+if TYPE_CHECKING:
+    from ampbridge_tensorflow.fitting import compile as compile
+
+
+def __getattr__(name: str) -> Any:
+    if name != "compile":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from ampbridge_tensorflow.fitting import compile
+
+    return compile
 
 
 class TensorFlow(Framework):

@@ -30,13 +30,14 @@ from ampbridge.backend import (
 )
 from ampbridge.backend.layout import Piece
 from ampbridge.backend.report import Reader
-from ampbridge_tensorflow import devices, private, scope, sessions
+from ampbridge_tensorflow import devices, private, scope, sessions, strategies
 from ampbridge_tensorflow.compiling import Traces, compile_step, in_v1_graph, share
 from ampbridge_tensorflow.interception import PATCHES
 from ampbridge_tensorflow.layers import layer_patches
 from ampbridge_tensorflow.models import Models
 from ampbridge_tensorflow.optimizers import KerasOptimizer
 from ampbridge_tensorflow.region import Region, each
+from ampbridge_tensorflow.replicas import NO_XLA, StrategyReplicas
 from ampbridge_tensorflow.rounding import dense
 from ampbridge_tensorflow.structure import stored
 from ampbridge_tensorflow.tensors import GraphReport, TensorFlowOps, VariableCell, new_cell, to_numpy
@@ -46,9 +47,13 @@ _unconverted = tf.autograph.experimental.do_not_convert
 
 
 class TensorFlowBackend(Backend):
+    replicas: StrategyReplicas | None
+
     def __init__(self, models: Sequence[object], policy: Policy) -> None:
         with scope.suspended():
             self._models = Models(models, policy)
+        strategy = self._models.strategy
+        self.replicas = None if strategy is None else StrategyReplicas(strategy, policy)
         self.ops = TensorFlowOps()
         self.weights = list(self._models.variables)
         self._trainable = [variable for w, variable in self._models.variables.items() if w.trainable]
@@ -78,7 +83,7 @@ class TensorFlowBackend(Backend):
             weight.stored.load(value)
 
     def cell(self, name: str, shape: Shape, dtype: str, fill: float = 0) -> Cell:
-        self._cells.append(new_cell(shape, dtype, fill))
+        self._cells.append(new_cell(shape, dtype, fill, self._models.strategy))
         return self._cells[-1]
 
     def _variables(self) -> list[tf.Variable]:
@@ -120,7 +125,7 @@ class TensorFlowBackend(Backend):
     @_unconverted
     def recording(self) -> AbstractContextManager[Any]:
         tape: AbstractContextManager[Any] = tf.GradientTape()
-        unwatched = [stored(v) for v in self._trainable if not stored(v).trainable]
+        unwatched = [strategies.local(stored(v)) for v in self._trainable if not stored(v).trainable]
         if unwatched:
             with tape as started:
                 started.watch(unwatched)
@@ -128,6 +133,8 @@ class TensorFlowBackend(Backend):
 
     @_unconverted
     def scalar(self, value: object, what: str) -> Tensor:
+        if strategies.is_per_replica(value) and not strategies.in_replica():
+            return value
         if not isinstance(value, tf.Tensor | tf.Variable | keras.Variable):
             got = f"a {type(value).__name__}"
         elif any(size not in (1, None) for size in (value.shape if value.shape.rank is not None else ())):
@@ -144,7 +151,8 @@ class TensorFlowBackend(Backend):
         self._models.check()  # The forward pass may have built a layer.
         # Seeding the backward pass with the scale is the same as multiplying the loss, and needs no tape.
         seed = tf.fill(tf.shape(loss), tf.cast(scale, loss.dtype))
-        found = tape.gradient(loss, [stored(v) for v in self._trainable], output_gradients=seed)
+        sources = [strategies.local(stored(v)) for v in self._trainable]
+        found = tape.gradient(loss, sources, output_gradients=seed)
         return [
             None if gradient is None or not v.trainable else tf.ensure_shape(dense(gradient), v.shape)
             for v, gradient in zip(self._trainable, found, strict=True)
@@ -171,16 +179,38 @@ class TensorFlowBackend(Backend):
         tf.cond(flag, lambda: action(None), lambda: None)
 
     def run(self, work: Callable[[], Fields]) -> Fields:
+        if self.replicas is not None:
+            return self.replicas.run(work)
         # A function runs all its writes, in order, whichever of its results is fetched.
         fields: Fields = tf.function(work)() if in_v1_graph() else work()
         return fields
+
+    def run_step(
+        self,
+        work: Callable[[tuple[Any, ...], Any, Any], Fields],
+        batch: tuple[Any, ...],
+        weight: Any,
+        scale: Any,
+    ) -> Fields:
+        if self.replicas is None:
+            return self.run(lambda: work(batch, weight, scale))
+
+        def in_replica(batch: tuple[Any, ...], weight: Any, scale: Any) -> Fields:
+            return {**work(batch, weight, scale), "share": self._as_float(weight)}
+
+        return self.replicas.run(in_replica, batch, weight, scale)
+
+    @_unconverted
+    def _as_float(self, value: Any) -> Tensor:
+        return None if value is None else tf.cast(tf.reshape(value, ()), tf.float32)
 
     @_unconverted
     def run_update(self, update: Callable[[Fields], Fields], inputs: Fields) -> Fields:
         if self._update is None:
             self._update = Traces(functools.partial(tf.function, update, autograph=False), self._settings)
         with private.not_recording():  # A tape that is still open must not differentiate the update.
-            if self.tracing() or not all(optimizer.is_stock() for optimizer in self._optimizers):
+            stock = all(optimizer.is_stock() for optimizer in self._optimizers)
+            if self.tracing() or self.replicas is not None or not stock:
                 return update(inputs)
             return self._update({**inputs, "weight": share(inputs["weight"])})
 
@@ -190,8 +220,21 @@ class TensorFlowBackend(Backend):
     def compile(
         self, step: StepFunction, loss_fn: Callable[..., Any], mode: str | None, options: Mapping[str, Any]
     ) -> Callable[[tuple[Any, ...], Tensor, Tensor], Fields]:
+        replicated = self.replicas is not None
+        if replicated and mode == "xla":
+            raise SettingError(NO_XLA)
+
+        def everywhere(
+            loss_fn: Callable[..., Any], batch: tuple[Any, ...], weight: Any, scale: Any
+        ) -> Fields:
+            def work(batch: tuple[Any, ...], weight: Any, scale: Any) -> Fields:
+                return step(loss_fn, batch, self._as_float(weight), self._as_float(scale))
+
+            return self.run_step(work, batch, weight, scale)
+
+        whole = everywhere if replicated else step
         compiled: Callable[..., Fields] = _unconverted(
-            compile_step(step, loss_fn, mode, options, self._settings)
+            compile_step(whole, loss_fn, mode, options, self._settings, replicated=replicated)
         )
         return compiled
 
@@ -201,7 +244,7 @@ class TensorFlowBackend(Backend):
         return to_numpy(tensor)
 
     def report(self, fields: Fields, reader: Reader) -> Report:
-        return GraphReport(fields, reader)
+        return GraphReport(fields, reader) if self.replicas is None else self.replicas.report(fields, reader)
 
 
 def _check_tape(tape: Any, retain_graph: bool) -> None:

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from ampbridge import SettingError
 from ampbridge.backend import Fields, StepFunction, Tensor
-from ampbridge_tensorflow import private
+from ampbridge_tensorflow import private, strategies
 
 _OPTIONS = ("autograph", "input_signature", "reduce_retracing")
 
@@ -44,6 +44,8 @@ def compile_step(
     mode: str | None,
     options: Mapping[str, Any],
     state: Callable[[], Hashable],
+    *,
+    replicated: bool,
 ) -> Callable[[tuple[Any, ...], Tensor, Tensor], Fields]:
     if mode == "eager":
         raise SettingError(
@@ -75,4 +77,9 @@ def compile_step(
         return lambda b, w, scale: inside(b, w) if scale is None else outside(b, w, scale)
 
     traces = Traces(make, state)
-    return lambda batch, weight, scale: traces(batch, share(weight), scale)
+
+    def call(batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> Fields:
+        # Replicas cannot meet inside a function of their own, so there the step joins the caller's graph.
+        return (whole_step if replicated and strategies.in_replica() else traces)(batch, share(weight), scale)
+
+    return call

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from ampbridge import AmpError
-from ampbridge_tensorflow import operations, private, scope
+from ampbridge_tensorflow import operations, private, scope, strategies
 from ampbridge_tensorflow.copies import Copies
 from ampbridge_tensorflow.patching import Patches
 from ampbridge_tensorflow.private import Function
@@ -85,7 +85,7 @@ def _write(region: Region, original: Function, variable: Any, /, *args: Any, **k
     stored = variable.value if isinstance(variable, keras.Variable) else variable
     narrow = functools.partial(region.for_variable, stored)
     if isinstance(stored, tf.Variable):
-        scope.drop_copies(stored)
+        scope.drop_copies(strategies.local(stored))
     return original(variable, *map(narrow, args), **{key: narrow(value) for key, value in kwargs.items()})
 
 
@@ -230,6 +230,38 @@ def _check_loop(region: Region, original: Function, /, *args: Any) -> None:
     original(name, check_shape, start, entry, _carried(region, exit_), invariant)
 
 
+# Strategies
+
+
+@in_region
+def _run_replicas(
+    region: Region, original: Function, extended: Any, fn: Function, *args: Any, **kwargs: Any
+) -> Any:
+    """Each replica has a thread of its own, which would not be in the region."""
+    patches = scope.thread.open[-1][1]
+
+    def inside(*args: Any, **kwargs: Any) -> Any:
+        with scope.opened(dataclasses.replace(region, copies=Copies()), patches):
+            return fn(*args, **kwargs)
+
+    private.hide_from_autograph(inside)
+    return original(extended, inside, *args, **kwargs)
+
+
+@in_region
+def _whole_loss(region: Region, original: Function, value: Any) -> Any:
+    """Keras divides a loss among the replicas, for gradients that are summed. The step takes their mean."""
+    return value
+
+
+@in_region
+def _whole_average(region: Region, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """So do TensorFlow's helpers."""
+    count = tf.distribute.get_strategy().num_replicas_in_sync
+    share = call_in(region, original, *args, **kwargs)
+    return share if count == 1 else share * count
+
+
 _WRITES = """assign assign_add assign_sub scatter_add scatter_sub scatter_mul scatter_div
     scatter_min scatter_max scatter_update batch_scatter_update scatter_nd_add scatter_nd_sub
     scatter_nd_update"""
@@ -247,6 +279,7 @@ PATCHES: Patches = {
     (private.Variable, "numpy"): _untouched,
     **{(private.Variable, name): _write for name in _WRITES.split()},
     **{(keras.Variable, name): _write for name in ("assign", "assign_add", "assign_sub")},
+    **{(private.DistributedVariable, name): _write for name in ("assign", "assign_add", "assign_sub")},
     private.ASSIGN_SLICE: _write,
     private.PUSH_TAPE: _push_tape,
     private.POP_TAPE: _pop_tape,
@@ -263,4 +296,7 @@ PATCHES: Patches = {
     private.CHECK_BRANCHES: _check_branches,
     private.CHECK_LOOP: _check_loop,
     private.VECTORIZE: _untouched,
+    private.RUN_REPLICAS: _run_replicas,
+    **dict.fromkeys(private.KERAS_LOSS_SHARES, _whole_loss),
+    **{(tf.nn, name): _whole_average for name in ("compute_average_loss", "scale_regularization_loss")},
 }

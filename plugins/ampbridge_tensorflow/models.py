@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from ampbridge import AmpError, Policy, SettingError
 from ampbridge.backend import Buffer, Verdict, Weight
-from ampbridge_tensorflow import private
+from ampbridge_tensorflow import private, strategies
 from ampbridge_tensorflow.layers import is_norm
 from ampbridge_tensorflow.region import Role
 from ampbridge_tensorflow.structure import Found, Part, stored, structure_of
@@ -42,6 +42,9 @@ class Models:
         self.modules = [part.thing for part in self._parts if isinstance(part.thing, tf.Module)]
         self.verdicts = self._judge()
 
+        self.strategy = strategies.common_strategy(
+            {f.name: stored(f.variable) for f in structure.variables.values() if _is_weight(f.variable)}
+        )
         self.variables: dict[Weight, Any] = {}
         """As the models hold them."""
         self.buffers: list[Buffer] = []
@@ -85,13 +88,13 @@ class Models:
 
     def _add(self, found: Found) -> None:
         name, variable, owner = found.name, stored(found.variable), found.owner.thing
-        if not isinstance(variable, private.Variable):
+        if not isinstance(strategies.local(variable), private.Variable):
             raise SettingError(
                 f"{name!r} is a {type(variable).__name__}, and only plain resource variables can be cast. "
-                "Build the model outside any distribution strategy, and with resource variables on."
+                "Build the model with resource variables on, under a mirrored strategy or none."
             )
         if not _is_weight(found.variable):
-            self.roles[id(variable)] = None
+            self._assign_role(variable, None)
             if variable.dtype != tf.string and variable.shape.is_fully_defined():
                 undo = not isinstance(owner, _GENERATORS)
                 self.buffers.append(Buffer(name, VariableCell(variable), undo))
@@ -102,10 +105,13 @@ class Models:
         half = is_half or self._casting.rounds_weight(in_norm=norm, layer=verdict)
         # The core takes the stored value wherever it is not the master's rounding, so zeros will do.
         needs_master = is_half and trainable and self._policy.master_weights
-        master = new_cell(tuple(variable.shape), "float32") if needs_master else None
+        master = new_cell(tuple(variable.shape), "float32", strategy=self.strategy) if needs_master else None
         spared = norm or "bias" in name.rpartition(".")[2]
         self.variables[Weight(name, VariableCell(variable), master, half, trainable, spared)] = found.variable
-        self.roles[id(variable)] = Role(half, None if callable(owner) else verdict)
+        self._assign_role(variable, Role(half, None if callable(owner) else verdict))
+
+    def _assign_role(self, variable: tf.Variable, role: Role | None) -> None:
+        self.roles |= {id(copy): role for copy in (variable, *strategies.copies_of(variable))}
 
     def _check_weight(self, name: str, variable: tf.Variable) -> None:
         policy, dtype = self._policy, variable.dtype.base_dtype
@@ -117,6 +123,14 @@ class Models:
             )
         require_current_graph(f"The weight {name!r}", variable)
 
+    def by_path(self) -> dict[str, Any]:
+        """Every layer, module and random generator, by its name."""
+        return {part.paths[0]: part.thing for part in self._parts}
+
+    def variable_names(self) -> dict[int, str]:
+        """By the id of the TensorFlow variable."""
+        return {key: found.name for key, found in structure_of(self._roots).variables.items()}
+
     def _current_layout(self) -> list[int]:
         """Keras's own list is quicker to get than the whole structure."""
         if all(isinstance(root, keras.Layer) for root in self._roots):
@@ -126,6 +140,7 @@ class Models:
         ]
 
     def check(self) -> None:
+        strategies.require_current(self.strategy)
         cure = "Call amp.export(), and make a new MixedPrecision."
         for weight, variable in self.variables.items():
             if variable.trainable and not weight.trainable:

@@ -1,6 +1,8 @@
 """Keras's own optimizers. A schedule counts their `iterations`, so a skipped step leaves it alone."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
@@ -8,7 +10,7 @@ import tensorflow as tf
 
 from ampbridge import SettingError
 from ampbridge.backend import Array, Cell, NativeOptimizer, Tensor, Weight, cells_loader
-from ampbridge_tensorflow import private
+from ampbridge_tensorflow import private, strategies
 from ampbridge_tensorflow.structure import stored
 from ampbridge_tensorflow.tensors import VariableCell, new_cell, require_current_graph
 
@@ -57,6 +59,9 @@ class KerasOptimizer(NativeOptimizer):
             if any(w.stored.dtype != "float32" for w in self.weights):
                 raise SettingError(f"{name} was built with half-precision state. Pass a new optimizer.")
         require_current_graph(name, stored(optimizer.iterations))
+        self._strategy = strategies.strategy_of(stored(variables[self.weights[0]])) if self.weights else None
+        if strategies.strategy_of(stored(optimizer.iterations)) is not self._strategy:
+            raise SettingError(f"{name} and the model must be made in the same `with strategy.scope():`.")
         self._targets = {w: variables[w] for w in self.weights}
         self._stand_ins: dict[Weight, Cell] = {}
 
@@ -66,10 +71,10 @@ class KerasOptimizer(NativeOptimizer):
                 continue
             cell = weight.master
             if not isinstance(cell, VariableCell):  # Keras gives the moments their variable's type.
-                cell = self._stand_ins[weight] = new_cell(weight.stored.shape, "float32")
+                cell = self._stand_ins[weight] = new_cell(weight.stored.shape, "float32", 0, self._strategy)
             self._targets[weight] = cell.variable
         if not self.optimizer.built:
-            with tf.init_scope():
+            with tf.init_scope(), strategies.scope_of(self._strategy):
                 self.optimizer.build(list(self._targets.values()))
 
     def settings(self) -> Hashable:
@@ -120,9 +125,22 @@ class KerasOptimizer(NativeOptimizer):
         try:
             if factor is not None:
                 private.set_rate_setting(self.optimizer, self.rate() * factor)
-            self.optimizer.apply(list(gradients.values()), [self._targets[w] for w in gradients])
+            values, targets = (
+                list(gradients.values()),
+                [strategies.local(self._targets[w]) for w in gradients],
+            )
+            with self._in_this_replica():
+                self.optimizer.apply(values, targets)
         finally:
             private.set_rate_setting(self.optimizer, setting)
+
+    def _in_this_replica(self) -> AbstractContextManager[None]:
+        if self._strategy is None:
+            return contextlib.nullcontext()
+        held = [
+            v for v in (*self.optimizer.variables, *self._targets.values()) if isinstance(v, keras.Variable)
+        ]
+        return private.on_one_device(self.optimizer, [(v, strategies.local(v.value)) for v in held])
 
     def _slots(self) -> dict[Weight, dict[str, keras.Variable]]:
         """Keras keeps slots in lists, in the order of the variables. Their own names hold generated ones."""

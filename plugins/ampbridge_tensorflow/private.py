@@ -5,18 +5,21 @@ one's own, and op callbacks come afterwards. So the two functions through which 
 passes, one eagerly and one in a graph, are adapted here to a single `Handler`.
 """
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
 from keras.src.backend.common import masking
+from keras.src.losses import loss as keras_loss
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.impl import api as autograph_api
 from tensorflow.python.autograph.operators import control_flow as autograph_control_flow
+from tensorflow.python.distribute import distribute_lib, values, values_util
 from tensorflow.python.eager import core, execute, record
 from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
 from tensorflow.python.framework import op_def_library, op_def_registry, tensor_conversion_registry
@@ -35,6 +38,7 @@ Target: TypeAlias = tuple[Any, str]
 """An attribute of a module or a class."""
 
 Variable: Any = resource_variable_ops.BaseResourceVariable
+DistributedVariable: Any = values.DistributedVariable
 
 RUN_EAGER_OPERATION: Target = (pywrap_tfe, "TFE_Py_FastPathExecute")
 ADD_GRAPH_OPERATION: Target = (op_def_library, "_apply_op_helper")
@@ -56,6 +60,8 @@ WHILE: Target = (while_v2, "while_loop")
 CHECK_BRANCHES: Target = (autograph_control_flow, "verify_single_cond_var")
 CHECK_LOOP: Target = (autograph_control_flow, "_verify_single_loop_var")
 VECTORIZE: Target = (pfor.PFor, "convert")
+RUN_REPLICAS: Target = (distribute_lib.StrategyExtendedV1, "call_for_each_replica")
+KERAS_LOSS_SHARES = [(keras_loss, f"{verb}_loss_for_distribution") for verb in ("scale", "unscale")]
 
 
 # Operations
@@ -162,10 +168,14 @@ def record_once(original: Function) -> Function:
 
 def in_xla() -> bool:
     """Whether XLA may compile what is being traced."""
+    return is_compiled_by_xla() or (not tf.executing_eagerly() and bool(tf.config.optimizer.get_jit()))
+
+
+def is_compiled_by_xla() -> bool:
+    """Whether XLA must compile it."""
     if tf.executing_eagerly():
         return False
-    explicit = control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph())
-    return bool(explicit or tf.config.optimizer.get_jit())
+    return bool(control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()))
 
 
 def barrier(x: tf.Tensor) -> tf.Tensor:
@@ -261,6 +271,34 @@ def read_directly(variable: tf.Variable) -> tf.Tensor:
     return variable._read_variable_op()
 
 
+# Strategies
+
+
+def replica_index() -> int:
+    """This replica's place among those of this process; 0 outside the replicas."""
+    return int(values_util.get_current_replica_id_as_int() or 0)
+
+
+@contextlib.contextmanager
+def on_one_device(optimizer: Any, copies: Sequence[tuple[Any, tf.Variable]]) -> Iterator[None]:
+    """Let a Keras optimizer see no strategy, and these Keras variables hold these plain ones.
+
+    It would otherwise sum the gradients again. Replicas take turns, so no other sees the exchange.
+    """
+    strategy, mirrored = optimizer._distribution_strategy, [(v, v._value) for v, _ in copies]
+    distribute_lib._push_per_thread_mode(distribute_lib._DefaultReplicaThreadMode())
+    try:
+        vars(optimizer)["_distribution_strategy"] = tf.distribute.get_strategy()
+        for variable, copy in copies:
+            variable._value = copy
+        yield
+    finally:
+        for variable, value in mirrored:
+            variable._value = value
+        vars(optimizer)["_distribution_strategy"] = strategy
+        distribute_lib._pop_per_thread_mode()
+
+
 # Keras
 
 
@@ -293,3 +331,17 @@ def set_rate_setting(optimizer: Any, setting: Any) -> None:
 def built_for(optimizer: Any) -> list[Any]:
     """The variables that a Keras optimizer has state for, in the order of its slots."""
     return list(optimizer._trainable_variables)
+
+
+def loss_tracker(model: Any) -> Any:
+    """The metric behind `loss` in a compiled model's logs."""
+    return model._loss_tracker
+
+
+def call_for_training(model: Any, x: Any) -> Any:
+    return model(x, training=True) if model._call_has_training_arg else model(x)
+
+
+def training_loss(model: Any, x: Any, y: Any, predicted: Any, sample_weight: Any) -> Any:
+    """`compute_loss`, whether or not the model's own takes `training`."""
+    return model._compute_loss(x=x, y=y, y_pred=predicted, sample_weight=sample_weight, training=True)

@@ -18,7 +18,7 @@ import tensorflow as tf
 
 from ampbridge import AmpError
 from ampbridge.backend import Casting, Verdict
-from ampbridge_tensorflow import operations, private
+from ampbridge_tensorflow import operations, private, strategies
 from ampbridge_tensorflow.copies import Copies
 from ampbridge_tensorflow.private import Function, Signature
 from ampbridge_tensorflow.rounding import quickly_rounded, round_values, rounded
@@ -99,6 +99,8 @@ class Region:
             return self.widen(value.value)
         if isinstance(value, private.Variable):
             return self.working(value)
+        if isinstance(value, private.DistributedVariable) and strategies.is_read_locally(value):
+            return self.working(strategies.local(value))
         if isinstance(value, np.ndarray | np.generic) and _NUMPY_TYPES.get(value.dtype) in self.narrow_types:
             return tf.cast(tf.constant(value), self.wide)
         if type(value) in (list, tuple):

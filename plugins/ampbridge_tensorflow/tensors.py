@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from ampbridge import AmpError, SettingError
 from ampbridge.backend import Array, Cell, Ops, Report, Shape, Tensor
-from ampbridge_tensorflow import rounding, sessions
+from ampbridge_tensorflow import rounding, sessions, strategies
 
 HALF_TYPES = (tf.float16, tf.bfloat16)
 
@@ -22,7 +22,8 @@ class TensorFlowOps(Ops):
         return tf.zeros(shape)
 
     def cast(self, x: Tensor, dtype: str) -> Tensor:
-        return tf.cast(x, dtype)
+        # A weight given for each replica is cast once it has reached them.
+        return x if strategies.is_per_replica(x) else tf.cast(x, dtype)
 
     def round_half(self, x: Tensor, dtype: str) -> Tensor:
         return rounding.round_values(x, tf.as_dtype(dtype))
@@ -79,7 +80,10 @@ def to_numpy(tensor: Tensor) -> Array | None:
 
 
 class VariableCell(Cell):
-    """A variable, which may be stored in a wider type than the cell's."""
+    """A variable, which may be stored in a wider type than the cell's.
+
+    Under a strategy a step reads and writes its replica's copy; the host reads the first, and loads all.
+    """
 
     def __init__(self, variable: tf.Variable, dtype: str | None = None) -> None:
         self.variable = variable
@@ -94,14 +98,15 @@ class VariableCell(Cell):
         return self._dtype
 
     def read(self) -> Tensor:
-        value = self.variable.read_value()
+        value = strategies.local(self.variable).read_value()
         return tf.cast(tf.stop_gradient(value) if self.variable.trainable else value, self._dtype)
 
     def write(self, value: Tensor) -> None:
-        self.variable.assign(tf.cast(value, self.variable.dtype), read_value=False)
+        strategies.local(self.variable).assign(tf.cast(value, self.variable.dtype), read_value=False)
 
     def numpy(self) -> Array:
-        value = sessions.fetch(self.variable) if self._in_session() else self.variable.numpy()
+        variable = strategies.local(self.variable)
+        value = sessions.fetch(variable) if self._in_session() else variable.numpy()
         return np.array(value, "float32" if self._dtype in ("float16", "bfloat16") else self._dtype)
 
     def load(self, value: Array) -> None:
@@ -109,24 +114,26 @@ class VariableCell(Cell):
         if self._in_session():
             sessions.store(self.variable, value)
         else:
-            self.variable.assign(value)
+            for copy in strategies.copies_of(self.variable):
+                copy.assign(value)
 
     def _in_session(self) -> bool:
-        symbolic = bool(tf.is_symbolic_tensor(self.variable.handle))
+        symbolic = bool(tf.is_symbolic_tensor(strategies.local(self.variable).handle))
         if not symbolic and not tf.executing_eagerly():
             raise AmpError("Weights and checkpoints are NumPy arrays: use them outside tf.function.")
         return symbolic
 
 
-def new_cell(shape: Shape, dtype: str, fill: float = 0) -> VariableCell:
+def new_cell(shape: Shape, dtype: str, fill: float = 0, strategy: Any = None) -> VariableCell:
     # TensorFlow keeps int32 variables on the host, where a step compiled for a GPU cannot reach them.
     stored = "int64" if dtype == "int32" else dtype
-    with tf.init_scope():
+    with tf.init_scope(), strategies.scope_of(strategy):
         start = tf.fill(shape, tf.constant(np.asarray(fill, tf.as_dtype(stored).as_numpy_dtype)))
         return VariableCell(tf.Variable(start, trainable=False, name="ampbridge"), dtype)
 
 
 def require_current_graph(what: str, variable: tf.Variable) -> None:
+    variable = strategies.local(variable)
     with tf.init_scope():
         here = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
     if here is not (variable.graph if tf.is_symbolic_tensor(variable.handle) else None):

@@ -1,0 +1,141 @@
+"""MirroredStrategy and MultiWorkerMirroredStrategy.
+
+A replica cannot wait for the others inside a branch. So they meet first, and the branch that decides whether
+anything is sent is made once, for all of this process's replicas.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from ampbridge import AmpError, Policy
+from ampbridge.backend import Array, Cell, Fields, Replicas, Report, Shape, Tensor, Weight
+from ampbridge.backend.report import Reader
+from ampbridge_tensorflow import private, strategies
+from ampbridge_tensorflow.tensors import GraphReport, VariableCell, new_cell
+
+NO_XLA = (
+    "XLA cannot compile a step under a distribution strategy, because the replicas meet in the middle of it. "
+    "Use mode='graph', or tf.function without jit_compile."
+)
+_unconverted = tf.autograph.experimental.do_not_convert
+
+
+class SharedReport(GraphReport):
+    """One report for all of a process's replicas, so that `strategy.run` returns it as it is."""
+
+    def __init__(self, fields: Mapping[str, Any], reader: Reader) -> None:
+        self._all, self.reader = fields, reader
+
+    @property
+    def fields(self) -> Mapping[str, Any]:  # type: ignore[override]
+        return strategies.seen_from_here(self._all)
+
+    def __tf_flatten__(self) -> tuple[Any, tuple[Any, ...]]:
+        return self.reader, (dict(self.fields if strategies.in_replica() else self._all),)
+
+
+class StrategyReplicas(Replicas):
+    def __init__(self, strategy: Any, policy: Policy) -> None:
+        self._strategy = strategy
+        self._wire = tf.as_dtype(policy.dtype) if policy.reduce_in_half else tf.float32
+        self._devices = strategy.extended.worker_devices
+        self.count = strategy.num_replicas_in_sync
+        self._process = self.share_text(self._devices[0]).index(self._devices[0])
+        self.is_first = self._process == 0
+
+    # Running
+
+    def run(self, work: Callable[..., Fields], *arguments: Any) -> Fields:
+        """Run `work` in this replica; or, from outside, in each on its part of the arguments."""
+        if strategies.in_replica():
+            return work(*arguments)
+        return strategies.seen_from_here(self._strategy.run(work, args=arguments))
+
+    @_unconverted
+    def report(self, fields: Fields, reader: Reader) -> Report:
+        if not strategies.in_replica():
+            return GraphReport(fields, reader)
+
+        def share(_: Any, everyones: Fields) -> Callable[[], Report]:
+            shared = SharedReport(everyones, reader)
+            return lambda: shared  # TensorFlow would take a bare report apart again.
+
+        report: Report = tf.distribute.get_replica_context().merge_call(share, args=(fields,))()
+        return report
+
+    # Reducing
+
+    @_unconverted
+    def _means(self, tensors: Sequence[Tensor], wire: tf.DType, when: Tensor | None) -> list[Tensor]:
+        if private.is_compiled_by_xla():
+            raise AmpError(NO_XLA)
+        if not strategies.in_replica():
+            raise AmpError("Under a strategy, call amp.backward and amp.update inside strategy.run.")
+        # Divided first, so that a half sum cannot overflow.
+        shares = [tf.cast(tensor / self.count, wire) for tensor in tensors]
+        sums = tf.distribute.get_replica_context().merge_call(_sums, args=(shares, when))
+        return [tf.cast(copies[private.replica_index()], tf.float32) for copies in sums]
+
+    def mean(self, vector: Tensor, when: Tensor | None) -> Tensor:
+        return self._means([vector], tf.float32, when)[0]
+
+    def mean_gradients(self, gradients: Mapping[Weight, Tensor], when: Tensor | None) -> dict[Weight, Tensor]:
+        return dict(zip(gradients, self._means(list(gradients.values()), self._wire, when), strict=True))
+
+    # On the host
+
+    def own_cell(self, name: str, shape: Shape, dtype: str) -> Cell:
+        return new_cell(shape, dtype, strategy=self._strategy)
+
+    def _gather(self, arrays: Sequence[Array]) -> Array:
+        """One array from each of this process's replicas, joined with the others' along the first axis."""
+        with strategies.scope_of(self._strategy):
+            if self.count == len(self._devices):
+                return np.concatenate(arrays)
+            parts = iter(zip(self._devices, arrays, strict=True))
+
+            def place(_: Any) -> tf.Tensor:
+                device, array = next(parts)
+                with tf.device(device):
+                    return tf.identity(array)
+
+            values = self._strategy.experimental_distribute_values_from_function(place)
+            return np.array(self._strategy.gather(values, axis=0))
+
+    def collect(self, cell: Cell) -> list[Array]:
+        return [np.asarray(row) for row in self._gather([copy.numpy()[None] for copy in _copies(cell)])]
+
+    def distribute(self, cell: Cell, values: Sequence[Array]) -> None:
+        for index, copy in enumerate(_copies(cell), self._process * len(self._devices)):
+            copy.load(values[index])
+
+    def share_text(self, text: str) -> list[str]:
+        codes = np.array([*text.encode(errors="backslashreplace"), -1], np.int64)
+        joined = self._gather([codes] * len(self._devices))
+        texts = np.split(joined, np.flatnonzero(joined < 0) + 1)[: self.count : len(self._devices)]
+        return [part[:-1].astype(np.uint8).tobytes().decode() for part in texts]
+
+
+def _copies(cell: Cell) -> list[VariableCell]:
+    assert isinstance(cell, VariableCell)
+    return [VariableCell(variable, cell.dtype) for variable in strategies.copies_of(cell.variable)]
+
+
+def _sums(strategy: Any, values: list[Any], when: Any) -> list[list[Tensor]]:
+    """Across replicas: for each value, its sum on each of this process's devices."""
+
+    def copies(values: list[Any]) -> list[list[Tensor]]:
+        return [list(strategy.experimental_local_results(value)) for value in values]
+
+    def reduce() -> list[list[Tensor]]:
+        pairs = [(value, value if strategies.is_per_replica(value) else value.device) for value in values]
+        return copies(strategy.extended.batch_reduce_to(tf.distribute.ReduceOp.SUM, pairs))
+
+    if when is None:
+        return reduce()
+    due = strategy.experimental_local_results(when)[0]
+    sums: list[list[Tensor]] = tf.cond(due, reduce, lambda: copies(values))
+    return sums
