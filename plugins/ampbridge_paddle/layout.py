@@ -25,24 +25,15 @@ _CELLS = {nn.LSTMCell: "lstm", nn.GRUCell: "gru", nn.SimpleRNNCell: "rnn"}
 _PROJECTIONS = {"q_proj": "query", "k_proj": "key", "v_proj": "value", "out_proj": "output"}
 
 
-def _setting(layer: Any, name: str) -> Any:
-    """Paddle keeps a layer's arguments as `_epsilon` and the like. None if it has no such thing."""
-    return getattr(layer, f"_{name}", None)
-
-
 def _channels_last(layer: Any) -> bool:
-    return str(_setting(layer, "data_format") or _setting(layer, "data_layout")).endswith("C")
-
-
-def _paths(models: Models) -> dict[int, str]:
-    return {key: models._names[key][0] for key in models.layers}
+    return str(private.argument(layer, "data_format") or private.argument(layer, "data_layout")).endswith("C")
 
 
 def _layers(models: Models) -> Iterator[tuple[str, Any, dict[str, float]]]:
     """Name, layer, and the settings of the attention that it is in. A recurrent stack stands for its cells."""
     projections: dict[int, tuple[str, dict[str, float]]] = {}
     inner: set[int] = set()
-    for key, path in _paths(models).items():
+    for key, path in models.paths().items():
         layer = models.layers[key]
         if isinstance(layer, nn.MultiHeadAttention):
             for attribute, which in _PROJECTIONS.items():
@@ -57,7 +48,7 @@ def _layers(models: Models) -> Iterator[tuple[str, Any, dict[str, float]]]:
 
 def pieces(models: Models) -> Sequence[Piece]:
     names: dict[int, str] = {}
-    for key, path in _paths(models).items():
+    for key, path in models.paths().items():
         for leaf, tensor in private.own_parameters(models.layers[key]).items():
             names.setdefault(id(tensor), join_names(path, leaf))
     found = Description(list(models.parameters), models.buffers, lambda tensor: names.get(id(tensor)))
@@ -80,30 +71,30 @@ def pieces(models: Models) -> Sequence[Piece]:
 
 
 def _convolution(found: Description, name: str, layer: Any) -> None:
-    padding = _setting(layer, "padding")
+    padding = private.argument(layer, "padding")
     found.convolution(
         name,
         layer.weight,
         layer.bias,
         transposed=isinstance(layer, _TRANSPOSED),
-        stride=_setting(layer, "stride"),
-        dilation=_setting(layer, "dilation"),
+        stride=private.argument(layer, "stride"),
+        dilation=private.argument(layer, "dilation"),
         padding=padding if isinstance(padding, str) else np.ravel(padding).tolist(),
-        padding_mode=_setting(layer, "padding_mode"),
-        groups=_setting(layer, "groups"),
+        padding_mode=private.argument(layer, "padding_mode"),
+        groups=private.argument(layer, "groups"),
         channels_last=_channels_last(layer),
     )
 
 
 def _norm(found: Description, name: str, layer: Any, weight: Any, bias: Any) -> None:
-    epsilon = _setting(layer, "epsilon")
+    epsilon = private.argument(layer, "epsilon")
     if isinstance(layer, _BATCH_NORMS):
-        tensors = (weight, bias, _setting(layer, "mean"), _setting(layer, "variance"))
-        found.norm(name, "batch_norm", tensors, epsilon=epsilon, momentum=_setting(layer, "momentum"))
+        tensors = (weight, bias, private.argument(layer, "mean"), private.argument(layer, "variance"))
+        found.norm(name, "batch_norm", tensors, epsilon=epsilon, momentum=private.argument(layer, "momentum"))
     elif isinstance(layer, nn.LayerNorm):
         found.norm(name, "layer_norm", (weight, bias), epsilon=epsilon)
     else:
-        groups = _setting(layer, "num_groups") or _setting(layer, "num_features")
+        groups = private.argument(layer, "num_groups") or private.argument(layer, "num_features")
         found.norm(
             name, "group_norm", (getattr(layer, "scale", weight), bias), epsilon=epsilon, groups=groups
         )

@@ -113,6 +113,10 @@ class Models:
         """to_static meets an eager parameter under its name."""
         return {key for w in weights for key in (identity(self.parameters[w]), self.parameters[w].name)}
 
+    def paths(self) -> dict[int, str]:
+        """The first name of each of `layers`."""
+        return {key: self._names[key][0] for key in self.layers}
+
     def is_parameter(self, tensor: Tensor) -> bool:
         """Of any model: a generator's loss runs through a discriminator that another run trains."""
         if type(tensor) is not paddle.pir.Value:

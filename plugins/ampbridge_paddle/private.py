@@ -334,6 +334,11 @@ def own_parameters(layer: Any) -> dict[str, Tensor]:
     return {name: p for name, p in layer._parameters.items() if p is not None}
 
 
+def argument(layer: Any, name: str) -> Any:
+    """A layer's `_epsilon` or the like, or None. tests/equivalence/test_moving.py pins them."""
+    return getattr(layer, f"_{name}", None)
+
+
 def own_buffers(layer: Any) -> dict[str, Tensor]:
     """Those that a state dict holds."""
     unsaved = layer._non_persistable_buffer_names_set

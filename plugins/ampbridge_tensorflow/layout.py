@@ -14,7 +14,7 @@ from ampbridge.backend import Array, Piece, Shape, join_names
 from ampbridge.backend.stock import Description
 from ampbridge_tensorflow import scope
 from ampbridge_tensorflow.models import Models
-from ampbridge_tensorflow.structure import stored, structure_of
+from ampbridge_tensorflow.structure import stored
 
 _TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose)
 _DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
@@ -29,7 +29,7 @@ _PADS = (layers.ZeroPadding1D, layers.ZeroPadding2D, layers.ZeroPadding3D)
 
 def _layers(models: Models) -> Iterator[tuple[str, Any, dict[str, float]]]:
     """Name, layer, and the settings of the attention that it is in. A recurrent cell has its layer's name."""
-    by_path = {part.paths[0]: part.thing for part in models._parts}
+    by_path = models.by_path()
     for path, layer in by_path.items():
         above, _, leaf = path.rpartition(".")
         holder = by_path.get(above) if path else None
@@ -41,7 +41,7 @@ def _layers(models: Models) -> Iterator[tuple[str, Any, dict[str, float]]]:
 
 
 def pieces(models: Models) -> Sequence[Piece]:
-    names = {key: found.name for key, found in structure_of(models._roots).variables.items()}
+    names = models.variable_names()
     found = Description(list(models.variables), models.buffers, lambda v: names.get(id(stored(v))))
     for name, layer, settings in _layers(models):
         found.visit(name)
