@@ -2,6 +2,7 @@
 
 from ampbridge import optim, presets
 from ampbridge.backend.report import Report
+from ampbridge.comparison.recorder import record
 from ampbridge.spec.errors import (
     AmpError,
     AmpWarning,
@@ -15,6 +16,7 @@ from ampbridge.spec.scale import DynamicScale, ScaleRule, StaticScale
 from ampbridge.training.logger import Logger
 from ampbridge.training.mixed_precision import MixedPrecision
 from ampbridge.training.policy_file import load_policy, save_policy
+from ampbridge.training.porting.copying import copy_weights
 
 __all__ = [
     "AmpError",
@@ -30,8 +32,10 @@ __all__ = [
     "SettingError",
     "StaticScale",
     "TrainingAborted",
+    "copy_weights",
     "load_policy",
     "optim",
     "presets",
+    "record",
     "save_policy",
 ]

@@ -319,6 +319,16 @@ class Backend(ABC):
         """Run or trace `work`. In a graph, fetching any field must run all of it, in order."""
         return work()
 
+    def run_step(
+        self,
+        work: Callable[[tuple[Any, ...], Any, Any], Fields],
+        batch: tuple[Any, ...],
+        weight: Any,
+        scale: Any,
+    ) -> Fields:
+        """`run` for a whole step. A backend that drives several replicas gives each its part of the values."""
+        return self.run(lambda: work(batch, weight, scale))
+
     def run_update(self, update: Callable[[Fields], Fields], inputs: Fields) -> Fields:
         """Traced. Run all that follows the backward pass.
 

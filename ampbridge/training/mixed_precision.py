@@ -1,14 +1,11 @@
 """The public face of a run."""
 
 import functools
-import numbers
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
-
-import numpy as np
 
 from ampbridge.backend import Array, Fields, Report, Tensor, Weight
 from ampbridge.backend.discovery import plugins
@@ -17,7 +14,7 @@ from ampbridge.spec.arithmetic import Arithmetic, ExactArithmetic
 from ampbridge.spec.errors import AmpError, SettingError
 from ampbridge.spec.policy import Policy
 from ampbridge.spec.schedules import Schedule
-from ampbridge.training import checkpoint, checkpoint_file
+from ampbridge.training import arguments, checkpoint, checkpoint_file
 from ampbridge.training.exchange import require_agreement
 from ampbridge.training.gradient_table import GradientTable, measure_gradients
 from ampbridge.training.masters import Masters
@@ -79,7 +76,7 @@ class MixedPrecision:
             )
         if edit_gradients is not None and not callable(edit_gradients):
             raise SettingError(f"edit_gradients must be a function; got {checks.shown(edit_gradients)}.")
-        models, optimizers = _several("model", model), _several("optimizer", optimizer)
+        models, optimizers = arguments.several("model", model), arguments.several("optimizer", optimizer)
         schedulers = list(scheduler) if isinstance(scheduler, list | tuple) else [scheduler] * len(optimizers)
         if len(schedulers) != len(optimizers):
             raise SettingError("scheduler must list one scheduler, or None, for each optimizer.")
@@ -136,17 +133,19 @@ class MixedPrecision:
         `loss_fn(*batch)` returns a loss, or (loss, extras). `weight` is the micro-batch's share of the
         window's mean. `scale` replaces the policy's loss scale for this step, and leaves its rule alone.
         """
-        _require_function(loss_fn)
+        arguments.require_function(loss_fn)
         self._ready("step")
-        return self._report(
-            self._backend.run(lambda: self._whole(loss_fn, batch, self._weight(weight), self._scale(scale)))
-        )
+
+        def work(batch: tuple[Any, ...], weight: Any, scale: Any) -> Fields:
+            return self._whole(loss_fn, batch, self._weight(weight), self._scale(scale))
+
+        return self._report(self._backend.run_step(work, batch, weight, scale))
 
     def compile(
         self, loss_fn: Callable[..., Any], mode: str | None = None, **options: Any
     ) -> Callable[..., Report]:
         """`step` for this loss, as a compiled function of the batch. `options` go to the compiler."""
-        _require_function(loss_fn)
+        arguments.require_function(loss_fn)
         self._require_running()
         if mode == self._framework.modes[0] and not options:
             return lambda *batch, **keywords: self.step(loss_fn, *batch, **keywords)
@@ -175,7 +174,7 @@ class MixedPrecision:
         backend = self._backend
         self._step.undo.remember(self._step.at_start())
         with backend.recording() as tape, self._surroundings(), backend.autocast(self._casting):
-            loss, extras = split_loss(loss_fn(*batch))
+            loss, extras = arguments.split_loss(loss_fn(*batch))
         micro_batch = self._differentiate(loss, weight, scale, tape)
         backend.clear_gradients()
         return {**self._run_update(micro_batch), "extras": backend.detach(extras)}
@@ -321,7 +320,7 @@ class MixedPrecision:
         """How much of each layer's gradient underflows, and how near it is to overflow. Trains nothing."""
         self._require_running()
         self._require_no_pending("inspect_gradients")
-        return measure_gradients(self._step, lambda: split_loss(loss_fn(*batch))[0])
+        return measure_gradients(self._step, lambda: arguments.split_loss(loss_fn(*batch))[0])
 
     @_outside
     def master_weights(self) -> dict[str, Array]:
@@ -358,9 +357,9 @@ class MixedPrecision:
         self._require_no_pending("saving")
         return checkpoint.collect(self._step, self._framework.name)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], *, mapping: Any = None) -> None:
         """Resume from a `state_dict`. One that does not fit is refused, and nothing is loaded."""
-        self._load(state, "the state")
+        self._load(state, "the state", mapping)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write `state_dict` as a safetensors file, atomically. An aborted run raises instead.
@@ -375,15 +374,15 @@ class MixedPrecision:
         else:
             checkpoint_file.write_once(path, state, replicas)
 
-    def load(self, path: str | os.PathLike[str]) -> None:
-        """Resume from a file that `save` wrote."""
-        self._load(checkpoint_file.read(path), os.fspath(path))
+    def load(self, path: str | os.PathLike[str], *, mapping: Any = None) -> None:
+        """Resume from a file that `save` wrote. For another framework's, `mapping` is as in `copy_weights`."""
+        self._load(checkpoint_file.read(path), os.fspath(path), mapping)
 
     @_outside
-    def _load(self, state: Mapping[str, Any], source: str) -> None:
+    def _load(self, state: Mapping[str, Any], source: str, mapping: Any) -> None:
         self._require_running()
         self._require_no_pending("loading")
-        checkpoint.restore(self._step, state, source)
+        checkpoint.restore(self._step, state, source, self._framework.name, mapping)
         self._region_has_run = False
 
     # Guards
@@ -424,48 +423,15 @@ class MixedPrecision:
         return self._pending
 
     def _weight(self, weight: Any) -> Tensor | None:
-        if not _is_plain(weight):
+        if not arguments.is_plain(weight):
             return self._backend.ops.cast(self._backend.scalar(weight, "weight"), "float32")
-        value = checks.number("weight", _plain(weight), least=0)
+        value = checks.number("weight", arguments.plain(weight), least=0)
         # Inside a window a weight of 1 is a tensor too, so that a compiled step has one trace for all.
         return None if value == 1 and self.policy.accumulate == 1 else self._step.f.number(value)
 
     def _scale(self, scale: Any) -> Tensor | None:
         if scale is None:
             return None
-        if _is_plain(scale):
-            return self._step.f.number(checks.scale("scale", _plain(scale)))
+        if arguments.is_plain(scale):
+            return self._step.f.number(checks.scale("scale", arguments.plain(scale)))
         return self._backend.ops.cast(self._backend.scalar(scale, "scale"), "float32")
-
-
-def split_loss(result: Any) -> tuple[Tensor, Any]:
-    if not isinstance(result, tuple | list):
-        return result, None
-    if len(result) != 2:
-        raise SettingError(
-            f"The loss function must return a loss or (loss, extras), not {len(result)} values."
-        )
-    return result[0], result[1]
-
-
-def _is_plain(value: object) -> bool:
-    return value is None or isinstance(value, numbers.Number | np.ndarray | str)
-
-
-def _plain(value: object) -> object:
-    return value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
-
-
-def _require_function(loss_fn: object) -> None:
-    if not callable(loss_fn):
-        raise SettingError(
-            f"The first argument must be the loss function; got a {type(loss_fn).__name__}. "
-            "For a loss that is already computed, use amp.backward(loss) and amp.update()."
-        )
-
-
-def _several(name: str, value: Any) -> list[Any]:
-    items = list(value) if isinstance(value, list | tuple) else [value]
-    if not items or len({id(item) for item in items}) < len(items):
-        raise SettingError(f"The {name} list must hold at least one {name}, and none twice.")
-    return items

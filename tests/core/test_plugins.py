@@ -25,7 +25,7 @@ def test_importing_ampbridge_and_its_plugins_loads_no_framework():
 
 
 def test_imports_run_one_way():
-    order = ["spec", "backend", "training", "equivalence", "cli"]
+    order = ["spec", "backend", "training", "comparison", "equivalence", "cli"]
     for rank, layer in enumerate(order):
         for path in (ROOT / "ampbridge" / layer).rglob("*.py"):
             for node in ast.walk(ast.parse(path.read_text())):

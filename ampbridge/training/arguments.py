@@ -1,0 +1,42 @@
+"""What users pass to a run, and what their loss functions return."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+
+from ampbridge.backend import Tensor
+from ampbridge.spec.errors import SettingError
+
+
+def split_loss(result: Any) -> tuple[Tensor, Any]:
+    if not isinstance(result, tuple | list):
+        return result, None
+    if len(result) != 2:
+        raise SettingError(
+            f"The loss function must return a loss or (loss, extras), not {len(result)} values."
+        )
+    return result[0], result[1]
+
+
+def is_plain(value: object) -> bool:
+    return value is None or isinstance(value, numbers.Number | np.ndarray | str)
+
+
+def plain(value: object) -> object:
+    return value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
+
+
+def require_function(loss_fn: object) -> None:
+    if not callable(loss_fn):
+        raise SettingError(
+            f"The first argument must be the loss function; got a {type(loss_fn).__name__}. "
+            "For a loss that is already computed, use amp.backward(loss) and amp.update()."
+        )
+
+
+def several(name: str, value: Any) -> list[Any]:
+    items = list(value) if isinstance(value, list | tuple) else [value]
+    if not items or len({id(item) for item in items}) < len(items):
+        raise SettingError(f"The {name} list must hold at least one {name}, and none twice.")
+    return items
