@@ -40,7 +40,7 @@ VERSION = str(torch.__version__)
 
 
 class TorchBackend(Backend):
-    counts_on_host = True
+    counts_on_host = exact_kernels = True
     replicas: TorchReplicas | None
 
     def __init__(self, models: Sequence[object], policy: Policy) -> None:
@@ -248,8 +248,10 @@ class TorchBackend(Backend):
         return _detached(extras)
 
     def sums_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
-        if self._exact or torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or (self._exact and not self.reads_freely):
             return super().sums_of_squares(tensors)
+        if self._exact:
+            return kernels.wide_sums_of_squares(tensors)
         return kernels.sums_of_squares(tensors, self.reads_freely)
 
     def peaks(self, tensors: Sequence[Tensor]) -> Tensor:

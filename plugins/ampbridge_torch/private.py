@@ -96,6 +96,11 @@ def see_through_attention() -> Any:
     return scope["multi_head_attention_forward"]
 
 
+def flatten_all(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """`cat` of two or more flattened tensors, with no Python call for each."""
+    return torch._C._nn.flatten_dense_tensors(tensors)
+
+
 def multiply_all(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:
     torch._foreach_mul_(tensors, factor)
 

@@ -7,13 +7,16 @@ import torch
 TINY = 2.0**-126
 
 
+def flushed(x: torch.Tensor) -> torch.Tensor:
+    """float32 `x` with its subnormals set to zero, in one pass."""
+    return torch.hardshrink(x, TINY * (1 - 2.0**-23))
+
+
 def _round(x: torch.Tensor, dtype: torch.dtype, gradient_too: bool) -> torch.Tensor:
     """`x` rounded to `dtype` by way of float32, in its own type. From float64, subnormals flush first."""
-    single = x
-    if x.dtype == torch.float64:
-        single = x.to(torch.float32)
-        if dtype != torch.float16:  # float16 has nothing that small
-            single.masked_fill_(x.abs() < TINY, 0)
+    single = x.to(torch.float32)
+    if x.dtype == torch.float64 and dtype != torch.float16:  # float16 has nothing that small
+        single = flushed(single)
     return single.to(dtype).to(x.dtype, copy=x.dtype == dtype)
 
 

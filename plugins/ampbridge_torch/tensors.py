@@ -92,6 +92,8 @@ class TorchOps(Ops):
         return torch.max(x) if x.numel() else x.new_zeros(())
 
     def pack(self, tensors: Sequence[Tensor]) -> Tensor:
+        if len(tensors) > 1 and not torch.compiler.is_compiling():
+            return private.flatten_all(list(tensors))
         return torch.cat([t.reshape(-1) for t in tensors])
 
     def unpack(self, vector: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:

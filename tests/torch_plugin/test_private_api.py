@@ -1,4 +1,4 @@
-"""One test for each use in ampbridge_torch/private.py."""
+"""One test for each use in ampbridge_torch/private.py. test_replicas.py covers the one for DDP."""
 
 import pytest
 import torch
@@ -82,3 +82,38 @@ def test_see_through_attention():
 def test_tracing_errors():
     with pytest.raises(private.tracing_errors()):
         torch.compile(lambda x: x if x > 0 else -x, fullgraph=True, backend="eager")(torch.ones(()))
+
+
+def test_list_kernels():
+    tensors = [torch.tensor([[3.0, -4.0]]), torch.tensor(2.0)]
+    assert private.flatten_all(tensors).tolist() == [3, -4, 2]
+    assert private.norms(tensors, 2, torch.float64).tolist() == [5, 2]
+    private.multiply_all(tensors, torch.tensor(2.0))
+    private.copy_all(tensors[1:], [torch.tensor(7.0)])
+    assert private.flatten_all(tensors).tolist() == [6, -8, 7]
+
+
+@pytest.mark.parametrize(("skip", "expected"), [(0.0, 0.95), (1.0, 1)])
+def test_fused_adam(skip, expected):
+    w, g, m, v, count = (torch.tensor([value]) for value in (1.0, 8.0, 0.0, 0.0, 1.0))
+    settings = {"lr": 0.1, "beta1": 0.9, "beta2": 0.99, "eps": 1.0, "weight_decay": 0.0}
+    private.fused_adam(
+        True,
+        [w],
+        [g],
+        [m],
+        [v],
+        [count],
+        grad_scale=torch.tensor(8.0),
+        found_inf=torch.tensor(skip),
+        **settings,
+    )
+    assert w.item() == pytest.approx(expected)
+
+
+def test_own_parts():
+    model = nn.Linear(1, 1)
+    model.inner = nn.ReLU()
+    assert list(map(id, private.own_parts(model, False))) == list(
+        map(id, [model.inner, model.weight, model.bias])
+    )
