@@ -2,9 +2,21 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
 
 from ampbridge import Policy
 from ampbridge.backend import Backend, Framework, Kit, Trainer, Workload, Workloads, hookimpl
+
+if TYPE_CHECKING:
+    from ampbridge_paddle.model import Model as Model
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Model":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from ampbridge_paddle.model import Model
+
+    return Model
 
 
 class Paddle(Framework):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from ampbridge import AmpError, Policy, SettingError
+from ampbridge import AmpError, Policy, SettingError, optim
 from ampbridge.backend import (
     Array,
     Backend,
@@ -17,6 +17,7 @@ from ampbridge.backend import (
     Casting,
     Cell,
     Fields,
+    Kernel,
     NativeOptimizer,
     Piece,
     Shape,
@@ -24,13 +25,15 @@ from ampbridge.backend import (
     Tensor,
     Weight,
 )
-from ampbridge_paddle import gradients, interception, private
+from ampbridge_paddle import gradients, host, interception, private
 from ampbridge_paddle import primitives as p
 from ampbridge_paddle.cells import TensorCell, to_numpy
 from ampbridge_paddle.compiling import CompiledStep
+from ampbridge_paddle.kernels import HostKernel
 from ampbridge_paddle.models import Models
 from ampbridge_paddle.optimizers import PaddleOptimizer
 from ampbridge_paddle.region import Region
+from ampbridge_paddle.replicas import DataParallelReplicas, find_wrappers
 from ampbridge_paddle.rounding import has_half_kernels
 from ampbridge_paddle.tensors import PaddleOps
 
@@ -42,6 +45,9 @@ def _mode() -> str:
 
 
 class PaddleBackend(Backend):
+    replicas: DataParallelReplicas | None
+    exact_kernels = True
+
     def __init__(self, models: Sequence[object], policy: Policy) -> None:
         self._models = Models(models, policy)
         self._mode = _mode()
@@ -52,7 +58,11 @@ class PaddleBackend(Backend):
             )
         self._on_cpu = paddle.get_device() == "cpu"
         self._kernels = policy.arithmetic == "native" and has_half_kernels(policy.dtype)
+        self._policy, self._exact = policy, policy.arithmetic == "exact"
         self.ops = PaddleOps()
+        self._wrappers = find_wrappers(self._models)
+        self.replicas = DataParallelReplicas(self._wrappers, policy, self.ops) if self._wrappers else None
+        self.counts_on_host = self.replicas is not None
         self.weights = list(self._models.parameters)
         self._trainable = [t for w, t in self._models.parameters.items() if w.trainable]
         self._tape = gradients.Tape(self._models)
@@ -64,17 +74,22 @@ class PaddleBackend(Backend):
     # Set-up
 
     def native_optimizer(self, optimizer: object, scheduler: object | None) -> NativeOptimizer:
-        self._optimizers.append(PaddleOptimizer(optimizer, scheduler, self._models))
+        self._optimizers.append(PaddleOptimizer(optimizer, scheduler, self._models, self._exact))
         return self._optimizers[-1]
 
     def install(self) -> None:
         interception.search_modules()
         self._models.install()
+        if self.replicas is not None:
+            self._models.wrappers += self._wrappers
+            self.replicas.install()
         for optimizer in self._optimizers:
             optimizer.install(self.cell)
 
     def restore(self, values: Mapping[Weight, Array]) -> None:
         self._models.restore(values)
+        if self.replicas is not None:
+            self.replicas.restore()
         self._catch_up()
 
     def _catch_up(self) -> None:
@@ -88,6 +103,10 @@ class PaddleBackend(Backend):
         # Paddle saves a variable under its name, so it cannot be the core's, which holds any character.
         name = f"{self._prefix}.{name.partition('/')[0]}_{next(self._numbers)}"
         return TensorCell(private.create_state(name, shape, dtype, fill))
+
+    def kernel(self, optimizer: optim.Optimizer) -> Kernel | None:
+        is_stock = type(optimizer) in (optim.SGD, optim.Adam, optim.AdamW)
+        return HostKernel(optimizer, self._policy, self.ops) if is_stock and self._on_cpu else None
 
     def pieces(self) -> Sequence[Piece]:
         from ampbridge_paddle import layout
@@ -165,6 +184,21 @@ class PaddleBackend(Backend):
             return type(extras)(*[self.detach(item) for item in extras])
         return p.each(lambda tensor: p.detach(p.local(tensor)), extras)
 
+    def _is_on_host(self, tensors: Sequence[Tensor]) -> bool:
+        return self._on_cpu and paddle.in_dynamic_mode() and all(p.dtype_of(t) == "float32" for t in tensors)
+
+    def sums_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
+        if not self._is_on_host(tensors):
+            return super().sums_of_squares(tensors)
+        return private.from_array(
+            np.array([host.sum_of_squares(t, self._exact) for t in tensors], np.float64)
+        )
+
+    def peaks(self, tensors: Sequence[Tensor]) -> Tensor:
+        if not self._is_on_host(tensors):
+            return super().peaks(tensors)
+        return private.from_array(np.array([host.peak(t) for t in tensors], np.float32))
+
     # Running the step
 
     def tracing(self) -> bool:
@@ -196,6 +230,10 @@ class PaddleBackend(Backend):
             raise SettingError(
                 f"mode must be {allowed} for this model; got {mode!r}. The modes 'static' and 'pir' are for a "
                 "model built under program_guard, where amp.step appends the step to the program."
+            )
+        if self.replicas is not None:
+            raise SettingError(
+                "to_static cannot hold DataParallel's reduction. Use amp.step, or compile with mode='dygraph'."
             )
         compiled = CompiledStep(step, loss_fn, self._models, options)
 

@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping
 
-import numpy as np
 import paddle
 
 from ampbridge import AmpError
 from ampbridge.backend import Tensor
-from ampbridge_paddle import interception, private
+from ampbridge_paddle import host, interception, private
 from ampbridge_paddle import primitives as p
 from ampbridge_paddle.models import RUNS, Models
 from ampbridge_paddle.region import Region
@@ -27,10 +26,11 @@ class Tape:
     def __init__(self, models: Models) -> None:
         self._models = models
         self._parameters = {w.name: t for w, t in models.parameters.items() if w.trainable}
-        self._left: Mapping[str, Tensor | None] | None = None
+        self._left: Mapping[str, tuple[Tensor, bytes]] | None = None
+        """The gradients that the weights were left with, and their fingerprints."""
 
     def backward(self, scaled: Tensor, region: Region, retain: bool, leave: bool) -> list[Tensor | None]:
-        """With `leave`, the weights keep a copy until `clear`, so that a change to it can be refused."""
+        """With `leave`, the weights share them until `clear`, so that a change to them can be refused."""
         self.refuse_foreign_gradients()
         if scaled.stop_gradient:
             return [None] * len(self._parameters)
@@ -38,7 +38,7 @@ class Tape:
         runs = [run for run in RUNS if run is not self._models and not run.in_program]
         # A generator's loss runs through the discriminator, whose own run must not find those gradients.
         others = {id(t): t for run in runs for t in run.parameters.values() if id(t) not in ours}
-        borrowed = [(t, private.take_gradient(t)) for t in others.values()]
+        borrowed = list(zip(others.values(), private.take_gradients(list(others.values())), strict=True))
         region.in_backward = True
         try:
             with interception.switched(region):
@@ -50,15 +50,16 @@ class Tape:
                 if gradient is not None:
                     private.give_gradient(parameter, gradient)
         if leave:
-            self._left = gradients
-            for name, gradient in gradients.items():
-                if gradient is not None:
-                    private.give_gradient(self._parameters[name], p.copy(gradient))
+            self._left = {name: (g, host.fingerprint(g)) for name, g in gradients.items() if g is not None}
+            for name, (gradient, _) in self._left.items():
+                private.give_gradient(self._parameters[name], gradient)
         return list(gradients.values())
 
     def _take(self) -> dict[str, Tensor | None]:
         self._left = None
-        return {name: private.take_gradient(parameter) for name, parameter in self._parameters.items()}
+        return dict(
+            zip(self._parameters, private.take_gradients(list(self._parameters.values())), strict=True)
+        )
 
     def refuse_foreign_gradients(self) -> None:
         for name, gradient in self._take().items():
@@ -73,15 +74,16 @@ class Tape:
         if left is None:
             self.refuse_foreign_gradients()
             return
-        for name, gradient in self._take().items():
-            if gradient is None or not (now := gradient.numpy()).any():
-                continue
-            before = left[name]
-            if before is None or not np.array_equal(now, before.numpy(), equal_nan=True):
+        for name, now in self._take().items():
+            ours, mark = left.get(name, (None, None))
+            changed = ours is not None and host.fingerprint(ours) != mark
+            if now is not None and (ours is None or now.data_ptr() != ours.data_ptr()):
+                changed = changed or (host.read(now).any() and host.fingerprint(now) != mark)
+            if changed:
                 raise AmpError(
                     f"The scaled gradient of {name!r} was changed after amp.backward, so this micro-batch is "
                     "dropped. Add losses with amp.backward, clip with Policy(clip_norm=...), edit "
-                    "amp.gradients()."
+                    "amp.gradients(), and leave the clearing to amp.update."
                 )
 
 

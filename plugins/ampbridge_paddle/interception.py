@@ -17,6 +17,7 @@ import paddle.nn.functional as F
 
 from ampbridge_paddle import old_program, operations, private
 from ampbridge_paddle import primitives as p
+from ampbridge_paddle.models import is_replicated
 from ampbridge_paddle.region import Function, Region
 
 
@@ -90,6 +91,8 @@ def _layer_call(region: Region, original: Function, layer: Any, /, *args: Any, *
         if rewritten is not layer:
             _thread.region = region
             return rewritten(*args, **kwargs)
+    if is_replicated(layer):
+        region.models.require_known(layer)
     before = region.verdict
     region.verdict = region.models.verdicts.get(id(layer)) or before
     _thread.region = region

@@ -31,10 +31,18 @@ def _is_norm(layer: Any) -> bool:
     return any(_NORM.search(cls.__name__) for cls in type(layer).__mro__)
 
 
+def is_replicated(layer: Any) -> bool:
+    """Whether it is a DataParallel over several processes. In a single one, that has no group."""
+    is_wrapper = issubclass(type(layer), paddle.DataParallel)
+    return is_wrapper and getattr(getattr(layer, "group", None), "nranks", 1) > 1
+
+
 class Models:
     def __init__(self, models: Sequence[Any], policy: Policy) -> None:
         self._policy, self._casting, self._roots = policy, policy.casting, list(models)
         self.layers: dict[int, Any] = {}
+        self.wrappers: list[Any] = []
+        """The DataParallel layers among them, which add nothing to a name."""
         self._names: dict[int, list[str]] = {}
         for index, root in enumerate(models):
             self._visit(root, str(index) if len(models) > 1 else "")
@@ -67,8 +75,11 @@ class Models:
             )
         self.layers[id(layer)] = layer
         self._names.setdefault(id(layer), []).append(path)
+        inner = private.wrapped_layer(layer) if isinstance(layer, paddle.DataParallel) else None
+        if inner is not None:
+            self.wrappers.append(layer)
         for name, child in private.children(layer).items():
-            self._visit(child, join_names(path, name))
+            self._visit(child, path if child is inner else join_names(path, name))
 
     def _judge(self, layer: Any, inherited: Verdict) -> None:
         verdict = self.verdicts[id(layer)] = self._casting.verdict(self._names[id(layer)]) or inherited
@@ -123,6 +134,15 @@ class Models:
             return issubclass(type(tensor), private.PARAMETER_TYPES)
         name = private.state_name(tensor)
         return name is not None and (name in self._ours or private.is_parameter(tensor))
+
+    def require_known(self, wrapper: Any) -> None:
+        """A DataParallel that set-up did not see would reduce gradients behind the step's back."""
+        if any(wrapper is known for known in self.wrappers):
+            return
+        if any(id(t) in self._ours and not t.stop_gradient for t in wrapper.parameters()):
+            raise AmpError(
+                "The model was wrapped in DataParallel after set-up. Wrap it first, then make MixedPrecision."
+            )
 
     def is_rounded(self, parameter: Tensor) -> bool:
         return identity(parameter) in self._rounded

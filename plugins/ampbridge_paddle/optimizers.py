@@ -15,16 +15,17 @@ import paddle
 from paddle.optimizer.lr import LRScheduler, ReduceOnPlateau
 
 from ampbridge import AmpError, CheckpointError, SettingError
-from ampbridge.backend import Array, Cell, NativeOptimizer, Shape, Tensor, Weight, cells_loader
+from ampbridge.backend import Array, Cell, Gradients, NativeOptimizer, Shape, Tensor, Weight, cells_loader
+from ampbridge_paddle import host, private
 from ampbridge_paddle import primitives as p
-from ampbridge_paddle import private
 from ampbridge_paddle.cells import TensorCell
 from ampbridge_paddle.models import Models, identity
 
 
 class PaddleOptimizer(NativeOptimizer):
-    def __init__(self, optimizer: Any, scheduler: Any, models: Models) -> None:
+    def __init__(self, optimizer: Any, scheduler: Any, models: Models, exact: bool) -> None:
         _check(optimizer, scheduler)
+        self._exact = exact
         self._optimizer, self._scheduler, self._models = optimizer, scheduler, models
         self.kind = f"paddle.{type(optimizer).__name__}"
         known = {identity(parameter): weight for weight, parameter in models.parameters.items()}
@@ -91,7 +92,7 @@ class PaddleOptimizer(NativeOptimizer):
 
     def apply(
         self,
-        gradients: Mapping[Weight, Tensor],
+        gradients: Gradients,
         factor: Tensor | None,
         gate: Tensor | None,
         used: Mapping[Weight, Tensor],
@@ -101,7 +102,18 @@ class PaddleOptimizer(NativeOptimizer):
             if not paddle.in_dynamic_mode():
                 self._append(gradients, gate, used)
             elif gate is None or bool(gate):
-                self._step({w: g for w, g in gradients.items() if w not in used or bool(used[w])})
+                self._step(self._unscaled(gradients, [w for w in gradients if bool(used.get(w, True))]))
+
+    def _unscaled(self, gradients: Gradients, weights: list[Weight]) -> dict[Weight, Tensor]:
+        """`step` needs them all at once, so they are unscaled in place where that is allowed."""
+        scaled = {w: gradients.scaled[w] for w in weights}
+        if self._exact or not gradients.disposable or not host.are_apart(list(scaled.values())):
+            return {w: gradients[w] for w in weights}
+        multiplier = np.float32(gradients.multiplier.item())
+        with np.errstate(all="ignore"):
+            for gradient in map(host.view, scaled.values()):
+                gradient *= multiplier
+        return scaled
 
     def _step(self, gradients: Mapping[Weight, Tensor]) -> None:
         parameters = self._models.parameters

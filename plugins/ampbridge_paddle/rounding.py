@@ -5,15 +5,12 @@ from typing import Any
 import paddle
 
 from ampbridge.backend import Tensor
+from ampbridge_paddle import host
 from ampbridge_paddle import primitives as p
+from ampbridge_paddle.host import NUDGE, TINY
 from ampbridge_paddle.private import raw
 
-TINY = 2.0**-126
-
-# The CPU's cast to float16 returns garbage for 2^-89 <= |x| < 2^-77. No sum with this number lies in that
-# range, and adding it changes no value that float16 can tell from 0.
-_NUDGE = 2.0**-50
-# A program's backward pass can only multiply. Going down and up by this flushes the same range to 0.
+# A program's backward pass can only multiply. Going down and up by this flushes NUDGE's range to 0.
 _DIP = 2.0**90
 
 
@@ -29,7 +26,7 @@ def has_half_kernels(dtype: str) -> bool:
 
 def to_half(x: Tensor, dtype: str) -> Tensor:
     """float32 `x` in a real half type."""
-    return p.cast(p.affine(x, 1.0, _NUDGE) if dtype == "float16" else x, dtype)
+    return p.cast(p.affine(x, 1.0, NUDGE) if dtype == "float16" else x, dtype)
 
 
 def flushed(x: Tensor, tiny: Tensor) -> Tensor:
@@ -38,21 +35,23 @@ def flushed(x: Tensor, tiny: Tensor) -> Tensor:
     return p.multiply(p.cast(x, "float32"), normal)
 
 
-def round_value(x: Tensor, dtype: str) -> Tensor:
-    """`x` rounded to `dtype` by way of float32, as float32. From float64, subnormals flush first."""
+def round_value(x: Tensor, dtype: str, carrier: str = "float32") -> Tensor:
+    """`x` rounded to `dtype` by way of float32, and held in `carrier`. From float64, subnormals flush first."""
+    if paddle.in_dynamic_mode() and (dtype, p.dtype_of(x)) != ("float32", "float32") and host.is_large(x):
+        return host.rounded(x, dtype, carrier)
     if p.dtype_of(x) == "float64" and dtype != "float16":  # float16 has nothing that small
         x = flushed(x, p.full((), TINY, "float64"))
     x = p.cast(x, "float32")
-    return x if dtype == "float32" else p.cast(to_half(x, dtype), "float32")
+    return p.cast(x if dtype == "float32" else p.cast(to_half(x, dtype), "float32"), carrier)
 
 
 class _Rounded(paddle.autograd.PyLayer):
-    """Three passes in each direction, and nothing saved for the backward one."""
+    """It saves nothing for the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, dtype: str, carrier: str, gradient_too: bool) -> Tensor:
         ctx.settings = dtype, p.dtype_of(x), gradient_too
-        return p.cast(round_value(x, dtype), carrier)
+        return round_value(x, dtype, carrier)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
@@ -69,12 +68,12 @@ def rounded(x: Tensor, dtype: str, carrier: str, gradient_too: bool = True) -> T
     """`x` rounded to `dtype` and held in `carrier`. Its gradient is rounded likewise, or passes as it is."""
     if paddle.in_dynamic_mode():
         if x.stop_gradient or not paddle.is_grad_enabled():
-            return p.cast(round_value(x, dtype), carrier)
+            return round_value(x, dtype, carrier)
         return _Rounded.apply(x, dtype, carrier, gradient_too)
     if not gradient_too:
         x = p.cast(x, carrier)
         # A number and its rounding are so close that their difference is exact.
-        error = p.subtract(p.cast(round_value(x, dtype), carrier), x)
+        error = p.subtract(round_value(x, dtype, carrier), x)
         return p.add(x, p.detach(p.where(p.isfinite(x), error, p.full((), 0, carrier))))
     if p.dtype_of(x) == "float64" and dtype != "float16":
         # Subtracted, not masked as in `flushed`: a value of 0 has a gradient too.

@@ -9,7 +9,8 @@ import paddle
 from ampbridge.backend import Ops, Shape, Tensor
 from ampbridge_paddle import primitives as p
 from ampbridge_paddle import private
-from ampbridge_paddle.rounding import TINY, flushed, round_value
+from ampbridge_paddle.host import TINY
+from ampbridge_paddle.rounding import flushed, round_value
 
 
 @functools.lru_cache(maxsize=256)

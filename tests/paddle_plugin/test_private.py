@@ -150,3 +150,21 @@ def test_an_optimizers_groups_state_and_rate():
     with private.using_rate(optimizer, paddle.full([], 0.25)):
         optimizer.step()
     assert (layer.weight.item(), velocity.item(), optimizer.get_lr()) == (0.75, 1, 0.5)
+
+
+def test_runs_are_on_the_tensors_own_memory():
+    x = paddle.zeros([2, 3])
+    first, last = private.runs_of(x, 4)
+    private.raw.scale_(private.start_of(last, 1), 1.0, 7.0, True)
+    assert (first.shape, last.shape, x.tolist()) == ([4], [2], [[0, 0, 0], [0, 7, 0]])
+
+
+@pytest.mark.filterwarnings("ignore:The program will return to single-card")
+def test_a_wrappers_layer_and_its_flag():
+    layer = nn.Linear(1, 1)
+    wrapper = paddle.DataParallel(layer)
+    with wrapper.no_sync():
+        quiet = dict(vars(wrapper))
+    private.allow_reducer(wrapper, False)
+    assert vars(wrapper) == quiet
+    assert private.wrapped_layer(wrapper) is layer

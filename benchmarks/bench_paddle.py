@@ -1,0 +1,173 @@
+"""Paddle's benchmarks, in dygraph on the CPU. Its own AMP does nothing there, so its recipe is float32."""
+
+import ctypes
+import gc
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import paddle
+from paddle import nn
+
+from ampbridge import DynamicScale, MixedPrecision, Policy, optim
+from ampbridge.backend import Array
+from harness import Contender, Row, bert_shapes, interleaved, random_arrays, require_same_weights
+
+paddle.set_device("cpu")
+LR, SCALE = 1e-4, 1024.0
+
+
+def bag(start: Sequence[Array]) -> Any:
+    """Weights whose gradients are given."""
+    return nn.ParameterList([nn.Parameter(paddle.to_tensor(array)) for array in start])
+
+
+class Given(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx: Any, *weights: Any, gradients: Any) -> Any:
+        ctx.gradients = gradients()
+        return paddle.zeros([])
+
+    @staticmethod
+    def backward(ctx: Any, scale: Any) -> tuple[Any, ...]:
+        return tuple(gradient.scale(scale.item()) for gradient in ctx.gradients)
+
+
+def loss_of(model: Any, gradients: Sequence[Any]) -> Any:
+    return Given.apply(*model, gradients=lambda: gradients)  # A list would count as inputs.
+
+
+def ours(
+    model: Any, gradients: Sequence[Any], optimizer: Any, **settings: Any
+) -> tuple[Contender, MixedPrecision]:
+    amp = MixedPrecision(
+        model, optimizer, Policy("float16", loss_scale=DynamicScale(SCALE), clip_norm=1, **settings)
+    )
+    return Contender(amp.update, lambda: amp.backward(loss_of(model, gradients))), amp
+
+
+def their_update(model: Any) -> Any:
+    optimizer = paddle.optimizer.AdamW(
+        LR, parameters=model.parameters(), grad_clip=nn.ClipGradByGlobalNorm(1)
+    )
+
+    def run() -> None:
+        optimizer.step()
+        optimizer.clear_grad(set_to_zero=False)
+
+    return run
+
+
+def data(shapes: Sequence[tuple[int, ...]]) -> tuple[list[Array], list[Any]]:
+    gradients = [paddle.to_tensor(array) for array in random_arrays(shapes, 2**-6, seed=1)]
+    return random_arrays(shapes, 2**-5, seed=0), gradients
+
+
+def update() -> Iterator[Row]:
+    start, gradients = data(bert_shapes(768, 2, 8000))
+    plain, own = bag(start), bag(start)
+    runs = {
+        "": ours(bag(start), gradients, optim.AdamW(LR)),
+        ", O2": ours(bag(start), gradients, optim.AdamW(LR), level="O2"),
+        ", Paddle's AdamW": ours(own, gradients, paddle.optimizer.AdamW(LR, parameters=own.parameters())),
+    }
+    theirs = Contender(their_update(plain), lambda: loss_of(plain, gradients).backward())
+    times = interleaved({"theirs": theirs} | {name: run[0] for name, run in runs.items()}, 9)
+    for name, (_, amp) in runs.items():
+        what = f"update, 21M parameters{name}"
+        require_same_weights(what, start, list(amp.master_weights().values()), [w.numpy() for w in plain])
+        yield Row(
+            what, "float32 AdamW, ClipGradByGlobalNorm", times[name], times["theirs"], None if name else 1
+        )
+
+
+def step() -> Iterator[Row]:
+    """Two BERT-base layers on 512 tokens."""
+    paddle.seed(0)
+    x, target = paddle.randn([4, 128, 768]), paddle.randn([4, 128, 768])
+
+    def net() -> Any:
+        paddle.seed(1)
+        return nn.Sequential(*[nn.TransformerEncoderLayer(768, 12, 3072, 0.0, "gelu") for _ in range(2)])
+
+    def with_ampbridge(dtype: str, **settings: Any) -> Contender:
+        model = net()
+        scale = DynamicScale(SCALE) if dtype == "float16" else "auto"
+        amp = MixedPrecision(model, optim.AdamW(LR), Policy(dtype, loss_scale=scale, clip_norm=1, **settings))
+
+        def run() -> None:
+            if not amp.step(lambda: nn.functional.mse_loss(model(x), target)).applied:
+                raise SystemExit(f"A {dtype} step was skipped, so its time would leave out the update.")
+
+        return Contender(run)
+
+    plain = net()
+    finish = their_update(plain)
+
+    def with_paddle() -> None:
+        nn.functional.mse_loss(plain(x), target).backward()
+        finish()
+
+    halves = {f"{d} {o}": with_ampbridge(d, level=o) for d in ("float16", "bfloat16") for o in ("O1", "O2")}
+    others = {"float32": Contender(with_paddle), "exact": with_ampbridge("float16", arithmetic="exact")}
+    times = interleaved(halves | others, 3, warm_up=1)
+    for name in halves:
+        yield Row(f"step, {name}", "float32", times[name], times["float32"], 1.6)
+    yield Row("step, exact", "float32", times["exact"], times["float32"], 4)
+
+
+def _resident(field: str) -> int:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(field))
+
+
+def _bytes_held() -> int:
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    return _resident("RssAnon")
+
+
+def memory() -> Iterator[Row]:
+    """Bytes per parameter, by Linux's count of the process's memory. Paddle stores no half weights on a CPU."""
+    if not Path("/proc/self/clear_refs").exists():
+        return
+    start, gradients = data([(2**19,), (8,)])
+    interleaved({"first use of everything": ours(bag(start), gradients, optim.AdamW(LR))[0]}, 1)
+    start, gradients = data(bert_shapes(768, 2, 8000))
+    count = sum(array.size for array in start)
+    cases: dict[str, tuple[dict[str, Any], int]] = {
+        "O1": ({}, 16),
+        "O2": ({"level": "O2"}, 16),
+        "O2, accumulating": ({"level": "O2", "accumulate": 2}, 20),
+    }
+    for name, (settings, allowed) in cases.items():
+        before = _bytes_held()
+        contender = ours(bag(start), gradients, optim.AdamW(LR), **settings)[0]
+        interleaved({name: contender}, 1, warm_up=0)
+        contender.prepare()
+        held = _bytes_held() - before
+        Path("/proc/self/clear_refs").write_text("5")  # The peak starts anew.
+        level = _resident("VmRSS")
+        contender.run()
+        peak = max(_resident("VmHWM") - level, 0)
+        yield Row(f"held, {name}", "the allowance", [round(held / count, 1)], [allowed], 1, "B")
+        yield Row(f"update's temporaries, {name}", "the model in float32", [peak / count], [4], 1, "B")
+        del contender
+
+
+def scaling() -> Iterator[Row]:
+    """The target allows a fifth for noise."""
+    cases = {
+        "parameters": ([(2**18,)] * 20, [(10 * 2**18,)] * 20),
+        "tensors": ([(64,)] * 100, [(64,)] * 1000),
+    }
+    for name, pair in cases.items():
+        runs = [ours(bag(start), gradients, optim.AdamW(LR))[0] for start, gradients in map(data, pair)]
+        times = interleaved(dict(zip(("once", "tenfold"), runs, strict=True)), 5)
+        yield Row(f"update, ten times the {name}", "once", times["tenfold"], times["once"], 12)
+    start, gradients = data([(64,)] * 4)
+    history = interleaved({"steps": ours(bag(start), gradients, optim.AdamW(LR))[0]}, 1000)["steps"]
+    yield Row("1000 updates", "the first 100", [sum(history)], [sum(history[:100])], 12)
+
+
+PARTS = {"update": update, "step": step, "memory": memory, "scaling": scaling}

@@ -1,0 +1,134 @@
+"""The neutral optimizers in dygraph on a CPU, with no temporary larger than a run of one tensor.
+
+Under `native`, Adam is Paddle's in-place kernel. All else is the core's own formula, run by run, with the
+bits that it gives on whole tensors. Small weights, and every weight of a program, are left to the core.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+
+from ampbridge import Policy, optim
+from ampbridge.backend import Arithmetic, Array, KernelUpdate, Ops, Tensor, Weight
+from ampbridge_paddle import host, private
+from ampbridge_paddle import primitives as p
+from ampbridge_paddle.private import raw
+
+_KERNEL_RUN = 2**18
+
+
+class _OnArrays(Arithmetic):
+    """Either arithmetic on NumPy's arrays. Paddle's scalars are admitted as they are met."""
+
+    def __init__(self, ops: Ops, exact: bool) -> None:
+        super().__init__(ops)
+        self._exact = exact
+
+    def _apply(self, function: np.ufunc, *operands: Any) -> Any:
+        arrays = [x if isinstance(x, np.ndarray | np.generic) else np.float32(x.item()) for x in operands]
+        result = function(*arrays)
+        # These operations round alike directly and by way of float64, so only the flush can differ.
+        if not self._exact or np.abs(result).min() > host.TINY:
+            return result
+        return host.narrow(function(*arrays, dtype=np.float64))
+
+    def number(self, value: float) -> Any:
+        return np.float32(value)
+
+    def take(self, x: Any) -> Any:
+        return self._apply(np.positive, x) if self._exact else x
+
+    def add(self, a: Any, b: Any) -> Any:
+        return self._apply(np.add, a, b)
+
+    def sub(self, a: Any, b: Any) -> Any:
+        return self._apply(np.subtract, a, b)
+
+    def mul(self, a: Any, b: Any) -> Any:
+        return self._apply(np.multiply, a, b)
+
+    def div(self, a: Any, b: Any) -> Any:
+        return self._apply(np.divide, a, b)
+
+    def sqrt(self, x: Any) -> Any:
+        return self._apply(np.sqrt, x)
+
+
+class HostKernel:
+    def __init__(self, rule: optim.Optimizer, policy: Policy, ops: Ops) -> None:
+        self._rule, self._policy = rule, policy
+        self._f = _OnArrays(ops, policy.arithmetic == "exact")
+        self._adam = None
+        # Nearer to 1, the kernel's float32 betas are too coarse.
+        if isinstance(rule, optim.Adam) and policy.arithmetic == "native" and max(rule.betas) <= 0.9999:
+            self._adam = rule
+
+    def __call__(self, update: KernelUpdate) -> Sequence[Weight]:
+        if not paddle.in_dynamic_mode() or update.gate is not None:
+            return list(update.gradients)
+        state = {
+            w: [cell.read() for cell in (w.stored, *(slot[w] for slot in update.slots))]
+            for w in update.gradients
+            if math.prod(w.stored.shape) >= host.SMALL
+        }
+        state = {w: tensors for w, tensors in state.items() if all(map(host.holds, tensors))}
+        fused = {w: state[w] for w in state if self._adam is not None and not self._is_rounded(w)}
+        with np.errstate(all="ignore"):
+            if self._adam is not None and fused:
+                _adam(self._adam, update, fused)
+            if len(fused) < len(state):
+                self._by_formula(update, {w: state[w] for w in state if w not in fused})
+        return [w for w in update.gradients if w not in state]
+
+    def _is_rounded(self, weight: Weight) -> bool:
+        return weight.half and not self._policy.master_weights
+
+    def _by_formula(self, update: KernelUpdate, state: dict[Weight, list[Tensor]]) -> None:
+        f, dtype = self._f, self._policy.dtype
+        formula = self._rule.formula(f, update.lr, update.weight_decay, update.count)
+        multiplier = np.float32(update.gradients.multiplier.item())
+        for weight, tensors in state.items():
+            rounds = self._is_rounded(weight)
+            for g, w, *slots in host.runs(_gradient(update, weight), *map(host.view, tensors)):
+                old = host.round_run(w, dtype) if rounds else w
+                new, moved = formula(old, f.mul(f.take(g), multiplier), slots)
+                w[:] = host.round_run(new, dtype) if rounds else new
+                for slot, value in zip(slots, moved, strict=True):
+                    slot[:] = value
+
+
+def _gradient(update: KernelUpdate, weight: Weight) -> Array:
+    return host.read(p.cast(update.gradients.scaled[weight], "float32"))
+
+
+def _rate_and_epsilon(rule: optim.Adam, lr: float, count: int) -> tuple[float, float]:
+    """Those with which w -= rate * m / (sqrt(v) + epsilon) is the rule's update."""
+    c1, c2 = (1.0 if rule.variant == "bert" else 1 - beta**count for beta in rule.betas)
+    # The kernel takes 1 - beta from a float32 beta, which leaves its moments short by these factors.
+    k1, k2 = ((1 - beta) / (1 - float(np.float32(beta))) for beta in rule.betas)
+    epsilon = rule.eps * math.sqrt((c2 if rule.variant in ("torch", "paddle") else 1) / k2)
+    return lr * k1 / c1 * math.sqrt(c2 / k2), max(epsilon, host.TINY)
+
+
+def _adam(rule: optim.Adam, update: KernelUpdate, state: dict[Weight, list[Tensor]]) -> None:
+    lr, decay = update.lr.item(), update.weight_decay
+    rate, epsilon = _rate_and_epsilon(rule, lr, update.count.item())
+    rates, no_correction = [p.full((1,), rate, "float32")], [p.full((1,), 0, "float32")]
+    settings = (*rule.betas, epsilon, False, True, False)  # No masters, fixed corrections, no AMSGrad.
+    pull = p.full((1,), lr * decay if rule.decoupled else -decay, "float32")
+    multiplier = np.float32(update.gradients.multiplier.item())
+    scratch = raw.empty([_KERNEL_RUN], private.NEW_TYPES["float32"], private.place())
+    for weight, tensors in state.items():
+        gradients = host.runs(_gradient(update, weight), length=_KERNEL_RUN)
+        for (scaled,), w, m, v in zip(
+            gradients, *(private.runs_of(t, _KERNEL_RUN) for t in tensors), strict=True
+        ):
+            g = private.start_of(scratch, len(scaled))
+            np.multiply(scaled, multiplier, out=host.view(g))
+            if decay:
+                raw.sgd_(w if rule.decoupled else g, pull, w, None, False)  # target -= pull * w
+            # Unlike adam_ and adamw_, it allocates nothing.
+            raw.merged_adam_([w], [g], rates, [m], [v], None, no_correction, no_correction, None, *settings)

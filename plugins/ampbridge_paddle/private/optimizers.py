@@ -1,0 +1,98 @@
+"""The settings, accumulators and update operators of Paddle's optimizers."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import paddle
+from paddle.base.layer_helper import LayerHelper
+
+from ampbridge.backend import Tensor
+from ampbridge_paddle.private.operators import in_old_program
+
+
+def optimizer_groups(optimizer: Any) -> list[tuple[list[Tensor], dict[str, Any] | None]] | None:
+    """Each group's parameters and settings; None if the optimizer takes all those of a program."""
+    groups = optimizer._param_groups
+    if not groups:
+        return None
+    if not isinstance(groups[0], dict):
+        return [(list(groups), None)]
+    return [(list(group["params"]), {k: v for k, v in group.items() if k != "params"}) for group in groups]
+
+
+def optimizer_clips(optimizer: Any) -> bool:
+    groups = optimizer_groups(optimizer) or []
+    return optimizer._grad_clip is not None or any(s and s.get("grad_clip") is not None for _, s in groups)
+
+
+def rate_source(optimizer: Any) -> Any:
+    """A float or an LRScheduler."""
+    return optimizer._learning_rate
+
+
+def set_rate(optimizer: Any, rate: float) -> None:
+    """`set_lr`, which Paddle offers in dygraph only."""
+    if paddle.in_dynamic_mode():
+        optimizer.set_lr(rate)
+    else:
+        optimizer._learning_rate = rate
+
+
+def _grouped(value: Any, settings: Mapping[str, Any] | None) -> Any:
+    return value if settings is None else {"params": value, **settings}
+
+
+def create_accumulators(optimizer: Any, parameters: list[Tensor], settings: Mapping[str, Any] | None) -> None:
+    optimizer.helper = LayerHelper(type(optimizer).__name__)
+    block = paddle.static.default_main_program().global_block()
+    optimizer._create_accumulators(block, _grouped(parameters, settings))
+
+
+def accumulators(optimizer: Any) -> dict[str, dict[str, Tensor]]:
+    """By kind, and then by the parameter's generated name."""
+    return dict(optimizer._accumulators)
+
+
+@contextlib.contextmanager
+def shadowing(owner: Any, **values: Any) -> Iterator[None]:
+    before = {name: vars(owner)[name] for name in values if name in vars(owner)}
+    vars(owner).update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del vars(owner)[name]
+        vars(owner).update(before)
+
+
+def using_rate(optimizer: Any, rate: Tensor) -> AbstractContextManager[None]:
+    return shadowing(
+        optimizer, _global_learning_rate=lambda program=None: rate, _create_global_learning_rate=lambda: None
+    )
+
+
+def for_update(parameter: Tensor, value: Tensor) -> Tensor:
+    """A parameter's value in a program, with the rate and regulariser that to_static leaves off it."""
+    value.optimize_attr, value.regularizer = parameter.optimize_attr, parameter.regularizer
+    return value
+
+
+def append_update(
+    optimizer: Any,
+    pairs: Sequence[tuple[Tensor, Tensor]],
+    settings: Mapping[str, Any] | None,
+    state: Mapping[str, Mapping[str, Tensor]],
+) -> None:
+    """One group's update in the default program, on these accumulators."""
+    program = paddle.static.default_main_program()
+    block = program.global_block()
+    # A parameter's own rate asks for a guard that only the older program has.
+    guards = {} if in_old_program() else {"_lr_schedule_guard": lambda **_: contextlib.nullcontext()}
+    helper = LayerHelper(type(optimizer).__name__)
+    with shadowing(optimizer, _accumulators=state, helper=helper), shadowing(program, **guards):
+        pairs = optimizer.append_regularization_ops(pairs, optimizer.regularization)
+        for pair in pairs:
+            optimizer._append_optimize_op(block, _grouped(pair, settings))
+        optimizer._finish_update(block, _grouped(pairs, settings))

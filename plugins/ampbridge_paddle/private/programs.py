@@ -1,0 +1,168 @@
+"""Variables, state and gradients in PIR and in the older program."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import paddle
+from paddle.autograd import ir_backward
+from paddle.base import core, framework
+from paddle.base.libpaddle import pir
+
+from ampbridge.backend import Array, Shape, Tensor
+from ampbridge_paddle.private.operators import OLD_TYPES, Block, in_old_program, place, raw
+
+_append_op = Block.append_op
+
+
+def _is_old(tensor: Tensor) -> bool:
+    return framework.Variable in type(tensor).__mro__
+
+
+def new_variable(dtype: str) -> Tensor:
+    block = framework.default_main_program().current_block()
+    return block.create_var(name=paddle.utils.unique_name.generate("ampbridge.tmp"), dtype=OLD_TYPES[dtype])
+
+
+def append_op(
+    kind: str, inputs: Mapping[str, Any], outputs: Mapping[str, Any], attrs: Mapping[str, Any]
+) -> Any:
+    block = framework.default_main_program().current_block()
+    return _append_op(block, type=kind, inputs=dict(inputs), outputs=dict(outputs), attrs=dict(attrs))
+
+
+def retype(variable: Tensor, dtype: str) -> None:
+    variable.desc.set_dtype(OLD_TYPES[dtype])
+
+
+def updating() -> AbstractContextManager[Any]:
+    """Mark operators as the optimizer's, so that `Program.clone(for_test=True)` leaves them out."""
+    return (
+        framework.default_main_program()._optimized_guard([])
+        if in_old_program()
+        else contextlib.nullcontext()
+    )
+
+
+def create_state(name: str, shape: Shape, dtype: str, fill: float) -> Tensor:
+    """A persistable variable of the default program, which the default startup program fills."""
+    if in_old_program():
+        return paddle.static.create_global_var(list(shape), fill, dtype, persistable=True, name=name)
+    initializer = paddle.nn.initializer.Constant(fill)
+    return paddle.pir.core.create_persistable_value(dtype, list(shape), name, initializer=initializer)
+
+
+def program_of(tensor: Tensor) -> Any:
+    """None for a loop's own variable."""
+    if _is_old(tensor):
+        return tensor.block.program
+    operator = tensor.get_defining_op()
+    return None if operator is None else operator.get_parent_block().program
+
+
+def is_at_top_level(tensor: Tensor) -> bool:
+    """Whether a tensor was made outside the branches and loops of its program."""
+    if issubclass(type(tensor), paddle.Tensor):
+        return True
+    if _is_old(tensor):
+        return bool(tensor.block.idx == 0)
+    return bool(tensor.get_defining_op().get_parent_block() == program_of(tensor).global_block())
+
+
+def state_name(tensor: Tensor) -> str | None:
+    """The name under which a scope holds a program's tensor; None if it is not state."""
+    if _is_old(tensor):
+        return tensor.name if tensor.persistable else None
+    operator = tensor.get_defining_op()
+    if operator is None:
+        return None
+    kind = operator.name()
+    return (
+        tensor.name if kind == "builtin.parameter" or (kind == "pd_op.data" and tensor.persistable) else None
+    )
+
+
+def declare(state: Tensor, name: str) -> Tensor:
+    """Another program's state as a variable of the default program. The scope joins the two by name."""
+    program = paddle.static.default_main_program()
+    block = program.global_block()
+    if _is_old(state):
+        if not block.has_var(name):
+            settings = {"name": name, "shape": state.shape, "dtype": state.dtype}
+            if type(state) is framework.Parameter:
+                extras = {key: getattr(state, key) for key in ("trainable", "optimize_attr", "regularizer")}
+                block.create_parameter(**settings, **extras)
+            else:
+                block.create_var(**settings, persistable=True)
+            block.var(name).stop_gradient = state.stop_gradient
+        return block.var(name)
+    known = vars(program).get("_ampbridge_state")
+    if known is None:
+        results = (op.result(0) for op in block.ops if op.name() in ("builtin.parameter", "pd_op.data"))
+        known = program._ampbridge_state = {state_name(value): value for value in results}
+    if name not in known:
+        with paddle.static.program_guard(program):
+            pir.reset_insertion_point_to_start()
+            if state.get_defining_op().name() == "builtin.parameter":
+                program.set_parameters_from(program_of(state))
+                known[name] = raw.parameter(name)
+            else:
+                known[name] = raw.data(name, state.shape, state.dtype, core.Place())
+        known[name].persistable, known[name].stop_gradient = True, state.stop_gradient
+    return known[name]
+
+
+def gradients(loss: Tensor, parameters: list[Tensor]) -> list[Tensor | None]:
+    """None for a parameter that the loss does not depend on."""
+    if in_old_program():
+        block, roles = loss.block, core.op_proto_and_checker_maker.OpRole
+        first = len(block.ops)
+        found = list(paddle.static.gradients([loss], parameters))
+        if len(block.ops) > first:  # `clone(for_test=True)` prunes only a program with this mark.
+            block.ops[first]._set_attr("op_role", int(roles.Backward) | int(roles.Loss))
+        return found
+    if loss.stop_gradient:
+        return [None] * len(parameters)
+    return list(ir_backward.grad(loss, parameters, raw.full([], 1.0, loss.dtype, place()), allow_unused=True))
+
+
+def scope_array(name: str) -> Any:
+    """What the current scope holds under a name, or None."""
+    variable = paddle.static.global_scope().find_var(name)
+    return variable.get_tensor() if variable is not None and variable.get_tensor()._is_initialized() else None
+
+
+def set_scope_array(name: str, value: Array) -> None:
+    where = paddle.static.Executor().place if paddle.get_device() != "cpu" else paddle.CPUPlace()
+    paddle.static.global_scope().var(name).get_tensor().set(value, where)
+
+
+def create_rate(name: str, fill: float) -> Tensor:
+    """State for `before_each_run`. In PIR the executor looks for it among the parameters."""
+    if in_old_program():
+        return create_state(name, (), "float32", fill)
+    initializer = paddle.nn.initializer.Constant(fill)
+    return paddle.pir.core.create_parameter("float32", [], name, initializer=initializer, trainable=False)
+
+
+class _BeforeRun(paddle.optimizer.lr.LRScheduler):
+    """Executor.run stores the value of a program's `lr_scheduler` first: its only call back into Python."""
+
+    def __init__(self, name: str, first: Callable[[], float]) -> None:
+        self._var_name, self.actions = name, [first]
+
+    def __call__(self) -> float:
+        first, *_ = [action() for action in self.actions]
+        return first
+
+
+def before_each_run(rate: Tensor, action: Callable[[], float]) -> None:
+    """Have Executor.run call `action`, which returns the value of `rate`, before the default program."""
+    program = paddle.static.default_main_program()
+    hook = getattr(program, "lr_scheduler", None)
+    if not isinstance(hook, _BeforeRun):
+        name = rate.name if hook is None else hook._var_name
+        program.lr_scheduler, program.lr_name = _BeforeRun(name, action if hook is None else hook), name
+    if action not in program.lr_scheduler.actions:
+        program.lr_scheduler.actions.append(action)

@@ -1,0 +1,63 @@
+"""What `paddle.jit.to_static` knows while it builds a program."""
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import paddle
+from paddle.base import core, framework
+from paddle.base.dygraph.base import _convert_into_variable, in_to_static_mode
+from paddle.jit.dy2static.convert_call_func import convert_call
+from paddle.jit.dy2static.parameter_recorder import _global_parameter_recorder
+from paddle.jit.dy2static.program_translator import convert_to_static
+
+from ampbridge.backend import Tensor
+
+
+def in_to_static() -> bool:
+    return bool(in_to_static_mode())
+
+
+def in_sot() -> bool:
+    """Whether to_static's default tracer is simulating this thread's Python."""
+    callback = core.set_eval_frame(None)
+    core.set_eval_frame(callback)
+    return callback is not None
+
+
+def without_merging() -> AbstractContextManager[Any]:
+    """to_static merges operators with equal inputs, even where one of those was written to in between."""
+    guard: AbstractContextManager[Any] = framework.flag_guard("FLAGS_enable_cse_in_dy2st", False)
+    return guard
+
+
+def traced(tensor: Tensor) -> Tensor:
+    """An eager tensor as state of the program that to_static is building."""
+    return _convert_into_variable(tensor)
+
+
+def is_parameter(state: Tensor) -> bool:
+    """Whether state in a PIR program is a parameter. to_static declares every tensor that it meets as one."""
+    if not in_to_static():
+        return bool(state.get_defining_op().name() == "builtin.parameter")
+    met = _global_parameter_recorder.params_dict.get(id(paddle.static.default_main_program()), ())
+    return any(type(tensor) is framework.EagerParamBase and tensor.name == state.name for tensor in met)
+
+
+def converted(function: Callable[..., Any]) -> Any:
+    """A function or layer with its Python branches and loops on tensors turned into a program's."""
+    if (
+        inspect.isfunction(function)
+        and "<locals>" in function.__qualname__
+        and function.__name__ != "<lambda>"
+    ):
+        with contextlib.suppress(OSError):  # It has no source.
+            return convert_to_static(function)  # convert_call takes global functions only.
+    return convert_call(function)
+
+
+def call_undecorated(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run the Python function behind a `paddle.jit.to_static` one."""
+    return function._call_dygraph_function(*args, **kwargs)

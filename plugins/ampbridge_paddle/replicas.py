@@ -1,0 +1,152 @@
+"""`paddle.DataParallel`. Its own reducer is kept quiet, and its group's collectives carry the gradients.
+
+The reducer would send every micro-batch's gradients as they are, where the step sends weighted sums once a
+window; and it fails or hangs where a weight has a gradient on one replica only.
+"""
+
+import gc
+import math
+import weakref
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import paddle.distributed as dist
+
+from ampbridge import Policy, SettingError
+from ampbridge.backend import Array, Cell, Ops, Replicas, Shape, Tensor, Weight
+from ampbridge_paddle import primitives as p
+from ampbridge_paddle import private
+from ampbridge_paddle.cells import TensorCell
+from ampbridge_paddle.models import Models, is_replicated
+from ampbridge_paddle.rounding import to_half
+
+_BUCKET = 2**20
+"""Smaller gradients travel together, in vectors of at most this many elements."""
+_runs_holding: Counter[int] = Counter()
+
+
+def find_wrappers(models: Models) -> list[Any]:
+    """The DataParallel layers that hold the run's weights, even where the user passed what they wrap."""
+    if models.in_program or not dist.is_initialized() or dist.get_world_size() < 2:
+        return []
+    trainable = {id(t): w for w, t in models.parameters.items() if w.trainable}
+
+    def outside(wrappers: Sequence[Any]) -> list[Weight]:
+        held = {id(t) for layer in wrappers for t in layer.parameters() if not getattr(t, "no_sync", False)}
+        return [weight for key, weight in trainable.items() if key not in held]
+
+    def holding(candidates: Sequence[object]) -> list[Any]:
+        wrappers: Iterator[Any] = filter(is_replicated, candidates)
+        return [layer for layer in wrappers if any(id(t) in trainable for t in layer.parameters())]
+
+    wrappers = holding(models.wrappers)
+    if outside(wrappers):
+        gc.collect()  # So that every replica finds the same.
+        wrappers = holding(gc.get_objects())
+    if wrappers and (left := outside(wrappers)):
+        raise SettingError(
+            f"DataParallel replicates some of the weights, but not {left[0].name!r}. Wrap every layer that "
+            "trains, and mark no weight no_sync."
+        )
+    if len({tuple(wrapper.group.ranks) for wrapper in wrappers}) > 1:
+        raise SettingError(
+            "The layers are wrapped in DataParallel with different groups. Give all one group."
+        )
+    return wrappers
+
+
+def _release(wrappers: Sequence[Any]) -> None:
+    for wrapper in wrappers:
+        _runs_holding[id(wrapper)] -= 1
+        if not _runs_holding[id(wrapper)]:
+            del _runs_holding[id(wrapper)]
+            private.allow_reducer(wrapper, True)
+
+
+class DataParallelReplicas(Replicas):
+    def __init__(self, wrappers: Sequence[Any], policy: Policy, ops: Ops) -> None:
+        self._wrappers, self._group, self._ops = wrappers, wrappers[0].group, ops
+        self.count, self.is_first = self._group.nranks, self._group.rank == 0
+        self._wire = policy.dtype if policy.reduce_in_half else "float32"
+        if policy.reduce_in_half and self._group.backend.lower() != "nccl":
+            raise SettingError(
+                f"reduce_in_half needs NCCL, and this group uses {self._group.backend}: Paddle's gloo adds "
+                "half values wrongly. Leave it off, and gradients travel in float32."
+            )
+
+    def install(self) -> None:
+        """The reducers are quiet until `restore`, or until the run is collected."""
+        for wrapper in self._wrappers:
+            _runs_holding[id(wrapper)] += 1
+            private.allow_reducer(wrapper, False)
+        self._release = weakref.finalize(self, _release, self._wrappers)
+
+    def restore(self) -> None:
+        self._release()
+
+    def _average(self, tensor: Tensor, wire: str = "float32") -> Tensor:
+        """It overwrites `tensor`. Dividing first keeps the sum in range."""
+        tensor = private.raw.scale_(tensor.contiguous(), 1 / self.count, 0.0, True)
+        if wire != "float32":
+            tensor = to_half(tensor, wire)
+        dist.all_reduce(tensor, group=self._group)
+        return p.cast(tensor, "float32")
+
+    def mean(self, vector: Tensor, when: Tensor | None) -> Tensor:
+        return self._average(p.copy(vector)) if when is None or bool(when) else vector
+
+    def mean_gradients(self, gradients: Mapping[Weight, Tensor], when: Tensor | None) -> dict[Weight, Tensor]:
+        means = dict(gradients)
+        if when is not None and not bool(when):
+            return means
+        for bucket in _buckets([w for w in gradients if 0 not in w.stored.shape]):
+            if len(bucket) == 1 and bucket[0].stored.shape:
+                parts = [self._average(gradients[bucket[0]], self._wire)]
+            else:
+                mean = self._average(self._ops.pack([gradients[w] for w in bucket]), self._wire)
+                parts = self._ops.unpack(mean, [w.stored.shape for w in bucket])
+            means.update(zip(bucket, parts, strict=True))
+        return means
+
+    def own_cell(self, name: str, shape: Shape, dtype: str) -> Cell:
+        return TensorCell(p.full(shape, 0, dtype))
+
+    def _gather(self, vector: Array) -> list[Array]:
+        found: list[Tensor] = []
+        dist.all_gather(found, private.from_array(vector), group=self._group)
+        return [tensor.numpy() for tensor in found]
+
+    def collect(self, cell: Cell) -> list[Array]:
+        value = cell.numpy()
+        parts = self._gather(value.ravel()) if value.size else [value] * self.count
+        return [part.reshape(cell.shape) for part in parts]
+
+    def distribute(self, cell: Cell, values: Sequence[Array]) -> None:
+        cell.load(values[self._group.rank])
+
+    def share_text(self, text: str) -> list[str]:
+        data = text.encode(errors="backslashreplace")
+        sizes = [int(size[0]) for size in self._gather(np.array([len(data)], np.int64))]
+        padded = np.frombuffer(data.ljust(4 * (max(sizes) // 4 + 1)), np.int32).copy()
+        return [
+            part.tobytes()[:size].decode() for part, size in zip(self._gather(padded), sizes, strict=True)
+        ]
+
+
+def _buckets(weights: Sequence[Weight]) -> list[list[Weight]]:
+    buckets: list[list[Weight]] = []
+    filling: list[Weight] = []
+    used = 0
+    for weight in weights:
+        size = math.prod(weight.stored.shape)
+        if size >= _BUCKET // 2:
+            buckets.append([weight])
+            continue
+        if not filling or used + size > _BUCKET:
+            filling, used = [], 0
+            buckets.append(filling)
+        filling.append(weight)
+        used += size
+    return buckets
