@@ -39,7 +39,7 @@ def _layers(models: Models) -> Iterator[tuple[str, Any, dict[str, float]]]:
             for attribute, which in _PROJECTIONS.items():
                 heads: dict[str, float] = {"heads": layer.num_heads}
                 projections[id(getattr(layer, attribute, None))] = join_names(path, which), heads
-        elif isinstance(layer, tuple(_STACKS)):
+        elif isinstance(layer, nn.LSTM | nn.GRU | nn.SimpleRNN):
             inner.update(map(id, layer.sublayers()))
         if key not in inner:
             name, settings = projections.get(key, (path, {}))

@@ -54,8 +54,8 @@ def copy_weights(source: Any, target: Any, mapping: Mapping[Any, Any] | None = N
     sentences = differences(pairing) + doubts(pairing, across_frameworks=across)
     if merged or zeroed:
         sentences.append(
-            f"The layer {(zeroed or [merged[0].source])[0].layer!r} has two biases in one model and their sum "
-            "in the other. The outputs agree, but in training two biases move twice as fast as one."
+            f"The layer of {(zeroed or [merged[0].source])[0].source!r} has two biases in one model and their "
+            "sum in the other. The outputs agree, but in training two biases move twice as fast as one."
         )
     warn(sentences, stacklevel=2)
     if not across:
@@ -97,7 +97,8 @@ def _require_agreement(pairs: Sequence[Pair], values: Mapping[str, Array]) -> No
         first = firsts.setdefault(pair.target.part, pair)
         if first is not pair:
             blank = np.zeros(pair.target.source_size)
-            if not np.array_equal(*(filled(blank, [p], values) for p in (first, pair)), equal_nan=True):
+            one, other = (filled(blank, [p], values) for p in (first, pair))
+            if not np.array_equal(one, other, equal_nan=True):
                 raise SettingError(
                     f"The target ties {first.target.name!r} to {pair.target.name!r}, but the source's "
                     f"{label(first.source)!r} and {label(pair.source)!r} differ. Untie them, or leave one out "

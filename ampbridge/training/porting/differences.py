@@ -63,7 +63,8 @@ def _same(ours: object, theirs: object) -> bool:
 
 
 def _layers(pair: Pair) -> str:
-    return " / ".join(dict.fromkeys(repr(p.layer[:200]) for p in (pair.source, pair.target)))
+    pieces = pair.source, pair.target
+    return " / ".join(dict.fromkeys(repr(p.layer[:200]) if p.layer else "the top" for p in pieces))
 
 
 def _few(names: Sequence[str]) -> str:

@@ -140,7 +140,8 @@ class _Mover:
         return moved
 
     def slots(self, saved: Mapping[str, Array], weights: Sequence[Weight]) -> dict[str, Array]:
-        moved, ours = {}, {weight.name for weight in weights}
+        moved: dict[str, Array] = {}
+        ours = {weight.name for weight in weights}
         for slot in dict.fromkeys(name.partition("/")[0] for name in saved):
             theirs = _under(f"{slot}/", saved)
             for name, pairs in self._pairs.items():
