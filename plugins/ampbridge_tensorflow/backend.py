@@ -21,6 +21,7 @@ from ampbridge.backend import (
     Casting,
     Cell,
     Fields,
+    Kernel,
     NativeOptimizer,
     Report,
     Shape,
@@ -30,17 +31,19 @@ from ampbridge.backend import (
 )
 from ampbridge.backend.layout import Piece
 from ampbridge.backend.report import Reader
-from ampbridge_tensorflow import devices, private, scope, sessions, strategies
+from ampbridge.optim import Optimizer
+from ampbridge_tensorflow import devices, kernels, private, scope, sessions, strategies
 from ampbridge_tensorflow.compiling import Traces, compile_step, in_v1_graph, share
 from ampbridge_tensorflow.interception import PATCHES
 from ampbridge_tensorflow.layers import layer_patches
 from ampbridge_tensorflow.models import Models
-from ampbridge_tensorflow.optimizers import KerasOptimizer
+from ampbridge_tensorflow.optimizers import KerasOptimizer, TensorFlowOptimizer
 from ampbridge_tensorflow.region import Region, each
 from ampbridge_tensorflow.replicas import NO_XLA, StrategyReplicas
 from ampbridge_tensorflow.rounding import dense
 from ampbridge_tensorflow.structure import stored
 from ampbridge_tensorflow.tensors import GraphReport, TensorFlowOps, VariableCell, new_cell, to_numpy
+from ampbridge_tensorflow.v1_optimizers import V1Optimizer
 
 VERSION = str(tf.__version__)
 _unconverted = tf.autograph.experimental.do_not_convert
@@ -48,29 +51,33 @@ _unconverted = tf.autograph.experimental.do_not_convert
 
 class TensorFlowBackend(Backend):
     replicas: StrategyReplicas | None
+    exact_kernels = True
 
     def __init__(self, models: Sequence[object], policy: Policy) -> None:
         with scope.suspended():
             self._models = Models(models, policy)
         strategy = self._models.strategy
         self.replicas = None if strategy is None else StrategyReplicas(strategy, policy)
+        self._policy = policy
         self.ops = TensorFlowOps()
         self.weights = list(self._models.variables)
         self._trainable = [variable for w, variable in self._models.variables.items() if w.trainable]
         self._kernels = devices.has_half_kernels(policy.dtype)
         self._patches = {**PATCHES, **layer_patches(policy.casting, self._models.modules)}
-        self._optimizers: list[KerasOptimizer] = []
+        self._optimizers: list[TensorFlowOptimizer] = []
         self._cells: list[Cell] = []
         self._update: Traces | None = None
 
     # Set-up
 
     def native_optimizer(self, optimizer: object, scheduler: object | None) -> NativeOptimizer:
-        self._optimizers.append(KerasOptimizer(optimizer, scheduler, self._models.variables))
-        if len(self._optimizers) > 1 and not all(o.optimizer.built for o in self._optimizers):
+        adapter = KerasOptimizer if isinstance(optimizer, keras.Optimizer) else V1Optimizer
+        self._optimizers.append(adapter(optimizer, scheduler, self._models.variables))
+        built = (getattr(o.optimizer, "built", False) for o in self._optimizers)
+        if len(self._optimizers) > 1 and not all(built):
             raise SettingError(
-                "A Keras optimizer does not know its weights until it is built. With several, call "
-                "optimizer.build(variables) on each first."
+                "A Keras optimizer does not know its weights until it is built, and one of v1 never does. With "
+                "several, use Keras's and call optimizer.build(variables) on each first."
             )
         return self._optimizers[-1]
 
@@ -90,8 +97,12 @@ class TensorFlowBackend(Backend):
         """All that a checkpoint may read."""
         cells = [*self._cells, *(b.cell for b in self.buffers())]
         cells += [cell for w in self.weights for cell in (w.stored, w.master) if cell is not None]
-        slots = [stored(variable) for o in self._optimizers for variable in o.optimizer.variables]
-        return [cell.variable for cell in cells if isinstance(cell, VariableCell)] + slots
+        cells += [cell for optimizer in self._optimizers for cell in optimizer.cells().values()]
+        return [cell.variable for cell in cells if isinstance(cell, VariableCell)]
+
+    def kernel(self, optimizer: Optimizer) -> Kernel:
+        fused: Kernel = _unconverted(kernels.FusedUpdate(optimizer, self._policy).__call__)
+        return fused
 
     def pieces(self) -> Sequence[Piece]:
         from ampbridge_tensorflow import layout
@@ -165,6 +176,14 @@ class TensorFlowBackend(Backend):
     @_unconverted
     def detach(self, extras: Any) -> Any:
         return extras if extras is None else each(tf.stop_gradient, extras)
+
+    @_unconverted
+    def sums_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
+        return kernels.sums_of_squares(tensors, exact=self._policy.arithmetic == "exact")
+
+    @_unconverted
+    def peaks(self, tensors: Sequence[Tensor]) -> Tensor:
+        return tf.stack([kernels.peak(tensor) for tensor in tensors])
 
     # Running the step
 

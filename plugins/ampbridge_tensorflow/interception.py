@@ -58,6 +58,16 @@ def _new_array(region: Region, original: Function, array: Any, dtype: Any, *args
     original(array, region.wide if tf.as_dtype(dtype) in region.narrow_types else dtype, *args, **kwargs)
 
 
+@in_region
+def _keras_matmul(region: Region, original: Function, x1: Any, x2: Any) -> Any:
+    """Keras multiplies a sparse matrix as a look-up and a sum, in which no product would be seen."""
+    if isinstance(x1, tf.SparseTensor) and x1.shape.rank == 2 and x1.dtype.is_floating:
+        dense = region.widen(x2 if tf.is_tensor(x2) else tf.constant(x2))
+        if is_floating(dense) and dense.shape.rank == 2:
+            return call_in(region, tf.sparse.sparse_dense_matmul, x1, dense)
+    return call_in(region, original, x1, x2)
+
+
 # Variables
 
 
@@ -272,7 +282,9 @@ PATCHES: Patches = {
     private.RECORD_OPERATION: private.record_once,
     private.CONVERT: _convert,
     (tf.TensorArray, "__init__"): _new_array,
+    **dict.fromkeys([private.KERAS_MATMUL, (keras.ops, "matmul")], _keras_matmul),
     private.NEW_VARIABLE: _new_variable,
+    private.NEW_VARIABLE_IN_FUNCTION: _new_variable,
     private.READ_VARIABLE: _read,
     (private.Variable, "sparse_read"): _read_rows,
     (private.Variable, "gather_nd"): _read_items,

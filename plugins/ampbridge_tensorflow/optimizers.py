@@ -1,6 +1,7 @@
 """Keras's own optimizers. A schedule counts their `iterations`, so a skipped step leaves it alone."""
 
 import contextlib
+from abc import abstractmethod
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -25,11 +26,6 @@ _ALREADY_DONE = {
 
 def _check(optimizer: Any, scheduler: object | None) -> None:
     name = type(optimizer).__name__
-    if not isinstance(optimizer, keras.Optimizer):
-        raise SettingError(
-            f"tf.compat.v1.train.{name} is not supported. Use one from keras.optimizers or ampbridge.optim; "
-            "both work in a v1 graph."
-        )
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
         raise SettingError(
             "A LossScaleOptimizer would scale the loss a second time. Pass its inner_optimizer, and set the "
@@ -45,25 +41,34 @@ def _check(optimizer: Any, scheduler: object | None) -> None:
         )
 
 
-class KerasOptimizer(NativeOptimizer):
-    def __init__(self, optimizer: Any, scheduler: object | None, variables: Mapping[Weight, Any]) -> None:
-        _check(optimizer, scheduler)
-        self.optimizer, self.kind = optimizer, f"keras.{type(optimizer).__name__}"
-        name = type(optimizer).__name__
-        self.weights = [w for w in variables if w.trainable]
-        if optimizer.built:
-            known = {id(stored(variable)) for variable in private.built_for(optimizer)}
-            self.weights = [w for w in self.weights if id(stored(variables[w])) in known]
-            if not self.weights:
-                raise SettingError(f"{name} was built for another model's variables. Pass a new optimizer.")
-            if any(w.stored.dtype != "float32" for w in self.weights):
-                raise SettingError(f"{name} was built with half-precision state. Pass a new optimizer.")
-        require_current_graph(name, stored(optimizer.iterations))
-        self._strategy = strategies.strategy_of(stored(variables[self.weights[0]])) if self.weights else None
-        if strategies.strategy_of(stored(optimizer.iterations)) is not self._strategy:
-            raise SettingError(f"{name} and the model must be made in the same `with strategy.scope():`.")
-        self._targets = {w: variables[w] for w in self.weights}
+class TensorFlowOptimizer(NativeOptimizer):
+    """What Keras's optimizers and those of v1 have in common."""
+
+    def __init__(self, optimizer: Any, variables: Mapping[Weight, Any], strategy: Any) -> None:
+        self.optimizer, self.weights = optimizer, list(variables)
+        self._targets, self._strategy = dict(variables), strategy
         self._stand_ins: dict[Weight, Cell] = {}
+
+    @abstractmethod
+    def settings(self) -> Hashable:
+        """The Python values that a trace of `apply` would hold as constants."""
+
+    @abstractmethod
+    def is_stock(self) -> bool:
+        """Whether it is all the framework's code. A user's may read Python state that a trace would freeze."""
+
+    @abstractmethod
+    def cells(self) -> dict[str, Cell]:
+        """All its state, by names that a second copy shares."""
+
+    @abstractmethod
+    def _build(self) -> None: ...
+
+    @abstractmethod
+    def _slots(self) -> dict[Weight, dict[str, Any]]: ...
+
+    @abstractmethod
+    def _update(self, gradients: Mapping[Weight, Tensor], factor: Tensor | None) -> None: ...
 
     def install(self) -> None:
         for weight in self.weights:
@@ -73,26 +78,8 @@ class KerasOptimizer(NativeOptimizer):
             if not isinstance(cell, VariableCell):  # Keras gives the moments their variable's type.
                 cell = self._stand_ins[weight] = new_cell(weight.stored.shape, "float32", 0, self._strategy)
             self._targets[weight] = cell.variable
-        if not self.optimizer.built:
-            with tf.init_scope(), strategies.scope_of(self._strategy):
-                self.optimizer.build(list(self._targets.values()))
-
-    def settings(self) -> Hashable:
-        """The Python values that a trace of `apply` would hold as constants."""
-        rate = private.rate_setting(self.optimizer)
-        attributes = [*vars(self.optimizer).items(), *([] if self._has_variable() else vars(rate).items())]
-        return id(rate), *((name, value) for name, value in attributes if isinstance(value, int | float))
-
-    def _has_variable(self) -> bool:
-        return isinstance(private.rate_setting(self.optimizer), keras.Variable)
-
-    def is_stock(self) -> bool:
-        """Whether it is all Keras's own code. A user's may read Python state that a trace would freeze."""
-        parts = (self.optimizer, private.rate_setting(self.optimizer))
-        return all(type(part).__module__.startswith("keras.") for part in parts)
-
-    def rate(self) -> Tensor:
-        return tf.cast(tf.convert_to_tensor(self.optimizer.learning_rate), tf.float32)
+        with tf.init_scope(), strategies.scope_of(self._strategy):
+            self._build()
 
     def apply(
         self,
@@ -119,6 +106,51 @@ class KerasOptimizer(NativeOptimizer):
             cell.write(tf.where(flag, cell.read(), value))
         for weight, cell in stand_ins.items():
             weight.stored.write(cell.read())
+
+    def state(self) -> tuple[dict[str, Array], Any]:
+        return {name: cell.numpy() for name, cell in self.cells().items()}, None
+
+    def loader(self, arrays: Mapping[str, Array], rest: Any) -> Callable[[], None]:
+        return cells_loader(self.cells(), arrays, "optimizer state")
+
+
+class KerasOptimizer(TensorFlowOptimizer):
+    def __init__(self, optimizer: Any, scheduler: object | None, variables: Mapping[Weight, Any]) -> None:
+        _check(optimizer, scheduler)
+        self.kind = f"keras.{type(optimizer).__name__}"
+        name = type(optimizer).__name__
+        self.weights = [w for w in variables if w.trainable]
+        if optimizer.built:
+            known = {id(stored(variable)) for variable in private.built_for(optimizer)}
+            self.weights = [w for w in self.weights if id(stored(variables[w])) in known]
+            if not self.weights:
+                raise SettingError(f"{name} was built for another model's variables. Pass a new optimizer.")
+            if any(w.stored.dtype != "float32" for w in self.weights):
+                raise SettingError(f"{name} was built with half-precision state. Pass a new optimizer.")
+        require_current_graph(name, stored(optimizer.iterations))
+        strategy = strategies.strategy_of(stored(variables[self.weights[0]])) if self.weights else None
+        if strategies.strategy_of(stored(optimizer.iterations)) is not strategy:
+            raise SettingError(f"{name} and the model must be made in the same `with strategy.scope():`.")
+        super().__init__(optimizer, {w: variables[w] for w in self.weights}, strategy)
+
+    def _build(self) -> None:
+        if not self.optimizer.built:
+            self.optimizer.build(list(self._targets.values()))
+
+    def settings(self) -> Hashable:
+        rate = private.rate_setting(self.optimizer)
+        attributes = [*vars(self.optimizer).items(), *([] if self._has_variable() else vars(rate).items())]
+        return id(rate), *((name, value) for name, value in attributes if isinstance(value, int | float))
+
+    def _has_variable(self) -> bool:
+        return isinstance(private.rate_setting(self.optimizer), keras.Variable)
+
+    def is_stock(self) -> bool:
+        parts = (self.optimizer, private.rate_setting(self.optimizer))
+        return all(type(part).__module__.startswith("keras.") for part in parts)
+
+    def rate(self) -> Tensor:
+        return tf.cast(tf.convert_to_tensor(self.optimizer.learning_rate), tf.float32)
 
     def _update(self, gradients: Mapping[Weight, Tensor], factor: Tensor | None) -> None:
         setting = private.rate_setting(self.optimizer)
@@ -156,7 +188,7 @@ class KerasOptimizer(NativeOptimizer):
             slots[weight] = {slot: v for slot, v in found.items() if isinstance(v, keras.Variable)}
         return slots
 
-    def _cells(self) -> dict[str, Cell]:
+    def cells(self) -> dict[str, Cell]:
         names = {id(value): attribute.lstrip("_") for attribute, value in vars(self.optimizer).items()}
         for weight, slots in self._slots().items():
             names |= {id(variable): f"{slot}/{weight.name}" for slot, variable in slots.items()}
@@ -164,9 +196,3 @@ class KerasOptimizer(NativeOptimizer):
             names.get(id(variable), f"variable/{index}"): VariableCell(stored(variable))
             for index, variable in enumerate(self.optimizer.variables)
         }
-
-    def state(self) -> tuple[dict[str, Array], Any]:
-        return {name: cell.numpy() for name, cell in self._cells().items()}, None
-
-    def loader(self, arrays: Mapping[str, Array], rest: Any) -> Callable[[], None]:
-        return cells_loader(self._cells(), arrays, "optimizer state")

@@ -13,6 +13,7 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
+from keras.src import ops as keras_ops
 from keras.src.backend.common import masking
 from keras.src.losses import loss as keras_loss
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops
@@ -45,6 +46,7 @@ ADD_GRAPH_OPERATION: Target = (op_def_library, "_apply_op_helper")
 RECORD_OPERATION: Target = (execute, "record_gradient")
 CONVERT: Target = (tensor_conversion_registry, "convert")
 NEW_VARIABLE: Target = (resource_variable_ops.ResourceVariable, "__init__")
+NEW_VARIABLE_IN_FUNCTION: Target = (polymorphic_function.UnliftedInitializerVariable, "__init__")
 READ_VARIABLE: Target = (Variable, "_read_variable_op")
 ASSIGN_SLICE: Target = (Variable, "_strided_slice_assign")
 PUSH_TAPE: Target = (tf.GradientTape, "_push_tape")
@@ -61,6 +63,7 @@ CHECK_BRANCHES: Target = (autograph_control_flow, "verify_single_cond_var")
 CHECK_LOOP: Target = (autograph_control_flow, "_verify_single_loop_var")
 VECTORIZE: Target = (pfor.PFor, "convert")
 RUN_REPLICAS: Target = (distribute_lib.StrategyExtendedV1, "call_for_each_replica")
+KERAS_MATMUL: Target = (keras_ops, "matmul")
 KERAS_LOSS_SHARES = [(keras_loss, f"{verb}_loss_for_distribution") for verb in ("scale", "unscale")]
 
 
@@ -297,6 +300,23 @@ def on_one_device(optimizer: Any, copies: Sequence[tuple[Any, tf.Variable]]) -> 
             variable._value = value
         vars(optimizer)["_distribution_strategy"] = strategy
         distribute_lib._pop_per_thread_mode()
+
+
+# The optimizers of v1
+
+
+def v1_rate_attribute(optimizer: Any) -> str | None:
+    return next((name for name in ("_lr", "_learning_rate") if name in vars(optimizer)), None)
+
+
+def v1_create_slots(optimizer: Any, variables: list[tf.Variable]) -> None:
+    """They would otherwise wait for the first update, which comes after the initialiser."""
+    optimizer._create_slots(variables)
+
+
+def v1_shared_state(optimizer: Any) -> dict[str, tf.Variable]:
+    """The variables that belong to no one weight, such as Adam's powers."""
+    return {name: variable for (name, _), variable in optimizer._non_slot_dict.items()}
 
 
 # Keras

@@ -124,6 +124,12 @@ class VariableCell(Cell):
         return symbolic
 
 
+def variable_of(cell: Cell) -> tf.Variable:
+    """This replica's variable behind one of the plugin's cells."""
+    assert isinstance(cell, VariableCell)
+    return strategies.local(cell.variable)
+
+
 def new_cell(shape: Shape, dtype: str, fill: float = 0, strategy: Any = None) -> VariableCell:
     # TensorFlow keeps int32 variables on the host, where a step compiled for a GPU cannot reach them.
     stored = "int64" if dtype == "int32" else dtype

@@ -1,0 +1,90 @@
+"""Fast paths for large tensors. Small ones cost little, and are left to the core.
+
+TensorFlow's own operations make a pass over the memory, and a temporary, for each term of a formula. XLA
+fuses the core's formula into loops that write in place, whatever mode the rest of the step is in.
+"""
+
+import math
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from ampbridge import Policy
+from ampbridge.backend import Arithmetic, ExactArithmetic, KernelUpdate, Tensor, Weight
+from ampbridge.optim import Optimizer
+from ampbridge_tensorflow import devices, private
+from ampbridge_tensorflow.tensors import TensorFlowOps, variable_of
+
+LARGE = 2**16
+
+
+def _is_large(shape: Sequence[int]) -> bool:
+    return math.prod(shape) >= LARGE and devices.has_xla()
+
+
+def _wide_sum(tensor: Tensor) -> Tensor:
+    wide = tf.cast(tensor, tf.float64)
+    return tf.reduce_sum(wide * wide)
+
+
+_fused_wide_sum = tf.function(_wide_sum, jit_compile=True, autograph=False)
+
+
+def sums_of_squares(tensors: Sequence[Tensor], *, exact: bool) -> Tensor:
+    large = {i: t for i, t in enumerate(tensors) if t.shape.is_fully_defined() and _is_large(t.shape)}
+
+    def widely() -> list[Tensor]:
+        return [_fused_wide_sum(tensor) for tensor in large.values()]
+
+    with private.not_recording():
+        if not large or exact or devices.has_gpu():  # A branch would wait for the device.
+            sums = widely()
+        else:
+            quick = [2 * tf.cast(tf.nn.l2_loss(tf.cast(t, tf.float32)), tf.float64) for t in large.values()]
+            total = tf.add_n(quick)
+            # Outside these limits a square may have left float32's range, though no value has.
+            sums = tf.cond(tf.logical_and(total > 1e-20, total < 1e38), lambda: quick, widely)
+    found = dict(zip(large, sums, strict=True))
+    return tf.stack([found[i] if i in found else _wide_sum(tensor) for i, tensor in enumerate(tensors)])
+
+
+def peak(tensor: Tensor) -> Tensor:
+    """The largest magnitude, with no temporary."""
+    return tf.cast(tf.maximum(tf.reduce_max(tensor), -tf.reduce_min(tensor)), tf.float32)
+
+
+class FusedUpdate:
+    """A neutral optimizer's own formula, compiled once for each shape."""
+
+    def __init__(self, optimizer: Optimizer, policy: Policy) -> None:
+        self._optimizer, self._keeps_masters = optimizer, policy.master_weights
+        self._f = (ExactArithmetic if policy.arithmetic == "exact" else Arithmetic)(TensorFlowOps())
+        self._compiled = tf.function(self._update, jit_compile=True, autograph=False)
+
+    def __call__(self, job: KernelUpdate) -> Sequence[Weight]:
+        rest, numbers = [], (job.gradients.multiplier, job.lr, job.weight_decay, job.count, job.gate)
+        for weight, gradient in job.gradients.scaled.items():
+            is_master = weight.stored.dtype == "float32" and (self._keeps_masters or not weight.half)
+            if not is_master or not _is_large(weight.stored.shape):
+                rest.append(weight)
+                continue
+            variables = [variable_of(cell) for cell in (weight.stored, *(slot[weight] for slot in job.slots))]
+            with private.not_recording():
+                self._compiled(variables, gradient, *numbers)
+        return rest
+
+    def _update(
+        self,
+        variables: list[tf.Variable],
+        gradient: Tensor,
+        multiplier: Tensor,
+        lr: Tensor,
+        decay: float,
+        count: Tensor,
+        gate: Tensor | None,
+    ) -> None:
+        f, old = self._f, [variable.read_value() for variable in variables]
+        formula = self._optimizer.formula(f, lr, decay, count)
+        weight, slots = formula(old[0], f.mul(f.take(gradient), multiplier), old[1:])
+        for variable, before, after in zip(variables, old, (weight, *slots), strict=True):
+            variable.assign(after if gate is None else tf.where(gate, after, before), read_value=False)
