@@ -86,7 +86,7 @@ def _read(path: Path) -> str:
         )
     except UnicodeDecodeError as error:
         raise SettingError(f"it is not UTF-8 text (byte {error.start}); save it as UTF-8.") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _parse(text: str, suffix: str) -> object:

@@ -81,6 +81,7 @@ def test_version_1_still_opens(suffix):
         ("clip_norm", "Clip-Norm"),
         ("\n", "\r\n"),
         ("\n", "\r"),
+        (" ", "\N{NO-BREAK SPACE}"),
     ],
 )
 def test_spellings(tmp_path, name, text, old, new):

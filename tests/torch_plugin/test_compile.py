@@ -9,6 +9,7 @@ from torch._inductor import config as inductor_config
 from torch.utils.checkpoint import checkpoint
 
 from ampbridge import AmpWarning, DynamicScale, MixedPrecision, Policy, optim
+from ampbridge.conformance.rig import assert_same_state
 
 
 class Awkward(nn.Module):
@@ -70,6 +71,20 @@ def test_one_graph_holds_the_whole_step_whatever_the_scale_rate_and_weight():
         assert part in graph.code
     assert not dynamo_config.trace_autograd_ops
     assert not inductor_config.emulate_precision_casts
+
+
+def test_batches_of_changing_size_and_a_change_to_eval_mode():
+    net, ends = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.LayerNorm(4)), []
+    data = [torch.randn(size, 4) for size in (3, 5, 7, 6)]
+    for options in ({"mode": "eager"}, {"backend": "aot_eager", "fullgraph": True}):
+        model = copy.deepcopy(net)
+        amp = MixedPrecision(model, optim.SGD(0.1), Policy("bfloat16", level="O2", arithmetic="exact"))
+        step = amp.compile(lambda x, m=model: (m(x) @ m[0].weight.T * x).mean(), **options)
+        for x in data:
+            model.train(len(x) != 6)
+            step(x)
+        ends.append(amp.state_dict())
+    assert_same_state(*ends)
 
 
 class Block(nn.Module):

@@ -1,6 +1,7 @@
 """Lightning's real Trainer and Fabric, beside a loop written by hand."""
 
 import dataclasses
+import sys
 
 import lightning
 import numpy as np
@@ -10,6 +11,7 @@ from torch import nn
 
 from ampbridge import AmpError, DynamicScale, MixedPrecision, Policy, SettingError
 from ampbridge_torch.lightning import AmpPrecision
+from replica_scenarios import free_port, launch
 
 POLICY = Policy("float16", level="O2", loss_scale=DynamicScale(2**12, growth_interval=2))
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "devices": 1}
@@ -146,6 +148,20 @@ def test_settings_that_disagree_are_refused(ours, theirs, tmp_path):
         trainer(dataclasses.replace(POLICY, **ours), tmp_path, **theirs).fit(Net(), loader())
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it uses gloo; set CUDA_VISIBLE_DEVICES=''")
+def test_the_trainers_ddp_equals_one_process_that_accumulates(tmp_path):
+    address = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+    status, output = launch(
+        sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, *address, __file__, cwd=tmp_path
+    )
+    assert status == 0, output
+    expected = Net()
+    trainer(dataclasses.replace(POLICY, accumulate=4), tmp_path).fit(expected, loader(DATA[:10]))
+    found = Net.load_from_checkpoint(tmp_path / "two.ckpt", weights_only=True)
+    for name in ("layers.0.weight", "layers.3.weight"):
+        torch.testing.assert_close(found.get_parameter(name), expected.get_parameter(name))
+
+
 def with_fabric(policy):
     precision, net = AmpPrecision(policy), Net()
     fabric = lightning.Fabric(devices=1, plugins=precision)
@@ -189,3 +205,11 @@ def test_fabric_never_accumulates_or_clips_twice():
         backward(*DATA[1])
     with pytest.raises(SettingError, match="clip_norm"):
         fabric.clip_gradients(state["model"], state["optimizer"], max_norm=1)
+
+
+if __name__ == "__main__":  # One of the two processes of the test above.
+    two = trainer(
+        POLICY, ".", devices=2, strategy="ddp", accumulate_grad_batches=2, use_distributed_sampler=False
+    )
+    two.fit(Net(), loader(DATA[two.global_rank : 10 : 2]))
+    two.save_checkpoint("two.ckpt")
