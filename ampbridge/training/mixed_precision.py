@@ -4,10 +4,10 @@ import functools
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+from contextlib import contextmanager
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from ampbridge.backend import Array, Fields, Report, Tensor, Weight
+from ampbridge.backend import Array, Fields, Report, Tensor
 from ampbridge.backend.discovery import plugins
 from ampbridge.spec import checks
 from ampbridge.spec.arithmetic import Arithmetic, ExactArithmetic
@@ -18,6 +18,7 @@ from ampbridge.training import arguments, checkpoint, checkpoint_file
 from ampbridge.training.exchange import require_agreement
 from ampbridge.training.gradient_table import GradientTable, measure_gradients
 from ampbridge.training.masters import Masters
+from ampbridge.training.passes import Observer, Passes
 from ampbridge.training.pending import Pending
 from ampbridge.training.policy_file import policy_table
 from ampbridge.training.step import GradientEditor, Step
@@ -27,18 +28,6 @@ P = ParamSpec("P")
 T = TypeVar("T")
 RUNS: "weakref.WeakSet[MixedPrecision]" = weakref.WeakSet()
 """Those not yet exported, so that `copy_weights` finds the masters of a model that one holds."""
-
-
-class Observer(Protocol):
-    """Follows a run without changing it, as a recording does."""
-
-    def wants_outputs(self) -> bool:
-        """Whether the next forward pass's layer outputs should go to `keep_output`."""
-
-    def keep_output(self, layer: str, output: Array) -> None: ...
-
-    def stepped(self, report: Report) -> None:
-        """Called with each report that holds values. Where a window ended, `fields` has its `gradients`."""
 
 
 def _outside(
@@ -107,11 +96,10 @@ class MixedPrecision:
         backend.install()
 
         self._casting = policy.casting
-        self._update = self._step.update
+        self._passes = Passes(self._step)
         self._pending: Pending | None = None
         self._region_has_run = False
         self._exported = False
-        self._observer: Observer | None = None
         self._models = models
         RUNS.add(self)
 
@@ -137,7 +125,7 @@ class MixedPrecision:
         self._ready("step")
 
         def work(batch: tuple[Any, ...], weight: Any, scale: Any) -> Fields:
-            return self._whole(loss_fn, batch, self._weight(weight), self._scale(scale))
+            return self._passes.whole(loss_fn, batch, self._passes.weight(weight), self._passes.scale(scale))
 
         return self._report(self._backend.run_step(work, batch, weight, scale))
 
@@ -150,15 +138,19 @@ class MixedPrecision:
         if mode == self._framework.modes[0] and not options:
             return lambda *batch, **keywords: self.step(loss_fn, *batch, **keywords)
         # An observer's step returns more, so it is a graph of its own.
-        variants = {self._step.shows_gradients: self._backend.compile(self._whole, loss_fn, mode, options)}
+        variants = {
+            self._step.shows_gradients: self._backend.compile(self._passes.whole, loss_fn, mode, options)
+        }
 
         def step(*batch: Any, weight: Any = 1, scale: Any = None) -> Report:
             with self._backend.outside():
                 self._ready("step")
                 shows = self._step.shows_gradients
                 if shows not in variants:
-                    variants[shows] = self._backend.compile(self._whole, loss_fn, mode, options)
-                return self._report(variants[shows](batch, self._weight(weight), self._scale(scale)))
+                    variants[shows] = self._backend.compile(self._passes.whole, loss_fn, mode, options)
+                return self._report(
+                    variants[shows](batch, self._passes.weight(weight), self._passes.scale(scale))
+                )
 
         return step
 
@@ -167,67 +159,6 @@ class MixedPrecision:
         """End a short window: update from the micro-batches held so far, if there are any."""
         self._ready("flush")
         return self._report(self._backend.run(self._step.flush), flushed=True)
-
-    def _whole(
-        self, loss_fn: Callable[..., Any], batch: tuple[Any, ...], weight: Tensor, scale: Tensor
-    ) -> Fields:
-        backend = self._backend
-        self._step.undo.remember(self._step.at_start())
-        with backend.recording() as tape, self._surroundings(), backend.autocast(self._casting):
-            loss, extras = arguments.split_loss(loss_fn(*batch))
-        micro_batch = self._differentiate(loss, weight, scale, tape)
-        backend.clear_gradients()
-        return {**self._run_update(micro_batch), "extras": backend.detach(extras)}
-
-    def _closing(self) -> bool | None:
-        """Whether the next micro-batch ends its window, where the host knows and it matters."""
-        window, backend = self._step.window, self._backend
-        return window.closes_next() if window and backend.counts_on_host and not backend.tracing() else None
-
-    def _reduces_in_backward(self) -> bool:
-        window, replicas = self._step.window, self._backend.replicas
-        overlaps = replicas is not None and replicas.overlaps
-        return overlaps and (window is None or window.apart is None or window.closes_next())
-
-    def _surroundings(self) -> AbstractContextManager[Any]:
-        """What else must know of a forward pass."""
-        replicas, observer = self._backend.replicas, self._observer
-        captures = observer is not None and not self._backend.tracing() and observer.wants_outputs()
-        if replicas is None and not captures:
-            return nullcontext()
-        stack = ExitStack()
-        if observer is not None and captures:
-            stack.enter_context(self._backend.capture(observer.keep_output))
-        if replicas is not None:
-            stack.enter_context(replicas.forward(self._reduces_in_backward()))
-        return stack
-
-    def _differentiate(
-        self,
-        loss: Tensor,
-        weight: Tensor | None,
-        outside_scale: Tensor | None,
-        tape: Any,
-        retain_graph: bool = False,
-    ) -> Fields:
-        backend, step = self._backend, self._step
-        value = step.f.take(backend.scalar(loss, "The loss"))
-        scale = step.scale() if outside_scale is None else outside_scale
-        batch = {"divisor": scale, "loss": value, "weight": weight, "scale": outside_scale, "spoiled": None}
-        fold = None
-        if step.exchange is not None and self._reduces_in_backward():
-            batch["folded"] = set[Weight]()
-            window = step.window if step.window is not None and step.window.apart is not None else None
-            fold = step.exchange.fold(scale, weight, window, batch["folded"], first=self._pending is None)
-        with nullcontext() if backend.replicas is None else backend.replicas.backward(fold):
-            return {**batch, "gradients": backend.backward(loss, scale, self._casting, tape, retain_graph)}
-
-    def _run_update(self, micro_batch: Fields) -> Fields:
-        closing = self._closing()
-        inputs = micro_batch if closing is None else {**micro_batch, "closing": closing}
-        if self._step.editor is not None or self._step.shows_gradients:
-            return self._update(inputs)  # A backend's cached update would hold neither.
-        return self._backend.run_update(self._update, inputs)
 
     # The parts of a step
 
@@ -239,7 +170,7 @@ class MixedPrecision:
             with self._backend.outside():
                 self._step.undo.remember(self._step.at_start(), again=self._region_has_run)
             self._region_has_run = True
-        with self._surroundings(), self._backend.autocast(self._casting):
+        with self._passes.surroundings(), self._backend.autocast(self._casting):
             yield
 
     @_outside
@@ -259,14 +190,16 @@ class MixedPrecision:
         """
         self._require_running()
         self._backend.check_models()
-        share, outside_scale = self._weight(1 if weight is None else weight), self._scale(scale)
+        share, outside_scale = self._passes.weight(1 if weight is None else weight), self._passes.scale(scale)
         if self._pending is not None:
             if weight is not None:
                 raise SettingError("weight belongs to the micro-batch: give it with the first backward only.")
             share = self._pending.weight
             self._pending.gradients()
             self._clear_gradients()
-        micro_batch = self._differentiate(loss, share, outside_scale, tape, retain_graph)
+        micro_batch = self._passes.differentiate(
+            loss, share, outside_scale, tape, retain_graph=retain_graph, first=self._pending is None
+        )
         if self._pending is None:
             self._pending = Pending(self._step, micro_batch)
         else:
@@ -290,7 +223,7 @@ class MixedPrecision:
         micro_batch = self._require_pending("update").batch()
         self._clear_gradients()
         self._pending = None
-        return self._report(self._run_update(micro_batch))
+        return self._report(self._passes.run_update(micro_batch))
 
     def _clear_gradients(self) -> None:
         """If the backend finds them tampered with, the micro-batch is dropped so that the run can go on."""
@@ -303,13 +236,13 @@ class MixedPrecision:
     @contextmanager
     def observed_by(self, observer: Observer) -> Iterator[None]:
         """Let `observer` follow the steps taken in this block. `ampbridge.record` is built on it."""
-        if self._observer is not None:
+        if self._passes.observer is not None:
             raise AmpError("This run is already being recorded. End that recording first.")
-        self._observer, self._step.shows_gradients = observer, True
+        self._passes.observer, self._step.shows_gradients = observer, True
         try:
             yield
         finally:
-            self._observer, self._step.shows_gradients = None, False
+            self._passes.observer, self._step.shows_gradients = None, False
 
     def check(self) -> None:
         """Raise the aborts and warnings latched so far. For graphs whose reports are only fetched."""
@@ -401,8 +334,8 @@ class MixedPrecision:
             self._step.window.count(flushed=flushed)
         if not self._backend.tracing():
             self._step.alarms.remember(fields["alarms"])
-            if self._observer is not None:
-                self._observer.stepped(report)
+            if self._passes.observer is not None:
+                self._passes.observer.stepped(report)
         return report
 
     def _require_running(self) -> None:
@@ -421,17 +354,3 @@ class MixedPrecision:
                 "scale the loss, so its gradients cannot be used."
             )
         return self._pending
-
-    def _weight(self, weight: Any) -> Tensor | None:
-        if not arguments.is_plain(weight):
-            return self._backend.ops.cast(self._backend.scalar(weight, "weight"), "float32")
-        value = checks.number("weight", arguments.plain(weight), least=0)
-        # Inside a window a weight of 1 is a tensor too, so that a compiled step has one trace for all.
-        return None if value == 1 and self.policy.accumulate == 1 else self._step.f.number(value)
-
-    def _scale(self, scale: Any) -> Tensor | None:
-        if scale is None:
-            return None
-        if arguments.is_plain(scale):
-            return self._step.f.number(checks.scale("scale", arguments.plain(scale)))
-        return self._backend.ops.cast(self._backend.scalar(scale, "scale"), "float32")

@@ -301,7 +301,7 @@ class TorchBackend(Backend):
                 self._own_compile = False
             if "afterwards" in fields:
                 update, inputs = fields.pop("afterwards")
-                fields |= update(inputs)
+                fields |= update({**inputs, "gradients": _unshared(inputs["gradients"])})
             return fields
 
         return run
@@ -318,6 +318,18 @@ class TorchBackend(Backend):
 def _eagerly(function: Callable[..., Fields]) -> Callable[..., Fields]:
     disabled: Callable[..., Fields] = torch.compiler.disable(function)
     return disabled
+
+
+def _unshared(gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """A graph may return one tensor for two weights, or a broadcast one, and the update works in place."""
+    seen, own = set(), []
+    for gradient in gradients:
+        if gradient is not None:
+            memory = gradient.untyped_storage().data_ptr()
+            gradient = gradient.clone() if memory in seen or 0 in gradient.stride() else gradient
+            seen.add(memory)
+        own.append(gradient)
+    return own
 
 
 def _stamp(gradient: Tensor | None) -> tuple[int, int] | None:

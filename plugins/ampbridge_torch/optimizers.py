@@ -12,7 +12,7 @@ from ampbridge import AmpError, CheckpointError, SettingError
 from ampbridge.backend import Array, Gradients, NativeOptimizer, Tensor, Weight
 from ampbridge_torch import private
 from ampbridge_torch.models import Models
-from ampbridge_torch.shards import as_gradient_of, sharded_like, whole
+from ampbridge_torch.shards import as_gradient_of, shard_of, sharded_like, whole
 from ampbridge_torch.tensors import TensorCell, to_numpy
 
 
@@ -99,10 +99,7 @@ class TorchOptimizer(NativeOptimizer):
             self._targets[weight].data = weight.stored.read().float()
         folds = on_device and gradients.disposable and not self._exact
         for weight, gradient in zip(weights, self._prepared(weights, gradients, folds), strict=True):
-            sparse = isinstance(optimizer, torch.optim.SparseAdam)
-            self._targets[weight].grad = as_gradient_of(
-                self._targets[weight], gradient.to_sparse(1) if sparse else gradient
-            )
+            self._targets[weight].grad = self._fitted(self._targets[weight], gradient)
         rates = [group.get("lr") for group in optimizer.param_groups]
         try:
             if factor is not None:
@@ -125,6 +122,13 @@ class TorchOptimizer(NativeOptimizer):
                 self._targets[weight].data = self._nothing()
         if self._scheduler is not None:
             self._scheduler.step()
+
+    def _fitted(self, target: torch.Tensor, gradient: Tensor) -> Tensor:
+        if isinstance(self._optimizer, torch.optim.SparseAdam):
+            return gradient.to_sparse(1)
+        if gradient.stride() != shard_of(target).stride():  # A fused kernel pairs elements by memory.
+            gradient = torch.empty_like(shard_of(target)).copy_(gradient)
+        return as_gradient_of(target, gradient)
 
     def _prepared(self, weights: list[Weight], gradients: Gradients, folds: bool) -> list[Tensor]:
         """float32 gradients: still scaled if the optimizer `folds` the multiplier in, and else true."""

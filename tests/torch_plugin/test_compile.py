@@ -87,6 +87,18 @@ def test_batches_of_changing_size_and_a_change_to_eval_mode():
     assert_same_state(*ends)
 
 
+@pytest.mark.parametrize("fused", [False, True])
+def test_torchs_optimizer_after_a_graph_that_shares_or_transposes_gradients(fused):
+    model, x = nn.ParameterList([torch.zeros(2, 2) for _ in range(4)]), torch.tensor([[1.0, 2.0], [3.0, 4.0]])
+    optimizer = torch.optim.AdamW(model, 1, eps=1, fused=fused)
+    amp = MixedPrecision(model, optimizer, Policy("float16", loss_scale=8))
+    amp.compile(
+        lambda: ((model[0] + model[1] + model[2].T) * x).sum() + model[3].sum(), backend="aot_eager"
+    )()
+    for weight, gradient in zip(model, (x, x, x.T, torch.ones(2, 2)), strict=True):
+        torch.testing.assert_close(weight.detach(), -gradient / (gradient + 1))
+
+
 class Block(nn.Module):
     def __init__(self, call):
         super().__init__()
