@@ -110,7 +110,7 @@ def step() -> Iterator[Row]:
 
     halves = {f"{d} {o}": with_ampbridge(d, level=o) for d in ("float16", "bfloat16") for o in ("O1", "O2")}
     others = {"float32": Contender(with_paddle), "exact": with_ampbridge("float16", arithmetic="exact")}
-    times = interleaved(halves | others, 3, warm_up=1)
+    times = interleaved(halves | others, 3, warm_up=0)  # The median drops the first, slower turn.
     for name in halves:
         yield Row(f"step, {name}", "float32", times[name], times["float32"], 1.6)
     yield Row("step, exact", "float32", times["exact"], times["float32"], 4)
@@ -150,7 +150,8 @@ def memory() -> Iterator[Row]:
         level = _resident("VmRSS")
         contender.run()
         peak = max(_resident("VmHWM") - level, 0)
-        yield Row(f"held, {name}", "the allowance", [round(held / count, 1)], [allowed], 1, "B")
+        # To a quarter of a byte, since the count includes the allocator's slack.
+        yield Row(f"held, {name}", "the allowance", [round(4 * held / count) / 4], [allowed], 1, "B")
         yield Row(f"update's temporaries, {name}", "the model in float32", [peak / count], [4], 1, "B")
         del contender
 

@@ -78,7 +78,7 @@ class Tape:
             ours, mark = left.get(name, (None, None))
             changed = ours is not None and host.fingerprint(ours) != mark
             if now is not None and (ours is None or now.data_ptr() != ours.data_ptr()):
-                changed = changed or (host.read(now).any() and host.fingerprint(now) != mark)
+                changed = changed or (bool(host.read(now).any()) and host.fingerprint(now) != mark)
             if changed:
                 raise AmpError(
                     f"The scaled gradient of {name!r} was changed after amp.backward, so this micro-batch is "

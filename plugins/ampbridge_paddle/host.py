@@ -4,6 +4,7 @@ Paddle asks the system for every result's memory, and the page faults cost many 
 chain of operations goes over a large tensor in runs that stay in the cache, and allocates at most once.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -111,7 +112,9 @@ def sum_of_squares(tensor: Tensor, exact: bool) -> float:
             total = sum(float(np.dot(run, run)) for (run,) in runs(x))
             if 1e-20 < total < math.inf:  # Else squares may have left float32's range.
                 return total
-        return sum((float(np.dot(wide := run.astype(np.float64), wide)) for (run,) in runs(x)), 0.0)
+        # OpenBLAS would wake its threads for a longer run.
+        wide = (run.astype(np.float64) for (run,) in runs(x, length=2**13))
+        return sum((float(np.dot(run, run)) for run in wide), 0.0)
 
 
 def peak(tensor: Tensor) -> Any:
@@ -129,4 +132,4 @@ def are_apart(tensors: Sequence[Tensor]) -> bool:
     if not all(map(holds, tensors)):
         return False
     spans = sorted((t.data_ptr(), math.prod(t.shape) * t.element_size()) for t in tensors)
-    return all(start + size <= after for (start, size), (after, _) in zip(spans, spans[1:], strict=False))
+    return all(start + size <= after for (start, size), (after, _) in itertools.pairwise(spans))

@@ -9,7 +9,7 @@ import paddle
 from ampbridge.backend import Ops, Shape, Tensor
 from ampbridge_paddle import primitives as p
 from ampbridge_paddle import private
-from ampbridge_paddle.host import TINY
+from ampbridge_paddle.host import TINY, is_large
 from ampbridge_paddle.rounding import flushed, round_value
 
 
@@ -60,6 +60,13 @@ class PaddleOps(Ops):
         return flushed(x, self.constant(TINY, "float64"))
 
     def where(self, condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
+        like = yes if len(yes.shape) else no
+        if paddle.in_dynamic_mode() and not len(condition.shape) and is_large(like):
+            # Paddle would first spread each scalar over a whole tensor.
+            chosen = yes if condition.item() else no
+            return (
+                p.copy(chosen) if len(chosen.shape) else p.full(like.shape, chosen.item(), p.dtype_of(like))
+            )
         return p.where(condition, yes, no)
 
     def both(self, a: Tensor, b: Tensor) -> Tensor:

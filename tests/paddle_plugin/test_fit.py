@@ -123,6 +123,14 @@ def test_a_checkpoint_of_fit_resumes_with_the_same_bits(kind, tmp_path):
     np.testing.assert_array_equal(plain.network[0].weight, first.network[0].weight)
 
 
+def test_it_saves_a_model_for_inference(tmp_path):
+    model, _ = prepared()
+    model.train_batch([X[:8]], [Y[:8]])
+    model.save(tmp_path / "served", training=False)
+    x = paddle.to_tensor(X[:8])
+    np.testing.assert_allclose(paddle.jit.load(str(tmp_path / "served"))(x), model.network(x), rtol=1e-5)
+
+
 def test_nothing_is_applied_twice():
     model, loss = ampbridge_paddle.Model(network()), nn.CrossEntropyLoss()
     clipping = paddle.optimizer.SGD(parameters=model.parameters(), grad_clip=nn.ClipGradByGlobalNorm(1))

@@ -1,5 +1,6 @@
 """Large tensors take faster ways on a CPU. They must end where small ones and programs do."""
 
+import gc
 import tracemalloc
 
 import numpy as np
@@ -145,3 +146,17 @@ def test_an_update_makes_no_array_as_large_as_a_weight(arithmetic):
         assert tracemalloc.get_traced_memory()[1] < 8 * SIZE
     finally:
         tracemalloc.stop()
+
+
+def test_steps_leave_no_objects_behind():
+    model = nn.Linear(64, 64)
+    amp, x = MixedPrecision(model, optim.AdamW(), Policy("bfloat16")), paddle.ones([64, 64])
+
+    def objects_after(steps):
+        for _ in range(steps):
+            amp.step(lambda: model(x).mean())
+        gc.collect()
+        return len(gc.get_objects())
+
+    before = objects_after(5)
+    assert objects_after(50) - before < 25

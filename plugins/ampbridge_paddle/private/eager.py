@@ -85,15 +85,22 @@ def children(layer: Any) -> dict[str, Any]:
     return {name: child for name, child in layer._sub_layers.items() if child is not None}
 
 
+def _part(vector: Tensor, start: int, end: int) -> Tensor:
+    """`Tensor._slice`, which leaks a Python object on every call."""
+    part = raw.full([], 0.0, vector.dtype, vector.place)
+    part.get_tensor()._share_data_with(vector.get_tensor()._slice(start, end))
+    return part
+
+
 def runs_of(tensor: Tensor, length: int) -> list[Tensor]:
     """A contiguous tensor as vectors of at most `length` elements, on its own memory."""
     flat, size = _alias(tensor), math.prod(tensor.shape)
     flat.get_tensor()._set_dims([size])
-    return [flat._slice(start, min(start + length, size)) for start in range(0, size, length)]
+    return [_part(flat, start, min(start + length, size)) for start in range(0, size, length)]
 
 
 def start_of(vector: Tensor, length: int) -> Tensor:
-    return vector._slice(0, length)
+    return _part(vector, 0, length)
 
 
 def wrapped_layer(wrapper: Any) -> Any:
