@@ -27,7 +27,7 @@ def _wide_sum(tensor: Tensor) -> Tensor:
     return tf.reduce_sum(wide * wide)
 
 
-_fused_wide_sum = tf.function(_wide_sum, jit_compile=True, autograph=False)
+_fused_wide_sum = private.fused(_wide_sum)
 
 
 def sums_of_squares(tensors: Sequence[Tensor], *, exact: bool) -> Tensor:
@@ -59,7 +59,7 @@ class FusedUpdate:
     def __init__(self, optimizer: Optimizer, policy: Policy) -> None:
         self._optimizer, self._keeps_masters = optimizer, policy.master_weights
         self._f = (ExactArithmetic if policy.arithmetic == "exact" else Arithmetic)(TensorFlowOps())
-        self._compiled = tf.function(self._update, jit_compile=True, autograph=False)
+        self._compiled = private.fused(self._update)
 
     def __call__(self, job: KernelUpdate) -> Sequence[Weight]:
         rest, numbers = [], (job.gradients.multiplier, job.lr, job.weight_decay, job.count, job.gate)

@@ -10,7 +10,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import tensorflow as tf
 from keras.src import ops as keras_ops
@@ -193,6 +193,13 @@ def is_within(graph: tf.Graph | None, outer: tf.Graph | None) -> bool:
     while graph is not outer and getattr(graph, "is_control_flow_graph", False):
         graph = graph.outer_graph  # type: ignore[union-attr]
     return graph is outer
+
+
+def fused(function: Function) -> Function:
+    """`function` under XLA, without TensorFlow's warning that it is traced for many shapes."""
+    compiled = tf.function(function, jit_compile=True, autograph=False)
+    compiled._omit_frequent_tracing_warning = True
+    return cast(Function, compiled)
 
 
 def is_jit_compiled(function: Any) -> bool:

@@ -102,7 +102,12 @@ def test_several_optimizers_must_be_built():
         (lambda: optimizers.Adam(loss_scale_factor=8), "loss_scale="),
         (lambda: optimizers.Adam(gradient_accumulation_steps=2), "accumulate="),
         (lambda: optimizers.LossScaleOptimizer(optimizers.Adam()), "inner_optimizer"),
-        (lambda: tf.compat.v1.train.AdamOptimizer(), r"keras\.optimizers"),
+        (
+            lambda: tf.compat.v1.mixed_precision.MixedPrecisionLossScaleOptimizer(
+                tf.compat.v1.train.AdamOptimizer(), 8.0
+            ),
+            r"keras\.optimizers",
+        ),
     ],
 )
 def test_one_that_would_do_a_job_twice_is_refused(make, cure):
@@ -115,3 +120,33 @@ def test_a_keras_schedule_belongs_in_its_optimizer():
     with pytest.raises(ampbridge.SettingError, match="learning_rate=schedule"):
         ampbridge.MixedPrecision(mlp(), optimizer, ampbridge.Policy("float16"), scheduler=schedule)
     assert not optimizer.built
+
+
+@pytest.mark.parametrize("kind", ["AdamOptimizer", "RMSPropOptimizer"])
+def test_a_v1_optimizer_does_what_it_does_alone_and_resumes(kind):
+    make, x = getattr(tf.compat.v1.train, kind), data(8, 4)
+    alone, optimizer = mlp(), make(0.01)
+    for _ in range(2):
+        optimizer.minimize(lambda: squares(alone)(x), var_list=[v.value for v in alone.weights])
+    first, second = mlp(), mlp(seed=1)
+    amp, resumed = (run(model, make(0.01), "float32") for model in (first, second))
+    amp.step(squares(first), x)
+    assert amp.step(squares(first), x * np.nan).skipped
+    resumed.load_state_dict(amp.state_dict())
+    resumed.step(squares(second), x)
+    for ours, theirs in zip(second.get_weights(), alone.get_weights(), strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-6)
+
+
+def test_in_a_v1_graph_the_global_step_counts_applied_updates():
+    v1 = tf.compat.v1
+    with tf.Graph().as_default(), v1.Session() as session:
+        model, count, slope = tf.Module(), v1.train.get_or_create_global_step(), v1.placeholder("float32", ())
+        model.w = tf.Variable(1.0)
+        optimizer = v1.train.MomentumOptimizer(v1.train.exponential_decay(1.0, count, 1, 0.5), 0.5)
+        amp = ampbridge.MixedPrecision(model, optimizer, ampbridge.Policy("bfloat16"), scheduler=count)
+        report = amp.step(lambda: model.w * slope)
+        session.run(v1.global_variables_initializer())
+        assert [session.run(report.lr, {slope: value}) for value in (np.inf, 1, 1)] == [1, 1, 0.5]
+        state = amp.state_dict()
+        assert (state["weight/w"], state["optimizer0/global_step"]) == (-0.75, 2)

@@ -34,6 +34,17 @@ def count_to_three(x):
     return x
 
 
+def on_first_use():
+    made = []
+    tf.function(lambda: made or made.append(tf.Variable(1.0)), autograph=False).get_concrete_function()
+
+
+def compiled():
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="ones")])
+    model.compile(loss="mse")
+    return model
+
+
 ROUTES = [
     (private.CHECK_BRANCHES, lambda: tf.function(magnitude)(tf.ones(()))),
     (private.CHECK_LOOP, lambda: tf.function(count_to_three)(tf.ones(()))),
@@ -43,6 +54,7 @@ ROUTES = [
     (private.RECORD_OPERATION, traced(lambda _: differentiate(tf.tanh))),
     (private.CONVERT, lambda: tf.convert_to_tensor(1.0)),
     (private.NEW_VARIABLE, lambda: tf.Variable(1.0)),
+    (private.NEW_VARIABLE_IN_FUNCTION, lambda: on_first_use()),
     (private.READ_VARIABLE, lambda: tf.convert_to_tensor(tf.Variable(1.0))),
     (private.ASSIGN_SLICE, lambda: tf.Variable([1.0])[0].assign(2.0)),
     (private.PUSH_TAPE, lambda: differentiate(tf.tanh)),
@@ -53,6 +65,10 @@ ROUTES = [
     (private.CALL_FUNCTION, lambda: tf.function(tf.tanh)(1.0)),
     (private.TRACE_FUNCTION, traced(tf.tanh)),
     (private.CALL_TRACE, lambda: traced(tf.tanh)()(tf.ones(()))),
+    (private.RUN_REPLICAS, lambda: tf.distribute.OneDeviceStrategy("CPU:0").run(lambda: None)),
+    (private.KERAS_MATMUL, lambda: keras.layers.Dense(1)(tf.ones((1, 1)))),
+    (private.KERAS_LOSS_SHARES[0], lambda: keras.losses.MeanSquaredError()(tf.ones((1, 1)), tf.ones((1, 1)))),
+    (private.KERAS_LOSS_SHARES[1], lambda: compiled().test_step((tf.ones((1, 1)), tf.ones((1, 1))))),
     (private.COND, traced(lambda x: tf.cond(x > 0, lambda: x, lambda: -x))),
     (private.CASE, traced(lambda x: tf.switch_case(tf.cast(x, tf.int32), [lambda: x, lambda: -x]))),
     (private.WHILE, traced(lambda x: tf.while_loop(lambda x: x < 3, lambda x: [x + 1], [x]))),
@@ -158,3 +174,38 @@ def test_a_keras_optimizers_rate_and_variables():
     optimizer.apply([tf.ones(())], [variable])
     assert float(variable) == 0.75
     assert private.built_for(optimizer)[0] is variable
+
+
+def test_the_parts_of_a_keras_training_step():
+    model, x = compiled(), tf.ones((1, 1))
+    assert private.training_loss(model, x, 3 * x, private.call_for_training(model, x), None) == 4
+    assert private.loss_tracker(model) is model.metrics[0]
+
+
+def test_a_keras_optimizer_can_be_shown_one_replicas_copies():
+    strategy = tf.distribute.MirroredStrategy(["CPU:0"])
+    with strategy.scope():
+        optimizer, variable = keras.optimizers.SGD(1.0), keras.Variable(1.0)
+    mirrored = variable.value
+    assert isinstance(mirrored, private.DistributedVariable)
+
+    def look():
+        with private.on_one_device(optimizer, [(variable, mirrored.values[private.replica_index()])]):
+            return tf.distribute.has_strategy(), variable.value is mirrored.values[0]
+
+    assert strategy.run(look) == (False, True)
+    assert variable.value is mirrored
+
+
+def test_the_state_of_a_v1_optimizer():
+    optimizer, variable = tf.compat.v1.train.AdamOptimizer(0.5), tf.Variable(1.0)
+    private.v1_create_slots(optimizer, [variable])
+    assert getattr(optimizer, private.v1_rate_attribute(optimizer)) == 0.5
+    assert optimizer.get_slot(variable, "m") is not None
+    assert sorted(private.v1_shared_state(optimizer)) == ["beta1_power", "beta2_power"]
+
+
+def test_a_fused_function_takes_many_shapes_without_a_warning(caplog):
+    size = private.fused(lambda x: tf.size(x) if private.is_compiled_by_xla() else None)
+    assert [int(size(tf.ones(count))) for count in range(7)] == list(range(7))
+    assert "retracing" not in caplog.text

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from tensorflow_plugin.helpers import assert_same, data, gradients, is_half, run
+from tensorflow_plugin.helpers import assert_same, data, gradients, is_half, mlp, run, squares
 
 TOKENS = tf.constant([[1, 1, 3, 0], [2, 1, 0, 0]])
 
@@ -173,3 +173,13 @@ def test_stock_losses_stay_in_float64_under_exact(name):
         logits = model(x)
         value = loss(np.arange(3) if "Sparse" in name else y, logits)
     assert float(value) == pytest.approx(LOSSES[name](y, logits.numpy()), rel=1e-13)
+
+
+@pytest.mark.parametrize("arithmetic", ["native", "exact"])
+@pytest.mark.parametrize("graph", [False, True])
+def test_a_sparse_input_is_cast_as_a_dense_one_is(arithmetic, graph):
+    model, x = mlp(bias_initializer="random_normal"), tf.nn.relu(data(8, 4))
+    amp = run(model, arithmetic=arithmetic)
+    sparse, dense = (gradients(amp, squares(model), v, graph=graph) for v in (tf.sparse.from_dense(x), x))
+    assert sparse[0] == dense[0]
+    assert_same(sparse[1], dense[1])
