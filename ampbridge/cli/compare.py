@@ -2,6 +2,7 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from ampbridge.cli import terminal
 from ampbridge.comparison.files import compare_files
@@ -45,10 +46,6 @@ def run(options: argparse.Namespace) -> int:
             if Path(path).resolve() in taken:
                 raise SettingError(f"{path} is named twice, and would be overwritten. Choose another name.")
             taken.add(Path(path).resolve())
-    if not all("=" in pair for pair in options.pair):
-        raise SettingError(
-            "--pair needs a name from each run, as in --pair encoder.norm=layer_normalization."
-        )
     result = compare_files(
         options.a,
         options.b,
@@ -57,7 +54,7 @@ def run(options: argparse.Namespace) -> int:
         tolerance=None
         if options.tolerance is None
         else checks.number("--tolerance", options.tolerance, least=0),
-        mapping=dict(pair.split("=", 1) for pair in options.pair),
+        mapping=_mapping(options.pair),
     )
     for line in [f"A is {options.a}", f"B is {options.b}", *result.notes, "", *result.verdict()]:
         terminal.say(line)
@@ -66,3 +63,17 @@ def run(options: argparse.Namespace) -> int:
     if options.html is not None:
         terminal.write_text(options.html, comparison_page(result))
     return 0 if result.matches else 1
+
+
+def _mapping(pairs: list[str]) -> dict[str | None, Any]:
+    """`A=` and `=B` leave a layer out."""
+    mapping: dict[str | None, Any] = {}
+    for pair in pairs:
+        ours, sign, theirs = pair.partition("=")
+        if not sign:
+            raise SettingError("--pair needs a name from each run, as in --pair encoder.norm=layer_norm.")
+        if ours:
+            mapping[ours] = theirs or None
+        else:
+            mapping.setdefault(None, []).append(theirs)
+    return mapping

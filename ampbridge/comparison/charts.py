@@ -33,7 +33,7 @@ class Axis:
         return np.asarray(_LEFT + (steps - self.first) / max(1, self.last - self.first) * (_RIGHT - _LEFT))
 
     def columns(self, steps: Array) -> Array:
-        return ((steps - self.first) / max(1, self.last - self.first) * _COLUMNS).astype(int)
+        return np.asarray((steps - self.first) / max(1, self.last - self.first) * _COLUMNS, int)
 
     def frame(self, label: str, height: int, parts: Sequence[str]) -> str:
         floor = height - _BOTTOM

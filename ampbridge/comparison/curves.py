@@ -109,7 +109,8 @@ def shared(a: Curve, b: Curve) -> tuple[Curve, Curve]:
 def compare_logs(a: Curve, b: Curve, dtype: str, tolerance: float | None) -> Comparison:
     """Curves that say nothing of their arithmetic. `tolerance` replaces the bound by a relative one."""
     notes = []
-    if {int(a.steps[0]), int(b.steps[0])} == {0, 1} and _interval(a) == _interval(b):
+    from_0_and_1 = {int(a.steps[0]), int(b.steps[0])} == {0, 1} and a.steps[-1] != b.steps[-1]
+    if from_0_and_1 and _interval(a) == _interval(b):
         b = Curve(b.name, b.steps + a.steps[0] - b.steps[0], b.losses, b.scales, b.skipped)
         notes.append("One run counts steps from 0 and the other from 1. They are numbered here as in A.")
     x, y = shared(a, b)

@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from ampbridge.backend.layout import Piece
 from ampbridge.comparison import curves
 from ampbridge.comparison.logs import LogOptions, read_log
-from ampbridge.comparison.recording import Entry, Recording, is_recording, name_of
+from ampbridge.comparison.recording import Entry, Recording, is_recording
 from ampbridge.comparison.result import Comparison, Curve, Difference
 from ampbridge.comparison.stages import Judge, Side, setting_difference
 from ampbridge.spec.errors import SettingError
+from ampbridge.training.porting.pairing import pair_pieces
 
 
 def compare_files(
@@ -23,9 +25,9 @@ def compare_files(
     *,
     dtype: str | None = None,
     tolerance: float | None = None,
-    mapping: Mapping[str, str] | None = None,
+    mapping: Mapping[Any, Any] | None = None,
 ) -> Comparison:
-    """`tolerance` is relative, and for the losses. `mapping` pairs A's layers with B's."""
+    """`tolerance` is relative, and for the losses. `mapping` is as in `copy_weights`."""
     with ExitStack() as stack, np.errstate(all="ignore"):
         a, b = (
             Recording(path, stack.enter_context(open(path, "rb"))) if is_recording(path) else path
@@ -48,7 +50,7 @@ class _Reading:
 
     def __init__(self, recording: Recording) -> None:
         self._recording, self._numbers = recording, array.array("d")
-        self._lacks_gradients = False
+        self._lacks_gradients = self.has_updates = False
         self.entries = self._entries()
 
     def _entries(self) -> Iterator[Entry]:
@@ -75,17 +77,16 @@ class _Reading:
 
 
 def _compare_recordings(
-    a: Recording, b: Recording, dtype: str, tolerance: float | None, mapping: Mapping[str, str]
+    a: Recording, b: Recording, dtype: str, tolerance: float | None, mapping: Mapping[Any, Any]
 ) -> Comparison:
     exact = a.exact and b.exact and a.dtype == b.dtype and not tolerance
-    pairs = _pairs(a, b, mapping)
+    pairs, lone = _pairs(a, b, mapping)
     sides = Side(a, [i for i, _ in pairs]), Side(b, [j for _, j in pairs])
     judge = Judge(*sides, dtype, exact=exact, tolerance=tolerance)
-    found = _unpaired(*sides) or judge.start()
+    found = _unpaired(*lone) or judge.start()
     ours, theirs, bounds = _Reading(a), _Reading(b), array.array("d")
-    for entries in itertools.takewhile(
-        lambda _: found is None, zip(ours.entries, theirs.entries, strict=False)
-    ):
+    steps = zip(ours.entries, theirs.entries, strict=False)
+    while found is None and (entries := next(steps, None)):
         found = judge.next_step(*entries)
         bounds.append(judge.allowed_loss_gap)
     (x, notes_a), (y, notes_b) = ours.finish(), theirs.finish()
@@ -104,25 +105,31 @@ def _compare_recordings(
     return Comparison(x, y, standard, found, void, notes, np.array(bounds), judge.ranking(), judge.step)
 
 
-def _pairs(a: Recording, b: Recording, mapping: Mapping[str, str]) -> list[tuple[int, int]]:
-    return [(i, i) for i, (x, y) in enumerate(zip(a.pieces, b.pieces, strict=False)) if x.shape == y.shape]
+def _pairs(
+    a: Recording, b: Recording, mapping: Mapping[Any, Any]
+) -> tuple[list[tuple[int, int]], tuple[list[Piece], list[Piece]]]:
+    """The places of the paired pieces, and each side's other pieces."""
+    pairing = pair_pieces(a.pieces, b.pieces, mapping or None)
+    ours, theirs = ({piece.name: place for place, piece in enumerate(run.pieces)} for run in (a, b))
+    pairs, lone = [], (list(pairing.unpaired_source), list(pairing.unpaired_target))
+    for pair in pairing.pairs:
+        i, j = ours[pair.source.name], theirs[pair.target.name]
+        if (pair.source.axes, pair.target.axes) != (a.pieces[i].axes, b.pieces[j].axes):
+            raise SettingError(
+                f"{pair.source.name} and {pair.target.name} were recorded in different layouts, since only one "
+                f"is in a stock layer. Leave them out with --pair {pair.source.name}= --pair ={pair.target.name}"
+            )
+        pairs.append((i, j))
+    return pairs, lone
 
 
-def _unpaired(a: Side, b: Side) -> Difference | None:
-    ours, theirs = (
-        [
-            f"{name_of(p)} {list(p.shape)}"
-            for i, p in enumerate(side.recording.pieces)
-            if i not in set(side.order)
-        ]
-        for side in (a, b)
-    )
+def _unpaired(a: list[Piece], b: list[Piece]) -> Difference | None:
+    ours, theirs = ([f"{piece.name} {list(piece.shape)}" for piece in pieces] for pieces in (a, b))
     if not ours and not theirs:
         return None
     why = "the models do not have the same tensors; if they do under other names, pair the layers with --pair"
-    tensor = (ours or theirs)[0].rpartition(" [")[0]
     lists = ", ".join(ours) or "nothing", ", ".join(theirs) or "nothing"
-    return Difference(0, "start", "what has no partner", *lists, False, why, tensor)
+    return Difference(0, "start", "what has no partner", *lists, False, why, (a or b)[0].name)
 
 
 def _settings(a: Side, b: Side) -> list[str]:

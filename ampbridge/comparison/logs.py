@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,8 +17,8 @@ from ampbridge.spec.errors import SettingError
 
 # Names without case or punctuation. Earlier ones are preferred.
 _LOSSES = ("loss", "trainloss", "trainingloss", "losstrain", "trainlossstep", "totalloss")
-_STEPS = ("globalstep", "trainglobalstep", "trainerglobalstep", "step", "steps", "trainstep")
-_STEPS += ("iteration", "iter", "it", "update", "batch", "epoch")
+_GLOBAL_STEPS = ("globalstep", "trainglobalstep", "trainerglobalstep")
+_STEPS = (*_GLOBAL_STEPS, "step", "steps", "trainstep", "iteration", "iter", "it", "update", "batch", "epoch")
 _SCALES = ("lossscale", "lossscaling", "gradscale", "scale")
 _SKIPS = ("skipped", "skip", "foundinf", "overflow")
 _OTHER_SPLITS = {"val", "valid", "validation", "eval", "test", "dev"}
@@ -75,10 +76,13 @@ def _read(path: str, options: LogOptions) -> tuple[Curve, list[str]]:
     steps = None if step is None else _steps(table, step, present, bool(options.step_columns))
     curve = Curve(path, np.arange(1, present.sum() + 1) if steps is None else steps, losses[present])
     if (scale := _named(table, _SCALES)) is not None:
+        table.columns[scale] = _ungrouped(table.columns[scale])
         curve.scales = _whole_column(table, scale, present, options.decimal)
     if (skip := _named(table, _SKIPS)) is not None:
         flags = _whole_column(table, skip, present, options.decimal)
         curve.skipped = None if flags is None else flags != 0
+    if not present.all():
+        table.notes.append(f"{np.count_nonzero(~present)} row(s) without a loss were passed over")
     numbering = "numbered from 1" if steps is None else f"steps from {checks.shown(step)}"
     notes = [f"losses from {checks.shown(loss)}, {numbering}", *table.notes]
     return curve.at(np.argsort(curve.steps, kind="stable")), notes
@@ -157,6 +161,16 @@ def _steps(table: Table, name: str, present: Array, chosen: bool) -> Array | Non
     return np.asarray(values.astype(np.int64))
 
 
+def _ungrouped(scales: list[Any]) -> list[Any]:
+    """65,536 and 65.536 are both a power of two with its thousands marked."""
+    plain = {}
+    for text in {cell for cell in scales if isinstance(cell, str) and len(cell) < 60}:
+        digits = re.sub("[.,]", "", text)
+        if any(pattern.fullmatch(text) for pattern in _GROUPED.values()) and int(digits).bit_count() == 1:
+            plain[text] = digits
+    return [plain.get(cell, cell) if isinstance(cell, str) else cell for cell in scales]
+
+
 def _whole_column(table: Table, name: str, rows: Array, decimal: str | None) -> Array | None:
     """A column beside the losses, if it has a value for each."""
     try:
@@ -178,12 +192,13 @@ def _numbers(
     if decimal != "," and None not in cells and (flags or bool not in set(map(type, cells))):
         try:
             values = np.fromiter(map(float, cells), float, len(cells))
-            if not whole or np.array_equal(values, np.floor(values)):
+            if not (whole and table.separator and _may_be_grouped(cells)):
                 return values, np.ones(len(cells), bool)
         except (ValueError, TypeError, OverflowError):
             pass
     texts = [_tidied(cell) for cell in cells]
     mark = decimal or ("." if whole else _decimal_mark(table, name, texts))
+    groups = whole and not all(text.endswith(".000") for text in texts if text)
     grouping = "." if mark == "," else ","
     values, given = np.full(len(cells), math.nan), np.zeros(len(cells), bool)
     for row, text in enumerate(texts):
@@ -191,7 +206,7 @@ def _numbers(
             continue
         if not isinstance(cells[row], str):
             plain = text
-        elif whole and any(pattern.fullmatch(text) for pattern in _GROUPED.values()):
+        elif groups and any(pattern.fullmatch(text) for pattern in _GROUPED.values()):
             plain = text.replace(",", "").replace(".", "")
         elif whole or grouping not in text:
             plain = text.replace(",", ".")
@@ -208,9 +223,15 @@ def _numbers(
     return values, given
 
 
+def _may_be_grouped(cells: Sequence[str]) -> bool:
+    """Whether a step of 1.000 is a thousand, as it is unless every step has three zero decimals."""
+    return "." in "".join(cells) and not all(cell.endswith(".000") for cell in cells)
+
+
 def _tidied(cell: Any) -> str:
     text = str(cell).strip().lower()
     if not text.isascii() or " " in text or "'" in text or "(" in text:
+        text = unicodedata.normalize("NFKC", text)
         if inner := re.fullmatch(r"(?:tensor|tf\.tensor|np\.float\d+)\(\[?([^,\])]+).*\)", text):
             return inner[1]
         text = re.sub(r"(?<=\d)[\s'\u2019](?=\d{3}\b)", "", text).replace("\u2212", "-").lstrip("'")

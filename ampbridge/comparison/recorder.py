@@ -161,10 +161,7 @@ class Recorder:
             policy=policy_table(self._amp.policy),
             optimizers=[updater.settings() for updater in self._amp._step.updaters],
             weights=self._fingerprints("weight", state, whole=False),
-            transposed={
-                recording.name_of(p): str(fingerprint(p.view_of(state[p.source]).T)["digest"])
-                for p in squares
-            },
+            transposed={p.name: str(fingerprint(p.view_of(state[p.source]).T)["digest"]) for p in squares},
         )
 
     def _fingerprints(self, what: str, sources: Mapping[str, Any], *, whole: bool) -> str:
@@ -174,7 +171,7 @@ class Recorder:
             if piece.source in sources:
                 value = piece.view_of(self._array(sources[piece.source]))
                 if whole:
-                    self._write(recording.tensor_line((what, recording.name_of(piece), 0), value))
+                    self._write(recording.tensor_line((what, piece.name, 0), value))
             else:
                 value = np.zeros(piece.shape, np.float32)
             made[index] = fingerprint(value)

@@ -4,7 +4,6 @@ A step's whole tensors come before its own line, so a file cut at any byte holds
 """
 
 import base64
-import dataclasses
 import json
 import math
 import os
@@ -16,7 +15,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from ampbridge.backend import Array
-from ampbridge.backend.layout import Piece
+from ampbridge.backend.layout import Piece, pieces_from_json, pieces_to_json
 from ampbridge.comparison.fingerprints import FINGERPRINT
 from ampbridge.spec import checks
 from ampbridge.spec.errors import SettingError
@@ -31,10 +30,6 @@ TensorKey = tuple[str, str, int]
 """What it is (weight, gradient or output), its name, and for an output which call of the layer made it."""
 
 
-def name_of(piece: Piece) -> str:
-    return f"{piece.layer}.{piece.role}" if piece.layer else piece.role
-
-
 def packed(array: Array) -> str:
     return base64.b64encode(array.tobytes()).decode()
 
@@ -46,8 +41,7 @@ def line(entry: Mapping[str, Any]) -> bytes:
 
 
 def header_line(pieces: Sequence[Piece], **facts: Any) -> bytes:
-    layout = [dataclasses.asdict(dataclasses.replace(p, settings=dict(p.settings))) for p in pieces]
-    return line({"format": FORMAT, "version": VERSION, **facts, "pieces": layout})
+    return line({"format": FORMAT, "version": VERSION, **facts, "pieces": pieces_to_json(pieces)})
 
 
 def tensor_line(key: TensorKey, value: Array) -> bytes:
@@ -102,7 +96,9 @@ class Recording:
             self.dtype = checks.choice("dtype", self.policy["dtype"], DTYPES)
             self.exact = self.policy["arithmetic"] == "exact"
             self.optimizers = [str(text) for text in header["optimizers"]]
-            self.pieces = [_piece(entry) for entry in header["pieces"]]
+            self.pieces = pieces_from_json(header["pieces"])
+            if any(piece.source_size >= 2**63 for piece in self.pieces):
+                raise ValueError("a shape is impossible")
             self.transposed = {str(name): int(digest) for name, digest in header["transposed"].items()}
             self.start = self.fingerprints(header["weights"])
 
@@ -167,16 +163,3 @@ def _entry(entry: Mapping[str, Any], tensors: dict[TensorKey, int]) -> Entry:
         entry.get("weights"),
         tensors,
     )
-
-
-def _piece(entry: Mapping[str, Any]) -> Piece:
-    view = tuple(int(size) for size in entry["view"])
-    axes = None if entry["axes"] is None else tuple(int(axis) for axis in entry["axes"])
-    if min(view, default=0) < 0 or math.prod(view) >= 2**63:
-        raise ValueError("a shape is impossible")
-    if axes is not None and sorted(axes) != list(range(len(view))):
-        raise ValueError("an order of axes is impossible")
-    names = (str(entry[key]) for key in ("layer", "kind", "role", "source"))
-    layer, kind, role, source = names
-    part, parts = int(entry["part"]), int(entry["parts"])
-    return Piece(layer, kind, role, source, view, axes, part, parts, dict(entry["settings"]))

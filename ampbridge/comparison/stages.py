@@ -16,7 +16,7 @@ from ampbridge.backend import Array
 from ampbridge.comparison import curves
 from ampbridge.comparison.curves import LAST_BITS, UNIT_ROUNDOFF, same
 from ampbridge.comparison.fingerprints import common_factor, distances, sample_places
-from ampbridge.comparison.recording import Entry, Recording, name_of
+from ampbridge.comparison.recording import Entry, Recording
 from ampbridge.comparison.result import Difference, TensorGap
 
 _WIDE_NOISE = 1e-12
@@ -33,7 +33,7 @@ class Side:
 
     def __post_init__(self) -> None:
         self.pieces = [self.recording.pieces[index] for index in self.order]
-        self.names = [name_of(piece) for piece in self.pieces]
+        self.names = [piece.name for piece in self.pieces]
         self.start = self.recording.start[self.order]
         self.entry: Entry
         self.gradients: str | None = None
@@ -61,6 +61,8 @@ class Judge:
         self.allowed_loss_gap = 0.0
         self.noisy = np.zeros(len(a.pieces), bool)
         """Tensors whose gradient is mostly rounding, which an optimizer like Adam turns into whole steps."""
+        self._nearness = 0.0
+        """The largest share of its bound that a tensor's gap has used in this step."""
         self._largest = np.zeros(len(a.pieces))
         self._sizes = np.array([max(1, math.prod(piece.shape)) for piece in a.pieces])
         self._statistics = np.array([piece.role in ("mean", "variance") for piece in a.pieces], bool)
@@ -77,6 +79,7 @@ class Judge:
         self.step += 1
         self.a.advance(ours)
         self.b.advance(theirs)
+        was_near, self._nearness = self._nearness > 0.7, 0.0
         found = self._forward()
         if found is None or found.is_rounding:
             # A small defect can move the loss by its last bits alone, and still show in the gradients.
@@ -87,8 +90,27 @@ class Judge:
                 found.is_rounding = False
                 found.why = f"the gap is small, but in this step's gradients {later.why}"
         found = found or self._scale() or self._update()
+        if (
+            found is not None
+            and was_near
+            and self.updates >= 20
+            and self._nearness < 1.5
+            and self._all_else_agrees()
+        ):
+            found.is_rounding = True
+            found.why = (
+                f"the gap crept up to its bound over {self.updates} updates, as when training amplifies rounding; "
+                "a small mistake can do the same, and arithmetic='exact' tells them apart"
+            )
         self.updates += ours.applied
         return found
+
+    def _rates_differ(self) -> bool:
+        return abs(self.a.entry.lr - self.b.entry.lr) > 1e-4 * self.a.entry.lr
+
+    def _all_else_agrees(self) -> bool:
+        """Whether a tensor beyond its bound is all that is wrong with this step."""
+        return self._nearness > 1 and not self._rates_differ() and self.a.entry.scale == self.b.entry.scale
 
     def ranking(self) -> list[TensorGap]:
         """At the step last judged."""
@@ -202,11 +224,10 @@ class Judge:
             sizes = _larger(a, b)
             self._largest = np.maximum(self._largest, sizes)
             if self.exact:
-                noise = (a["norm"] > 0) | (b["norm"] > 0)
-                noise &= sizes < _WIDE_NOISE * ours.norm
+                noise = (distances(a, b) > 0) & (np.maximum(a["norm"], b["norm"]) < _WIDE_NOISE * ours.norm)
                 allowed = np.where(noise, np.inf, 0)
             else:
-                noise = distances(a, b) > 0.3 * sizes
+                noise = distances(a, b) > 0.3 * self._largest
                 allowed = self._share() * np.maximum(self._largest, 0.05 * np.linalg.norm(self._largest))
             self.noisy |= noise
             found = self._tensors("gradient", "gradient", a, b, allowed, LAST_BITS * sizes)
@@ -265,7 +286,7 @@ class Judge:
         rounding = 2.0**-22 * sizes + 3e-5 * moves
         if self.exact:
             allowed = 0 * sizes
-        elif self._same_inputs(old_a, old_b):
+        elif self._rates_differ() or self._same_inputs(old_a, old_b):
             allowed = np.where(self._statistics, self._share() * (moves + sizes), 4 * rounding)
         else:
             # Adam moves an element by a whole step either way, however near to 0 its gradient is.
@@ -306,6 +327,7 @@ class Judge:
     ) -> Difference | None:
         """The first tensor beyond its bound, or the last for gradients, which flow from the end."""
         apart = distances(a, b)
+        self._nearness = max(self._nearness, float(np.max(apart / allowed, where=allowed > 0, initial=0)))
         beyond = (apart > allowed) | np.isinf(apart)
         defects = beyond & ((apart > rounding) | np.isinf(apart))
         faulty = np.flatnonzero(defects if defects.any() else beyond)
@@ -325,7 +347,7 @@ class Judge:
             why = f"all of B's gradients are {factor:.3g} times A's, as after a wrong clipping or loss scale"
         else:
             limit = max(allowed[index], rounding[index]) / _larger(a, b)[index]
-            why = f"the tensors are about {share:.2g} of their size apart, and rounding explains {limit:.2g}"
+            why = f"the tensors are about {share:.2g} of their size apart, and precision explains {limit:.2g}"
         if len(faulty) > 1:
             why += f" ({len(faulty)} of {len(apart)} tensors differ)"
         quantity, ours, theirs = self._values(what, index, a[index], b[index])

@@ -19,7 +19,7 @@ MOST_COLUMNS = 1000
 _HEADER_WITHIN = 100
 _SEPARATORS = (",", ";", "\t", "|", " ")
 _CHUNK = 20_000
-_NUMBER = re.compile(r"[-+]?(\d[\d.,]*(e[-+]?\d+)?|[.,]\d+|nan|inf)", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?(\d[\d.,]*(e[-+]?\d+)?|[.,]\d+|nan|inf)|tensor\(.*", re.IGNORECASE)
 
 Wanted = Callable[[str], bool]
 
@@ -129,7 +129,9 @@ def _record(line: str, number: int, is_last: bool, table: Table) -> Any:
     except ValueError as error:
         cause = getattr(error, "msg", "a number is too long")
     mended = re.sub(r"(:\s*)([-+]?(?:nan|inf(?:inity)?))(?=\s*[,}])", r'\1"\2"', line, flags=re.IGNORECASE)
-    mended = mended.rstrip(",") if '"' in line else mended.replace("'", '"')  # a printed Python dict
+    mended = re.sub(r",\s*}$", "}", mended.rstrip(","))
+    if '"' not in line:  # a printed Python dict
+        mended = mended.replace("'", '"')
     if mended != line:
         return _record(mended, number, is_last, table)
     if is_last and not line.endswith("}"):
@@ -198,7 +200,7 @@ def _delimited(text: str, wanted: Wanted, is_loss: Wanted) -> Table:
     *top, rest = text.split("\n", _HEADER_WITHIN)
     top += [] if len(top) == _HEADER_WITHIN else [rest]
     try:
-        if all(_NUMBER.fullmatch(line.strip()) for line in top if line.strip()):
+        if all(_NUMBER.fullmatch(line.strip()) and "," not in line for line in top if line.strip()):
             return _rows(text, 0, ["loss"], ";", wanted)
         index, separator = _header(top, is_loss)
         body = "".join(text.split("\n", index + 1)[index + 1 :])
@@ -220,7 +222,7 @@ def _rows(body: str, above: int, names: list[str], separator: str, wanted: Wante
     targets = [(names.index(name), column) for name, column in table.columns.items()]
     reader = csv.reader(io.StringIO(body), delimiter=separator, skipinitialspace=True)
     for row in reader:
-        if not row or row[0].startswith("#") or row == names:
+        if not row or row[0].startswith(("#", "```")) or row == names:
             continue
         if len(row) != width:
             if any(cell.strip() for cell in row[width:]):
