@@ -31,7 +31,8 @@ class SharedReport(GraphReport):
 
     @property
     def fields(self) -> Mapping[str, Any]:  # type: ignore[override]
-        return strategies.seen_from_here(self._all)
+        fields: Fields = strategies.seen_from_here(self._all)
+        return fields
 
     def __tf_flatten__(self) -> tuple[Any, tuple[Any, ...]]:
         return self.reader, (dict(self.fields if strategies.in_replica() else self._all),)
@@ -52,7 +53,8 @@ class StrategyReplicas(Replicas):
         """Run `work` in this replica; or, from outside, in each on its part of the arguments."""
         if strategies.in_replica():
             return work(*arguments)
-        return strategies.seen_from_here(self._strategy.run(work, args=arguments))
+        fields: Fields = strategies.seen_from_here(self._strategy.run(work, args=arguments))
+        return fields
 
     @_unconverted
     def report(self, fields: Fields, reader: Reader) -> Report:

@@ -98,7 +98,7 @@ def seen_from_here(fields: Mapping[str, Any]) -> dict[str, Any]:
     if in_replica():
         return dict(_pick(dict(fields), private.replica_index()))
     merged = {name: value if name == "extras" else _pick(value, 0) for name, value in fields.items()}
-    if len(_parts(fields["loss"])) > 1:
+    if is_per_replica(fields.get("loss")):
         losses = tf.stack(_parts(fields["loss"]))
         shares = tf.stack(_parts(fields.get("share", 1.0))) + tf.zeros_like(losses)
         total = tf.reduce_sum(tf.where(shares > 0, losses * shares, 0.0))
