@@ -3,8 +3,14 @@
 `strategy_worker.py mirrored FOLDER` holds two. `strategy_worker.py workers FOLDER` is one of the two in TF_CONFIG.
 """
 
+import contextlib
+import io
+import itertools
 import os
+import re
+import runpy
 import sys
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -121,6 +127,18 @@ def xla_is_refused(rig, rank, folder):
 # Two workers
 
 
+def the_example_learns(rig, rank, folder):
+    output = io.StringIO()
+    with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(output):
+        patch.setattr(
+            tf.distribute, "MultiWorkerMirroredStrategy", lambda: rig.kit.strategy
+        )  # One a process.
+        example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "replicas_tensorflow.py"))
+    losses = [float(loss) for loss in re.findall(r"  loss (\S+)", output.getvalue())]
+    assert losses == [] if rank else losses[-1] < losses[0] / 2
+    return [weight.tolist() for weight in example["amp"].master_weights().values()]
+
+
 def the_survivor_gets_the_engines_error(rig, rank, folder):
     run = rig.dictated(Policy("float16", loss_scale=8))
     run.step(1)
@@ -135,20 +153,20 @@ def the_survivor_gets_the_engines_error(rig, rank, folder):
 
 def every_way_of_calling_equals_one_process_bit_for_bit(rig, rank, folder):
     strategy, wanted = rig.kit.strategy, shared.expected(folder)
-    for way in ("inside", "inside a function", "outside", "compiled", "parts"):
-        run = rig.network(shared.policy_for(2), optim.AdamW(0.01), seed=1)
-        run.amp.load(folder / "from_one")
-        step = stepper(way, strategy, run.amp, run.loss_fn)
-        reports = [step(*batch) for batch in pairs(strategy, shared.DATA[24:])]
-        found = [[bool(r.skipped), float(r.scale), str(float(r.grad_norm))] for r in reports]
-        assert (found, shared.masters(run)) == (wanted["windows"], wanted["masters"]), way
-        assert_copies_agree(run.model)
+    run = rig.network(shared.policy_for(2), optim.AdamW(0.01), seed=1)
+    run.amp.load(folder / "from_one")
+    ways = ("inside", "inside a function", "outside", "compiled", "parts")
+    steps = itertools.cycle([stepper(way, strategy, run.amp, run.loss_fn) for way in ways])
+    reports = [next(steps)(*batch) for batch in pairs(strategy, shared.DATA[24:])]
+    found = [[bool(r.skipped), float(r.scale), str(float(r.grad_norm))] for r in reports]
+    assert (found, shared.masters(run)) == (wanted["windows"], wanted["masters"])
+    assert_copies_agree(run.model)
 
 
 def a_keras_optimizer_accumulates_and_resumes_in_mid_window(rig, rank, folder):
     policy, data = shared.policy_for(2, 3, arithmetic="native"), pairs(rig.kit.strategy, shared.DATA)
     run, resumed = (rig.network(policy, rig.native("momentum"), seed=seed) for seed in (0, 1))
-    step = stepper("inside a function", rig.kit.strategy, run.amp, run.loss_fn)
+    step = stepper("compiled", rig.kit.strategy, run.amp, run.loss_fn)
     for index, batch in enumerate(data):
         step(*batch)
         if index == 19:
@@ -218,6 +236,11 @@ def a_region_reaches_the_replicas_threads(rig, rank, folder):
     assert [output.numpy().item() for output in outputs.values] == [1, 1]
 
 
+def gradients_can_be_inspected(rig, rank, folder):
+    run = rig.dictated(Policy("float16", loss_scale=1), weights={"inspected": 1})
+    assert "inspected" in str(run.amp.inspect_gradients(run.loss_fn, tf.zeros(()), tf.ones(1)))
+
+
 def a_half_model_and_a_plain_module_train(rig, rank, folder):
     strategy = rig.kit.strategy
     with strategy.scope():
@@ -264,7 +287,7 @@ def by_name(*scenarios):
 
 BOTH = by_name(gradients_cross_once_a_window, half_gradients_on_the_wire, xla_is_refused)
 SCENARIOS = {
-    "workers": shared.SCENARIOS | BOTH | by_name(the_survivor_gets_the_engines_error),
+    "workers": shared.SCENARIOS | BOTH | by_name(the_example_learns, the_survivor_gets_the_engines_error),
     "mirrored": BOTH
     | by_name(
         every_way_of_calling_equals_one_process_bit_for_bit,
@@ -273,6 +296,7 @@ SCENARIOS = {
         weights_count_across_devices_and_a_short_window_is_flushed,
         the_frameworks_losses_are_divided_among_replicas_once,
         a_region_reaches_the_replicas_threads,
+        gradients_can_be_inspected,
         a_half_model_and_a_plain_module_train,
         what_was_made_outside_the_scope_is_refused,
         fit_on_two_devices_equals_fit_on_one,

@@ -1,7 +1,6 @@
 """MirroredStrategy on two logical CPUs, and MultiWorkerMirroredStrategy on two real processes."""
 
 import json
-import re
 import runpy
 import sys
 from pathlib import Path
@@ -12,12 +11,11 @@ import replica_scenarios as shared
 from ampbridge import Policy
 from ampbridge.conformance.rig import Rig
 from ampbridge_tensorflow.kit import TensorFlowKit
-from support import ROOT
 
 WORKER = Path(__file__).with_name("strategy_worker.py")
 SCENARIOS = runpy.run_path(str(WORKER))["SCENARIOS"]
 RIG = Rig(TensorFlowKit("eager"))
-ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}
+ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "TF_NUM_INTRAOP_THREADS": "1"}
 
 
 def two_workers(*arguments, cwd):
@@ -66,10 +64,3 @@ def test_the_checkpoint_from_before_a_death_is_whole(workers, folder):
     run = RIG.dictated(Policy("float16", loss_scale=8))
     run.amp.load(folder / "last")
     assert run["w"] == pytest.approx(0.9)
-
-
-def test_the_example_learns_on_two_workers(tmp_path):
-    status, output = two_workers(ROOT / "examples" / "replicas_tensorflow.py", cwd=tmp_path)
-    losses = [float(loss) for loss in re.findall(r"  loss (\S+)", output)]
-    assert (status, len(losses)) == (0, 5), output
-    assert losses[-1] < losses[0] / 2
