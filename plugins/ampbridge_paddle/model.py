@@ -155,18 +155,15 @@ class Model(paddle.Model):
         super().save(path, training)
 
     def load(self, path: Any, skip_mismatch: bool = False, reset_optimizer: bool = False) -> None:
-        """After `prepare`, resume the run if its checkpoint is there. Else Paddle loads its own files."""
+        """Resume from the run's checkpoint. Paddle's own files are pickles, so they are never opened."""
         stem, suffix = os.path.splitext(path := os.fspath(path))
         stem = stem if suffix in (".pdparams", ".pdopt", ".pdmodel", _SUFFIX) else path
-        if (
-            self._is_running()
-            and not skip_mismatch
-            and not reset_optimizer
-            and os.path.exists(stem + _SUFFIX)
-        ):
-            self.amp.load(stem + _SUFFIX)
-        else:
-            super().load(stem + ".pdparams", skip_mismatch, reset_optimizer)
+        if not self._is_running() or skip_mismatch or reset_optimizer:
+            raise SettingError(
+                "load resumes a whole run, so call it after prepare, with no skip_mismatch or reset_optimizer. "
+                "To start from Paddle's own files, load them into the network yourself, before prepare."
+            )
+        self.amp.load(stem + _SUFFIX)
 
 
 class _Follower(Callback):

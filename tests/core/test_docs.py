@@ -1,9 +1,9 @@
 import re
 
 import pytest
-from support import ROOT, run_page
 
 from ampbridge import DynamicScale, load_policy, presets
+from support import ROOT, run_page
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -5,12 +5,12 @@ import os
 from contextlib import nullcontext
 
 import numpy as np
+
 import tinynet
+from ampbridge.backend import hookimpl
 from ampbridge_tiny import Tiny, TinyWorkloads
 from ampbridge_tiny.backend import TinyBackend
 from ampbridge_tiny.models import TinyTrainer
-
-from ampbridge.backend import hookimpl
 
 
 class NoRounding(TinyBackend):

@@ -6,6 +6,7 @@ import sys
 import zipfile
 
 import pytest
+
 from support import ROOT
 
 

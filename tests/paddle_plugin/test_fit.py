@@ -118,6 +118,8 @@ def test_a_checkpoint_of_fit_resumes_with_the_same_bits(kind, tmp_path):
     second.load(str(tmp_path / "new" / "2"))
     second.fit(TRAIN, epochs=3, **FIT)
     np.testing.assert_equal(second.amp.master_weights(), first.amp.master_weights())
+    with pytest.raises(SettingError, match="Paddle's own files"):
+        second.load(str(tmp_path / "new" / "2"), reset_optimizer=True)
     plain = paddle.Model(network(2))
     plain.load(str(tmp_path / "new" / "final"))
     np.testing.assert_array_equal(plain.network[0].weight, first.network[0].weight)

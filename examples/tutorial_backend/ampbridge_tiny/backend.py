@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import tinynet
 
+import tinynet
 from ampbridge import AmpError, Policy, SettingError
 from ampbridge.backend import (
     Array,

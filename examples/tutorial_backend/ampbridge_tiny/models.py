@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import tinynet
 
 import ampbridge
+import tinynet
 from ampbridge.backend import Array, Kit, Tensor, Trainer, Workload
 
 

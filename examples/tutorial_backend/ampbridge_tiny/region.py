@@ -4,10 +4,10 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
-from tinynet import Parameter, Tensor
 
 from ampbridge.backend import Casting, round_array
 from ampbridge_tiny.tensors import NumpyOps
+from tinynet import Parameter, Tensor
 
 KINDS = {"matmul": "matmul", "batch_norm": "norm", "add": "elementwise", "multiply": "elementwise"}
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-import tinynet
 
+import tinynet
 from ampbridge.backend import Array, Cell, Ops, Shape, Tensor, round_array
 
 
