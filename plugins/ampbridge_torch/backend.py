@@ -54,8 +54,8 @@ class TorchBackend(Backend):
         self.ops = TorchOps(self._device)
         self.weights = list(self._models.parameters)
         self._trainable = {w.name: p for w, p in self._models.parameters.items() if w.trainable}
-        self._rounded = {
-            p for w, p in self._models.parameters.items() if w.half and w.stored.dtype == "float32"
+        self._rounded = {  # Not a set, which dynamo cannot trace.
+            p: None for w, p in self._models.parameters.items() if w.half and w.stored.dtype == "float32"
         }
         self._parameters = {p: p for p in self._models.parameters.values()}
         self._optimizers: list[TorchOptimizer] = []
@@ -128,7 +128,7 @@ class TorchBackend(Backend):
     # Forward and backward
 
     def _region(self, casting: Casting) -> Region:
-        rounded = self._rounded if casting.half_weights else set()
+        rounded = self._rounded if casting.half_weights else {}
         if casting.exact:
             return ExactRegion(casting, self._device.type, self._parameters, rounded)
         return NativeRegion(casting, self._device.type, self._parameters, rounded, self._kernels)

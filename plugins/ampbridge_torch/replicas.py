@@ -42,7 +42,7 @@ def engines_of(models: Sequence[Any]) -> list[Any]:
 
 
 def replicas_of(
-    engines: list[Any], models: Models, policy: Policy, rounded: set[Any]
+    engines: list[Any], models: Models, policy: Policy, rounded: dict[Any, None]
 ) -> "TorchReplicas | None":
     if not engines:
         return None
@@ -219,7 +219,7 @@ def _touching(parameters: Sequence[torch.Tensor]) -> Tensor:
 
 
 class FsdpReplicas(TorchReplicas):
-    def __init__(self, engines: list[Any], models: Models, policy: Policy, rounded: set[Any]) -> None:
+    def __init__(self, engines: list[Any], models: Models, policy: Policy, rounded: dict[Any, None]) -> None:
         sharded = [p for p in models.parameters.values() if is_sharded(p)]
         mesh = sharded[0].device_mesh
         if mesh.ndim > 1 and mesh.size() != dist.get_world_size():
@@ -290,7 +290,7 @@ class FsdpReplicas(TorchReplicas):
                 continue
             self._gathered.add(parameter)
             if weight.half:
-                self._rounded.add(parameter)
+                self._rounded[parameter] = None
             if weight.trainable:
                 parameter.grad_dtype = torch.float32
                 self._watch(weight, parameter)

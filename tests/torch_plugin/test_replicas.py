@@ -15,7 +15,8 @@ from ampbridge_torch.kit import TorchKit
 from support import ROOT
 
 WORKER = Path(__file__).with_name("replica_worker.py")
-SCENARIOS = {engine: runpy.run_path(str(WORKER))["scenarios_for"](engine) for engine in ("ddp", "fsdp")}
+REPLICA = runpy.run_path(str(WORKER))
+SCENARIOS = {engine: REPLICA["scenarios_for"](engine) for engine in ("ddp", "fsdp")}
 RIG = Rig(TorchKit("eager"))
 
 pytestmark = pytest.mark.skipif(
@@ -53,7 +54,7 @@ def test_one_process_resumes_what_two_saved(played, engine):
 
 
 def test_the_checkpoint_from_before_a_death_is_whole(played):
-    run = RIG.dictated(Policy("float16", loss_scale=8))
+    run = Rig(REPLICA["WrappingKit"](lambda model: model)).dictated(Policy("float16", loss_scale=8))
     run.amp.load(played["ddp"][0] / "last")
     assert run["w"] == pytest.approx(0.9)
 
