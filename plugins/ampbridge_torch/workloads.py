@@ -125,7 +125,7 @@ def build(workload: Workload) -> Any:
 
 class TorchTrainer(Trainer):
     def __init__(self, workload: Workload, mode: str, thorough: bool) -> None:
-        self._device = default_device()
+        self._device, self._workload = default_device(), workload
         self._model = build(workload).to(self._device)
         self._amp = ampbridge.MixedPrecision(self._model, workload.optimizer, workload.policy)
         options = {}
@@ -144,7 +144,18 @@ class TorchTrainer(Trainer):
             names, transposed = _places(self._model, name)
             parts = np.split(masters[name] if name in masters else tensor.cpu().numpy().copy(), len(names))
             state |= {n: part.T if transposed else part for n, part in zip(names, parts, strict=True)}
+        if self._workload.name == "conv" and self._workload.policy.arithmetic == "native":
+            self._make_variances_biased(state)
         return state
+
+    def _make_variances_biased(self, state: dict[str, Array]) -> None:
+        """Outside `exact` torch keeps the unbiased variance, and the workload is defined by the biased one."""
+        workload = self._workload
+        pixels = workload.batches[0][0][:, 0].size
+        for norm, count in (("norm1", pixels), ("norm2", pixels // 4)):
+            name, updates = f"{norm}.variance", int(self._model.get_submodule(norm).num_batches_tracked)
+            left = workload.state[name] * workload.settings["momentum"] ** updates
+            state[name] = left + (state[name] - left) * ((count - 1) / count)
 
 
 @contextlib.contextmanager
