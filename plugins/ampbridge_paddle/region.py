@@ -79,7 +79,9 @@ class Region:
         if not self.models.is_parameter(tensor):
             return self.marks.put(self.widen(tensor), self.marks.of(tensor))
         half = self.casting.half_weights and self.models.is_rounded(tensor)
-        if not half and p.dtype_of(tensor) in (self.wide, "float64"):
+        as_it_is = not half and p.dtype_of(tensor) in (self.wide, "float64")
+        # to_static refuses a program that takes a view of a parameter and later updates it.
+        if as_it_is and not private.in_to_static():
             return tensor
         key = (
             identity(tensor),
@@ -88,7 +90,8 @@ class Region:
         )
         if key in self.copies:
             return self.copies[key][1]
-        copy = self.marks.put(rounded(tensor, self.casting.dtype if half else "float32", self.wide), half)
+        dtype = self.casting.dtype if half else "float32"
+        copy = self.marks.put(p.copy(tensor) if as_it_is else rounded(tensor, dtype, self.wide), half)
         # A recomputed block has a backward pass of its own, which frees what it runs through.
         if not self.in_backward and private.is_at_top_level(copy):
             self.copies[key] = tensor, copy

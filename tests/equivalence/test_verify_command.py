@@ -56,7 +56,7 @@ def test_the_default_run_is_identical_in_all_ten_modes_without_a_cpp_compiler(tm
         (Case("mlp", "bfloat16", "O2", "exact", 16), MODES),
         (Case("mlp", "float32", "O1", "exact", 16), EAGER),
         (Case("conv", "float16", "O2", "exact", 20), EAGER),
-        (Case("conv", "float32", "O2", "native", 40), [MODES[0], MODES[6]]),
+        (Case("conv", "float32", "O2", "native", 40), [MODES[0], MODES[6], MODES[9]]),
         (Case("bert", "bfloat16", "O1", "exact", 8), EAGER),
         (Case("bert", "bfloat16", "O2", "native", 8), EAGER),
     ],
