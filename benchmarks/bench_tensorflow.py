@@ -11,9 +11,11 @@ from keras import layers
 
 from ampbridge import DynamicScale, MixedPrecision, Policy, optim
 from ampbridge.backend import Array
+from ampbridge_tensorflow.devices import has_gpu, has_half_kernels
 from harness import Contender, Row, bert_shapes, interleaved, random_arrays, require_same_weights
 
 LR, SCALE = 1e-4, 1024.0
+DEVICE = "GPU:0" if has_gpu() else "CPU:0"
 RECIPE = "LossScaleOptimizer, AdamW, global_clipnorm"
 
 
@@ -84,12 +86,13 @@ def data(shapes: Sequence[tuple[int, ...]]) -> tuple[list[Array], list[tf.Tensor
 
 def update() -> Iterator[Row]:
     start, gradients = data(bert_shapes(768, 2, 8000))
-    for mode, rounds, target in (("eager", 3, 1 / 8), ("graph", 9, 1 / 2), ("xla", 9, 1 / 1.25)):
+    for mode, rounds, target in (("eager", 9, 1 / 8), ("graph", 15, 1 / 2), ("xla", 15, 1 / 1.25)):
         model, neutral = Bag(start), optim.AdamW(LR, eps=1e-8, weight_decay=0.01, variant="keras")
-        runs = {"": ours(mode, Bag(start), gradients, neutral)}
-        if mode == "graph":
-            runs[", O2"] = ours(mode, Bag(start), gradients, neutral, level="O2")
-            runs[", Keras's AdamW"] = ours(mode, Bag(start), gradients, keras_adamw())
+        runs = {
+            "": ours(mode, Bag(start), gradients, neutral),
+            ", O2": ours(mode, Bag(start), gradients, neutral, level="O2"),
+            ", Keras's AdamW": ours(mode, Bag(start), gradients, keras_adamw()),
+        }
         contenders = {name: run[0] for name, run in runs.items()}
         times = interleaved({"theirs": theirs(mode, model, gradients), **contenders}, rounds, warm_up=1)
         for name, (_, amp) in runs.items():
@@ -135,12 +138,13 @@ def step() -> Iterator[Row]:
 
     halves = {dtype: with_ampbridge(dtype) for dtype in ("float16", "bfloat16")}
     contenders = {"float32": with_keras("float32"), "exact": with_ampbridge("float16", arithmetic="exact")}
-    # Keras's bfloat16 step takes minutes on a CPU without the instructions, so only float16 is timed.
-    contenders["mixed"] = with_keras("mixed_float16")
-    times = interleaved(contenders | halves, 3, warm_up=1)
+    # Without the instructions Keras's bfloat16 step takes many minutes, so there it is not timed.
+    mixed = [f"mixed_{dtype}" for dtype in halves if dtype == "float16" or has_half_kernels(dtype)]
+    times = interleaved(contenders | halves | {name: with_keras(name) for name in mixed}, 11, warm_up=1)
     for dtype in halves:
         yield Row(f"step, {dtype} O1", "float32", times[dtype], times["float32"], 1.6)
-    yield Row("step, float16 O1", "Keras's mixed_float16", times["float16"], times["mixed"], 1)
+        if (name := f"mixed_{dtype}") in mixed:
+            yield Row(f"step, {dtype} O1", f"Keras's {name}", times[dtype], times[name], 1)
     yield Row("step, exact", "float32", times["exact"], times["float32"], 4)
 
 
@@ -152,7 +156,7 @@ def _bytes_in_variables() -> int:
 
 def memory() -> Iterator[Row]:
     """Bytes per parameter in variables and in the gradients. A float32 model stores no half weights."""
-    start, gradients = data(bert_shapes(256, 2, 8000))
+    start, gradients = data(bert_shapes(768, 2, 8000))
     count, kept = sum(array.size for array in start), []
     cases: dict[str, tuple[dict[str, Any], int]] = {
         "O1": ({}, 16),
@@ -164,6 +168,15 @@ def memory() -> Iterator[Row]:
         kept.append(ours("eager", Bag(start), gradients, optim.AdamW(LR), **settings))
         held = (_bytes_in_variables() - before + sum(g.numpy().nbytes for g in gradients)) / count
         yield Row(f"held, {name}", "the allowance", [round(held, 2)], [allowed], 1, "B")
+        contender = kept[-1][0]
+        interleaved({name: contender}, 1)
+        contender.prepare()
+        tf.config.experimental.reset_memory_stats(DEVICE)
+        level = tf.config.experimental.get_memory_info(DEVICE)["current"]
+        contender.run()
+        if level:  # Of a CPU's allocators only oneDNN's keeps count.
+            peak = tf.config.experimental.get_memory_info(DEVICE)["peak"] - level
+            yield Row(f"update's temporaries, {name}", "the model in float32", [peak / count], [4], 1, "B")
 
 
 def scaling() -> Iterator[Row]:

@@ -87,15 +87,17 @@ def data(shapes: Sequence[tuple[int, ...]]) -> tuple[list[Array], list[torch.Ten
 
 def update() -> Iterator[Row]:
     for size, shapes, rounds in (
-        ("BERT-base", bert_shapes(768, 12, 30522), 9),
+        ("BERT-base", bert_shapes(768, 12, 30522), 21),
         ("tiny", bert_shapes(64, 12, 1000), 200),
     ):
         start, gradients = data(shapes)
-        models = {name: Bag(start) for name in ("default", "fused", "bare", "O1", "O2", "own")}
+        models = {name: Bag(start) for name in ("default", "fused", "bare", "O1", "O2", "own", "own O2")}
+        own = {name: torch.optim.AdamW(models[name], LR, fused=True) for name in ("own", "own O2")}
         runs = {
             "O1": ours(models["O1"], gradients, optim.AdamW(LR)),
             "O2": ours(models["O2"], gradients, optim.AdamW(LR), level="O2"),
-            "own": ours(models["own"], gradients, torch.optim.AdamW(models["own"], LR, fused=True)),
+            "own": ours(models["own"], gradients, own["own"]),
+            "own O2": ours(models["own O2"], gradients, own["own O2"], level="O2"),
         }
         contenders = {
             "default": theirs(models["default"], gradients, fused=None),
@@ -112,6 +114,7 @@ def update() -> Iterator[Row]:
         yield Row(what, fused, times["O1"], times["fused"], 1 if size == "tiny" else 1 / 1.5)
         yield Row(f"{what}, O2", fused, times["O2"], times["fused"])
         yield Row(f"{what}, torch's fused AdamW", fused, times["own"], times["fused"])
+        yield Row(f"{what}, torch's fused AdamW, O2", fused, times["own O2"], times["fused"])
 
 
 def step() -> Iterator[Row]:
@@ -145,14 +148,15 @@ def step() -> Iterator[Row]:
     halves = ("float16", "bfloat16")
     contenders = {"float32": with_torch(None), "exact": with_ampbridge("float16", arithmetic="exact")}
     contenders |= {f"{d} {level}": with_ampbridge(d, level=level) for d in halves for level in ("O1", "O2")}
-    # Without the instructions torch's own half step takes many seconds, so it gets a single turn.
-    slow = [dtype for dtype in halves if not has_half_kernels(DEVICE, dtype)]
-    times = interleaved(contenders | {d: with_torch(getattr(torch, d)) for d in halves if d not in slow}, 15)
-    times |= interleaved({d: with_torch(getattr(torch, d)) for d in slow}, 1, warm_up=0) if slow else {}
+    times = interleaved(contenders, 11)
     for dtype in halves:
         for level in ("O1", "O2"):
             yield Row(f"step, {dtype} {level}", "float32", times[f"{dtype} {level}"], times["float32"], 1.6)
-        yield Row(f"step, {dtype} O1", "torch.autocast", times[f"{dtype} O1"], times[dtype], 1)
+        pair = {"ours": contenders[f"{dtype} O1"], "theirs": with_torch(getattr(torch, dtype))}
+        # With the instructions both run the same products, and telling them apart takes many turns. Without,
+        # torch's own step takes many seconds.
+        race = interleaved(pair, 100) if has_half_kernels(DEVICE, dtype) else interleaved(pair, 1, warm_up=0)
+        yield Row(f"step, {dtype} O1", "torch.autocast", race["ours"], race["theirs"], 1)
     yield Row("step, exact", "float32", times["exact"], times["float32"], 4)
 
 
@@ -171,10 +175,13 @@ def memory() -> Iterator[Row]:
         "O2": ({"level": "O2"}, 16),
         "O2 without masters": ({"level": "O2", "master_weights": False}, 12),
         "O2, accumulating": ({"level": "O2", "accumulate": 2}, 20),
+        "O2, torch's fused AdamW": ({"level": "O2"}, 16),
     }
     for name, (settings, allowed) in cases.items():
         before = _bytes_held()
-        contender, _ = ours(Bag(start), gradients, optim.AdamW(LR), **settings)
+        model = Bag(start)
+        optimizer = torch.optim.AdamW(model, LR, fused=True) if "torch's" in name else optim.AdamW(LR)
+        contender, _ = ours(model, gradients, optimizer, **settings)
         interleaved({name: contender}, 1, warm_up=0)
         contender.prepare()
         held = round((_bytes_held() - before) / count, 2)
@@ -186,7 +193,7 @@ def memory() -> Iterator[Row]:
             peak = max(peak, level)
         yield Row(f"held, {name}", "the allowance", [held], [allowed], 1, "B")
         yield Row(f"update's temporaries, {name}", "the model in float32", [peak / count], [4], 1, "B")
-        del contender, _
+        del contender, _, model, optimizer
 
 
 def scaling() -> Iterator[Row]:

@@ -129,13 +129,15 @@ class KernelUpdate:
     """This update's number, from 1, as int32."""
     gate: Tensor | None
     """If given and false, nothing may change."""
+    reconcile: Callable[[Tensor, Tensor], Tensor]
+    """A weight's float32 value, from its master and its half parameter, which the user may have written to."""
 
 
 Kernel: TypeAlias = Callable[[KernelUpdate], Sequence[Weight]]
 """Traced. Applies the optimizer's formula to the weights that it can, and returns the others.
 
-For a weight that it takes, it does all that `training/masters.py` would: it keeps a value that the user has
-written to the parameter, and rounds the result into the working copy.
+For a weight that it takes, it does all that `training/masters.py` would: it starts from the value that
+`reconcile` gives, and rounds the result into the working copy.
 """
 
 
@@ -220,6 +222,21 @@ class Backend(ABC):
         """Traced. `Cell.write` for each pair, in one kernel if the framework has one."""
         for cell, value in zip(cells, values, strict=True):
             cell.write(value)
+
+    def clear_all(self, cells: Sequence[Cell]) -> None:
+        """Traced. Fill float32 cells with zeros."""
+        for cell in cells:
+            cell.write(self.ops.zeros(cell.shape))
+
+    def add_scaled(
+        self, sums: Mapping[Weight, Cell], gradients: Mapping[Weight, Tensor], factor: Tensor
+    ) -> Sequence[Weight]:
+        """Traced. A fused `sum += gradient * factor`, for `native`. Returns the weights that it left alone."""
+        return list(gradients)
+
+    def possibly_written(self, weights: Sequence[Weight]) -> Sequence[Weight]:
+        """Traced. Of these weights, leave out any whose parameter is known to be its master's rounding."""
+        return weights
 
     def kernel(self, optimizer: Optimizer) -> Kernel | None:
         """A fused kernel for a neutral optimizer's formula."""

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 from pytest import approx
 
@@ -37,6 +38,22 @@ def test_a_long_window_is_summed_in_float32(eager):
     assert not any(r.applied or r.skipped for r in reports[:-1])
     assert reports[-1].grad_norm == 1
     assert run["w"] == approx(0.9)
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_windows_of_a_large_weight_are_weighted_means(eager, level):
+    """Large enough for a backend's fused kernels. The micro-batch of weight 0 is NaN."""
+    size, rng = 2**19 + 3, np.random.default_rng(0)
+    policy = Policy("float16", level=level, loss_scale=64, accumulate=3)
+    run = eager.dictated(policy, optim.SGD(1), {"w": np.zeros(size)}, keyword="weight")
+    expected = np.zeros(size)
+    for _ in range(2):
+        first, second = rng.integers(-9, 9, (2, size)) / 8
+        run.step(first, then=1)
+        run.step(np.full(size, np.nan), then=0)
+        assert run.step(second, then=3).applied
+        expected -= (first + 3 * second) / 4
+    np.testing.assert_array_equal(run.amp.master_weights()["w"], expected)
 
 
 def test_a_window_is_dropped_whole(rig):

@@ -64,14 +64,19 @@ class Masters:
     def _needs_rounding(self, weight: Weight) -> bool:
         return self._dropped and weight.half and weight.trainable and weight.stored.dtype == "float32"
 
-    def read(self, bundle: Bundle) -> Tensor:
+    def reconcile(self, master: Tensor, stored: Tensor) -> Tensor:
+        """Where the parameter is no longer its master's rounding, the user has written to it."""
         ops = self._backend.ops
-        stored = ops.cast(bundle.read([w.stored for w in bundle.weights]), "float32")
+        stored, rounded = ops.cast(stored, "float32"), ops.round_half(master, self._dtype)
+        return ops.where(ops.either(rounded < stored, rounded > stored), stored, master)
+
+    def read(self, bundle: Bundle) -> Tensor:
+        ops, stored = self._backend.ops, bundle.read([w.stored for w in bundle.weights])
         if bundle.weights[0].master is not None:
-            # Where the parameter is no longer its master's rounding, the user has written to it.
-            master = bundle.read([w.master for w in bundle.weights if w.master is not None])
-            rounded = ops.round_half(master, self._dtype)
-            return ops.where(ops.either(rounded < stored, rounded > stored), stored, master)
+            return self.reconcile(
+                bundle.read([w.master for w in bundle.weights if w.master is not None]), stored
+            )
+        stored = ops.cast(stored, "float32")
         return ops.round_half(stored, self._dtype) if self._needs_rounding(bundle.weights[0]) else stored
 
     def write(self, bundle: Bundle, value: Tensor) -> None:
@@ -81,21 +86,18 @@ class Masters:
             value = self._backend.ops.round_half(value, self._dtype)
         bundle.write([w.stored for w in bundle.weights], value)
 
-    def before_foreign_update(self, weights: Iterable[Weight]) -> None:
+    def before_foreign_update(self, weights: Sequence[Weight]) -> None:
         """Bring up to date the cells that a framework's own kernel is about to update."""
-        for bundle in self._indirect(weights):
+        written = self._backend.possibly_written([w for w in weights if w.master is not None])
+        for bundle in bundles(self._backend, [*written, *filter(self._needs_rounding, weights)]):
             bundle.write([w.master or w.stored for w in bundle.weights], self.read(bundle))
 
-    def after_foreign_update(self, weights: Iterable[Weight]) -> None:
+    def after_foreign_update(self, weights: Sequence[Weight]) -> None:
         """Refresh the working copies from those cells."""
-        for bundle in self._indirect(weights):
-            value = bundle.read([w.master or w.stored for w in bundle.weights])
-            if bundle.weights[0].master is None:
-                value = self._backend.ops.round_half(value, self._dtype)
-            bundle.write([w.stored for w in bundle.weights], value)
-
-    def _indirect(self, weights: Iterable[Weight]) -> list[Bundle]:
-        return bundles(self._backend, [w for w in weights if w.master is not None or self._needs_rounding(w)])
+        if masters := {w.stored: w.master.read() for w in weights if w.master is not None}:
+            self._backend.write_all(list(masters), list(masters.values()))
+        for bundle in bundles(self._backend, filter(self._needs_rounding, weights)):
+            bundle.write([w.stored for w in bundle.weights], self.read(bundle))
 
     def numpy(self, weight: Weight) -> Array:
         """`read`, on the host."""

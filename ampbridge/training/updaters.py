@@ -161,7 +161,8 @@ class NeutralUpdater(Updater):
         ops, f = self._backend.ops, self._f
         count = change.updates + ops.constant(1, "int32")
         if self._kernel is not None:
-            job = KernelUpdate(change.of(weights, f), list(self._slots.values()), lr, decay, count, gate)
+            slots, reconcile = list(self._slots.values()), self._masters.reconcile
+            job = KernelUpdate(change.of(weights, f), slots, lr, decay, count, gate, reconcile)
             weights = self._kernel(job)
             if not weights:
                 return

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ampbridge.backend import Backend, Cell, Replicas, Shape, Tensor, Weight
-from ampbridge.spec.arithmetic import Arithmetic
+from ampbridge.spec.arithmetic import Arithmetic, ExactArithmetic
 from ampbridge.training.masters import bundles
 from ampbridge.training.totals import Totals, weighted
 
@@ -56,21 +56,30 @@ class Window:
     def recount(self) -> None:
         self._counted = None
 
+    def _factor(self, divisor: Tensor, weight: Tensor | None) -> Tensor:
+        return self._f.div(self._f.number(1) if weight is None else weight, divisor)
+
     def term(self, gradient: Tensor, divisor: Tensor, weight: Tensor | None) -> Tensor:
         """What a micro-batch's gradient adds to the sum."""
         f = self._f
-        share = f.div(f.number(1) if weight is None else weight, divisor)
-        return weighted(f.ops, weight, f.mul(f.take(gradient), share))
+        return weighted(f.ops, weight, f.mul(f.take(gradient), self._factor(divisor, weight)))
+
+    def _add_gradients(self, part: Totals, gate: Tensor | None) -> None:
+        f, factor, weights = self._f, self._factor(part.divisor, part.weight), list(part.gradients)
+        if gate is None and not isinstance(f, ExactArithmetic):
+            weights = list(self._backend.add_scaled(self.sums, part.gradients, factor))
+        for bundle in bundles(self._backend, weights):
+            cells = [self.sums[w] for w in bundle.weights]
+            term = f.mul(f.take(bundle.gather([part.gradients[w] for w in bundle.weights])), factor)
+            term = term if gate is None else f.ops.where(gate, term, f.number(0))
+            bundle.write(cells, f.add(bundle.read(cells), term))
 
     def add(self, part: Totals) -> Totals:
         ops, f = self._backend.ops, self._f
-        if not part.reduced:
-            for bundle in bundles(self._backend, part.gradients):
-                cells = [self.sums[w] for w in bundle.weights]
-                term = self.term(
-                    bundle.gather([part.gradients[w] for w in bundle.weights]), part.divisor, part.weight
-                )
-                bundle.write(cells, f.add(bundle.read(cells), term))
+        if not part.reduced and part.weight is None:
+            self._add_gradients(part, None)
+        elif not part.reduced:  # The gradients of a micro-batch of weight 0 may be NaN.
+            self._backend.when(part.weight > f.number(0), lambda gate: self._add_gradients(part, gate))
         additions = {
             "total_weight": f.number(1) if part.weight is None else part.weight,
             "bad_losses": ops.cast(part.bad_loss, "float32"),
@@ -114,10 +123,13 @@ class Window:
         """Start the next window if this one has ended."""
         ops = self._backend.ops
 
-        def empty(_: Tensor | None) -> None:
-            for bundle in bundles(self._backend, self._weights):
-                cells = [self.sums[w] for w in bundle.weights]
-                bundle.write(cells, ops.where(due, self._f.number(0), bundle.read(cells)))
+        def empty(gate: Tensor | None) -> None:
+            if gate is None:
+                self._backend.clear_all(list(self.sums.values()))
+            else:
+                for bundle in bundles(self._backend, self._weights):
+                    cells = [self.sums[w] for w in bundle.weights]
+                    bundle.write(cells, ops.where(gate, self._f.number(0), bundle.read(cells)))
             for cell in (*self._tallies.values(), self._position):
                 cell.write(ops.where(due, ops.constant(0, cell.dtype), cell.read()))
 

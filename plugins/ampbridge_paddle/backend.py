@@ -29,7 +29,7 @@ from ampbridge_paddle import gradients, host, interception, private
 from ampbridge_paddle import primitives as p
 from ampbridge_paddle.cells import TensorCell, to_numpy
 from ampbridge_paddle.compiling import CompiledStep
-from ampbridge_paddle.kernels import HostKernel
+from ampbridge_paddle.kernels import HostKernel, add_scaled
 from ampbridge_paddle.models import Models
 from ampbridge_paddle.optimizers import PaddleOptimizer
 from ampbridge_paddle.region import Region
@@ -108,6 +108,18 @@ class PaddleBackend(Backend):
         is_stock = type(optimizer) in (optim.SGD, optim.Adam, optim.AdamW)
         return HostKernel(optimizer, self._policy, self.ops) if is_stock and self._on_cpu else None
 
+    def clear_all(self, cells: Sequence[Cell]) -> None:
+        if self._is_on_host():
+            for cell in cells:
+                cell.read().zero_()
+        else:
+            super().clear_all(cells)
+
+    def add_scaled(
+        self, sums: Mapping[Weight, Cell], gradients: Mapping[Weight, Tensor], factor: Tensor
+    ) -> Sequence[Weight]:
+        return add_scaled(sums, gradients, factor) if self._is_on_host() else list(gradients)
+
     def pieces(self) -> Sequence[Piece]:
         from ampbridge_paddle import layout
 
@@ -184,7 +196,7 @@ class PaddleBackend(Backend):
             return type(extras)(*[self.detach(item) for item in extras])
         return p.each(lambda tensor: p.detach(p.local(tensor)), extras)
 
-    def _is_on_host(self, tensors: Sequence[Tensor]) -> bool:
+    def _is_on_host(self, tensors: Sequence[Tensor] = ()) -> bool:
         return self._on_cpu and paddle.in_dynamic_mode() and all(p.dtype_of(t) == "float32" for t in tensors)
 
     def sums_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:

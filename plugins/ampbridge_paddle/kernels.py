@@ -1,18 +1,18 @@
-"""The neutral optimizers in dygraph on a CPU, with no temporary larger than a run of one tensor.
+"""Updating and accumulating in dygraph on a CPU, with no temporary larger than a run of one tensor.
 
 Under `native`, Adam is Paddle's in-place kernel. All else is the core's own formula, run by run, with the
 bits that it gives on whole tensors. Small weights, and every weight of a program, are left to the core.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import paddle
 
 from ampbridge import Policy, optim
-from ampbridge.backend import Arithmetic, Array, KernelUpdate, Ops, Tensor, Weight
+from ampbridge.backend import Arithmetic, Array, Cell, KernelUpdate, Ops, Tensor, Weight
 from ampbridge_paddle import host, private
 from ampbridge_paddle import primitives as p
 from ampbridge_paddle.private import raw
@@ -98,6 +98,17 @@ class HostKernel:
                 w[:] = host.round_run(new, dtype) if rounds else new
                 for slot, value in zip(slots, moved, strict=True):
                     slot[:] = value
+
+
+def add_scaled(
+    sums: Mapping[Weight, Cell], gradients: Mapping[Weight, Tensor], factor: Tensor
+) -> list[Weight]:
+    """The kernel of plain gradient descent is just that, in place."""
+    large = {w: g for w, g in gradients.items() if host.is_large(g) and p.dtype_of(g) == "float32"}
+    rate = p.full((1,), -factor.item(), "float32")
+    for weight, gradient in large.items():
+        raw.sgd_(sums[weight].read(), rate, gradient, None, False)
+    return [weight for weight in gradients if weight not in large]
 
 
 def _gradient(update: KernelUpdate, weight: Weight) -> Array:

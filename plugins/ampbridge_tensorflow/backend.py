@@ -71,8 +71,12 @@ class TensorFlowBackend(Backend):
     # Set-up
 
     def native_optimizer(self, optimizer: object, scheduler: object | None) -> NativeOptimizer:
-        adapter = KerasOptimizer if isinstance(optimizer, keras.Optimizer) else V1Optimizer
-        self._optimizers.append(adapter(optimizer, scheduler, self._models.variables))
+        variables, exact = self._models.variables, self._policy.arithmetic == "exact"
+        self._optimizers.append(
+            KerasOptimizer(optimizer, scheduler, variables, exact=exact)
+            if isinstance(optimizer, keras.Optimizer)
+            else V1Optimizer(optimizer, scheduler, variables)
+        )
         built = (getattr(o.optimizer, "built", False) for o in self._optimizers)
         if len(self._optimizers) > 1 and not all(built):
             raise SettingError(
@@ -103,6 +107,12 @@ class TensorFlowBackend(Backend):
     def kernel(self, optimizer: Optimizer) -> Kernel:
         fused: Kernel = _unconverted(kernels.FusedUpdate(optimizer, self._policy).__call__)
         return fused
+
+    @_unconverted
+    def add_scaled(
+        self, sums: Mapping[Weight, Cell], gradients: Mapping[Weight, Tensor], factor: Tensor
+    ) -> Sequence[Weight]:
+        return kernels.add_scaled(sums, gradients, factor)
 
     def pieces(self) -> Sequence[Piece]:
         from ampbridge_tensorflow import layout

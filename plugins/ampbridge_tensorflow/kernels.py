@@ -4,22 +4,15 @@ TensorFlow's own operations make a pass over the memory, and a temporary, for ea
 fuses the core's formula into loops that write in place, whatever mode the rest of the step is in.
 """
 
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
 from ampbridge import Policy
-from ampbridge.backend import Arithmetic, ExactArithmetic, KernelUpdate, Tensor, Weight
+from ampbridge.backend import Arithmetic, Cell, ExactArithmetic, KernelUpdate, Tensor, Weight
 from ampbridge.optim import Optimizer
 from ampbridge_tensorflow import devices, private
 from ampbridge_tensorflow.tensors import TensorFlowOps, variable_of
-
-LARGE = 2**16
-
-
-def _is_large(shape: Sequence[int]) -> bool:
-    return math.prod(shape) >= LARGE and devices.has_xla()
 
 
 def _wide_sum(tensor: Tensor) -> Tensor:
@@ -31,7 +24,7 @@ _fused_wide_sum = private.fused(_wide_sum)
 
 
 def sums_of_squares(tensors: Sequence[Tensor], *, exact: bool) -> Tensor:
-    large = {i: t for i, t in enumerate(tensors) if t.shape.is_fully_defined() and _is_large(t.shape)}
+    large = {i: t for i, t in enumerate(tensors) if devices.is_worth_fusing(t.shape)}
 
     def widely() -> list[Tensor]:
         return [_fused_wide_sum(tensor) for tensor in large.values()]
@@ -53,6 +46,17 @@ def peak(tensor: Tensor) -> Tensor:
     return tf.cast(tf.maximum(tf.reduce_max(tensor), -tf.reduce_min(tensor)), tf.float32)
 
 
+def add_scaled(
+    sums: Mapping[Weight, Cell], gradients: Mapping[Weight, Tensor], factor: Tensor
+) -> list[Weight]:
+    """The kernel of plain gradient descent is just that, in place."""
+    large = {w: g for w, g in gradients.items() if devices.is_worth_fusing(w.stored.shape)}
+    for weight, gradient in large.items():
+        handle, wide = variable_of(sums[weight]).handle, tf.cast(gradient, tf.float32)
+        tf.raw_ops.ResourceApplyGradientDescent(var=handle, alpha=-factor, delta=wide)
+    return [weight for weight in gradients if weight not in large]
+
+
 class FusedUpdate:
     """A neutral optimizer's own formula, compiled once for each shape."""
 
@@ -65,7 +69,7 @@ class FusedUpdate:
         rest, numbers = [], (job.gradients.multiplier, job.lr, job.weight_decay, job.count, job.gate)
         for weight, gradient in job.gradients.scaled.items():
             is_master = weight.stored.dtype == "float32" and (self._keeps_masters or not weight.half)
-            if not is_master or not _is_large(weight.stored.shape):
+            if not is_master or not devices.is_worth_fusing(weight.stored.shape):
                 rest.append(weight)
                 continue
             variables = [variable_of(cell) for cell in (weight.stored, *(slot[weight] for slot in job.slots))]

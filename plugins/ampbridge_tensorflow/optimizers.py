@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from ampbridge import SettingError
 from ampbridge.backend import Array, Cell, NativeOptimizer, Tensor, Weight, cells_loader
-from ampbridge_tensorflow import private, strategies
+from ampbridge_tensorflow import devices, private, strategies
 from ampbridge_tensorflow.structure import stored
 from ampbridge_tensorflow.tensors import VariableCell, new_cell, require_current_graph
 
@@ -115,8 +115,11 @@ class TensorFlowOptimizer(NativeOptimizer):
 
 
 class KerasOptimizer(TensorFlowOptimizer):
-    def __init__(self, optimizer: Any, scheduler: object | None, variables: Mapping[Weight, Any]) -> None:
+    def __init__(
+        self, optimizer: Any, scheduler: object | None, variables: Mapping[Weight, Any], *, exact: bool
+    ) -> None:
         _check(optimizer, scheduler)
+        self._exact = exact
         self.kind = f"keras.{type(optimizer).__name__}"
         name = type(optimizer).__name__
         self.weights = [w for w in variables if w.trainable]
@@ -153,6 +156,23 @@ class KerasOptimizer(TensorFlowOptimizer):
         return tf.cast(tf.convert_to_tensor(self.optimizer.learning_rate), tf.float32)
 
     def _update(self, gradients: Mapping[Weight, Tensor], factor: Tensor | None) -> None:
+        if self._gains_from_xla():
+            private.fused(lambda: self._apply(gradients, factor))()
+        else:
+            self._apply(gradients, factor)
+
+    def _gains_from_xla(self) -> bool:
+        """In a graph each term of the formula is a pass over the memory. XLA makes them one.
+
+        That changes last bits, and a user's own code, such as a constraint, may not compile.
+        """
+        if self._exact or self._strategy is not None or tf.executing_eagerly() or private.in_xla():
+            return False
+        constrained = any(target.constraint is not None for target in self._targets.values())
+        large = any(devices.is_worth_fusing(weight.stored.shape) for weight in self.weights)
+        return large and self.is_stock() and not constrained
+
+    def _apply(self, gradients: Mapping[Weight, Tensor], factor: Tensor | None) -> None:
         setting = private.rate_setting(self.optimizer)
         try:
             if factor is not None:

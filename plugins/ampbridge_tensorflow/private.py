@@ -33,6 +33,7 @@ from tensorflow.python.ops import (
     while_v2,
 )
 from tensorflow.python.ops.parallel_for import pfor
+from tensorflow.python.util import _pywrap_util_port
 
 Function: TypeAlias = Callable[..., Any]
 Target: TypeAlias = tuple[Any, str]
@@ -164,6 +165,11 @@ def record_once(original: Function) -> Function:
             original(op_name, inputs, attrs, outputs)
 
     return record_gradient
+
+
+def uses_onednn() -> bool:
+    """Whether a CPU's products run in oneDNN. The default depends on the CPU and on TF_ENABLE_ONEDNN_OPTS."""
+    return bool(_pywrap_util_port.IsMklEnabled())
 
 
 # Graphs

@@ -18,9 +18,10 @@ import tensorflow as tf
 
 from ampbridge import AmpError
 from ampbridge.backend import Casting, Verdict
-from ampbridge_tensorflow import operations, private, strategies
+from ampbridge_tensorflow import operations, private, products, strategies
 from ampbridge_tensorflow.copies import Copies
 from ampbridge_tensorflow.private import Function, Signature
+from ampbridge_tensorflow.products import sizes_of
 from ampbridge_tensorflow.rounding import quickly_rounded, round_values, rounded
 from ampbridge_tensorflow.tensors import HALF_TYPES
 
@@ -216,11 +217,16 @@ class Region:
         verdict = next((role.verdict for role in roles if role.verdict), self.verdict)
         if attributes.get("Tout") in self.narrow_types:
             attributes["Tout"] = self.wide
-        if self.jit and kind == "conv" and not private.in_xla():
-            run = functools.partial(_convolve_in_xla, name)
+        in_xla = private.in_xla()
+        if self.jit and kind == "conv" and not in_xla:
+            run, in_xla = functools.partial(_convolve_in_xla, name), True
         if not floating or self.casting.precision(kind, verdict) != "half":
             return run(inputs, attributes)
-        if self.kernels and not self.casting.exact and floating[0].dtype == tf.float32:
+        direct = self.kernels and not self.casting.exact and floating[0].dtype == tf.float32
+        direct = direct and products.has_kernel(name, inputs, attributes, in_xla=in_xla)
+        if products.shares_a_matrix(name, inputs, attributes):
+            run = products.as_one_product
+        if direct:
             output = run(each(lambda x: tf.cast(x, self.half), inputs), attributes)
             unrounded = each(lambda x: tf.cast(x, self.wide), output)
             result = each(self.to_half, unrounded) if private.in_xla() else unrounded
@@ -283,16 +289,12 @@ def _pool_in_two_steps(
     name: str, x: tf.Tensor, ksize: list[int], strides: list[int], padding: str, data_format: str | None
 ) -> tf.Tensor:
     """Pool each plane, and then across the planes."""
-    if data_format == "NCDHW":
+    if tf.compat.as_str(data_format or "") == "NCDHW":  # In a graph it comes as bytes.
         last = [0, 2, 3, 4, 1]
         sizes, steps = [ksize[i] for i in last], [strides[i] for i in last]
         pooled = _pool_in_two_steps(name, tf.transpose(x, last), sizes, steps, padding, None)
         return tf.transpose(pooled, [0, 4, 1, 2, 3])
     pool = tf.nn.max_pool2d if name == "MaxPool" else tf.nn.avg_pool2d
-
-    def sizes_of(tensor: tf.Tensor) -> list[Any]:
-        return [tf.shape(tensor)[i] if size is None else size for i, size in enumerate(tensor.shape)]
-
     batch, depth, height, width, channels = sizes_of(x)
     x = pool(tf.reshape(x, [-1, height, width, channels]), ksize[2:4], strides[2:4], padding)
     _, height, width, _ = sizes_of(x)

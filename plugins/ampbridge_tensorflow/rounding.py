@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from ampbridge_tensorflow import private
+from ampbridge_tensorflow import devices, private
 
 _TINY = 2.0**-126
 
@@ -18,12 +18,21 @@ def narrow(x: tf.Tensor) -> tf.Tensor:
     return _pinned_cast(tf.where(tf.abs(x) < _TINY, tf.zeros((), x.dtype), x), tf.float32)
 
 
-def round_values(x: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-    """`x` rounded to `dtype` by way of float32, outside autodiff."""
+def _round(x: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     single = x
     if x.dtype == tf.float64:  # float16 has nothing small enough to need the flush
         single = _pinned_cast(x, tf.float32) if dtype == tf.float16 else narrow(x)
     return tf.cast(single if dtype == tf.float32 else _pinned_cast(single, dtype), x.dtype)
+
+
+_round_in_one_pass = private.fused(_round)
+
+
+def round_values(x: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """`x` rounded to `dtype` by way of float32, outside autodiff."""
+    # Eagerly, every new shape of a batch would be compiled.
+    in_graph = x.dtype == tf.float64 and not tf.executing_eagerly() and not private.in_xla()
+    return (_round_in_one_pass if in_graph and devices.is_worth_fusing(x.shape) else _round)(x, dtype)
 
 
 def dense(gradient: tf.Tensor | tf.IndexedSlices) -> tf.Tensor:

@@ -24,7 +24,7 @@ from ampbridge.backend import (
     Weight,
 )
 from ampbridge.optim import Optimizer
-from ampbridge_torch import kernels, layout, private
+from ampbridge_torch import kernels, layout, norms, private
 from ampbridge_torch.compiling import CompiledStep
 from ampbridge_torch.devices import has_half_kernels, reads_freely
 from ampbridge_torch.exact import ExactRegion
@@ -34,7 +34,7 @@ from ampbridge_torch.optimizers import TorchOptimizer
 from ampbridge_torch.region import Region, each, suspended
 from ampbridge_torch.replicas import TorchReplicas, engines_of, replicas_of
 from ampbridge_torch.shards import ShardCell, is_sharded
-from ampbridge_torch.tensors import TensorCell, TorchOps, to_numpy, watched
+from ampbridge_torch.tensors import StateCell, TorchOps, to_numpy, watched
 
 VERSION = str(torch.__version__)
 
@@ -88,18 +88,37 @@ class TorchBackend(Backend):
             optimizer.restore()
 
     def cell(self, name: str, shape: Shape, dtype: str, fill: float = 0) -> Cell:
-        return TensorCell(torch.full(shape, fill, dtype=getattr(torch, dtype), device=self._device))
+        return StateCell(torch.full(shape, fill, dtype=getattr(torch, dtype), device=self._device))
 
     def cell_like(self, name: str, weight: Weight) -> Cell:
         parameter = self._models.parameters[weight]
         zeros = torch.zeros_like(parameter.detach(), dtype=torch.float32)
-        return ShardCell(zeros) if is_sharded(parameter) else TensorCell(zeros)
+        return ShardCell(zeros) if is_sharded(parameter) else StateCell(zeros)
 
     def write_all(self, cells: Sequence[Cell], values: Sequence[Tensor]) -> None:
         if torch.compiler.is_compiling():
             super().write_all(cells, values)
         else:
             private.copy_all([cell.read() for cell in cells], list(values))
+
+    def clear_all(self, cells: Sequence[Cell]) -> None:
+        if torch.compiler.is_compiling():
+            super().clear_all(cells)
+        else:
+            private.zero_all([cell.read() for cell in cells])
+
+    def _is_eager_on_host(self) -> bool:
+        return self.reads_freely and not torch.compiler.is_compiling()
+
+    def add_scaled(
+        self, sums: Mapping[Weight, Cell], gradients: Mapping[Weight, Tensor], factor: Tensor
+    ) -> Sequence[Weight]:
+        if not self._is_eager_on_host():
+            return list(gradients)
+        return kernels.add_scaled(sums, gradients, float(factor))
+
+    def possibly_written(self, weights: Sequence[Weight]) -> Sequence[Weight]:
+        return kernels.possibly_written(weights) if self._is_eager_on_host() else weights
 
     def kernel(self, optimizer: Optimizer) -> Kernel | None:
         return kernels.for_optimizer(optimizer, self)
@@ -251,15 +270,13 @@ class TorchBackend(Backend):
         if torch.compiler.is_compiling() or (self._exact and not self.reads_freely):
             return super().sums_of_squares(tensors)
         if self._exact:
-            return kernels.wide_sums_of_squares(tensors)
-        return kernels.sums_of_squares(tensors, self.reads_freely)
+            return norms.wide_sums_of_squares(tensors)
+        return norms.sums_of_squares(tensors, self.reads_freely)
 
     def peaks(self, tensors: Sequence[Tensor]) -> Tensor:
-        return (
-            super().peaks(tensors)
-            if torch.compiler.is_compiling()
-            else kernels.peaks(tensors, self.reads_freely)
-        )
+        if torch.compiler.is_compiling():
+            return super().peaks(tensors)
+        return norms.peaks(tensors, self.reads_freely)
 
     # Running the step
 
@@ -267,7 +284,7 @@ class TorchBackend(Backend):
         return bool(torch.compiler.is_compiling())
 
     def peek(self, flag: Tensor) -> bool | None:
-        return None if torch.compiler.is_compiling() or not self.reads_freely else bool(flag)
+        return bool(flag) if self._is_eager_on_host() else None
 
     def run(self, work: Callable[[], Fields]) -> Fields:
         # A user's own torch.compile lacks the settings that keep the roundings, so it is left out.

@@ -126,15 +126,19 @@ class TorchOptimizer(NativeOptimizer):
     def _fitted(self, target: torch.Tensor, gradient: Tensor) -> Tensor:
         if isinstance(self._optimizer, torch.optim.SparseAdam):
             return gradient.to_sparse(1)
-        if gradient.stride() != shard_of(target).stride():  # A fused kernel pairs elements by memory.
-            gradient = torch.empty_like(shard_of(target)).copy_(gradient)
-        return as_gradient_of(target, gradient)
+        local = shard_of(target)
+        if gradient.stride() != local.stride():  # A fused kernel pairs elements by memory.
+            gradient = torch.empty_like(local).copy_(gradient)
+        return gradient if local is target else as_gradient_of(target, gradient)
 
     def _prepared(self, weights: list[Weight], gradients: Gradients, folds: bool) -> list[Tensor]:
         """float32 gradients: still scaled if the optimizer `folds` the multiplier in, and else true."""
         if self._exact or not gradients.disposable:
             return [gradients[w] for w in weights]
-        tensors = [gradients.scaled[w].float() for w in weights]
+        tensors = [gradients.scaled[w] for w in weights]
+        for tensor in tensors:
+            if tensor.dtype != torch.float32:  # In place, so that each half gradient is freed at once.
+                tensor.data = tensor.float()
         if tensors and not folds:
             private.multiply_all(tensors, gradients.multiplier)
         return tensors

@@ -97,8 +97,22 @@ def see_through_attention() -> Any:
 
 
 def flatten_all(tensors: list[torch.Tensor]) -> torch.Tensor:
-    """`cat` of two or more flattened tensors, with no Python call for each."""
+    """`cat` of flattened tensors, with no Python call for each. Of a single one it is a view."""
     return torch._C._nn.flatten_dense_tensors(tensors)
+
+
+def unflatten_all(vector: torch.Tensor, like: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Views of a vector's parts, shaped as these tensors are."""
+    return list(torch._C._nn.unflatten_dense_tensors(vector, like))
+
+
+def add_all(*pair: list[torch.Tensor], factor: float) -> None:
+    """Add each tensor of the second list, times `factor`, to its partner in the first."""
+    torch._foreach_add_(*pair, alpha=factor)
+
+
+def zero_all(tensors: list[torch.Tensor]) -> None:
+    torch._foreach_zero_(tensors)
 
 
 def multiply_all(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:

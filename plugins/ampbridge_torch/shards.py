@@ -15,7 +15,8 @@ def _api() -> Any:
 
 
 def is_sharded(tensor: object) -> bool:
-    return _api() is not None and isinstance(tensor, _api().DTensor)
+    api = _api()
+    return api is not None and isinstance(tensor, api.DTensor)
 
 
 def shard_of(tensor: Tensor) -> Tensor:
@@ -35,8 +36,7 @@ def sharded_like(model: Tensor, value: Any) -> Any:
 
 
 def as_gradient_of(parameter: Tensor, shard: Tensor) -> Tensor:
-    if not is_sharded(parameter):
-        return shard
+    """For a sharded parameter."""
     mesh, places = parameter.device_mesh, parameter.placements
     return _api().DTensor.from_local(shard, mesh, places, shape=parameter.shape, stride=parameter.stride())
 

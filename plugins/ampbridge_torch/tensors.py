@@ -131,12 +131,22 @@ class TensorCell(Cell):
         self.read().copy_(torch.from_numpy(value.copy()))
 
 
+class StateCell(TensorCell):
+    """A tensor of the run's own. An update reads hundreds, so `read` does nothing else."""
+
+    def read(self) -> Tensor:
+        return self._tensor
+
+
 class ParameterCell(TensorCell):
     """A parameter, of the type that it has once the run is installed."""
 
     def __init__(self, parameter: torch.nn.Parameter, dtype: torch.dtype) -> None:
         super().__init__(parameter)
         self._shape, self._dtype = tuple(parameter.shape), type_name(dtype)
+
+    def read(self) -> Tensor:
+        return self._tensor.detach()
 
     @property
     def shape(self) -> Shape:

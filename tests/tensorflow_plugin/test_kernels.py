@@ -1,15 +1,16 @@
 """Tensors that are large enough for the fast paths give what the core's own code gives."""
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from ampbridge import DynamicScale, optim
-from ampbridge_tensorflow import kernels
-from tensorflow_plugin.helpers import assert_same, data, run
+from ampbridge_tensorflow import devices
+from tensorflow_plugin.helpers import assert_same, data, gradients, is_half, run
 
 
-def module(size=kernels.LARGE):
+def module(size=devices.LARGE):
     model = tf.Module()
     model.w, model.rare = tf.Variable(data(size)), tf.Variable(data(size, seed=1))
     return model
@@ -31,7 +32,7 @@ def train(mode, **settings):
 @pytest.mark.parametrize("arithmetic", ["exact", "native"])
 def test_the_fused_update_is_the_cores_formula(arithmetic, monkeypatch):
     fused = train("graph", arithmetic=arithmetic, level="O2")
-    monkeypatch.setattr(kernels, "LARGE", 2**30)
+    monkeypatch.setattr(devices, "LARGE", 2**30)
     plain = train("eager", arithmetic=arithmetic, level="O2")
     if arithmetic == "exact":
         assert_same(fused, plain)
@@ -54,8 +55,36 @@ def test_norms_beyond_float32s_squares(mode):
 def test_the_fused_update_runs_in_a_v1_graph():
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
         model = tf.Module()
-        model.w = tf.Variable(tf.ones(kernels.LARGE))
+        model.w = tf.Variable(tf.ones(devices.LARGE))
         report = run(model, optim.SGD(0.25, 0.5)).step(lambda: tf.reduce_sum(model.w))
         session.run(tf.compat.v1.global_variables_initializer())
         assert [session.run(report.grad_norm) for _ in range(2)] == [256, 256]
         np.testing.assert_array_equal(session.run(model.w), 0.375)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "SGD"])
+def test_kerass_optimizer_under_xla_takes_its_own_steps(name):
+    ours, theirs = module(), module()
+    plain = getattr(keras.optimizers, name)(0.01)
+    amp = run(ours, getattr(keras.optimizers, name)(0.01), "float32", loss_scale=64)
+    for size in (1, 1e38, -2):
+        slope = data(devices.LARGE, seed=2) * size
+        if amp.step(lambda slope=slope: tf.reduce_sum((ours.w + ours.rare) * slope)).applied:
+            plain.apply([slope, slope], [theirs.w, theirs.rare])
+    assert plain.iterations == 2
+    np.testing.assert_allclose(ours.w, theirs.w, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_exact_rounds_a_large_tensor_in_a_graph_as_it_does_eagerly(dtype):
+    """The values reach from float32's subnormals to beyond float16."""
+    model = module()
+    model.w.assign(model.w * 10 ** np.linspace(-45, 4, devices.LARGE))
+    amp = run(model, dtype=dtype, arithmetic="exact", level="O2", loss_scale=1)
+    slope = data(devices.LARGE, seed=2) * 10 ** np.linspace(2, -25, devices.LARGE)
+    eager, graph = (
+        gradients(amp, lambda: tf.reduce_sum(model.w * slope * slope), graph=graph) for graph in (False, True)
+    )
+    assert eager[0] == graph[0]
+    assert_same(eager[1], graph[1])
+    assert is_half(graph[1]["w"], dtype)

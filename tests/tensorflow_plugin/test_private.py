@@ -1,5 +1,9 @@
 """One test for each private API that the plugin uses, so that an upgrade fails here first, and by name."""
 
+import os
+import subprocess
+import sys
+
 import keras
 import pytest
 import tensorflow as tf
@@ -209,3 +213,12 @@ def test_a_fused_function_takes_many_shapes_without_a_warning(caplog):
     size = private.fused(lambda x: tf.size(x) if private.is_compiled_by_xla() else None)
     assert [int(size(tf.ones(count))) for count in range(7)] == list(range(7))
     assert "retracing" not in caplog.text
+
+
+def test_onednn_is_known_to_be_off():
+    """Then bfloat16 products would truncate. TensorFlow reads the setting once, so it takes a new process."""
+    code = "from ampbridge_tensorflow import private; print(private.uses_onednn())"
+    environment = {**os.environ, "TF_ENABLE_ONEDNN_OPTS": "0"}
+    assert (
+        subprocess.check_output([sys.executable, "-c", code], env=environment, text=True).strip() == "False"
+    )

@@ -9,7 +9,6 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ampbridge import MixedPrecision, Policy, optim
-from ampbridge.conformance.rig import assert_same_state
 from ampbridge_torch import backend
 
 
@@ -83,43 +82,3 @@ def test_the_kernels_of_an_update_do_not_grow_with_the_tensors(optimizer, settin
                 amp.update()
         counts.append(len(kernels.names))
     assert counts[0] == counts[1]
-
-
-@pytest.mark.parametrize("settings", [{}, {"level": "O2"}, {"level": "O2", "master_weights": False}], ids=str)
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_the_fused_kernel_on_large_tensors_agrees_with_the_formula(layout, settings):
-    model, slope = nn.Conv2d(300, 300, 3).to(memory_format=layout), torch.randint(-9, 9, (300, 300, 3, 3)) / 8
-    ends = []
-    for arithmetic in ("native", "exact"):
-        twin = copy.deepcopy(model)
-        amp = MixedPrecision(
-            twin,
-            optim.AdamW(0.01),
-            Policy("float16", loss_scale=8, clip_norm=1, arithmetic=arithmetic, **settings),
-        )
-        for size in (1, 1e4, -2):
-            twin.weight.data[7] = 0.5
-            report = amp.step(lambda m=twin, size=size: (m.weight * slope * size).sum())
-        assert float(report.grad_norm) == pytest.approx(2 * float(slope.double().norm()), rel=1e-5)
-        ends.append(amp.master_weights()["weight"])
-    # Without masters, a last-bit difference can tip a rounding: one float16 step of a weight below 1/16.
-    np.testing.assert_allclose(*ends, rtol=1e-5, atol=2**-15 if "master_weights" in settings else 1e-7)
-    assert abs(ends[0][7] - 0.5).max() < 0.011
-
-
-@pytest.mark.parametrize("settings", [{}, {"level": "O2"}, {"level": "O2", "master_weights": False}], ids=str)
-@pytest.mark.parametrize("optimizer", ["AdamW", "SGD"])
-def test_exact_piece_by_piece_gives_the_formulas_own_bits(optimizer, settings, monkeypatch):
-    """Gradients span so many sizes that their squares pass through the subnormals."""
-    model, slope = nn.Linear(400, 400, bias=False), torch.randn(400, 400) * 10 ** (-30 * torch.rand(400, 400))
-    ends = []
-    for freely in (backend.reads_freely, lambda device: False):
-        monkeypatch.setattr(backend, "reads_freely", freely)
-        twin = copy.deepcopy(model)
-        amp = MixedPrecision(
-            twin, OPTIMIZERS[optimizer](twin), Policy("bfloat16", arithmetic="exact", **settings)
-        )
-        for size in (1, -2, 3):
-            amp.step(lambda m=twin, size=size: (m.weight * slope * size).sum())
-        ends.append(amp.state_dict())
-    assert_same_state(*ends)

@@ -91,6 +91,11 @@ def test_list_kernels():
     private.multiply_all(tensors, torch.tensor(2.0))
     private.copy_all(tensors[1:], [torch.tensor(7.0)])
     assert private.flatten_all(tensors).tolist() == [6, -8, 7]
+    parts = private.unflatten_all(vector := torch.ones(3), tensors)
+    private.add_all(parts, tensors, factor=0.5)
+    assert vector.tolist() == [4, -3, 4.5]
+    private.zero_all(parts[:1])
+    assert vector.tolist() == [0, 0, 4.5]
 
 
 @pytest.mark.parametrize(("skip", "expected"), [(0.0, 0.95), (1.0, 1)])

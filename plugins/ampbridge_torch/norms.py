@@ -1,0 +1,63 @@
+"""Sums of squares and peaks, with one read of each tensor.
+
+On an accelerator they never read a value, and launch the same few kernels however many tensors there are.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from ampbridge.backend import Tensor
+from ampbridge_torch import private
+from ampbridge_torch.strips import STRIP, Scratch, flat, strips
+
+_SMALL = 2**14
+
+
+def _norms(tensors: Sequence[torch.Tensor], order: float, dtype: torch.dtype) -> torch.Tensor:
+    """A vector of norms. The kernel wants tensors of one type, and none empty."""
+    tensors = [tensor if tensor.numel() else tensor.new_zeros(1) for tensor in tensors]
+    kinds: dict[torch.dtype, list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        kinds.setdefault(tensor.dtype, []).append(index)
+    if len(kinds) == 1:
+        return private.norms(list(tensors), order, dtype)
+    found: dict[int, torch.Tensor] = {}
+    for indices in kinds.values():
+        found |= zip(
+            indices, private.norms([tensors[i] for i in indices], order, dtype).unbind(), strict=True
+        )
+    return torch.stack([found[index] for index in range(len(tensors))])
+
+
+def _dot(tensor: torch.Tensor, dtype: torch.dtype, scratch: Scratch) -> float:
+    """On a CPU. `torch.dot` is the quickest sum of squares there."""
+    vector = flat(tensor)
+    if vector.dtype == dtype:
+        return float(torch.dot(vector, vector))
+    parts = (scratch.copy(column, dtype)[0] for (column,) in strips([(vector,)], 4 * STRIP // dtype.itemsize))
+    return sum(float(torch.dot(part, part)) for part in parts)
+
+
+def sums_of_squares(tensors: Sequence[torch.Tensor], reads_freely: bool) -> Tensor:
+    if not reads_freely:
+        return _norms(tensors, 2, torch.float64).square()
+    small, scratch = [tensor for tensor in tensors if tensor.numel() < _SMALL], Scratch()
+    norms = iter(_norms(small, 2, torch.float32).tolist() if small else ())
+    sums = [next(norms) ** 2 if t.numel() < _SMALL else _dot(t, torch.float32, scratch) for t in tensors]
+    if not 1e-20 < sum(sums) < 1e38:  # A square may have left float32's range, though no value has.
+        return wide_sums_of_squares(tensors)
+    return torch.tensor(sums, dtype=torch.float64, device="cpu")
+
+
+def wide_sums_of_squares(tensors: Sequence[torch.Tensor]) -> Tensor:
+    """On a CPU, in float64 throughout."""
+    scratch = Scratch()
+    return torch.tensor([_dot(t, torch.float64, scratch) for t in tensors], dtype=torch.float64, device="cpu")
+
+
+def peaks(tensors: Sequence[torch.Tensor], reads_freely: bool) -> Tensor:
+    """On a CPU `aminmax` is several times faster than a norm, which pays for a large tensor."""
+    if reads_freely:
+        tensors = [t if t.numel() < _SMALL // 8 else torch.stack(torch.aminmax(flat(t))) for t in tensors]
+    return _norms(tensors, float("inf"), torch.float32)
