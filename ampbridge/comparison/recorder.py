@@ -15,7 +15,7 @@ from ampbridge.comparison import recording
 from ampbridge.comparison.fingerprints import FINGERPRINT, fingerprint
 from ampbridge.spec import checks
 from ampbridge.spec.errors import AmpError, AmpWarning, SettingError
-from ampbridge.training.mixed_precision import MixedPrecision
+from ampbridge.training.mixed_precision import MixedPrecision, parts_of
 from ampbridge.training.policy_file import policy_table
 
 _FIELDS = ("loss", "scale", "applied", "skipped", "grad_norm", "lr", "overflowed")
@@ -67,7 +67,8 @@ class Recorder:
         self, amp: MixedPrecision, path: str, whole: Container[int], outputs: Container[int]
     ) -> None:
         self.steps = 0
-        self._amp, self._backend, self._path = amp, amp._backend, path
+        self._amp, self._parts, self._path = amp, parts_of(amp), path
+        self._backend = self._parts.backend
         self._whole, self._with_outputs = whole, outputs
         self._pieces = list(self._backend.pieces())
         self._is_first = self._backend.replicas is None or self._backend.replicas.is_first
@@ -157,9 +158,9 @@ class Recorder:
         squares = [p for p in self._pieces if len(p.shape) == 2 and p.shape[0] == p.shape[1]]
         return recording.header_line(
             self._pieces,
-            framework=self._amp._framework.name,
+            framework=self._parts.framework,
             policy=policy_table(self._amp.policy),
-            optimizers=[updater.settings() for updater in self._amp._step.updaters],
+            optimizers=[updater.settings() for updater in self._parts.updaters],
             weights=self._fingerprints("weight", state, whole=False),
             transposed={p.name: str(fingerprint(p.view_of(state[p.source]).T)["digest"]) for p in squares},
         )

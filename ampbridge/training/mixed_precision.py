@@ -3,11 +3,11 @@
 import functools
 import os
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
-from ampbridge.backend import Array, Fields, Report, Tensor
+from ampbridge.backend import Array, Backend, Fields, Report, Tensor
 from ampbridge.backend.discovery import plugins
 from ampbridge.spec import checks
 from ampbridge.spec.arithmetic import Arithmetic, ExactArithmetic
@@ -22,7 +22,7 @@ from ampbridge.training.passes import Observer, Passes
 from ampbridge.training.pending import Pending
 from ampbridge.training.policy_file import policy_table
 from ampbridge.training.step import GradientEditor, Step
-from ampbridge.training.updaters import make_updater
+from ampbridge.training.updaters import Updater, make_updater
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -354,3 +354,20 @@ class MixedPrecision:
                 "scale the loss, so its gradients cannot be used."
             )
         return self._pending
+
+
+class Parts(NamedTuple):
+    """What the recorder and `copy_weights` may use of a run. Not public."""
+
+    framework: str
+    models: Sequence[Any]
+    backend: Backend
+    masters: Masters
+    updaters: Sequence[Updater]
+
+
+def parts_of(amp: MixedPrecision, *, before: str | None = None) -> Parts:
+    """`before` names an action that must not come between `backward` and `update`."""
+    if before is not None:
+        amp._require_no_pending(before)
+    return Parts(amp._framework.name, amp._models, amp._backend, amp._step.masters, amp._step.updaters)

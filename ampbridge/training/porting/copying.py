@@ -10,9 +10,8 @@ from ampbridge.backend import Array, Backend, Framework, Piece
 from ampbridge.backend.discovery import plugins
 from ampbridge.spec.errors import SettingError
 from ampbridge.spec.policy import Policy
-from ampbridge.training import mixed_precision
 from ampbridge.training.masters import Masters
-from ampbridge.training.mixed_precision import MixedPrecision
+from ampbridge.training.mixed_precision import RUNS, MixedPrecision, parts_of
 from ampbridge.training.porting.differences import differences, doubts, warn
 from ampbridge.training.porting.pairing import Pair, Pairing, label, pair_pieces
 from ampbridge.training.porting.transfer import by_target, filled, unpaired
@@ -113,7 +112,7 @@ class _Holder:
         self._half = False
         self._masters: Masters | None = None
         if isinstance(given, MixedPrecision):
-            models, run = given._models, given if given in mixed_precision.RUNS else None
+            models, run = parts_of(given).models, given if given in RUNS else None
         else:
             models = list(given) if isinstance(given, list | tuple) and given else [given]
             run = _run_of(models)
@@ -121,8 +120,8 @@ class _Holder:
         if run is None:
             self._backend = self._inspect(self.framework, models)
         else:
-            run._require_no_pending("copy_weights")
-            self._backend, self._masters = run._backend, run._step.masters
+            parts = parts_of(run, before="copy_weights")
+            self._backend, self._masters = parts.backend, parts.masters
         self._weights = {weight.name: weight for weight in self._backend.weights}
         self._buffers = {buffer.name: buffer for buffer in self._backend.buffers()}
         if not self._weights and not self._buffers:
@@ -183,7 +182,10 @@ class _Holder:
 
 def _run_of(models: Sequence[Any]) -> MixedPrecision | None:
     """The run of just these models, if it rounds their weights. Otherwise the weights are the masters."""
-    for run in mixed_precision.RUNS:
-        if list(map(id, run._models)) == list(map(id, models)) and any(w.half for w in run._backend.weights):
+    for run in RUNS:
+        parts = parts_of(run)
+        if list(map(id, parts.models)) == list(map(id, models)) and any(
+            w.half for w in parts.backend.weights
+        ):
             return run
     return None
