@@ -46,14 +46,14 @@ def run(options: argparse.Namespace) -> int:
             if Path(path).resolve() in taken:
                 raise SettingError(f"{path} is named twice, and would be overwritten. Choose another name.")
             taken.add(Path(path).resolve())
+    if options.tolerance is not None:
+        checks.number("--tolerance", options.tolerance, least=0)
     result = compare_files(
         options.a,
         options.b,
         LogOptions(options.loss_column, options.step_column, options.decimal),
         dtype=None if options.dtype is None else dtype_name(options.dtype),
-        tolerance=None
-        if options.tolerance is None
-        else checks.number("--tolerance", options.tolerance, least=0),
+        tolerance=options.tolerance,
         mapping=_mapping(options.pair),
     )
     for line in [f"A is {options.a}", f"B is {options.b}", *result.notes, "", *result.verdict()]:

@@ -1,1 +1,5 @@
-"""Moving weights and runs between equivalent models, of one framework or of two."""
+"""Moving weights and checkpoints between equivalent models.
+
+`copying` (weights) and `translating` (checkpoints) find partners with `pairing`, carry the arrays with
+`transfer`, and warn with `differences`.
+"""

@@ -283,14 +283,13 @@ class _Rest:
             )
         for one, partner in couples:
             if not self._take(one, partner, "mapping", transposed):
+                how = ", transposed" if transposed else ""
+                hint = (
+                    "" if transposed else f" If one is the other's transpose, give ({other!r}, 'transposed')."
+                )
                 raise SettingError(
-                    f"The mapping pairs {listed([one])} with {listed([partner])}"
-                    f"{', transposed' if transposed else ''}, and their shapes do not fit."
-                    + (
-                        ""
-                        if transposed
-                        else f" If one is the other's transpose, give ({other!r}, 'transposed')."
-                    )
+                    f"The mapping pairs {listed([one])} with {listed([partner])}{how}, and their shapes do not "
+                    f"fit.{hint}"
                 )
         self._misfits |= {(side, p.layer) for couple in couples for side, p in enumerate(couple)}
 
