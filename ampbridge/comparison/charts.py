@@ -23,11 +23,12 @@ class Series:
 
 @dataclass(frozen=True)
 class Axis:
-    """The steps that a page's charts share, and the one to mark."""
+    """The steps that a page's charts share, the one to mark, and the one after which to shade."""
 
     first: int
     last: int
     marked: int | None
+    horizon: int | None = None
 
     def x(self, steps: Array | float) -> Array:
         return np.asarray(_LEFT + (steps - self.first) / max(1, self.last - self.first) * (_RIGHT - _LEFT))
@@ -41,6 +42,9 @@ class Axis:
             f'<text x="{self.x(step):.0f}" y="{height - 8}" text-anchor="middle">{_step(step)}</text>'
             for step in _ticks(self.first, self.last, least=1)
         ]
+        if self.horizon is not None:
+            left = f"{self.x(self.horizon):.1f}"
+            ticks.append(f'<path class="beyond" d="M{left} {_TOP - 6}H{_RIGHT}V{floor}H{left}z"/>')
         if self.marked is not None:
             ticks.append(f'<path class="mark" d="M{self.x(self.marked):.1f} {_TOP - 6}V{floor}"/>')
         return (
@@ -73,13 +77,8 @@ def lines(label: str, axis: Axis, series: Sequence[Series], height: int, base: i
     low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 1.0)
     if base is not None:
         low, high = math.floor(low + 1e-9), math.ceil(high - 1e-9)
-    margin = (
-        max(0.04 * (high - low), 1e-5 * abs(high))
-        if high > low
-        else max(1, abs(high) / 2)
-        if base is None
-        else 1
-    )
+    around_a_level = max(1, abs(high) / 2) if base is None else 1
+    margin = max(0.04 * (high - low), 1e-5 * abs(high)) if high > low else around_a_level
     low, high = low - margin, high + margin
 
     def y(level: Array | float) -> Array:

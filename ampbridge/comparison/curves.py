@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from ampbridge.backend import Array
-from ampbridge.comparison.result import Comparison, Curve, Difference
+from ampbridge.comparison.result import Comparison, Curve, Difference, Horizon
 from ampbridge.spec.errors import SettingError
 
 UNIT_ROUNDOFF = {"float16": 2.0**-11, "bfloat16": 2.0**-8, "float32": 2.0**-24}
 LAST_BITS = 2.0**-21
 """A relative gap of four units in float32's last place."""
+_WINDOW = 50
 
 
 def loss_bound(dtype: str, step: Any, loss: Any) -> Any:
@@ -54,6 +55,37 @@ def first_difference(a: Curve, b: Curve, bounds: Array) -> Difference | None:
     if a.scales is not None and b.scales is not None and not losses[row]:
         return scale_difference(step, float(a.scales[row]), float(b.scales[row]))
     return loss_difference(step, float(a.losses[row]), float(b.losses[row]), float(bounds[row]))
+
+
+def leaving(a: Curve, b: Curve, first_row: int, dtype: str, tolerance: float | None) -> Difference | None:
+    """After a horizon, where single losses may lie far apart: the first step at which the curves part.
+
+    one gap        <= 2 * largest, the largest loss that both runs have reached
+    the mean of 50 <= largest / 20 + 2 * the gaps' deviation, since unstable training spikes by chance
+    """
+    sizes = np.nan_to_num(np.abs([a.losses, b.losses]), posinf=0)
+    largest = np.maximum.accumulate(sizes.min(axis=0))
+    single = 2 * largest + loss_bound(dtype, 0, 1.0) if tolerance is None else tolerance * sizes.max(axis=0)
+    apart = gaps(a.losses, b.losses)
+    leaps = np.isinf(apart) | (apart > single)
+
+    def means(values: Array) -> Array:
+        sums = np.cumsum(np.where(np.isfinite(values), values, 0))
+        return np.asarray((sums - np.append(np.zeros(_WINDOW), sums)[: len(sums)]) / _WINDOW)
+
+    signed = a.losses - b.losses
+    mean = means(signed)
+    allowed = largest / 20 + 2 * np.sqrt(np.fmax(means(signed**2) - mean**2, 0))
+    strays = (np.abs(mean) > allowed) & (tolerance is None)
+    rows = first_row + np.flatnonzero((leaps | strays)[first_row:])
+    if not rows.size:
+        return None
+    row, step = rows[0], int(a.steps[rows[0]])
+    if leaps[row]:
+        return loss_difference(step, float(a.losses[row]), float(b.losses[row]), float(single[row]))
+    ours, theirs = (float(means(curve.losses)[row]) for curve in (a, b))
+    why = f"one curve has left the other by more than the {allowed[row]:.2g} that drift explains"
+    return Difference(step, "forward", f"the mean of the last {_WINDOW} losses", ours, theirs, False, why)
 
 
 def loss_difference(step: int, a: float, b: float, bound: float) -> Difference:
@@ -129,13 +161,28 @@ def compare_logs(a: Curve, b: Curve, dtype: str, tolerance: float | None) -> Com
         standard = "in every digit"
     if x.scales is not None and y.scales is not None:  # Loggers print a scale with few digits.
         y = Curve(y.name, y.steps, y.losses, _snapped(y.scales, x.scales), y.skipped)
-    found = first_difference(x, y, bounds) or _missing(a, b, x)
+    found, horizon = first_difference(x, y, bounds), None
+    if found is not None and found.stage == "forward" and tolerance is None:
+        row = int(np.searchsorted(x.steps, found.step))
+        if _crept(x.losses[: row + 1] - y.losses[: row + 1]):
+            horizon = Horizon(int(x.steps[row - 1]), "the losses had drifted too far apart", of="losses")
+            found, bounds = leaving(x, y, row, dtype, None), bounds[:row]
+    found = found or _missing(a, b, x)
     if apart.any():
         first = x.steps[np.argmax(apart > 0)]
         notes.append(f"The losses are first unequal at step {first}. The largest gap is {apart.max():.2g}.")
     if len(x.steps) < max(len(a.steps), len(b.steps)):
         notes.append(f"Only the {len(x.steps)} steps that both runs have were compared.")
-    return Comparison(a, b, standard, found, void(x) or void(y), notes, bounds)
+    return Comparison(a, b, standard, found, void(x) or void(y), notes, bounds, horizon=horizon)
+
+
+def _crept(signed: Array) -> bool:
+    """Whether the last of these gaps is amplified rounding. A mistake comes early, leaps, or keeps to one side."""
+    before = signed[-2 * _WINDOW : -1]
+    before = before[np.isfinite(before)]
+    if len(before) < _WINDOW or not abs(signed[-1]) <= 8 * np.abs(before).max():
+        return False
+    return bool(min(np.mean(before > 0), np.mean(before < 0)) > 0.15)
 
 
 def _snapped(values: Array, others: Array) -> Array:

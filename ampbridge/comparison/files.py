@@ -9,11 +9,14 @@ from typing import Any
 import numpy as np
 
 from ampbridge.backend.layout import Piece
-from ampbridge.comparison import curves
+from ampbridge.comparison import curves, settings
+from ampbridge.comparison.bounds import Bounds, ExactBounds, NativeBounds
+from ampbridge.comparison.horizon import LooseJudge
 from ampbridge.comparison.logs import LogOptions, read_log
 from ampbridge.comparison.recording import Entry, Recording, is_recording
-from ampbridge.comparison.result import Comparison, Curve, Difference
-from ampbridge.comparison.stages import Judge, Side, setting_difference
+from ampbridge.comparison.result import Comparison, Curve, Difference, Horizon
+from ampbridge.comparison.sides import Side, ranking
+from ampbridge.comparison.stages import Judge, NativeJudge
 from ampbridge.spec.errors import SettingError
 from ampbridge.training.porting.pairing import pair_pieces
 
@@ -82,27 +85,54 @@ def _compare_recordings(
     exact = a.exact and b.exact and a.dtype == b.dtype and not tolerance
     pairs, lone = _pairs(a, b, mapping)
     sides = Side(a, [i for i, _ in pairs]), Side(b, [j for _, j in pairs])
-    judge = Judge(*sides, dtype, exact=exact, tolerance=tolerance)
-    found = _unpaired(*lone) or judge.start()
-    ours, theirs, bounds = _Reading(a), _Reading(b), array.array("d")
-    steps = zip(ours.entries, theirs.entries, strict=False)
-    while found is None and (entries := next(steps, None)):
-        found = judge.next_step(*entries)
-        bounds.append(judge.allowed_loss_gap)
+    bounds: Bounds
+    if exact:
+        bounds = ExactBounds(*sides)
+        judge = Judge(*sides, bounds, tolerance)
+    else:
+        bounds = NativeBounds(*sides, dtype)
+        judge = NativeJudge(*sides, bounds, tolerance)
+    ours, theirs = _Reading(a), _Reading(b)
+    steps = _in_step(sides, ours, theirs)
+
+    found: Difference | Horizon | None = _unpaired(*lone) or judge.start()
+    allowed, horizon = array.array("d"), None
+    while found is None and next(steps, None):
+        found = judge.judge()
+        allowed.append(judge.allowed_loss_gap)
+    tensors, tensors_step = ranking(*sides, bounds.noisy), sides[0].step
+    if isinstance(found, Horizon):
+        assert isinstance(bounds, NativeBounds)
+        horizon = found
+        loose = LooseJudge(*sides, bounds, horizon)
+        found = loose.judge()
+        while found is None and next(steps, None):
+            found = loose.judge()
+
     (x, notes_a), (y, notes_b) = ours.finish(), theirs.finish()
+    if horizon is not None:
+        left = curves.leaving(*curves.shared(x, y), horizon.step, dtype, tolerance)
+        found = min(filter(None, (left, found)), key=lambda difference: difference.step, default=None)
     if found is None and len(x.steps) != len(y.steps):
         found = curves.length_difference(x, y)
     void = curves.void(x) or curves.void(y) or (None if ours.has_updates else "no update was applied")
-    notes = [*_lettered(notes_a, notes_b), *_settings(*sides)]
-    if judge.noisy.any():
-        names = ", ".join(itertools.compress(sides[0].names, judge.noisy))
+    notes = [*_lettered(notes_a, notes_b), *settings.notes(*sides)]
+    standard = "bit for bit" if exact else f"within the rounding of {dtype}"
+    if bounds.noisy.any():
+        names = ", ".join(itertools.compress(sides[0].names, bounds.noisy))
         notes.append(
             f"Gradients that are mostly rounding noise, whose weights were not held to a bound: {names}."
         )
-    standard = "bit for bit" if exact else f"within the rounding of {dtype}"
-    if exact and judge.noisy.any():
-        standard += ", but for noise in gradients that are 0 in theory"
-    return Comparison(x, y, standard, found, void, notes, np.array(bounds), judge.ranking(), judge.step)
+        standard += ", but for noise in gradients that are 0 in theory" if exact else ""
+    return Comparison(x, y, standard, found, void, notes, np.array(allowed), tensors, tensors_step, horizon)
+
+
+def _in_step(sides: tuple[Side, Side], ours: _Reading, theirs: _Reading) -> Iterator[int]:
+    """Moves both sides to each step that both runs have."""
+    for entries in zip(ours.entries, theirs.entries, strict=False):
+        for side, entry in zip(sides, entries, strict=True):
+            side.advance(entry)
+        yield sides[0].step
 
 
 def _pairs(
@@ -130,26 +160,6 @@ def _unpaired(a: list[Piece], b: list[Piece]) -> Difference | None:
     why = "the models do not have the same tensors; if they do under other names, pair the layers with --pair"
     lists = ", ".join(ours) or "nothing", ", ".join(theirs) or "nothing"
     return Difference(0, "start", "what has no partner", *lists, False, why, (a or b)[0].name)
-
-
-def _settings(a: Side, b: Side) -> list[str]:
-    """What the runs were told to do differently. It is no difference until it changes a number."""
-    notes = []
-    if text := setting_difference(_flat(a.recording.policy), _flat(b.recording.policy)):
-        notes.append(f"The policies differ: {text}.")
-    if a.recording.optimizers != b.recording.optimizers:
-        ours, theirs = (", ".join(side.recording.optimizers) for side in (a, b))
-        notes.append(f"The optimizer is {ours} in A and {theirs} in B.")
-    for x, y in zip(a.pieces, b.pieces, strict=True):
-        if text := setting_difference(dict(x.settings), dict(y.settings)):
-            notes.append(f"The layer {x.layer} has {text}.")
-    return list(dict.fromkeys(notes))
-
-
-def _flat(policy: Mapping[str, Any]) -> dict[str, object]:
-    rule = policy.get("loss_scale")
-    flat = {"clip_norm": None, **policy, **(rule if isinstance(rule, dict) else {})}
-    return {name: value for name, value in flat.items() if not isinstance(value, dict)}
 
 
 def _lettered(ours: list[str], theirs: list[str]) -> list[str]:

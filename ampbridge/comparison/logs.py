@@ -66,6 +66,8 @@ def _read(path: str, options: LogOptions) -> tuple[Curve, list[str]]:
         return key in chosen or key == "value" or ("loss" in key and "scal" not in key)
 
     table = read_table(path, lambda name: is_loss(name) or bool(_keys(name) & known), is_loss)
+    if {"format", "framework", "pieces"} <= set(table.names):
+        raise Unreadable("it is a recording that was reformatted. Use the file as ampbridge.record wrote it")
     loss = _loss_column(table, [name for name in table.columns if is_loss(name)], options.loss_columns)
     step = _step_column(table, options.step_columns)
     if step is not None:

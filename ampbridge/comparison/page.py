@@ -27,12 +27,13 @@ details { border-top: 1px solid var(--line); padding: .5rem 0 } summary { cursor
 .key.b { border-top: 3px dashed var(--b) }
 svg { width: 100%; display: block } svg text { fill: var(--soft); font-size: 12px } svg path { fill: none }
 .grid { stroke: var(--line) } .axis { stroke: var(--soft) } .mark { stroke: var(--bad); stroke-dasharray: 3 3 }
+svg path.beyond { fill: var(--soft); opacity: .13 }
 .line { stroke-width: 2; stroke-linecap: round; stroke-linejoin: round } .event { stroke-width: 3 }
 path.a { stroke: var(--a) } path.b { stroke: var(--b) } .line.b { stroke-dasharray: 5 6; stroke-width: 1.6 }
 path.gap { stroke: var(--ink) } path.bound { stroke: var(--good); stroke-width: 1.2 }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
 th, td { text-align: left; padding: .2rem .6rem .2rem 0; border-bottom: 1px solid var(--line) }
-td:nth-child(n+3) { white-space: nowrap } tr.first { font-weight: 700; color: var(--bad) }
+td:has(.bar) { white-space: nowrap } tr.first { font-weight: 700; color: var(--bad) }
 .bar { display: inline-block; height: .6rem; margin-left: .5rem; background: var(--soft) }
 """
 
@@ -48,11 +49,10 @@ def comparison_page(comparison: Comparison) -> str:
 
 
 def collection_page(title: str, lines: Sequence[str], comparisons: Sequence[tuple[str, Comparison]]) -> str:
-    """Several comparisons under a summary. Those that match start folded, unless all do."""
+    """Several comparisons under a summary. Those that match start folded, so that the list shows."""
     parts = [f"<p>{_text(line)}</p>" for line in lines]
-    all_match = all(comparison.matches for _, comparison in comparisons)
-    for index, (name, comparison) in enumerate(comparisons):
-        opened = " open" if not comparison.matches or (all_match and not index) else ""
+    for name, comparison in comparisons:
+        opened = " open" if not comparison.matches or len(comparisons) == 1 else ""
         style, word = ("matches", "match") if comparison.matches else ("differs", "no match")
         parts.append(
             f'<details{opened}><summary class="{style}">{_text(name)}: {word}</summary>'
@@ -98,11 +98,13 @@ def _heading(title: str, remark: str = "") -> str:
 
 def _charts(comparison: Comparison) -> list[str]:
     runs, found = {"a": comparison.a, "b": comparison.b}, comparison.difference
-    ends = [int(curve.steps[end]) for curve in runs.values() for end in (0, -1)] + (
-        [found.step] if found else []
-    )
-    axis = Axis(min(ends), max(ends), found.step if found else None)
+    ends = [int(curve.steps[end]) for curve in runs.values() for end in (0, -1)]
+    ends += [found.step] if found else []
+    horizon = comparison.horizon.step if comparison.horizon else None
+    axis = Axis(min(ends), max(ends), found.step if found else None, horizon)
     remarks = ["by step", *(["the red line marks the first difference"] if found else [])]
+    if horizon is not None:
+        remarks.append(f"the shaded steps, after {horizon:,}, were compared only loosely")
     for letter, curve in runs.items():
         if bad := np.count_nonzero(~np.isfinite(curve.losses)):
             remarks.append(f"{bad:,} in {letter.upper()} not finite")
@@ -113,7 +115,7 @@ def _charts(comparison: Comparison) -> list[str]:
     gaps, bounds = curves.gaps(x.losses, y.losses), comparison.bounds
     if gaps.any():
         series, remark = [Series("gap", x.steps, gaps)], "between the losses; blank where they are equal"
-        if bounds is not None and bounds.any():
+        if bounds is not None and np.count_nonzero(bounds) > 1:
             series.append(Series("bound", x.steps[: len(bounds)], bounds))
             remark += "; the green line is the gap allowed"
         parts += [_heading("Gap", remark), charts.lines("The gap between the losses", axis, series, 170, 10)]
@@ -137,14 +139,18 @@ def _tensors(comparison: Comparison) -> str:
     remark = f"at step {comparison.tensors_step}; distance as a share of the norm, largest first"
     if len(gaps) > _MOST_TENSORS:
         remark += f"; {_MOST_TENSORS} of {len(gaps):,}"
-    rows = [
-        ('<tr class="first">' if found and found.tensor == gap.name else "<tr>")
-        + f"<td>{_text(gap.name)}</td><td>{_text(gap.name_in_b)}</td>"
-        f"<td>{_bar(gap.gradient)}</td><td>{_bar(gap.weight)}</td></tr>"
-        for gap in gaps[:_MOST_TENSORS]
-    ]
-    head = "<tr><th>In A</th><th>In B</th><th>Gradient</th><th>Weight</th></tr>"
-    return f"{_heading('Tensors', remark)}<table>{head}{''.join(rows)}</table>"
+    shown = gaps[:_MOST_TENSORS]
+    columns = {"Name": [_text(g.name) + ("<small>noise</small>" if g.noise else "") for g in shown]}
+    if any(gap.name != gap.name_in_b for gap in shown):
+        columns["In B"] = [_text(gap.name_in_b) for gap in shown]
+    if any(gap.gradient is not None for gap in shown):
+        columns["Gradient"] = [_bar(gap.gradient) for gap in shown]
+    columns["Weight"] = [_bar(gap.weight) for gap in shown]
+    rows = ["<tr>" + "".join(f"<th>{title}</th>" for title in columns) + "</tr>"]
+    for gap, *cells in zip(shown, *columns.values(), strict=True):
+        opening = '<tr class="first">' if found and found.tensor == gap.name else "<tr>"
+        rows.append(opening + "".join(f"<td>{cell}</td>" for cell in cells) + "</tr>")
+    return f"{_heading('Tensors', remark)}<table>{''.join(rows)}</table>"
 
 
 def _bar(share: float | None) -> str:

@@ -6,6 +6,7 @@ A step's whole tensors come before its own line, so a file cut at any byte holds
 import base64
 import json
 import math
+import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -74,6 +75,10 @@ class Entry:
     tensors: dict[TensorKey, int]
     """Where in the file its whole tensors are, in the order that they were made."""
 
+    @property
+    def ends_window(self) -> bool:
+        return self.applied or self.skipped
+
 
 class Recording:
     """An open recording. It is read a step at a time, so its length costs no memory."""
@@ -84,7 +89,7 @@ class Recording:
         """Whether the steps read so far were followed by the mark of an orderly end."""
         with self._reading():
             header = json.loads(file.readline(LONGEST_LINE))
-            version = header["version"]
+            version = operator.index(header["version"])
         if version != VERSION:
             raise SettingError(
                 f"{path} has format version {checks.shown(version)}, and this ampbridge reads {VERSION}; "
@@ -136,6 +141,8 @@ class Recording:
                     raise ValueError("the line is longer than 2 GiB")
                 if not text.endswith(b"\n"):
                     return
+                if text.isspace():
+                    continue
                 entry = json.loads(text)
                 if "tensor" in entry:
                     key = (str(entry["of"]), str(entry["tensor"]), int(entry["call"]))

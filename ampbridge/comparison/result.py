@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from ampbridge.backend import Array
 
 VERSION = 1
@@ -49,6 +51,37 @@ class Difference:
 
 
 @dataclass
+class Horizon:
+    """Where two runs had drifted so far that a close comparison could tell nothing more."""
+
+    step: int
+    """The last that agreed closely."""
+    why: str
+    of: str = "tensors"
+    """What was compared up to it: `tensors`, or the `losses` of logs."""
+    lone_overflow: int | None = None
+    """The step at which one run first overflowed alone. From there on the scales are not compared."""
+
+    def lines(self) -> list[str]:
+        later = "After it the loss curves had only to stay near each other"
+        if self.of == "losses":
+            later += "; scales and skips were not compared"
+        elif self.lone_overflow is None:
+            later += ", and the rates, skips and scales to agree"
+        else:
+            later += (
+                f", and the rates to agree; once one run overflowed alone, at step {self.lone_overflow}, "
+                "skips were only counted and scales not compared"
+            )
+        subject = "Tensors" if self.of == "tensors" else "Single losses"
+        return [
+            f"{subject} were compared up to step {self.step}. At the next, {self.why}.",
+            f"{later}.",
+            "Rounding grows like this in training, but so can a small mistake; arithmetic='exact' tells them apart.",
+        ]
+
+
+@dataclass
 class TensorGap:
     """Distances, as shares of the larger of the two norms. None where nothing was recorded."""
 
@@ -56,6 +89,8 @@ class TensorGap:
     name_in_b: str
     gradient: float | None
     weight: float | None
+    noise: bool = False
+    """Its gradient is mostly rounding, so its distances mean little."""
 
 
 @dataclass
@@ -73,6 +108,7 @@ class Comparison:
     tensors: list[TensorGap] = field(default_factory=list)
     """The furthest apart first."""
     tensors_step: int = 0
+    horizon: Horizon | None = None
 
     @property
     def matches(self) -> bool:
@@ -80,6 +116,9 @@ class Comparison:
 
     def verdict(self) -> list[str]:
         """A headline, and the lines that explain it."""
+        return self._finding() + (self.horizon.lines() if self.horizon else [])
+
+    def _finding(self) -> list[str]:
         found = self.difference
         if found is not None:
             return [
@@ -89,7 +128,10 @@ class Comparison:
             ]
         if self.void is not None:
             return [f"No match: {self.void}."]
-        return [f"Match: {min(len(self.a.steps), len(self.b.steps))} steps agree {self.standard}."]
+        if self.horizon is not None:
+            return [f"Match: {self.standard} up to step {self.horizon.step}, and loosely after it."]
+        shared = np.count_nonzero(np.isin(self.a.steps, self.b.steps))
+        return [f"Match: {shared} steps agree {self.standard}."]
 
     def as_json(self) -> dict[str, Any]:
         found = self.difference
@@ -111,6 +153,7 @@ class Comparison:
                 "looks_like": "rounding" if found.is_rounding else "defect",
                 "why": found.why,
             },
+            "horizon": self.horizon and vars(self.horizon),
             "notes": self.notes,
             "tensors_step": self.tensors_step,
             "tensors": [{key: _plain(value) for key, value in vars(gap).items()} for gap in self.tensors],

@@ -51,6 +51,10 @@ FORMS = {
     "aligned": "  iter   loss\n     1    2.5\n     2  0.125\n",
     "one column": "Training loss\n2,5\n0,125\n",
     "fenced": "```csv\nstep,loss\n1,2.5\n2,0.125\n```\n",
+    "trailing commas": "step,loss,\n1,2.5,\n2,0.125,,\n",
+    "trailing commas below the header": "step,loss\n1,2.5,\n2,0.125,\n",
+    "json with trailing commas": '{"step": 1, "loss": 2.5,},\n{"step": 2, "loss": 0.125},\n',
+    "full-width": "step,loss\n\uff11,\uff12\uff0e\uff15\n\uff12,\uff10.\uff11\uff12\uff15\n",
     "bare": "2.5\n0.125",
     "lightning": "epoch,step,train_loss,val_loss\n0,1,2.5,\n0,1,,9\n0,2,0.125,\n",
     "tensorboard": "Wall time,Step,Value\n1.7e9,1,2.5\n1.7e9,2,0.125\n",
@@ -133,6 +137,20 @@ def test_drift_matches_and_a_leap_does_not(compare):
     assert compare(losses, leap)["first_difference"]["step"] == 201
     assert compare(losses, leap, "--tolerance", "0.01")["match"]
     assert compare([1, 0.9], [1, 0.8])["summary"][1] == "The loss is 0.9 in A and 0.8 in B."
+
+
+def test_amplified_rounding_in_logs_has_a_horizon_and_a_bias_has_none(compare):
+    losses, steps = np.linspace(3, 1, 400), np.arange(400)
+    growth = np.minimum(1e-5 * 1.05**steps, 0.1)
+    drifted = losses + growth * np.random.default_rng(0).normal(size=400)
+    result = compare(losses, drifted)
+    assert result["match"]
+    assert 150 < result["horizon"]["step"] < 200
+    assert compare(losses, losses + growth)["horizon"] is None
+    assert not compare(losses, losses + growth)["match"]
+    assert not compare(losses, drifted, "--tolerance", "0.03")["match"]
+    assert "mean" in compare(losses, drifted + 0.6 * (steps > 300))["first_difference"]["what"]
+    assert compare(losses, np.where(steps == 300, np.nan, drifted))["first_difference"]["step"] == 301
 
 
 @pytest.mark.parametrize(

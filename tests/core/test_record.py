@@ -144,7 +144,9 @@ def test_a_gap_that_creeps_past_its_bound_is_told_from_a_leap(dictated, compare)
     drifting = gradients + np.maximum(0, np.arange(80) - 20)[:, None] * 1e-5
     leaping = gradients * np.where(np.arange(80) == 30, 3, 1)[:, None]
     a, b, c = (dictated(list(g), policy, weights) for g in (gradients, drifting, leaping))
-    assert place(compare(a, b))[1:] == ("update", "w", "rounding")
+    crept = compare(a, b)
+    assert place(crept)[1:3] == ("forward", None)  # In the end its bias takes the loss curve away.
+    assert crept["horizon"]["why"] == "the weights had drifted too far apart"
     assert place(compare(a, c)) == (31, "gradient", "w", "defect")
 
 
@@ -217,18 +219,25 @@ def test_memory_stays_flat(rig, tmp_path):
     ("old", "new", "cause"),
     [
         ('"version":1', '"version":2', "upgrade"),
+        ('"version":1', '"version":"1"', "damaged at line 1"),
+        ('{"format"', '# run 3\n{"format"', "recording that was reformatted"),
         ('"step":2', '"step":5', "step 2 is missing"),
         ('"weights":"', '"weights":"AAAA', "damaged at line 1"),
         ('"gradients":"', '"gradients":"?', "damaged"),
         ('"step":2', '"step":' + "[" * 100_000, "damaged at line 3"),
         ('"view":[', '"view":[-', "damaged"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_a_damaged_recording_is_refused(tmp_path, capsys, old, new, cause):
     (tmp_path / "bad").write_text(SAMPLE.read_text().replace(old, new, 1))
     assert main(["compare", str(SAMPLE), str(tmp_path / "bad")]) == 2
     assert cause in capsys.readouterr().err
+
+
+def test_blank_lines_in_a_recording_are_passed_over(compare, tmp_path):
+    (tmp_path / "spaced").write_text(SAMPLE.read_text().replace("\n", "\n \n"))
+    assert compare(SAMPLE, tmp_path / "spaced")["summary"] == ["Match: 3 steps agree bit for bit."]
 
 
 def test_a_wrong_call_changes_nothing(rig, tmp_path):

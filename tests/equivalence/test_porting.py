@@ -16,6 +16,8 @@ import torch
 import ampbridge
 from ampbridge import AmpWarning, DynamicScale, MixedPrecision, Policy, optim
 from ampbridge.cli import main
+from ampbridge_paddle import programs
+from equivalence import port_corpus
 from support import ROOT, run_page
 
 SIZE, STEPS = 16, 6
@@ -82,7 +84,8 @@ def train(
         return mean(error * error) * times
 
     amp = MixedPrecision(model, optimizer or adamw(), policy, edit_gradients=edit)
-    step = amp.compile(loss_fn, mode) if mode else functools.partial(amp.step, loss_fn)
+    options = {"backend": "aot_eager"} if mode == "compile" else {}
+    step = amp.compile(loss_fn, mode, **options) if mode else functools.partial(amp.step, loss_fn)
     with ampbridge.record(amp, path, **kept):
         for index in batches:
             step(tensor(INPUTS[index]), tensor(TARGETS[index]))
@@ -112,7 +115,16 @@ def locate(baseline):
     return run
 
 
-@pytest.mark.parametrize(("port", "mode"), [(keras_port, None), (keras_port, "graph"), (paddle_port, None)])
+@pytest.mark.parametrize(
+    ("port", "mode"),
+    [
+        (keras_port, None),
+        (keras_port, "graph"),
+        (paddle_port, None),
+        (paddle_port, "to_static"),
+        (original, "compile"),
+    ],
+)
 def test_a_correct_port_matches_bit_for_bit(baseline, tmp_path, port, mode):
     result = compare(baseline, train(port(), tmp_path / "b", mode=mode))
     assert result["summary"] == [f"Match: {STEPS} steps agree bit for bit."]
@@ -134,6 +146,27 @@ def test_a_correct_port_raises_no_alarm_under_native(tmp_path, dtype, level):
         assert result["match"], result["summary"]
     shifted = train(paddle_port(), tmp_path / "shifted", policy, batches=[0, 1, 3])
     assert compare(a, shifted)["first_difference"]["step"] == 3
+
+
+def test_a_long_native_port_raises_no_alarm(tmp_path, monkeypatch):
+    """Its gradients end as far apart as those of unrelated runs."""
+    monkeypatch.setitem(port_corpus.STEPS, "conv", 150)
+    for framework in ("torch", "keras"):
+        port_corpus.record(port_corpus.Case(1, "conv", "sgd", "float16"), framework, tmp_path / framework)
+    result = compare(tmp_path / "torch", tmp_path / "keras")
+    assert result["match"], result["summary"]
+    assert result["horizon"]["step"] > 10
+
+
+def test_small_mistakes_under_native(locate, tmp_path):
+    half, full = Policy("bfloat16"), Policy("float32")
+    a, wide = (train(original(), tmp_path / p.dtype, p, batches=[0]) for p in (half, full))
+    place, _ = locate(train(keras_port(epsilon=2e-5), tmp_path / "b", half, batches=[0]), a)
+    assert place == (1, "forward", "norm")
+    place, _ = locate(train(keras_port(), tmp_path / "b", half, adamw(spare=False), batches=[0]), a)
+    assert place[:2] == (1, "update")
+    place, _ = locate(train(keras_port(approximate=True), tmp_path / "b", full, batches=[0]), wide)
+    assert place[0] == 1
 
 
 def test_a_transposed_square_weight(locate, tmp_path):
@@ -240,6 +273,28 @@ def test_a_v1_graph(baseline, tmp_path):
             fetches = recorder.fetches(amp.step(lambda: tf.reduce_mean(tf.square(model(x) - y))))
             for index in range(STEPS):
                 recorder.add(session.run(fetches, {x: INPUTS[index], y: TARGETS[index]}))
+    result = compare(baseline, tmp_path / "b")
+    assert result["match"]
+    assert {gap["gradient"] for gap in result["tensors"]} == {0}
+
+
+def test_a_paddle_program(baseline, tmp_path):
+    nn, static = paddle.nn, paddle.static
+    with programs.entered("pir"):
+        model = nn.Sequential(
+            nn.Linear(8, 16), nn.LayerNorm(16), nn.Linear(16, 16), nn.GELU(), nn.Linear(16, 4)
+        )
+        amp, executor = MixedPrecision(model, adamw(), EXACT), static.Executor()
+        executor.run(static.default_startup_program())
+        copied(amp)
+        x, y = static.data("x", [SIZE, 8]), static.data("y", [SIZE, 4])
+        with ampbridge.record(amp, tmp_path / "b") as recorder:
+            fetches = recorder.fetches(amp.step(lambda: paddle.mean(paddle.square(model(x) - y))))
+            for index in range(STEPS):
+                values = executor.run(
+                    feed={"x": INPUTS[index], "y": TARGETS[index]}, fetch_list=[*fetches.values()]
+                )
+                recorder.add(dict(zip(fetches, values, strict=True)))
     result = compare(baseline, tmp_path / "b")
     assert result["match"]
     assert {gap["gradient"] for gap in result["tensors"]} == {0}
