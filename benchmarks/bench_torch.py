@@ -57,27 +57,34 @@ def ours(
 
 
 def theirs(
-    model: Bag, gradients: Sequence[torch.Tensor], *, fused: bool | None, bare: bool = False
+    model: Bag, gradients: Sequence[torch.Tensor], *, fused: bool | None, way: str = "recipe"
 ) -> Contender:
     parameters = list(model)
-    optimizer, scaler = (
-        torch.optim.AdamW(parameters, LR, fused=fused),
-        torch.amp.GradScaler(DEVICE.type, SCALE),
-    )
+    optimizer = torch.optim.AdamW(parameters, LR, fused=fused)
+    scaler = torch.amp.GradScaler(DEVICE.type, SCALE)
 
     def recipe() -> None:
         scaler.unscale_(optimizer)
         nn.utils.clip_grad_norm_(parameters, 1.0)
         scaler.step(optimizer)
         scaler.update()
-        optimizer.zero_grad()
 
-    def kernel() -> None:
+    def floor() -> None:
+        """The least that clipping can add to the kernel: one read, and no check, scale or report."""
+        vectors = [parameter.grad.view(-1) for parameter in parameters]
+        norm = torch.stack([torch.dot(vector, vector) for vector in vectors]).sum().sqrt()
+        optimizer.grad_scale = norm.clamp(min=SCALE)
         optimizer.step()
+
+    work = {"recipe": recipe, "floor": floor, "bare": optimizer.step}[way]
+
+    def run() -> None:
+        work()
         optimizer.zero_grad()
 
-    backward = waited(lambda: scaler.scale(Given.apply(gradients, *parameters)).backward())
-    return Contender(waited(kernel if bare else recipe), backward)
+    return Contender(
+        waited(run), waited(lambda: scaler.scale(Given.apply(gradients, *parameters)).backward())
+    )
 
 
 def data(shapes: Sequence[tuple[int, ...]]) -> tuple[list[Array], list[torch.Tensor]]:
@@ -91,7 +98,9 @@ def update() -> Iterator[Row]:
         ("tiny", bert_shapes(64, 12, 1000), 200),
     ):
         start, gradients = data(shapes)
-        models = {name: Bag(start) for name in ("default", "fused", "bare", "O1", "O2", "own", "own O2")}
+        models = {
+            name: Bag(start) for name in ("default", "fused", "bare", "floor", "O1", "O2", "own", "own O2")
+        }
         own = {name: torch.optim.AdamW(models[name], LR, fused=True) for name in ("own", "own O2")}
         runs = {
             "O1": ours(models["O1"], gradients, optim.AdamW(LR)),
@@ -102,15 +111,19 @@ def update() -> Iterator[Row]:
         contenders = {
             "default": theirs(models["default"], gradients, fused=None),
             "fused": theirs(models["fused"], gradients, fused=True),
-            "bare": theirs(models["bare"], gradients, fused=True, bare=True),
+            "bare": theirs(models["bare"], gradients, fused=True, way="bare"),
+            "floor": theirs(models["floor"], gradients, fused=True, way="floor"),
         }
         times = interleaved(contenders | {name: run[0] for name, run in runs.items()}, rounds)
         for name, (_, amp) in runs.items():
             require_same_weights(name, start, list(amp.master_weights().values()), models["default"].arrays())
+        for name in ("fused", "floor"):
+            require_same_weights(name, start, models[name].arrays(), models["default"].arrays())
         what, fused = f"update, {size}", "GradScaler, clip, fused AdamW"
         if size != "tiny":
             yield Row(what, "GradScaler, clip, default AdamW", times["O1"], times["default"], 1 / 4)
             yield Row(what, "the bare fused kernel", times["O1"], times["bare"], 1.3)
+            yield Row(what, "torch.dot and that kernel, by hand", times["O1"], times["floor"])
         yield Row(what, fused, times["O1"], times["fused"], 1 if size == "tiny" else 1 / 1.5)
         yield Row(f"{what}, O2", fused, times["O2"], times["fused"])
         yield Row(f"{what}, torch's fused AdamW", fused, times["own"], times["fused"])
@@ -183,14 +196,18 @@ def memory() -> Iterator[Row]:
         optimizer = torch.optim.AdamW(model, LR, fused=True) if "torch's" in name else optim.AdamW(LR)
         contender, _ = ours(model, gradients, optimizer, **settings)
         interleaved({name: contender}, 1, warm_up=0)
-        contender.prepare()
-        held = round((_bytes_held() - before) / count, 2)
+        # The profiler reports a tensor's release only if it saw it made, so it covers the backward pass too.
         with torch.profiler.profile(profile_memory=True) as profile:
-            contender.run()
+            contender.prepare()
+            held = round((_bytes_held() - before) / count, 2)
+            with torch.profiler.record_function("update"):
+                contender.run()
+        began = next(event.time_range.start for event in profile.events() if event.name == "update")
         level = peak = 0
         for event in sorted(profile.events(), key=lambda event: event.time_range.start):
-            level += event.self_cpu_memory_usage + event.self_device_memory_usage
-            peak = max(peak, level)
+            if event.time_range.start > began:
+                level += event.self_cpu_memory_usage + event.self_device_memory_usage
+                peak = max(peak, level)
         yield Row(f"held, {name}", "the allowance", [held], [allowed], 1, "B")
         yield Row(f"update's temporaries, {name}", "the model in float32", [peak / count], [4], 1, "B")
         del contender, _, model, optimizer

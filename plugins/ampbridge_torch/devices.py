@@ -8,6 +8,9 @@ import torch
 # Without these instructions oneDNN or a plain loop stands in, up to 150 times slower than float32.
 _CPU_INSTRUCTIONS = {"bfloat16": ("avx512_bf16", "amx_bf16"), "float16": ("amx_fp16", "avx512_fp16")}
 
+LEAST_HALF_QUERIES = 0 if torch.cpu.get_capabilities().get("amx_bf16") else 192
+"""With fewer queries a CPU's attention works in blocks so small that its float32 form is the faster."""
+
 
 def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from ampbridge_torch import operations
+from ampbridge_torch.devices import LEAST_HALF_QUERIES
 from ampbridge_torch.region import (
     Arguments,
     Keywords,
@@ -62,11 +63,19 @@ class NativeRegion(Region):
         if name == "scaled_dot_product_attention":
             args, kwargs = _with_finite_mask(args, kwargs, torch.finfo(self.half).min)
         args, kwargs = each(self._halve, (args, kwargs))
-        # A CPU's recurrent kernels keep the cell state in half precision, where small additions are lost.
-        direct = self.kernels and not (name in operations.RECURRENT and self.device_type == "cpu")
-        if direct and kind in ("linear", "conv", "matmul"):
+        if kind in ("linear", "conv", "matmul") and self._takes_halves(name, args, kwargs):
             return func(*args, **kwargs)
         return each(self._halve, self._in_float32(func, args, kwargs))
+
+    def _takes_halves(self, name: str, args: Arguments, kwargs: Keywords) -> bool:
+        """Whether a product goes to its half kernel, and not to the float32 one with rounded operands."""
+        if not self.kernels or self.device_type != "cpu":
+            return self.kernels
+        if name == "scaled_dot_product_attention":
+            query = argument(args, kwargs, 0, "query")
+            return bool(query.is_nested or query.shape[-2] >= LEAST_HALF_QUERIES)
+        # A CPU's recurrent kernels keep the cell state in half precision, where small additions are lost.
+        return name not in operations.RECURRENT
 
     def _in_float32(self, func: Any, args: Arguments, kwargs: Keywords) -> Any:
         with torch.autocast(self.device_type, enabled=False):

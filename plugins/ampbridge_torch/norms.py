@@ -42,9 +42,17 @@ def _dot(tensor: torch.Tensor, dtype: torch.dtype, scratch: Scratch) -> float:
 def sums_of_squares(tensors: Sequence[torch.Tensor], reads_freely: bool) -> Tensor:
     if not reads_freely:
         return _norms(tensors, 2, torch.float64).square()
-    small, scratch = [tensor for tensor in tensors if tensor.numel() < _SMALL], Scratch()
-    norms = iter(_norms(small, 2, torch.float32).tolist() if small else ())
-    sums = [next(norms) ** 2 if t.numel() < _SMALL else _dot(t, torch.float32, scratch) for t in tensors]
+    sums, scratch = [0.0] * len(tensors), Scratch()
+    small: dict[torch.dtype, list[int]] = {}
+    for index, tensor in enumerate(tensors):
+        if tensor.numel() > _SMALL:
+            sums[index] = _dot(tensor, torch.float32, scratch)
+        else:
+            small.setdefault(tensor.dtype, []).append(index)
+    for indices in small.values():
+        norms = private.norms([tensors[index] for index in indices], 2, torch.float32)
+        for index, norm in zip(indices, norms.tolist(), strict=True):
+            sums[index] = norm * norm
     if not 1e-20 < sum(sums) < 1e38:  # A square may have left float32's range, though no value has.
         return wide_sums_of_squares(tensors)
     return torch.tensor(sums, dtype=torch.float64, device="cpu")

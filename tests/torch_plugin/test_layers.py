@@ -245,3 +245,16 @@ def test_a_models_own_float32_island_stays_float32(device):
         with torch.autocast(device.type, enabled=False):
             assert model(torch.tensor([1001.0])).item() == 1001
         assert model(torch.tensor([1001.0])).item() == 1000
+
+
+@pytest.mark.parametrize("queries", [8, 200])
+def test_bfloat16_attention_of_any_length_takes_rounded_operands(queries):
+    """A CPU with the instructions runs the longer one in its half kernel, and emulates the shorter."""
+    operands = torch.randn(3, 1, 2, queries, 16)
+    amp = MixedPrecision(nn.Linear(1, 1), optim.SGD(0.1), Policy("bfloat16"))
+    with amp.autocast():
+        found = nn.functional.scaled_dot_product_attention(*operands)
+        assert torch.equal(found, nn.functional.scaled_dot_product_attention(*operands.bfloat16()))
+    q, k, v = operands.bfloat16().double()
+    assert found.dtype == torch.bfloat16
+    torch.testing.assert_close(found.double(), (q @ k.mT / 4).softmax(-1) @ v, rtol=2**-7, atol=2**-7)
