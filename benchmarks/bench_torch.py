@@ -201,7 +201,8 @@ def memory() -> Iterator[Row]:
             contender.prepare()
             held = round((_bytes_held() - before) / count, 2)
             with torch.profiler.record_function("update"):
-                contender.run()
+                pass  # Only a mark: a span would take every release inside it for its own.
+            contender.run()
         began = next(event.time_range.start for event in profile.events() if event.name == "update")
         level = peak = 0
         for event in sorted(profile.events(), key=lambda event: event.time_range.start):

@@ -34,7 +34,7 @@ from ampbridge_torch.optimizers import TorchOptimizer
 from ampbridge_torch.region import Region, each, suspended
 from ampbridge_torch.replicas import TorchReplicas, engines_of, replicas_of
 from ampbridge_torch.shards import ShardCell, is_sharded
-from ampbridge_torch.tensors import StateCell, TorchOps, to_numpy, watched
+from ampbridge_torch.tensors import StateCell, TorchOps, state_like, to_numpy, watched
 
 VERSION = str(torch.__version__)
 
@@ -92,8 +92,9 @@ class TorchBackend(Backend):
 
     def cell_like(self, name: str, weight: Weight) -> Cell:
         parameter = self._models.parameters[weight]
-        zeros = torch.zeros_like(parameter.detach(), dtype=torch.float32)
-        return ShardCell(zeros) if is_sharded(parameter) else StateCell(zeros)
+        if is_sharded(parameter):
+            return ShardCell(torch.zeros_like(parameter.detach(), dtype=torch.float32))
+        return StateCell(state_like(parameter).zero_())
 
     def write_all(self, cells: Sequence[Cell], values: Sequence[Tensor]) -> None:
         if torch.compiler.is_compiling():

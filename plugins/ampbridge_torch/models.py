@@ -12,7 +12,7 @@ from ampbridge import AmpError, Policy, SettingError
 from ampbridge.backend import Array, Buffer, Verdict, Weight, join_names
 from ampbridge_torch import layers, private
 from ampbridge_torch.shards import ShardCell, is_sharded
-from ampbridge_torch.tensors import HALF_TYPES, BufferCell, ParameterCell, StateCell, type_name
+from ampbridge_torch.tensors import HALF_TYPES, BufferCell, ParameterCell, StateCell, state_like, type_name
 
 # By name, so that libraries' own layers such as LlamaRMSNorm count, and a ConvNormActivation does not.
 _NORM = re.compile(r"Norm(alization)?(\dd)?$")
@@ -106,7 +106,7 @@ class Models:
         stored = getattr(torch, policy.dtype) if half and trainable and self._may_halve else came_as
         master = None
         if stored in HALF_TYPES and trainable and policy.master_weights:
-            master = StateCell(parameter.detach().to(torch.float32, copy=True))
+            master = StateCell(state_like(parameter).copy_(parameter.detach()))
         cell = ShardCell(parameter) if is_sharded(parameter) else ParameterCell(parameter, stored)
         spared = norm or "bias" in name.rpartition(".")[2]
         self.parameters[Weight(name, cell, master, half, trainable, spared)] = parameter

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from ampbridge.backend import Array, Cell, Ops, Shape, Tensor
@@ -22,6 +23,19 @@ def to_numpy(tensor: torch.Tensor) -> Array:
     dtype = torch.float32 if tensor.dtype in HALF_TYPES else tensor.dtype
     array: Array = tensor.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format).numpy()
     return array
+
+
+def state_like(tensor: torch.Tensor) -> torch.Tensor:
+    """Uninitialised float32, laid out as `tensor` is.
+
+    For an array of 4 MB or more NumPy asks Linux for huge pages, and torch does not. An update streams through
+    them a few percent faster.
+    """
+    if tensor.device.type != "cpu" or tensor.numel() < 2**20 or not tensor.is_contiguous():
+        return torch.empty_like(tensor, dtype=torch.float32)
+    memory = np.empty(tensor.numel() + 16, np.float32)
+    start = -memory.ctypes.data % 64 // 4  # A vector must not straddle two cache lines.
+    return torch.from_numpy(memory[start : start + tensor.numel()].reshape(tensor.shape))
 
 
 def _constant(value: float | tuple[float, ...], dtype: str, device: torch.device) -> torch.Tensor:

@@ -55,7 +55,7 @@ def test_exact_piece_by_piece_gives_the_formulas_own_bits(optimizer, settings, m
 @pytest.mark.parametrize("own", [False, True], ids=["neutral", "torch's"])
 def test_masters_of_every_size_follow_plain_adamw_and_the_users_writes(own, accumulate):
     """Strips end inside tensors and between them. One is a scalar, one empty and one transposed."""
-    shapes = [(3,), (), (STRIP + 7,), (5, 1), (0,), (STRIP - 13,), (11,), (700, 800)]
+    shapes = [(3,), (), (2 * STRIP + 7,), (5, 1), (0,), (STRIP - 13,), (11,), (700, 800)]
     values = [torch.randn(shape) for shape in shapes]
     values[-1] = values[-1].T
     model, plain = (nn.ParameterList([value.clone() for value in values]) for _ in range(2))
