@@ -34,6 +34,7 @@ from ampbridge_torch.optimizers import TorchOptimizer
 from ampbridge_torch.region import Region, each, suspended
 from ampbridge_torch.replicas import TorchReplicas, engines_of, replicas_of
 from ampbridge_torch.shards import ShardCell, is_sharded
+from ampbridge_torch.strips import unshared
 from ampbridge_torch.tensors import StateCell, TorchOps, state_like, to_numpy, watched
 
 VERSION = str(torch.__version__)
@@ -211,7 +212,9 @@ class TorchBackend(Backend):
         self._run_backward(scaled, casting, retain_graph)
         gradients = [p.grad for p in parameters]
         self._left = [_stamp(gradient) for gradient in gradients]
-        return [_dense(g) for g in (gradients if self.replicas is None else self.replicas.gradients())]
+        if self.replicas is not None:
+            gradients = self.replicas.gradients()
+        return unshared([_dense(gradient) for gradient in gradients])
 
     def _run_backward(self, scaled: Tensor, casting: Casting, retain: bool) -> None:
         """`backward`, not `autograd.grad`: that one bypasses DDP's hooks and re-entrant checkpoints."""
@@ -319,7 +322,7 @@ class TorchBackend(Backend):
                 self._own_compile = False
             if "afterwards" in fields:
                 update, inputs = fields.pop("afterwards")
-                fields |= update({**inputs, "gradients": _unshared(inputs["gradients"])})
+                fields |= update({**inputs, "gradients": unshared(inputs["gradients"])})
             return fields
 
         return run
@@ -336,18 +339,6 @@ class TorchBackend(Backend):
 def _eagerly(function: Callable[..., Fields]) -> Callable[..., Fields]:
     disabled: Callable[..., Fields] = torch.compiler.disable(function)
     return disabled
-
-
-def _unshared(gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """A graph may return one tensor for two weights, or a broadcast one, and the update works in place."""
-    seen, own = set(), []
-    for gradient in gradients:
-        if gradient is not None:
-            memory = gradient.untyped_storage().data_ptr()
-            gradient = gradient.clone() if memory in seen or 0 in gradient.stride() else gradient
-            seen.add(memory)
-        own.append(gradient)
-    return own
 
 
 def _stamp(gradient: Tensor | None) -> tuple[int, int] | None:

@@ -117,7 +117,8 @@ def _rows(job: KernelUpdate, backend: "TorchBackend") -> Rows:
     for weight, gradient in job.gradients.scaled.items():
         row = (weight.stored.read(), gradient, *[slot[weight].read() for slot in job.slots])
         rounded_in_place = weight.half and not keeps_masters and row[0].dtype == torch.float32
-        if alike(*row[:3]) and not rounded_in_place:
+        master = () if weight.master is None else (weight.master.read(),)
+        if alike(*row[:3], *master) and not rounded_in_place:
             rows[weight] = row
     return rows
 

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ampbridge.backend import Array, Piece, join_names
-from ampbridge.backend.stock import Description
+from ampbridge.backend import Array, Description, Piece, join_names
 from ampbridge_torch.models import Models
 from ampbridge_torch.region import suspended
 from ampbridge_torch.tensors import to_numpy

@@ -14,18 +14,36 @@ STRIP = 2**19
 Column = list[torch.Tensor]
 
 
+def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+
+
 def flat(tensor: torch.Tensor) -> torch.Tensor:
     """The elements in the order that they lie in memory, as a view if they lie densely."""
-    if not tensor.is_contiguous():
-        tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
-    return tensor.reshape(-1)
+    return (tensor if tensor.is_contiguous() else _in_memory_order(tensor)).reshape(-1)
 
 
 def alike(first: torch.Tensor, *others: torch.Tensor) -> bool:
     """Kernels walk memory, and would silently pair the wrong elements of tensors laid out differently."""
     if first.is_contiguous():
         return bool(first.numel()) and all(map(torch.Tensor.is_contiguous, others))
-    return flat(first).data_ptr() == first.data_ptr() and all(o.stride() == first.stride() for o in others)
+    return _in_memory_order(first).is_contiguous() and all(o.stride() == first.stride() for o in others)
+
+
+def unshared(gradients: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
+    """Copy those that overlap, since an update works in place.
+
+    The backward pass of `a.t() + b.t()` gives both weights one memory, and a graph's may return a broadcast.
+    """
+    own, end = list(gradients), 0
+    present = {index: g for index, g in enumerate(gradients) if g is not None and g.numel()}
+    for start, index in sorted((gradient.data_ptr(), index) for index, gradient in present.items()):
+        gradient = present[index]
+        if start < end or not alike(gradient):
+            own[index] = gradient.clone()
+        else:
+            end = start + gradient.nbytes
+    return own
 
 
 def _cut(row: Sequence[torch.Tensor], size: int) -> Iterable[Sequence[torch.Tensor]]:

@@ -72,5 +72,29 @@ def test_masters_of_every_size_follow_plain_adamw_and_the_users_writes(own, accu
             weight.grad = slope
         reference.step()
     for master, half, weight in zip(amp.master_weights().values(), model, plain, strict=True):
-        np.testing.assert_allclose(master, weight.detach(), rtol=1e-6, atol=1e-6)
-        assert torch.equal(half, torch.from_numpy(master).half())
+        np.testing.assert_allclose(master, weight.detach().cpu(), rtol=1e-6, atol=1e-6)
+        assert torch.equal(half.cpu(), torch.from_numpy(master).half())
+
+
+def test_a_master_keeps_its_digits_when_the_layout_changes_after_set_up():
+    model = nn.Conv2d(128, 128, 3, bias=False)
+    start, slope = model.weight.detach().clone(), torch.randint(1, 9, model.weight.shape).float()
+    amp = MixedPrecision(model, optim.SGD(2**-20), Policy("bfloat16", level="O2"))
+    model.to(memory_format=torch.channels_last)
+    amp.step(lambda: (model.weight * slope).sum())
+    np.testing.assert_array_equal(amp.master_weights()["weight"], (start - slope * 2**-20).cpu())
+
+
+@pytest.mark.parametrize("own", [False, True], ids=["neutral", "torch's"])
+def test_gradients_that_share_memory_are_unscaled_once(own):
+    model = nn.ParameterList([torch.zeros(3, 2), torch.zeros(3, 2)])
+
+    def loss_fn():
+        return (torch.ones(1, 2) @ (model[0].t() + model[1].t())).sum()
+
+    loss_fn().backward()
+    assert model[0].grad.data_ptr() == model[1].grad.data_ptr()
+    optimizer = torch.optim.Adam(model, 1.0, eps=1.0) if own else optim.Adam(1.0, eps=1.0)
+    amp = MixedPrecision(model, optimizer, Policy("float32", loss_scale=1024))
+    amp.step(loss_fn)
+    np.testing.assert_allclose(list(amp.master_weights().values()), -0.5, rtol=1e-5)
