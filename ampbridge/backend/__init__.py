@@ -1,4 +1,4 @@
-"""What a plugin imports. docs/plugins.md walks through it."""
+"""The interface that a plugin implements. docs/plugins.md walks through it."""
 
 from ampbridge.backend.hooks import Framework, Workloads, hookimpl
 from ampbridge.backend.interface import (
@@ -18,7 +18,8 @@ from ampbridge.backend.kit import Kit
 from ampbridge.backend.layout import Piece
 from ampbridge.backend.loading import cells_loader, check_arrays
 from ampbridge.backend.replicas import Fold, Replicas
-from ampbridge.backend.report import Report
+from ampbridge.backend.report import Reader, Report
+from ampbridge.backend.stock import Description
 from ampbridge.backend.workload import Trainer, Workload
 from ampbridge.spec.arithmetic import Arithmetic, ExactArithmetic
 from ampbridge.spec.casting import Casting, Verdict
@@ -32,6 +33,7 @@ __all__ = [
     "Buffer",
     "Casting",
     "Cell",
+    "Description",
     "ExactArithmetic",
     "Fields",
     "Fold",
@@ -43,6 +45,7 @@ __all__ = [
     "NativeOptimizer",
     "Ops",
     "Piece",
+    "Reader",
     "Replicas",
     "Report",
     "ScaleRule",

@@ -150,7 +150,7 @@ class PaddleBackend(Backend):
     # Forward and backward
 
     def _region(self, casting: Casting) -> Region:
-        return Region(casting, self._models, self._kernels and not casting.exact)
+        return Region(casting, self._models, self._kernels)
 
     @contextlib.contextmanager
     def autocast(self, casting: Casting) -> Iterator[None]:

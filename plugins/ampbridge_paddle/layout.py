@@ -9,8 +9,7 @@ import numpy as np
 import paddle
 from paddle import nn
 
-from ampbridge.backend import Array, Piece, join_names
-from ampbridge.backend.stock import Description
+from ampbridge.backend import Array, Description, Piece, join_names
 from ampbridge_paddle import interception, private
 from ampbridge_paddle.cells import to_numpy
 from ampbridge_paddle.models import Models
@@ -114,7 +113,7 @@ def _recurrent(found: Description, name: str, layer: Any) -> None:
 def capture(models: Models, keep: Callable[[str, Array], None]) -> Iterator[None]:
     def hook(name: str, layer: Any, _inputs: Any, output: Any) -> None:
         if paddle.in_dynamic_mode() and isinstance(output, paddle.Tensor):
-            with interception.suspended():
+            with interception.switched(None):
                 value = to_numpy(output)
                 keep(name, np.moveaxis(value, -1, 1) if _channels_last(layer) and value.ndim > 2 else value)
 

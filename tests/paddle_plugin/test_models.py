@@ -7,7 +7,7 @@ import paddle
 import pytest
 from paddle import nn
 
-from ampbridge import AmpError, MixedPrecision, Policy, SettingError, optim
+from ampbridge import AmpError, MixedPrecision, Policy, SettingError, optim, record
 from paddle_plugin.support import Run, normal, parameter_values
 
 X = normal(8, 4)
@@ -123,3 +123,15 @@ def test_two_runs_whose_losses_share_a_model(how):
     for run in runs * 2:
         assert not run.step(X)["skipped"]
     assert all(run.moved().all() for run in runs)
+
+
+def test_recording_outputs_does_not_change_how_a_tied_weight_is_rounded(tmp_path):
+    ids, ends = paddle.to_tensor(np.arange(20).reshape(4, 5) % 11), []
+    for outputs in ((), [1]):
+        model = nn.Embedding(11, 8)
+        model.weight.set_value(normal(11, 8))
+        amp = MixedPrecision(model, optim.SGD(0.1), Policy("bfloat16", level="O2", arithmetic="exact"))
+        with record(amp, tmp_path / "run", outputs=outputs):
+            amp.step(lambda model=model: ((model(ids) @ model.weight.T) ** 2).mean())
+        ends.append(amp.master_weights()["weight"])
+    np.testing.assert_array_equal(*ends)
