@@ -23,14 +23,14 @@ from ampbridge.backend import (
     Fields,
     Kernel,
     NativeOptimizer,
+    Piece,
+    Reader,
     Report,
     Shape,
     StepFunction,
     Tensor,
     Weight,
 )
-from ampbridge.backend.layout import Piece
-from ampbridge.backend.report import Reader
 from ampbridge.optim import Optimizer
 from ampbridge_tensorflow import devices, kernels, private, scope, sessions, strategies
 from ampbridge_tensorflow.compiling import Traces, compile_step, in_v1_graph, share
@@ -63,6 +63,7 @@ class TensorFlowBackend(Backend):
         self.weights = list(self._models.variables)
         self._trainable = [variable for w, variable in self._models.variables.items() if w.trainable]
         self._kernels = devices.has_half_kernels(policy.dtype)
+        self._fuses = strategy is not None or devices.are_here(map(stored, self._trainable))
         self._patches = {**PATCHES, **layer_patches(policy.casting, self._models.modules)}
         self._optimizers: list[TensorFlowOptimizer] = []
         self._cells: list[Cell] = []
@@ -71,9 +72,9 @@ class TensorFlowBackend(Backend):
     # Set-up
 
     def native_optimizer(self, optimizer: object, scheduler: object | None) -> NativeOptimizer:
-        variables, exact = self._models.variables, self._policy.arithmetic == "exact"
+        variables, may_fuse = self._models.variables, self._fuses and self._policy.arithmetic == "native"
         self._optimizers.append(
-            KerasOptimizer(optimizer, scheduler, variables, exact=exact)
+            KerasOptimizer(optimizer, scheduler, variables, may_fuse=may_fuse)
             if isinstance(optimizer, keras.Optimizer)
             else V1Optimizer(optimizer, scheduler, variables)
         )
@@ -104,9 +105,9 @@ class TensorFlowBackend(Backend):
         cells += [cell for optimizer in self._optimizers for cell in optimizer.cells().values()]
         return [cell.variable for cell in cells if isinstance(cell, VariableCell)]
 
-    def kernel(self, optimizer: Optimizer) -> Kernel:
+    def kernel(self, optimizer: Optimizer) -> Kernel | None:
         fused: Kernel = _unconverted(kernels.FusedUpdate(optimizer, self._policy).__call__)
-        return fused
+        return fused if self._fuses else None
 
     @_unconverted
     def add_scaled(

@@ -1,7 +1,7 @@
 """What the default device can do."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import tensorflow as tf
@@ -9,6 +9,7 @@ import tensorflow as tf
 from ampbridge_tensorflow import private
 
 LARGE = 2**16
+"""From this many elements on, a pass over a tensor costs more than a call into XLA."""
 _LEAST_CAPABILITY = {"float16": (7, 0), "bfloat16": (8, 0)}
 
 
@@ -24,8 +25,13 @@ def has_xla() -> bool:
 
 
 def is_worth_fusing(shape: Sequence[int] | tf.TensorShape) -> bool:
-    """Whether a tensor is large enough to pay for a call into XLA."""
     return (tf.TensorShape(shape).num_elements() or 0) >= LARGE and has_xla()
+
+
+def are_here(variables: Iterable[tf.Variable]) -> bool:
+    """Whether all are on the device that a step runs on. XLA cannot reach any other."""
+    with tf.init_scope():
+        return {variable.device for variable in variables} <= {tf.fill((), 0.0).device}
 
 
 @functools.cache

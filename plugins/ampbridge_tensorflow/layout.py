@@ -10,8 +10,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
-from ampbridge.backend import Array, Piece, Shape, join_names
-from ampbridge.backend.stock import Description
+from ampbridge.backend import Array, Description, Piece, Shape, join_names
 from ampbridge_tensorflow import scope
 from ampbridge_tensorflow.models import Models
 from ampbridge_tensorflow.structure import stored

@@ -116,25 +116,25 @@ class TensorFlowOptimizer(NativeOptimizer):
 
 class KerasOptimizer(TensorFlowOptimizer):
     def __init__(
-        self, optimizer: Any, scheduler: object | None, variables: Mapping[Weight, Any], *, exact: bool
+        self, optimizer: Any, scheduler: object | None, variables: Mapping[Weight, Any], *, may_fuse: bool
     ) -> None:
         _check(optimizer, scheduler)
-        self._exact = exact
+        self._may_fuse = may_fuse
         self.kind = f"keras.{type(optimizer).__name__}"
         name = type(optimizer).__name__
-        self.weights = [w for w in variables if w.trainable]
+        weights = [w for w in variables if w.trainable]
         if optimizer.built:
             known = {id(stored(variable)) for variable in private.built_for(optimizer)}
-            self.weights = [w for w in self.weights if id(stored(variables[w])) in known]
-            if not self.weights:
+            weights = [w for w in weights if id(stored(variables[w])) in known]
+            if not weights:
                 raise SettingError(f"{name} was built for another model's variables. Pass a new optimizer.")
-            if any(w.stored.dtype != "float32" for w in self.weights):
+            if any(w.stored.dtype != "float32" for w in weights):
                 raise SettingError(f"{name} was built with half-precision state. Pass a new optimizer.")
         require_current_graph(name, stored(optimizer.iterations))
-        strategy = strategies.strategy_of(stored(variables[self.weights[0]])) if self.weights else None
+        strategy = strategies.strategy_of(stored(variables[weights[0]])) if weights else None
         if strategies.strategy_of(stored(optimizer.iterations)) is not strategy:
             raise SettingError(f"{name} and the model must be made in the same `with strategy.scope():`.")
-        super().__init__(optimizer, {w: variables[w] for w in self.weights}, strategy)
+        super().__init__(optimizer, {w: variables[w] for w in weights}, strategy)
 
     def _build(self) -> None:
         if not self.optimizer.built:
@@ -164,9 +164,9 @@ class KerasOptimizer(TensorFlowOptimizer):
     def _gains_from_xla(self) -> bool:
         """In a graph each term of the formula is a pass over the memory. XLA makes them one.
 
-        That changes last bits, and a user's own code, such as a constraint, may not compile.
+        A user's own code, such as a constraint, may not compile.
         """
-        if self._exact or self._strategy is not None or tf.executing_eagerly() or private.in_xla():
+        if not self._may_fuse or self._strategy is not None or tf.executing_eagerly() or private.in_xla():
             return False
         constrained = any(target.constraint is not None for target in self._targets.values())
         large = any(devices.is_worth_fusing(weight.stored.shape) for weight in self.weights)

@@ -18,11 +18,11 @@ import tensorflow as tf
 
 from ampbridge import AmpError
 from ampbridge.backend import Casting, Verdict
-from ampbridge_tensorflow import operations, private, products, strategies
+from ampbridge_tensorflow import operations, private, strategies
 from ampbridge_tensorflow.copies import Copies
 from ampbridge_tensorflow.private import Function, Signature
-from ampbridge_tensorflow.products import sizes_of
-from ampbridge_tensorflow.rounding import quickly_rounded, round_values, rounded
+from ampbridge_tensorflow.products import as_one_product, has_kernel, shares_a_matrix, sizes_of
+from ampbridge_tensorflow.rounding import quickly_rounded, round_values, rounded, widened
 from ampbridge_tensorflow.tensors import HALF_TYPES
 
 _MARK = "_ampbridge_role"
@@ -119,7 +119,7 @@ class Region:
 
         def make() -> tf.Tensor:
             wide = self.widen(private.read_directly(variable))
-            return marked(rounded(wide, self.half if role.half else tf.float32), role)
+            return marked(rounded(wide, self.half if role.half else tf.float32, is_weight=True), role)
 
         return self.copies.get(variable, make)
 
@@ -145,7 +145,7 @@ class Region:
     def _operand(self, tensor: tf.Tensor) -> tf.Tensor:
         role = role_of(tensor)
         if self.casting.exact:
-            return rounded(tensor, self.half, role is not None)
+            return rounded(tensor, self.half, role is not None, is_weight=role is not None)
         return tensor if role is not None and role.half else self.to_half(tensor)
 
     def is_half(self, kind: str) -> bool:
@@ -223,13 +223,13 @@ class Region:
         if not floating or self.casting.precision(kind, verdict) != "half":
             return run(inputs, attributes)
         direct = self.kernels and not self.casting.exact and floating[0].dtype == tf.float32
-        direct = direct and products.has_kernel(name, inputs, attributes, in_xla=in_xla)
-        if products.shares_a_matrix(name, inputs, attributes):
-            run = products.as_one_product
+        direct = direct and has_kernel(name, inputs, attributes, in_xla=in_xla)
+        if shares_a_matrix(name, inputs, attributes):
+            run = as_one_product
         if direct:
             output = run(each(lambda x: tf.cast(x, self.half), inputs), attributes)
-            unrounded = each(lambda x: tf.cast(x, self.wide), output)
-            result = each(self.to_half, unrounded) if private.in_xla() else unrounded
+            unrounded = each(widened, output)
+            result = each(self.to_half, unrounded) if in_xla else unrounded
         else:
             unrounded = run(each(self._operand, inputs), attributes)
             result = each(self.to_half, unrounded)

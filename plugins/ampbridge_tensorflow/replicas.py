@@ -11,8 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from ampbridge import AmpError, Policy
-from ampbridge.backend import Array, Cell, Fields, Replicas, Report, Shape, Tensor, Weight
-from ampbridge.backend.report import Reader
+from ampbridge.backend import Array, Cell, Fields, Reader, Replicas, Report, Shape, Tensor, Weight
 from ampbridge_tensorflow import private, strategies
 from ampbridge_tensorflow.tensors import GraphReport, VariableCell, new_cell
 

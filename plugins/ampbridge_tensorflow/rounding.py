@@ -28,11 +28,13 @@ def _round(x: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
 _round_in_one_pass = private.fused(_round)
 
 
-def round_values(x: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-    """`x` rounded to `dtype` by way of float32, outside autodiff."""
-    # Eagerly, every new shape of a batch would be compiled.
-    in_graph = x.dtype == tf.float64 and not tf.executing_eagerly() and not private.in_xla()
-    return (_round_in_one_pass if in_graph and devices.is_worth_fusing(x.shape) else _round)(x, dtype)
+def round_values(x: tf.Tensor, dtype: tf.DType, *, is_weight: bool = False) -> tf.Tensor:
+    """`x` rounded to `dtype` by way of float32, outside autodiff.
+
+    Only a weight goes to XLA: a batch's shape may change, and `tf.vectorized_map` cannot rewrite a barrier.
+    """
+    fuses = is_weight and x.dtype == tf.float64 and devices.is_worth_fusing(x.shape) and not private.in_xla()
+    return (_round_in_one_pass if fuses else _round)(x, dtype)
 
 
 def dense(gradient: tf.Tensor | tf.IndexedSlices) -> tf.Tensor:
@@ -42,13 +44,22 @@ def dense(gradient: tf.Tensor | tf.IndexedSlices) -> tf.Tensor:
     return tf.math.unsorted_segment_sum(gradient.values, gradient.indices, gradient.dense_shape[0])
 
 
-def rounded(x: tf.Tensor, dtype: tf.DType, gradient_too: bool = True) -> tf.Tensor:
+def rounded(
+    x: tf.Tensor, dtype: tf.DType, gradient_too: bool = True, *, is_weight: bool = False
+) -> tf.Tensor:
     """`round_values` with a gradient: the incoming one, summed over all uses and then rounded or not."""
 
     def backward(gradient: tf.Tensor) -> tf.Tensor:
-        return rounded(dense(gradient), dtype) if gradient_too else gradient
+        return rounded(dense(gradient), dtype, is_weight=is_weight) if gradient_too else gradient
 
-    return private.with_gradient(lambda value: round_values(value, dtype), backward, x)
+    return private.with_gradient(lambda value: round_values(value, dtype, is_weight=is_weight), backward, x)
+
+
+def widened(half: tf.Tensor) -> tf.Tensor:
+    """In float32. A plain cast would pass a gather's gradient on unsummed, to be summed in the half type."""
+    return private.with_gradient(
+        lambda value: tf.cast(value, tf.float32), lambda gradient: tf.cast(dense(gradient), half.dtype), half
+    )
 
 
 def quickly_rounded(x: tf.Tensor, dtype: tf.DType) -> tf.Tensor:

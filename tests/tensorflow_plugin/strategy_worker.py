@@ -22,6 +22,7 @@ import ampbridge_tensorflow
 import replica_scenarios as shared
 from ampbridge import AmpError, DynamicScale, MixedPrecision, Policy, optim
 from ampbridge.conformance.rig import assert_same_state
+from ampbridge_tensorflow import devices
 from ampbridge_tensorflow.kit import TensorFlowKit
 
 
@@ -241,6 +242,17 @@ def gradients_can_be_inspected(rig, rank, folder):
     assert "inspected" in str(run.amp.inspect_gradients(run.loss_fn, tf.zeros(()), tf.ones(1)))
 
 
+def a_large_weight_pinned_to_another_device_trains(rig, rank, folder):
+    """With no strategy. XLA could not reach it."""
+    for optimizer in (optim.SGD(0.25), keras.optimizers.SGD(0.25)):
+        module = tf.Module()
+        with tf.device("CPU:1"):
+            module.w = tf.Variable(tf.ones(devices.LARGE))
+        amp = MixedPrecision(module, optimizer, Policy("float16", loss_scale=8))
+        amp.step(lambda module=module: tf.reduce_sum(module.w))
+        np.testing.assert_array_equal(module.w, 0.75)
+
+
 def a_half_model_and_a_plain_module_train(rig, rank, folder):
     strategy = rig.kit.strategy
     with strategy.scope():
@@ -298,6 +310,7 @@ SCENARIOS = {
         a_region_reaches_the_replicas_threads,
         gradients_can_be_inspected,
         a_half_model_and_a_plain_module_train,
+        a_large_weight_pinned_to_another_device_trains,
         what_was_made_outside_the_scope_is_refused,
         fit_on_two_devices_equals_fit_on_one,
     ),

@@ -88,3 +88,14 @@ def test_exact_rounds_a_large_tensor_in_a_graph_as_it_does_eagerly(dtype):
     assert eager[0] == graph[0]
     assert_same(eager[1], graph[1])
     assert is_half(graph[1]["w"], dtype)
+
+
+def test_exact_differentiates_a_vectorized_map_over_large_tensors():
+    model = tf.Module()
+    model.w, x = tf.Variable(data(256, 256) / 16), data(2, 256, 256, seed=1)
+    amp = run(model, arithmetic="exact")
+    mapped, plain = (
+        gradients(amp, lambda product=product: tf.reduce_mean(tf.square(product())), graph=True)[1]["w"]
+        for product in (lambda: tf.vectorized_map(lambda one: one @ model.w, x), lambda: x @ model.w)
+    )
+    np.testing.assert_allclose(mapped, plain, atol=2**-9 * np.abs(plain).max(), rtol=0)

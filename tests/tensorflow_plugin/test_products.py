@@ -12,6 +12,7 @@ CASES = {
     "matrices": (tf.matmul, (400, 400), (400, 3)),
     "a batch and a matrix": (tf.matmul, (300, 2, 300), (300, 3)),
     "a batch and a transposed matrix": (lambda x, w: tf.matmul(x, w, adjoint_b=True), (300, 2, 1, 9), (3, 9)),
+    "a gather after it": (lambda x, w: tf.gather(x @ w, tf.zeros(600, "int32")), (2, 9), (9, 3)),
     "two batches": (tf.matmul, (2, 300, 300), (2, 300, 3)),
     "a broadcast batch": (tf.matmul, (600, 2, 9), (1, 9, 3)),
     "einsum": (lambda x, w: tf.einsum("abc,cde->abde", x, w), (300, 2, 300), (300, 2, 2)),
