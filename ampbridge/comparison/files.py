@@ -117,6 +117,7 @@ def _compare_recordings(
         found = curves.length_difference(x, y)
     void = curves.void(x) or curves.void(y) or (None if ours.has_updates else "no update was applied")
     notes = [*_lettered(notes_a, notes_b), *settings.notes(*sides)]
+    notes += _lettered(*(_left_out(side, unpaired) for side, unpaired in zip(sides, lone, strict=True)))
     standard = "bit for bit" if exact else f"within the rounding of {dtype}"
     if bounds.noisy.any():
         names = ", ".join(itertools.compress(sides[0].names, bounds.noisy))
@@ -151,6 +152,12 @@ def _pairs(
             )
         pairs.append((i, j))
     return pairs, lone
+
+
+def _left_out(side: Side, unpaired: list[Piece]) -> list[str]:
+    seen = {*side.names, *(piece.name for piece in unpaired)}
+    names = [piece.name for piece in side.recording.pieces if piece.name not in seen]
+    return [f"left out, and not compared: {', '.join(names)}"] if names else []
 
 
 def _unpaired(a: list[Piece], b: list[Piece]) -> Difference | None:

@@ -60,7 +60,7 @@ class Window:
         return self._f.div(self._f.number(1) if weight is None else weight, divisor)
 
     def term(self, gradient: Tensor, divisor: Tensor, weight: Tensor | None) -> Tensor:
-        """What a micro-batch's gradient adds to the sum."""
+        """What a micro-batch's gradient adds to the sum, for an engine that adds it on its way."""
         f = self._f
         return weighted(f.ops, weight, f.mul(f.take(gradient), self._factor(divisor, weight)))
 

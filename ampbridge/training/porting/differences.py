@@ -64,7 +64,7 @@ def _same(ours: object, theirs: object) -> bool:
 
 def _layers(pair: Pair) -> str:
     pieces = pair.source, pair.target
-    return " / ".join(dict.fromkeys(repr(p.layer[:200]) if p.layer else "the top" for p in pieces))
+    return " / ".join(dict.fromkeys(repr(p.layer[:200]) if p.layer else "the model itself" for p in pieces))
 
 
 def _few(names: Sequence[str]) -> str:
