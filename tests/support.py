@@ -13,6 +13,8 @@ import pytest
 
 from ampbridge import AmpWarning, Policy, TrainingAborted, presets
 
+THOROUGH = bool(os.environ.get("AMPBRIDGE_THOROUGH"))
+"""Whether to run what takes too long for CI as well."""
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
 TUTORIAL = ROOT / "examples" / "tutorial_backend"

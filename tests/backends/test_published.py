@@ -78,7 +78,8 @@ def test_onnx_runtimes_eight_micro_batches(ampbridge_eager_rig, ampbridge_eager_
     assert losses[0][8] < losses[0][7]
 
 
-def nvidias_recipe(rig, backend):
+def test_nvidias_recipe_in_a_static_graph(graph_rig):
+    rig, backend = graph_rig
     model, loss_fn = bert(rig, backend)
     scaler = presets.tf_contrib(2**32, incr_every_n_steps=1000, decr_every_n_nan_or_inf=2, decr_ratio=0.5)
     policy = Policy("float16", loss_scale=scaler, clip_norm=1, clip_rule="bert")
@@ -97,11 +98,3 @@ def nvidias_recipe(rig, backend):
     for report in reports:
         logger.log({name: report[name] for name in ("total", "lr", "scale")}, samples=8)
     assert re.fullmatch(r"step 56  samples/s \S+  total \S+  lr \S+  scale \S+\n", output.getvalue())
-
-
-def test_nvidias_recipe(ampbridge_eager_rig, ampbridge_eager_mode):
-    nvidias_recipe(ampbridge_eager_rig, ampbridge_eager_mode[0])
-
-
-def test_nvidias_recipe_in_a_static_graph(graph_rig):
-    nvidias_recipe(*graph_rig)

@@ -1,19 +1,17 @@
 """Recorded traces through real training steps.
 
 The core's tests replay all of them. A run in a graph costs up to seconds to build, so a sample is replayed
-here unless AMPBRIDGE_ALL_TRACES is set.
+here unless AMPBRIDGE_THOROUGH is set.
 """
-
-import os
 
 import pytest
 
-from support import SAVED_STATES, TRACES, replay_saved_state, replay_trace
+from support import SAVED_STATES, THOROUGH, TRACES, replay_saved_state, replay_trace
 
 
 def sample(cases):
     """The short case with the most changes of scale, preferring one that ends in an abort."""
-    if os.environ.get("AMPBRIDGE_ALL_TRACES"):
+    if THOROUGH:
         return cases
     short = [case for case in cases if len(case["overflow"]) <= 100]
     return [max(short, key=lambda case: (case.get("raises_at") is not None, len(set(case["scale_after"]))))]

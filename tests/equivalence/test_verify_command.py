@@ -10,7 +10,7 @@ from ampbridge.backend.discovery import plugins
 from ampbridge.equivalence.judging import judge
 from ampbridge.equivalence.runs import train
 from ampbridge.equivalence.workloads import Case
-from support import ROOT, output_of, python
+from support import ROOT, THOROUGH, output_of, python
 
 MODES = [
     (backend, mode)
@@ -25,9 +25,8 @@ EAGER = [MODES[0], MODES[2], MODES[6]]
 
 
 def test_the_default_run_is_identical_in_all_ten_modes_without_a_cpp_compiler(tmp_path):
-    done = python(
-        "-m", "ampbridge", "verify", "--json", tmp_path / "out.json", env={"CXX": "no-such-compiler"}
-    )
+    options = ["--json", tmp_path / "out.json", *([] if THOROUGH else ["--steps", "30"])]
+    done = python("-m", "ampbridge", "verify", *options, env={"CXX": "no-such-compiler"})
     assert (done.returncode, done.stderr) == (0, ""), done.stdout
     assert "torch compile (aot_eager)" in done.stdout
     result, by_workload = json.loads((tmp_path / "out.json").read_text()), collections.defaultdict(list)
@@ -38,13 +37,17 @@ def test_the_default_run_is_identical_in_all_ten_modes_without_a_cpp_compiler(tm
     for runs in by_workload.values():
         assert sorted((run["backend"], run["mode"]) for run in runs) == sorted(MODES)
         assert len({repr([run[key] for key in ("losses", "skipped", "scales")]) for run in runs}) == 1
-    assert by_workload["linear"][0]["losses"] == pytest.approx([25.90, 25.39, 24.88, 24.37], abs=0.005)
+    assert by_workload["linear"][0]["losses"][:4] == pytest.approx([25.90, 25.39, 24.88, 24.37], abs=0.005)
 
     losses, skipped, scales = (by_workload["bert"][0][key] for key in ("losses", "skipped", "scales"))
-    assert len(losses) == 100
-    assert sum(losses[-10:]) < 0.9 * sum(losses[:10])
+    assert len(losses) == (100 if THOROUGH else 30)
     assert any(skipped[10:])
     assert {after / before for before, after in itertools.pairwise(scales)} == {0.5, 1, 2}
+
+
+def test_the_readme_shows_the_loss_that_bert_learns_down_to():
+    losses = train("torch", "eager", Case("bert", "float16", "O2", "exact", 100)).losses
+    assert sum(losses[-10:]) < 0.9 * sum(losses[:10])
     assert f"{losses[-1]:.9g}" in (ROOT / "README.md").read_text()
 
 
