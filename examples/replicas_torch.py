@@ -36,4 +36,5 @@ logger = ampbridge.Logger(every=20)
 for x, y in batches:
     logger.log(amp.step(loss_fn, x, y), samples=len(x) * dist.get_world_size())
 amp.save("replicas.safetensors")
+dist.barrier()  # gloo can abort the process if it is still releasing tensors when Python exits.
 dist.destroy_process_group()
