@@ -22,8 +22,8 @@ _FLOAT16_MAX = 65504.0
 _RECENT = 20
 _WIDEST = 0.5
 """Of a tensor's size. The gradients of unrelated batches are little more than twice as far apart."""
-_LEAP = 4
-"""A gap more than so many times the recent ones is a leap."""
+_LEAP = 8
+"""A gap more than so many times the recent ones is a leap. A hard batch made 4.3, and a shifted one over 90."""
 
 
 class Bounds(ABC):
@@ -199,7 +199,7 @@ class NativeBounds(Bounds):
         """Whether a gap beyond this stage's bound came gradually."""
         a, b = self._a.entry, self._b.entry
         if stage == "forward":
-            return math.isfinite(a.loss - b.loss) and _LEAP * self._drift() > _WIDEST
+            return math.isfinite(a.loss - b.loss) and _LEAP * self._drift() > 2 * _WIDEST
         if stage == "gradient":
             return self._gap <= _LEAP * self._drift()
         gradual = self.updates >= _RECENT and self._used <= 1.5 * self._used_before
