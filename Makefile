@@ -1,7 +1,7 @@
 PYTHON ?= python3
 FRAMEWORKS = torch==2.13.0 tensorflow-cpu==2.22.0 paddlepaddle==3.3.1
 
-.PHONY: verify test bench clean
+.PHONY: verify test test-full bench clean
 
 # Train in every framework and mode, and compare. Options go in ARGS, such as ARGS=--full.
 verify: .venv/frameworks
@@ -10,6 +10,10 @@ verify: .venv/frameworks
 # Every tox environment, two at a time. ARGS="-e torch,lint" selects some.
 test: .venv/tox
 	.venv/bin/tox run-parallel --parallel 2 --parallel-no-spinner $(ARGS)
+
+# The same, with the long combinations that `make test` leaves out.
+test-full:
+	AMPBRIDGE_THOROUGH=1 $(MAKE) test
 
 # Time ampbridge beside each framework's own AMP. ARGS="--backend torch --json FILE" narrows and saves it.
 bench: .venv/frameworks

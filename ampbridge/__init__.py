@@ -2,7 +2,10 @@
 
 from ampbridge import optim, presets
 from ampbridge.backend.report import Report
-from ampbridge.comparison.recorder import record
+from ampbridge.files.policy_file import load_policy, save_policy
+from ampbridge.mixed_precision import MixedPrecision
+from ampbridge.porting.copying import copy_weights
+from ampbridge.porting.recorder import record
 from ampbridge.spec.errors import (
     AmpError,
     AmpWarning,
@@ -14,9 +17,6 @@ from ampbridge.spec.errors import (
 from ampbridge.spec.policy import Policy
 from ampbridge.spec.scale import DynamicScale, ScaleRule, StaticScale
 from ampbridge.training.logger import Logger
-from ampbridge.training.mixed_precision import MixedPrecision
-from ampbridge.training.policy_file import load_policy, save_policy
-from ampbridge.training.porting.copying import copy_weights
 
 __all__ = [
     "AmpError",

@@ -22,7 +22,7 @@ import pytest
 from pytest import approx
 
 from ampbridge import CheckpointError, DynamicScale, Logger, Policy, SettingError, optim
-from ampbridge.conformance.rig import Dictated, Rig, Session, assert_same_state, batches
+from ampbridge.conformance.harness import Dictated, Harness, Session, assert_same_state, batches
 
 SCENARIOS = {}
 DATA = batches(48, overflows=[5, 18])
@@ -50,14 +50,14 @@ def train(run, data, rank=0, replicas=1):
     return [(r.skipped, r.scale, str(r.grad_norm)) for r in reports if r.applied or r.skipped]
 
 
-def alone(rig, folder):
+def alone(harness, folder):
     """Run before the replicas start: what one process gets, and a checkpoint for them to resume."""
-    run = rig.network(policy_for(1), optim.AdamW(0.01))
+    run = harness.network(policy_for(1), optim.AdamW(0.01))
     train(run, DATA[:24])
     run.amp.save(folder / "from_one")
     results = {"windows": train(run, DATA[24:]), "masters": masters(run)}
-    for name, optimizer in (("neutral", optim.SGD(0.1, 0.9)), ("native", rig.native("momentum"))):
-        run = rig.network(policy_for(1, 3, arithmetic="native"), optimizer)
+    for name, optimizer in (("neutral", optim.SGD(0.1, 0.9)), ("native", harness.native("momentum"))):
+        run = harness.network(policy_for(1, 3, arithmetic="native"), optimizer)
         results[name] = {"windows": train(run, DATA), "masters": masters(run)}
     (folder / "alone.json").write_text(json.dumps(results))
 
@@ -67,8 +67,8 @@ def expected(folder):
 
 
 @scenario
-def exact_replicas_equal_one_process_bit_for_bit(rig, rank, folder):
-    run = rig.network(policy_for(2), optim.AdamW(0.01))
+def exact_replicas_equal_one_process_bit_for_bit(harness, rank, folder):
+    run = harness.network(policy_for(2), optim.AdamW(0.01))
     assert sum(skipped for skipped, *_ in train(run, DATA[:24], rank, 2)) == 2
     run.amp.save(folder / "from_two")
     assert list(map(list, train(run, DATA[24:], rank, 2))) == expected(folder)["windows"]
@@ -77,27 +77,27 @@ def exact_replicas_equal_one_process_bit_for_bit(rig, rank, folder):
 
 
 @scenario
-def a_checkpoint_from_one_process_resumes(rig, rank, folder):
-    run = rig.network(policy_for(2), optim.AdamW(0.01), seed=1)
+def a_checkpoint_from_one_process_resumes(harness, rank, folder):
+    run = harness.network(policy_for(2), optim.AdamW(0.01), seed=1)
     run.amp.load(folder / "from_one")
     train(run, DATA[24:], rank, 2)
     assert masters(run) == expected(folder)["masters"]
 
 
-def resumes_alone(rig, folder):
+def resumes_alone(harness, folder):
     """Run after the replicas have ended."""
-    run = rig.network(policy_for(1), optim.AdamW(0.01), seed=1)
+    run = harness.network(policy_for(1), optim.AdamW(0.01), seed=1)
     run.amp.load(folder / "from_two")
     train(run, DATA[24:])
     assert masters(run) == expected(folder)["masters"]
 
 
 @scenario
-def accumulating_replicas_stay_within_rounding_of_one_process(rig, rank, folder):
+def accumulating_replicas_stay_within_rounding_of_one_process(harness, rank, folder):
     found = []
     for name, every in (("neutral", "window"), ("neutral", "step"), ("native", "window")):
-        optimizer = optim.SGD(0.1, 0.9) if name == "neutral" else rig.native("momentum")
-        run = rig.network(policy_for(2, 3, arithmetic="native", reduce_every=every), optimizer)
+        optimizer = optim.SGD(0.1, 0.9) if name == "neutral" else harness.native("momentum")
+        run = harness.network(policy_for(2, 3, arithmetic="native", reduce_every=every), optimizer)
         windows, wanted = train(run, DATA, rank, 2), expected(folder)[name]
         assert [list(w[:2]) for w in windows] == [w[:2] for w in wanted["windows"]]
         for ours, theirs in zip(masters(run), wanted["masters"], strict=True):
@@ -107,9 +107,9 @@ def accumulating_replicas_stay_within_rounding_of_one_process(rig, rank, folder)
 
 
 @scenario
-def a_save_in_mid_window_resumes_with_the_same_bits(rig, rank, folder):
-    for make in (lambda: optim.AdamW(0.01), lambda: rig.native("adamw", 0.01)):
-        unbroken, resumed = (rig.network(policy_for(2, 3), make(), seed=seed) for seed in (0, 1))
+def a_save_in_mid_window_resumes_with_the_same_bits(harness, rank, folder):
+    for make in (lambda: optim.AdamW(0.01), lambda: harness.native("adamw", 0.01)):
+        unbroken, resumed = (harness.network(policy_for(2, 3), make(), seed=seed) for seed in (0, 1))
         train(unbroken, DATA[:16], rank, 2)
         unbroken.amp.save(folder / "mid_window")
         resumed.amp.load(folder / "mid_window")
@@ -118,9 +118,9 @@ def a_save_in_mid_window_resumes_with_the_same_bits(rig, rank, folder):
 
 
 @scenario
-def a_fault_on_the_second_replica_is_everyones(rig, rank, folder):
+def a_fault_on_the_second_replica_is_everyones(harness, rank, folder):
     for level in ("O1", "O2"):
-        run = rig.dictated(Policy("float16", level=level, loss_scale=DynamicScale(1024)))
+        run = harness.dictated(Policy("float16", level=level, loss_scale=DynamicScale(1024)))
         report = run.step(1, overflow=rank == 1)
         assert (report.skipped, report.scale, report.overflowed, run["w"]) == (True, 512, ("trap",), 1)
         report = run.step(math.nan if rank else 1)
@@ -130,25 +130,25 @@ def a_fault_on_the_second_replica_is_everyones(rig, rank, folder):
 
 
 @scenario
-def large_half_gradients_are_summed_in_float32(rig, rank, folder):
-    run = rig.dictated(Policy("float16", level="O2", loss_scale=1), optim.SGD(1e-5))
+def large_half_gradients_are_summed_in_float32(harness, rank, folder):
+    run = harness.dictated(Policy("float16", level="O2", loss_scale=1), optim.SGD(1e-5))
     assert run.step(40000).grad_norm == 40000
     assert run["w"] == approx(0.6)
 
 
 @scenario
-def clipping_uses_the_norm_of_all_shards(rig, rank, folder):
-    run = rig.dictated(Policy("float16", loss_scale=64, clip_norm=1), optim.SGD(1), {"w": [0, 0]})
+def clipping_uses_the_norm_of_all_shards(harness, rank, folder):
+    run = harness.dictated(Policy("float16", loss_scale=64, clip_norm=1), optim.SGD(1), {"w": [0, 0]})
     assert run.step([0, 8] if rank else [6, 0]).grad_norm == 5
     assert run["w"] == approx([-0.6, -0.8])
 
 
 @scenario
-def weights_count_across_replicas_and_a_short_window_is_flushed(rig, rank, folder):
-    run = rig.dictated(Policy("float16", loss_scale=8), keyword="weight")
+def weights_count_across_replicas_and_a_short_window_is_flushed(harness, rank, folder):
+    run = harness.dictated(Policy("float16", loss_scale=8), keyword="weight")
     assert run.step(0 if rank else 4, then=3 if rank else 1).grad_norm == 1
     assert run.step(math.nan if rank else 2, then=0 if rank else 5).grad_norm == 2
-    run = rig.dictated(Policy("float16", loss_scale=8, accumulate=3), keyword="weight")
+    run = harness.dictated(Policy("float16", loss_scale=8, accumulate=3), keyword="weight")
     run.step(8 if rank else 0, then=1)
     run.step(0, then=1 if rank else 5)
     assert run.flush().grad_norm == 1
@@ -156,20 +156,20 @@ def weights_count_across_replicas_and_a_short_window_is_flushed(rig, rank, folde
 
 
 @scenario
-def a_weight_unused_late_in_the_window_or_always(rig, rank, folder):
+def a_weight_unused_late_in_the_window_or_always(harness, rank, folder):
     weights = {"a": 1, "b": 1, "never": 1}
-    both = rig.dictated(
+    both = harness.dictated(
         Policy("float32", accumulate=2), optim.SGD(0.1, weight_decay=1), weights, used=["a", "b"]
     )
     both.step(1, 6 if rank else 2)
-    Dictated(rig.kit, both.model, both.amp, ["a"], None).step(1)
+    Dictated(harness.kit, both.model, both.amp, ["a"], None).step(1)
     assert (both["a"], both["b"], both["never"]) == approx((0.8, 0.7, 1))
 
 
 @scenario
-def a_replica_without_gradients_joins_the_decision(rig, rank, folder):
-    run = rig.dictated(Policy("float16", loss_scale=8))
-    idle = Session(rig.kit, run.model, run.amp, lambda x: rig.kit.total(x, x))
+def a_replica_without_gradients_joins_the_decision(harness, rank, folder):
+    run = harness.dictated(Policy("float16", loss_scale=8))
+    idle = Session(harness.kit, run.model, run.amp, lambda x: harness.kit.total(x, x))
     for overflow in (False, True, False):
         report = idle.run([1.0]) if rank else run.step(2, overflow=overflow)
         assert report.skipped == overflow
@@ -177,22 +177,22 @@ def a_replica_without_gradients_joins_the_decision(rig, rank, folder):
 
 
 @scenario
-def different_policies_are_refused(rig, rank, folder):
+def different_policies_are_refused(harness, rank, folder):
     with pytest.raises(
         SettingError, match="loss_scale.growth_interval: process 0 has 5, and process 1 has 6"
     ):
-        rig.dictated(Policy("float16", loss_scale=DynamicScale(growth_interval=5 + rank)))
+        harness.dictated(Policy("float16", loss_scale=DynamicScale(growth_interval=5 + rank)))
 
 
 @scenario
-def one_process_writes_and_logs(rig, rank, folder):
-    run, output = rig.dictated(Policy("float16")), io.StringIO()
+def one_process_writes_and_logs(harness, rank, folder):
+    run, output = harness.dictated(Policy("float16")), io.StringIO()
     run.amp.save(folder / f"written_by_{rank}")
     assert [path.name for path in folder.glob("written_by_*")] == ["written_by_0"]
     with pytest.raises(CheckpointError, match="Cannot write"):
         run.amp.save(folder / "missing" / "state")
     logger = Logger(every=1, file=output)
-    log = rig.kit.function(lambda *batch: {"none": logger.log(run.amp.step(run.loss_fn, *batch), 1)})
+    log = harness.kit.function(lambda *batch: {"none": logger.log(run.amp.step(run.loss_fn, *batch), 1)})
     log(np.zeros((), np.float32), np.ones(1, np.float32))
     assert len(output.getvalue().splitlines()) == 1 - rank
 
@@ -202,7 +202,7 @@ def serve(kit, rank, folder, scenarios=SCENARIOS):
     results = {}
     for name, play in scenarios.items():
         try:
-            results[name] = {"found": play(Rig(kit), rank, Path(folder))}
+            results[name] = {"found": play(Harness(kit), rank, Path(folder))}
         except (Exception, pytest.fail.Exception):
             results[name] = {"failure": traceback.format_exc()}
             raise

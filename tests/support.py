@@ -14,7 +14,7 @@ import pytest
 from ampbridge import AmpWarning, Policy, TrainingAborted, presets
 
 THOROUGH = bool(os.environ.get("AMPBRIDGE_THOROUGH"))
-"""Whether to run what takes too long for CI as well."""
+"""Set by `make test-full`, which also runs the tests marked `long`."""
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
 TUTORIAL = ROOT / "examples" / "tutorial_backend"
@@ -66,9 +66,9 @@ def _is_power_of_two(value):
     return np.frexp(value)[0] == 0.5
 
 
-def replay(rig, rule, overflows, expected, raises_at=None):
+def replay(harness, rule, overflows, expected, raises_at=None):
     """Train through a recorded trace, up to the step where the original leaves float32's normal range."""
-    run = rig.dictated(Policy("float16", loss_scale=rule))
+    run = harness.dictated(Policy("float16", loss_scale=rule))
     exact = _is_power_of_two(rule.growth_factor) and _is_power_of_two(rule.backoff_factor)
     exact = exact and all(
         float(np.float32(v)) == v for v in (rule.init_scale, rule.min_scale, rule.max_scale)
@@ -93,11 +93,11 @@ def replay(rig, rule, overflows, expected, raises_at=None):
                 step(overflows[raises_at])
 
 
-def replay_trace(rig, dialect, case):
+def replay_trace(harness, dialect, case):
     rule = getattr(presets, dialect)(**case["args"])
-    replay(rig, rule, case["overflow"], case["scale_after"], case.get("raises_at"))
+    replay(harness, rule, case["overflow"], case["scale_after"], case.get("raises_at"))
 
 
-def replay_saved_state(rig, dialect, case):
+def replay_saved_state(harness, dialect, case):
     rule = presets.from_state(dialect, case["state"], **case["args"])
-    replay(rig, rule, case["overflow_after"], case["scale_after_restored"])
+    replay(harness, rule, case["overflow_after"], case["scale_after_restored"])

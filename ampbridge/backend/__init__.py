@@ -1,5 +1,6 @@
 """The interface that a plugin implements. docs/plugins.md walks through it."""
 
+from ampbridge.backend.builtin_layers import Description
 from ampbridge.backend.hooks import Framework, Workloads, hookimpl
 from ampbridge.backend.interface import (
     Backend,
@@ -19,7 +20,6 @@ from ampbridge.backend.layout import Piece
 from ampbridge.backend.loading import cells_loader, check_arrays
 from ampbridge.backend.replicas import Fold, Replicas
 from ampbridge.backend.report import Reader, Report
-from ampbridge.backend.stock import Description
 from ampbridge.backend.workload import Trainer, Workload
 from ampbridge.spec.arithmetic import Arithmetic, ExactArithmetic
 from ampbridge.spec.casting import Casting, Verdict

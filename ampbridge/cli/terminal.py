@@ -10,8 +10,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from ampbridge.files.atomic import replacing
 from ampbridge.spec.errors import SettingError
-from ampbridge.training.atomic import replacing
 
 
 def printable(text: str) -> str:

@@ -17,8 +17,8 @@ from ampbridge.comparison.recording import Entry, Recording, is_recording
 from ampbridge.comparison.result import Comparison, Curve, Difference, Horizon
 from ampbridge.comparison.sides import Side, ranking
 from ampbridge.comparison.stages import Judge, NativeJudge
+from ampbridge.layouts.pairing import pair_pieces
 from ampbridge.spec.errors import SettingError
-from ampbridge.training.porting.pairing import pair_pieces
 
 
 def compare_files(

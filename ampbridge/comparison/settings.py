@@ -11,8 +11,8 @@ from typing import Any
 
 from ampbridge.comparison.result import Difference
 from ampbridge.comparison.sides import Side
+from ampbridge.files.policy_file import policy_table
 from ampbridge.spec.scale import DynamicScale
-from ampbridge.training.policy_file import policy_table
 
 _SAME_FORMULA = {"paddle": "torch", "fairseq": "keras"}
 

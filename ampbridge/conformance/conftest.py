@@ -5,17 +5,17 @@ from collections.abc import Generator
 import pytest
 
 from ampbridge.backend.kit import NoOwnOptimizers
-from ampbridge.conformance.rig import Rig
+from ampbridge.conformance.harness import Harness
 
 
 @pytest.fixture
-def rig(ampbridge_rig: Rig) -> Rig:
+def harness(ampbridge_rig: Harness) -> Harness:
     """In every mode."""
     return ampbridge_rig
 
 
 @pytest.fixture
-def eager(ampbridge_eager_rig: Rig) -> Rig:
+def eager(ampbridge_eager_rig: Harness) -> Harness:
     """In the eager mode only: for the parts of a step, and for what the host alone does."""
     return ampbridge_eager_rig
 

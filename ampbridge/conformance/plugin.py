@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pytest
 
 from ampbridge.backend.discovery import is_installed, plugins
-from ampbridge.conformance.rig import Rig
+from ampbridge.conformance.harness import Harness
 from ampbridge.spec.errors import PluginError
 
 
@@ -46,19 +46,19 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
             metafunc.parametrize(fixture, pairs, ids="-".join)
 
 
-def _rig(backend: str, mode: str) -> Iterator[Rig]:
+def _harness(backend: str, mode: str) -> Iterator[Harness]:
     opened = plugins().workloads[backend].kit(mode)
     if opened is None:
         pytest.fail(f"The plugin for {backend!r} has no kit. Implement Workloads.kit.", pytrace=False)
     with opened as kit:
-        yield Rig(kit)
+        yield Harness(kit)
 
 
 @pytest.fixture
-def ampbridge_rig(ampbridge_mode: tuple[str, str]) -> Iterator[Rig]:
-    yield from _rig(*ampbridge_mode)
+def ampbridge_rig(ampbridge_mode: tuple[str, str]) -> Iterator[Harness]:
+    yield from _harness(*ampbridge_mode)
 
 
 @pytest.fixture
-def ampbridge_eager_rig(ampbridge_eager_mode: tuple[str, str]) -> Iterator[Rig]:
-    yield from _rig(*ampbridge_eager_mode)
+def ampbridge_eager_rig(ampbridge_eager_mode: tuple[str, str]) -> Iterator[Harness]:
+    yield from _harness(*ampbridge_eager_mode)

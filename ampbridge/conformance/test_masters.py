@@ -6,7 +6,7 @@ import pytest
 from pytest import approx
 
 from ampbridge import AmpError, MixedPrecision, Policy, SettingError, TrainingAborted, optim, presets
-from ampbridge.conformance.rig import Session, batches
+from ampbridge.conformance.harness import Session, batches
 
 HALVES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 
@@ -15,8 +15,8 @@ def nearest(value, dtype):
     return float(np.float32(value).astype(HALVES[dtype]))
 
 
-def test_small_updates_add_up_in_the_master(rig):
-    run = rig.dictated(Policy("bfloat16", level="O2"), optim.SGD(0.001), {"w": 1.001})
+def test_small_updates_add_up_in_the_master(harness):
+    run = harness.dictated(Policy("bfloat16", level="O2"), optim.SGD(0.001), {"w": 1.001})
     assert run["w"] == float(np.float32(1.001))
     for _ in range(100):
         run.step(1)
@@ -26,9 +26,9 @@ def test_small_updates_add_up_in_the_master(rig):
 
 
 @pytest.mark.parametrize("native", [False, True], ids=["neutral", "native"])
-def test_without_masters_small_updates_are_lost(rig, native):
+def test_without_masters_small_updates_are_lost(harness, native):
     policy = Policy("bfloat16", level="O2", master_weights=False)
-    run = rig.dictated(policy, rig.native("sgd", 0.001) if native else optim.SGD(0.001), {"w": 1.001})
+    run = harness.dictated(policy, harness.native("sgd", 0.001) if native else optim.SGD(0.001), {"w": 1.001})
     for _ in range(10):
         run.step(1)
     assert run["w"] == 1
@@ -37,14 +37,18 @@ def test_without_masters_small_updates_are_lost(rig, native):
 
 
 @pytest.mark.parametrize("native", [False, True], ids=["neutral", "native"])
-def test_adams_epsilon_survives_float16(rig, native):
-    run = rig.dictated(Policy("float16", level="O2"), rig.native("adamw") if native else optim.AdamW(0.1))
+def test_adams_epsilon_survives_float16(harness, native):
+    run = harness.dictated(
+        Policy("float16", level="O2"), harness.native("adamw") if native else optim.AdamW(0.1)
+    )
     assert run.step(0).applied
     assert run["w"] == approx(0.999)
 
 
-def test_a_master_beyond_the_half_range_is_reported_by_name(rig):
-    run = rig.dictated(Policy("float16", level="O2", loss_scale=1), optim.SGD(1), {"fine": 1, "big": 60000})
+def test_a_master_beyond_the_half_range_is_reported_by_name(harness):
+    run = harness.dictated(
+        Policy("float16", level="O2", loss_scale=1), optim.SGD(1), {"fine": 1, "big": 60000}
+    )
 
     def grow():
         run.step(0, -10000)
@@ -56,11 +60,11 @@ def test_a_master_beyond_the_half_range_is_reported_by_name(rig):
 
 
 @pytest.mark.parametrize("native", [False, True], ids=["neutral", "native"])
-def test_a_value_written_into_the_model_is_trained_on(rig, native):
-    optimizer = rig.native("sgd") if native else None
-    run = rig.dictated(Policy("bfloat16", level="O2"), optimizer, {"w": 1, "other": 1.001})
+def test_a_value_written_into_the_model_is_trained_on(harness, native):
+    optimizer = harness.native("sgd") if native else None
+    run = harness.dictated(Policy("bfloat16", level="O2"), optimizer, {"w": 1, "other": 1.001})
     run.step(0, 0)
-    rig.kit.assign(run.model, "w", np.array([5], np.float32))
+    harness.kit.assign(run.model, "w", np.array([5], np.float32))
     assert run["w"] == 5
     run.step(1, 1)
     assert (run["w"], run["other"]) == approx((4.9, 0.901))
@@ -68,8 +72,8 @@ def test_a_value_written_into_the_model_is_trained_on(rig, native):
 
 @pytest.mark.parametrize("arithmetic", ["native", "exact"])
 @pytest.mark.parametrize("dtype", HALVES)
-def test_products_really_round_and_overflow(rig, dtype, arithmetic):
-    run = rig.product(Policy(dtype, loss_scale=1, arithmetic=arithmetic), 1.2345, optim.SGD(0))
+def test_products_really_round_and_overflow(harness, dtype, arithmetic):
+    run = harness.product(Policy(dtype, loss_scale=1, arithmetic=arithmetic), 1.2345, optim.SGD(0))
     x, w, slope = (nearest(value, dtype) for value in (3.4567, 1.2345, 0.7891))
     report = run.run([[3.4567]], [[0.7891]])
     assert report.loss == approx(nearest(x * w, dtype) * 0.7891, rel=3e-7)
@@ -80,8 +84,8 @@ def test_products_really_round_and_overflow(rig, dtype, arithmetic):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-def test_a_product_accumulates_in_float32(rig, dtype):
-    run = rig.product(Policy(dtype, level="O2", loss_scale=1), np.ones((4096, 1)))
+def test_a_product_accumulates_in_float32(harness, dtype):
+    run = harness.product(Policy(dtype, level="O2", loss_scale=1), np.ones((4096, 1)))
     assert run.run(np.ones((1, 4096)), [[1]]).loss == 4096
 
 
@@ -101,9 +105,11 @@ def test_normalisation_stays_float32_and_every_weight_is_listed(eager):
     [{"deny_ops": "linear"}, {"deny_layers": ["first", "h*"], "level": "O2", "arithmetic": "exact"}],
     ids=["by kind", "by layer"],
 )
-def test_denied_work_runs_in_float32(rig, settings):
+def test_denied_work_runs_in_float32(harness, settings):
     (batch,) = batches(1)
-    denied, plain = (rig.network(p).run(*batch) for p in (Policy("bfloat16", **settings), Policy("float32")))
+    denied, plain = (
+        harness.network(p).run(*batch) for p in (Policy("bfloat16", **settings), Policy("float32"))
+    )
     assert (denied.loss, denied.grad_norm) == approx((plain.loss, plain.grad_norm), rel=2e-5)
 
 
@@ -125,16 +131,16 @@ def test_each_list_changes_the_result(eager):
 
 
 @pytest.mark.parametrize("promote", [True, False])
-def test_mixed_inputs_are_promoted_unless_the_policy_says_not(rig, promote):
-    kit, model = rig.kit, rig.kit.weights({"w": np.ones((1, 1), np.float32)})
+def test_mixed_inputs_are_promoted_unless_the_policy_says_not(harness, promote):
+    kit, model = harness.kit, harness.kit.weights({"w": np.ones((1, 1), np.float32)})
     amp = MixedPrecision(model, optim.SGD(), Policy("bfloat16", level="O2", promote=promote))
     run = Session(kit, model, amp, lambda one, x: kit.total(kit.matmul(one, kit.weight(model, "w")) + x, one))
     assert run.run([[1]], [[0.001]]).loss == approx(1.001 if promote else 1)
 
 
 @pytest.mark.parametrize("master_weights", [True, False])
-def test_fairseqs_own_test(rig, master_weights):
-    kit = rig.kit
+def test_fairseqs_own_test(harness, master_weights):
+    kit = harness.kit
     model = kit.weights({"weight": np.array([[3]], np.float32), "bias": np.array([[5]], np.float32)})
     scaler = presets.fairseq(1, scale_window=1, tolerance=1, threshold=1)
     policy = Policy("float16", level="O2", master_weights=master_weights, loss_scale=scaler)
@@ -164,11 +170,11 @@ def test_the_average_follows_a_half_weight_in_float32(eager):
     )
 
 
-def test_export_leaves_the_masters_in_an_ordinary_model(rig):
-    run = rig.dictated(Policy("bfloat16", level="O2"), optim.SGD(0.001))
+def test_export_leaves_the_masters_in_an_ordinary_model(harness):
+    run = harness.dictated(Policy("bfloat16", level="O2"), optim.SGD(0.001))
     run.step(1)
     run.amp.export()
-    read = rig.kit.function(lambda one: {"w": rig.kit.total(rig.kit.weight(run.model, "w"), one)})
+    read = harness.kit.function(lambda one: {"w": harness.kit.total(harness.kit.weight(run.model, "w"), one)})
     assert read(np.ones(1, np.float32))["w"] == np.float32(1) - np.float32(0.001)
     with pytest.raises(AmpError, match="export"):
         run.amp.flush()

@@ -4,7 +4,7 @@ import gc
 import sys
 
 from ampbridge import DynamicScale, Policy, optim
-from ampbridge.conformance.rig import batches
+from ampbridge.conformance.harness import batches
 
 
 def test_no_growth_over_2000_steps(eager):

@@ -7,7 +7,7 @@ import pytest
 from pytest import approx
 
 from ampbridge import DynamicScale, MixedPrecision, Policy, SettingError, optim
-from ampbridge.conformance.rig import Session
+from ampbridge.conformance.harness import Session
 
 GRADIENTS = [0.5, -2.0, 1e-6, 3.0]
 
@@ -50,9 +50,9 @@ FORMULAS = {
 
 
 @pytest.mark.parametrize("arithmetic", ["native", "exact"])
-def test_every_formula(rig, arithmetic):
+def test_every_formula(harness, arithmetic):
     optimizers = [kind(0.1, params=name, **settings) for name, (kind, settings, _) in FORMULAS.items()]
-    run = rig.dictated(Policy("float16", arithmetic=arithmetic), optimizers, dict.fromkeys(FORMULAS, 1))
+    run = harness.dictated(Policy("float16", arithmetic=arithmetic), optimizers, dict.fromkeys(FORMULAS, 1))
     for gradient in GRADIENTS:
         run.step(*[gradient] * len(FORMULAS))
     assert {name: run[name] for name in FORMULAS} == approx({k: v[2] for k, v in FORMULAS.items()}, rel=2e-6)
@@ -88,13 +88,13 @@ def test_groups_and_decay_that_spares_norms_and_biases(eager):
     assert shrunk == approx([0.9, 1, 1, 0.8, 1])
 
 
-def test_cosine_and_polynomial_schedules(rig):
+def test_cosine_and_polynomial_schedules(harness):
     schedules = [
         optim.WarmupCosine(2, 6, end_factor=0.1),
         optim.WarmupPolynomial(2, 6, power=2, decay_from_start=True),
     ]
     optimizers = [optim.SGD(1, params=name) for name in "ab"]
-    run = rig.dictated(Policy("float32"), optimizers, {"a": 0, "b": 0}, scheduler=schedules)
+    run = harness.dictated(Policy("float32"), optimizers, {"a": 0, "b": 0}, scheduler=schedules)
     path = []
     for _ in range(8):
         run.step(-1, -1)
@@ -105,26 +105,26 @@ def test_cosine_and_polynomial_schedules(rig):
 
 
 @pytest.mark.parametrize("native", [False, True], ids=["neutral", "native"])
-def test_a_rate_lowered_between_steps_takes_effect(rig, native):
+def test_a_rate_lowered_between_steps_takes_effect(harness, native):
     made = []
 
     def make(model):
-        made.append(rig.kit.optimizer("sgd", model, 0.1) if native else optim.SGD(0.1))
+        made.append(harness.kit.optimizer("sgd", model, 0.1) if native else optim.SGD(0.1))
         return made[0], None
 
-    run = rig.dictated(Policy("bfloat16", level="O2"), make)
+    run = harness.dictated(Policy("bfloat16", level="O2"), make)
     run.step(0)
     if native:
-        rig.kit.set_rate(made[0], 0.05)
+        harness.kit.set_rate(made[0], 0.05)
     else:
         made[0].lr = 0.05
     assert run.step(1).lr == approx(0.05)
     assert run["w"] == approx(0.95)
 
 
-def test_two_optimizers_share_one_decision(rig):
+def test_two_optimizers_share_one_decision(harness):
     policy = Policy("float16", level="O2", loss_scale=DynamicScale(1024))
-    run = rig.dictated(policy, [optim.SGD(0.1, params=name) for name in "ab"], {"a": 1, "b": 1})
+    run = harness.dictated(policy, [optim.SGD(0.1, params=name) for name in "ab"], {"a": 1, "b": 1})
     report = run.step(1000, 1)
     assert (report.scale, report.overflowed, run["a"], run["b"]) == (512, ("a",), 1, 1)
     run.step(1, 1)
@@ -132,21 +132,21 @@ def test_two_optimizers_share_one_decision(rig):
 
 
 @pytest.mark.parametrize("level", ["O1", "O2"])
-def test_a_weight_held_by_two_optimizers_gives_both_its_true_gradient(rig, level):
+def test_a_weight_held_by_two_optimizers_gives_both_its_true_gradient(harness, level):
     def make(model):
         return [
             optim.AdamW(0.1, eps=1, weight_decay=0),
-            rig.kit.optimizer("sgd", model, 0.01),
+            harness.kit.optimizer("sgd", model, 0.01),
             optim.SGD(0.001),
         ], None
 
-    run = rig.dictated(Policy("float16", level=level, loss_scale=1024), make)
+    run = harness.dictated(Policy("float16", level=level, loss_scale=1024), make)
     run.step(1)
     assert run["w"] == approx(1 - 0.05 - 0.01 - 0.001)
 
 
-def test_several_models(rig):
-    kit = rig.kit
+def test_several_models(harness):
+    kit = harness.kit
     models = [kit.weights({"w": np.array([value], np.float32)}) for value in (2, 3)]
     amp = MixedPrecision(models, optim.SGD(0.1), Policy("bfloat16", level="O2"))
     run = Session(

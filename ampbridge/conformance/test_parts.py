@@ -8,7 +8,7 @@ import pytest
 from pytest import approx
 
 from ampbridge import AmpError, DynamicScale, Logger, Policy, SettingError, optim
-from ampbridge.conformance.rig import assert_same_state, batches, floats
+from ampbridge.conformance.harness import assert_same_state, batches, floats
 
 
 def backward(run, *batch, **settings):
@@ -110,21 +110,21 @@ def test_bad_arguments_to_step_change_nothing(eager):
     assert_same_state(before, run.amp.state_dict())
 
 
-def test_evaluation_casts_and_leaves_the_scale_alone(rig):
-    run = rig.product(Policy("float16", loss_scale=DynamicScale(4, growth_interval=2)), 1, optim.SGD(0))
+def test_evaluation_casts_and_leaves_the_scale_alone(harness):
+    run = harness.product(Policy("float16", loss_scale=DynamicScale(4, growth_interval=2)), 1, optim.SGD(0))
 
     def evaluate(x, slope):
         with run.amp.autocast():
             return {"loss": run.loss_fn(x, slope)}
 
-    evaluation = rig.kit.function(evaluate)
+    evaluation = harness.kit.function(evaluate)
     assert run.run([[1]], [[1]]).scale == 4
     assert [evaluation(floats([[x]]), floats([[1]]))["loss"] for x in (2049, 1e6)] == [2048, np.inf]
     assert run.run([[1]], [[1]]).scale == 8
 
 
-def test_the_table_of_gradients(rig):
-    run = rig.product(Policy("float16", level="O2", loss_scale=4), [[1, 1, 1, 1, 1]])
+def test_the_table_of_gradients(harness):
+    run = harness.product(Policy("float16", level="O2", loss_scale=4), [[1, 1, 1, 1, 1]])
     tables = []
 
     def inspect(*batch):
@@ -132,23 +132,23 @@ def test_the_table_of_gradients(rig):
         return {"values": tables[0].values}
 
     before = run.amp.state_dict()
-    values = rig.kit.function(inspect)(floats([[1]]), floats([[0, 1e-10, 1e-6, 1, 65504 / 32]]))["values"]
+    values = harness.kit.function(inspect)(floats([[1]]), floats([[0, 1e-10, 1e-6, 1, 65504 / 32]]))["values"]
     (row,) = tables[0].rows(values)
     assert row == ("w", 0.25, 0.25, approx(3), False)
     assert "25.0%" in tables[0].format(values)
     assert_same_state(before, run.amp.state_dict())
 
 
-def test_extras_and_the_logger(rig):
-    plain = rig.dictated(Policy("float16"))
+def test_extras_and_the_logger(harness):
+    plain = harness.dictated(Policy("float16"))
 
     def loss_fn(bait, gradient):
         loss = plain.loss_fn(bait, gradient)
         return loss, {"words": loss + loss}
 
-    step, output = rig.kit.step(plain.amp, loss_fn), io.StringIO()
+    step, output = harness.kit.step(plain.amp, loss_fn), io.StringIO()
     logger = Logger(every=2, file=output)
-    fetch = rig.kit.function(lambda *batch: logger.fetches(step(*batch)))
+    fetch = harness.kit.function(lambda *batch: logger.fetches(step(*batch)))
     for _ in range(5):
         logger.log(fetch(np.zeros((), np.float32), floats(1)), samples=8)
     lines = [re.sub(r"samples/s [\d.]+", "speed", line) for line in output.getvalue().splitlines()]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ampbridge import CheckpointError, DynamicScale, Policy, optim
-from ampbridge.conformance.rig import assert_same_state, batches
+from ampbridge.conformance.harness import assert_same_state, batches
 
 POLICY = Policy(
     "float16", level="O2", loss_scale=DynamicScale(256, growth_interval=2), accumulate=3, ema_decay=0.9
@@ -12,20 +12,20 @@ POLICY = Policy(
 
 
 @pytest.mark.parametrize(("kind", "stop"), [("neutral", 10), ("adamw", 9), ("momentum", 0), ("halving", 11)])
-def test_a_second_copy_goes_on_with_the_same_bits(rig, kind, stop, tmp_path):
+def test_a_second_copy_goes_on_with_the_same_bits(harness, kind, stop, tmp_path):
     optimizer = {
         "neutral": lambda model: (optim.AdamW(0.01), optim.WarmupCosine(1, 9)),
-        "halving": lambda model: rig.kit.halving(model, 0.1),
-    }.get(kind) or rig.native(kind, 0.01)
+        "halving": lambda model: harness.kit.halving(model, 0.1),
+    }.get(kind) or harness.native(kind, 0.01)
     data, path = batches(21, overflows=[4, 11]), tmp_path / "run.safetensors"
-    unbroken = rig.network(POLICY, optimizer)
+    unbroken = harness.network(POLICY, optimizer)
     for batch in data[:stop]:
         unbroken.run(*batch)
     unbroken.amp.save(path)
     expected = [unbroken.run(*batch) for batch in data[stop:]]
     final = unbroken.amp.state_dict()
 
-    resumed = rig.network(POLICY, optimizer, seed=1)
+    resumed = harness.network(POLICY, optimizer, seed=1)
     resumed.amp.load(path)
     assert repr([resumed.run(*batch) for batch in data[stop:]]) == repr(expected)
     assert {(r.applied, r.skipped) for r in expected} == {(0, 0), (1, 0), (0, 1)}
@@ -36,10 +36,10 @@ def test_a_second_copy_goes_on_with_the_same_bits(rig, kind, stop, tmp_path):
     assert repr([resumed.run(*batch) for batch in data[stop:]]) == repr(expected)
 
 
-def test_a_master_and_a_frozen_weight_keep_their_float32_values(rig):
+def test_a_master_and_a_frozen_weight_keep_their_float32_values(harness):
     policy = Policy("bfloat16", level="O2")
-    state = rig.dictated(policy, weights={"w": 1.001, "ice": 2.001}, frozen=["ice"]).amp.state_dict()
-    run = rig.dictated(policy, weights={"w": 0, "ice": 0}, frozen=["ice"])
+    state = harness.dictated(policy, weights={"w": 1.001, "ice": 2.001}, frozen=["ice"]).amp.state_dict()
+    run = harness.dictated(policy, weights={"w": 0, "ice": 0}, frozen=["ice"])
     run.amp.load_state_dict(state)
     assert (run["w"], run["ice"]) == (float(np.float32(1.001)), float(np.float32(2.001)))
     assert run.step(1, 1).loss == 3

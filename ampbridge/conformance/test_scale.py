@@ -15,8 +15,8 @@ def scaled(rule, **settings):
     return Policy("float16", loss_scale=rule, **settings)
 
 
-def test_backs_off_and_grows(rig):
-    run = rig.dictated(scaled(DynamicScale(1024, growth_interval=2)))
+def test_backs_off_and_grows(harness):
+    run = harness.dictated(scaled(DynamicScale(1024, growth_interval=2)))
     reports = [run.step(1, overflow=bad) for bad in (True, False, True, True, False, False)]
     assert [r.scale for r in reports] == [512, 512, 256, 128, 128, 256]
     assert [r.skipped for r in reports] == [True, False, True, True, False, False]
@@ -24,8 +24,8 @@ def test_backs_off_and_grows(rig):
     assert run["w"] == approx(0.7)
 
 
-def test_defaults_reach_the_floor_report_being_stuck_and_recover(rig):
-    run = rig.dictated(Policy("float16"))
+def test_defaults_reach_the_floor_report_being_stuck_and_recover(harness):
+    run = harness.dictated(Policy("float16"))
     assert run.step(0).scale == 2**16
 
     def overflow_for_long():
@@ -47,16 +47,16 @@ def test_defaults_reach_the_floor_report_being_stuck_and_recover(rig):
 
 
 @pytest.mark.filterwarnings("ignore::ampbridge.AmpWarning")
-def test_training_goes_on_below_scale_one(rig):
-    run = rig.product(scaled(DynamicScale(2, min_scale=1 / 32)), 1)
+def test_training_goes_on_below_scale_one(harness):
+    run = harness.product(scaled(DynamicScale(2, min_scale=1 / 32)), 1)
     reports = [run.run([[2.0**-10]], [[2.0**17]]) for _ in range(5)]
     assert [r.scale for r in reports] == [1, 0.5, 0.25, 0.25, 0.25]
     assert [r.applied for r in reports] == [False, False, False, True, True]
     assert run["w"] == approx(1 - 2 * 12.8)
 
 
-def test_a_bad_loss_is_a_forward_fault_and_leaves_the_scale(rig):
-    run = rig.dictated(scaled(DynamicScale(1024, growth_interval=2)))
+def test_a_bad_loss_is_a_forward_fault_and_leaves_the_scale(harness):
+    run = harness.dictated(scaled(DynamicScale(1024, growth_interval=2)))
     assert not run.step(1).forward_fault
     for gradient in (math.nan, math.inf):
         report = run.step(gradient)
@@ -66,26 +66,26 @@ def test_a_bad_loss_is_a_forward_fault_and_leaves_the_scale(rig):
     assert run["w"] == approx(0.8)
 
 
-def test_the_reported_loss_is_unscaled(rig):
-    report = rig.product(scaled(StaticScale(65536)), 1).run([[1]], [[0.001]])
+def test_the_reported_loss_is_unscaled(harness):
+    report = harness.product(scaled(StaticScale(65536)), 1).run([[1]], [[0.001]])
     assert report.applied
     assert report.loss == approx(0.001)
     assert report.grad_norm == approx(0.001, rel=1e-3)
 
 
-def test_scaling_rescues_a_gradient_that_would_underflow(rig):
-    run = rig.product(scaled(DynamicScale(1, 2.0**16, growth_interval=1)), 1)
+def test_scaling_rescues_a_gradient_that_would_underflow(harness):
+    run = harness.product(scaled(DynamicScale(1, 2.0**16, growth_interval=1)), 1)
     assert [run.run([[1]], [[2.0**-30]]).grad_norm for _ in range(2)] == [0, 2.0**-30]
 
 
-def test_mindspore_sequence(rig):
-    run = rig.dictated(scaled(presets.mindspore_manager(2**16, 2, 3)))
+def test_mindspore_sequence(harness):
+    run = harness.dictated(scaled(presets.mindspore_manager(2**16, 2, 3)))
     scales = [run.step(1, overflow=step in (1, 2, 6, 10)).scale for step in range(1, 11)]
     assert scales == [32768, 16384, 16384, 16384, 32768, 16384, 16384, 16384, 32768, 16384]
 
 
-def test_a_scale_from_outside_is_used_and_leaves_the_rule_alone(rig):
-    run = rig.dictated(scaled(DynamicScale(1024, growth_interval=1), level="O2"), keyword="scale")
+def test_a_scale_from_outside_is_used_and_leaves_the_rule_alone(harness):
+    run = harness.dictated(scaled(DynamicScale(1024, growth_interval=1), level="O2"), keyword="scale")
     reports = [run.step(2, then=scale) for scale in (8, 2.0**15, 2.0**14)]
     assert [(r.scale, r.applied) for r in reports] == [(8, True), (2**15, False), (2**14, True)]
     assert run["w"] == approx(0.6)
@@ -108,8 +108,8 @@ class Staircase(ScaleRule):
         return {"scale": ops.where(overflow, ops.cast(overflows, "float32"), up), "overflows": overflows}
 
 
-def test_a_users_own_rule(rig):
-    run = rig.dictated(scaled(Staircase()))
+def test_a_users_own_rule(harness):
+    run = harness.dictated(scaled(Staircase()))
     assert [run.step(1, overflow=bad).scale for bad in (False, True, False, True)] == [110, 1, 11, 2]
     assert run["w"] == approx(0.8)
 
@@ -122,8 +122,8 @@ def test_a_users_own_rule(rig):
     ],
     ids=["scaler", "stuck"],
 )
-def test_aborts_on_the_right_step_and_keeps_the_last_checkpoint(rig, policy, cause, tmp_path):
-    run, path = rig.dictated(policy), tmp_path / "run.safetensors"
+def test_aborts_on_the_right_step_and_keeps_the_last_checkpoint(harness, policy, cause, tmp_path):
+    run, path = harness.dictated(policy), tmp_path / "run.safetensors"
 
     def overflow():
         run.step(1, overflow=True)

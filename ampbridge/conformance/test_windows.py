@@ -7,13 +7,13 @@ import pytest
 from pytest import approx
 
 from ampbridge import DynamicScale, Policy, optim
-from ampbridge.conformance.rig import Dictated
+from ampbridge.conformance.harness import Dictated
 
 
 @pytest.mark.parametrize("arithmetic", ["native", "exact"])
-def test_clips_the_unscaled_global_norm(rig, arithmetic):
+def test_clips_the_unscaled_global_norm(harness, arithmetic):
     policy = Policy("float16", loss_scale=1024, clip_norm=1, arithmetic=arithmetic)
-    run = rig.dictated(policy, optim.SGD(1), {"a": 0, "b": 0})
+    run = harness.dictated(policy, optim.SGD(1), {"a": 0, "b": 0})
     assert run.step(3, 4).grad_norm == 5
     assert (run["a"], run["b"]) == approx((-0.6, -0.8))
     assert run.step(-0.3, -0.4).grad_norm == approx(0.5)
@@ -21,8 +21,10 @@ def test_clips_the_unscaled_global_norm(rig, arithmetic):
 
 
 @pytest.mark.parametrize(("dtype", "size"), [("float16", 60000), ("float32", 1e20)])
-def test_clips_a_norm_whose_square_overflows(rig, dtype, size):
-    run = rig.dictated(Policy(dtype, level="O2", loss_scale=None, clip_norm=1), optim.SGD(1), {"w": [0, 0]})
+def test_clips_a_norm_whose_square_overflows(harness, dtype, size):
+    run = harness.dictated(
+        Policy(dtype, level="O2", loss_scale=None, clip_norm=1), optim.SGD(1), {"w": [0, 0]}
+    )
     assert run.step([size, size]).grad_norm == approx(size * math.sqrt(2))
     assert run["w"] == approx([-math.sqrt(0.5)] * 2)
 
@@ -56,8 +58,8 @@ def test_windows_of_a_large_weight_are_weighted_means(eager, level):
     np.testing.assert_array_equal(run.amp.master_weights()["w"], expected)
 
 
-def test_a_window_is_dropped_whole(rig):
-    run = rig.dictated(Policy("float16", loss_scale=DynamicScale(1024), accumulate=2))
+def test_a_window_is_dropped_whole(harness):
+    run = harness.dictated(Policy("float16", loss_scale=DynamicScale(1024), accumulate=2))
     reports = [run.step(1), run.step(1, overflow=True), run.step(3), run.step(5)]
     assert [(r.applied, r.skipped) for r in reports] == [(0, 0), (0, 1), (0, 0), (1, 0)]
     assert [r.scale for r in reports] == [1024, 512, 512, 512]
@@ -66,8 +68,8 @@ def test_a_window_is_dropped_whole(rig):
     assert run.step(1).forward_fault
 
 
-def test_weights_give_the_mean_over_items_and_flush_ends_a_short_window(rig):
-    run = rig.dictated(Policy("float16", accumulate=3), keyword="weight")
+def test_weights_give_the_mean_over_items_and_flush_ends_a_short_window(harness):
+    run = harness.dictated(Policy("float16", accumulate=3), keyword="weight")
     run.step(4, then=1)
     run.step(math.nan, then=0)  # the mean loss of a micro-batch with no items
     assert run.step(0, then=3).grad_norm == 1
@@ -81,15 +83,15 @@ def test_weights_give_the_mean_over_items_and_flush_ends_a_short_window(rig):
     assert [run.step(1, then=1).applied for _ in range(3)] == [False, False, True]
 
 
-def test_the_outside_scale_may_change_within_a_window(rig):
-    run = rig.dictated(Policy("float16", level="O2", accumulate=2), keyword="scale")
+def test_the_outside_scale_may_change_within_a_window(harness):
+    run = harness.dictated(Policy("float16", level="O2", accumulate=2), keyword="scale")
     run.step(1, then=1024)
     assert run.step(3, then=4).grad_norm == 2
 
 
-def test_a_weight_used_only_early_in_the_window_is_updated(rig):
-    both = rig.dictated(Policy("float32", accumulate=2), optim.SGD(0.1, 0.5), {"a": 1, "b": 1})
-    only_a = Dictated(rig.kit, both.model, both.amp, ["a"], None)
+def test_a_weight_used_only_early_in_the_window_is_updated(harness):
+    both = harness.dictated(Policy("float32", accumulate=2), optim.SGD(0.1, 0.5), {"a": 1, "b": 1})
+    only_a = Dictated(harness.kit, both.model, both.amp, ["a"], None)
     both.step(1, 4)
     only_a.step(1)
     assert (both["a"], both["b"]) == approx((0.9, 0.8))
@@ -98,11 +100,11 @@ def test_a_weight_used_only_early_in_the_window_is_updated(rig):
     assert (both["a"], both["b"]) == approx((0.75, 0.8))
 
 
-def test_editing_the_windows_gradients_cannot_hide_an_overflow(rig):
+def test_editing_the_windows_gradients_cannot_hide_an_overflow(harness):
     def edit(gradients):
         return {"w": gradients["w"] + gradients["w"]}
 
-    run = rig.dictated(Policy("float16", accumulate=2, clip_norm=100), edit_gradients=edit)
+    run = harness.dictated(Policy("float16", accumulate=2, clip_norm=100), edit_gradients=edit)
     run.step(1)
     assert run.step(3).grad_norm == 4
     assert run["w"] == approx(0.6)

@@ -10,12 +10,12 @@ import numpy as np
 from ampbridge.backend import Array, Cell
 from ampbridge.backend.layout import pieces_to_json
 from ampbridge.backend.loading import cells_loader, check_arrays
+from ampbridge.layouts import translating
+from ampbridge.layouts.differences import warn
 from ampbridge.spec import checks
 from ampbridge.spec.errors import CheckpointError
-from ampbridge.training.porting import translating
-from ampbridge.training.porting.differences import warn
+from ampbridge.training.accumulation import Window
 from ampbridge.training.step import Step
-from ampbridge.training.window import Window
 
 FORMAT = "ampbridge.checkpoint"
 VERSION = 1

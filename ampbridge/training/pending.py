@@ -1,8 +1,8 @@
 """The gradients between `backward` and `update`, in a loop that calls the parts of a step itself."""
 
 from ampbridge.backend import Fields, Tensor
+from ampbridge.training.gradients import present
 from ampbridge.training.step import Step
-from ampbridge.training.totals import present
 
 
 class Pending:

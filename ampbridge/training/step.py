@@ -15,14 +15,14 @@ from ampbridge.spec.arithmetic import Arithmetic
 from ampbridge.spec.clipping import CLIP_RULES
 from ampbridge.spec.errors import SettingError
 from ampbridge.spec.policy import Policy
+from ampbridge.training.accumulation import Window
 from ampbridge.training.alarms import Alarms
 from ampbridge.training.average import Average
-from ampbridge.training.exchange import Exchange
+from ampbridge.training.gradients import Totals, of_micro_batch
 from ampbridge.training.masters import Masters
-from ampbridge.training.totals import Totals, of_micro_batch
-from ampbridge.training.undo import Undo
+from ampbridge.training.rollback import Undo
+from ampbridge.training.sync import Exchange
 from ampbridge.training.updaters import Change, Updater
-from ampbridge.training.window import Window
 
 GradientEditor: TypeAlias = Callable[[dict[str, Tensor]], Mapping[str, Tensor] | None]
 

@@ -1,4 +1,4 @@
-"""Every use of TensorFlow's and Keras's private API. tests/tensorflow_plugin/test_private.py covers each.
+"""Every use of TensorFlow's and Keras's private API. tests/plugins/tensorflow/test_private.py covers each.
 
 TensorFlow has no public way to see an operation before it runs: its dispatch API needs a tensor type of
 one's own, and op callbacks come afterwards. So the two functions through which every generated operation

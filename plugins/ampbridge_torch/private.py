@@ -1,4 +1,4 @@
-"""Every use of PyTorch's private API. tests/torch_plugin/test_private_api.py notices when one changes."""
+"""Every use of PyTorch's private API. tests/plugins/torch/test_private_api.py notices when one changes."""
 
 import contextlib
 import sys

@@ -1,4 +1,4 @@
-"""Every use of Paddle's private API. tests/paddle_plugin/test_private.py pins each behaviour."""
+"""Every use of Paddle's private API. tests/plugins/paddle/test_private.py pins each behaviour."""
 
 from ampbridge_paddle.private.eager import (
     allow_reducer,

@@ -66,7 +66,7 @@ def own_parameters(layer: Any) -> dict[str, Tensor]:
 
 
 def argument(layer: Any, name: str) -> Any:
-    """A layer's `_epsilon` or the like, or None. tests/equivalence/test_copy_weights.py pins them."""
+    """A layer's `_epsilon` or the like, or None. The tests of copy_weights pin them."""
     return getattr(layer, f"_{name}", None)
 
 

@@ -1,0 +1,1 @@
+"""Why a step goes wrong in half precision."""

@@ -1,0 +1,1 @@
+"""Reading and writing files: checkpoints, policy files, atomic replacement, and text."""

@@ -1,0 +1,156 @@
+"""Policies as TOML or JSON files, read as people save and type them. docs/api.md has the format."""
+
+import codecs
+import dataclasses
+import json
+import math
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from ampbridge.backend.discovery import plugins
+from ampbridge.files.atomic import replacing
+from ampbridge.spec import checks, presets
+from ampbridge.spec.errors import SettingError
+from ampbridge.spec.policy import Policy
+from ampbridge.spec.scale import ScaleRule
+
+VERSION = 1
+SIZE_LIMIT = 2**20
+
+_TEXT_SETTINGS = ("dtype", "level", "allow_layers", "deny_layers", "dialect", "kind", "preset")
+_NUMBER = r"[-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+_POWER = r"(\d{1,9}(?:\.\d{1,9})?) *(?:\*\*|\^) *(?:\(([-+]?\d{1,4})\)|([-+]?\d{1,4}))"
+# Strings and comments are matched first, so that nothing inside them is touched.
+_LOOSE_VALUE = re.compile(
+    rf"""(?P<kept>"(?:[^"\\\n]|\\.)*"|'[^'\n]*'|\#[^\n]*)|(?P<lead>[=:][ \t]*)"""
+    rf"""(?P<value>{_POWER}|[A-Za-z][\w.]*)(?=[ \t]*(?:[,}}\#\n]|\Z))"""
+)
+_WORDS: dict[str, object] = {"true": True, "false": False, "none": None, "null": None}
+
+
+def load_policy(path: str | os.PathLike[str]) -> Policy:
+    """Read a policy from a TOML or JSON file of at most 1 MiB."""
+    try:
+        return _policy(_parse(_read(Path(path)), Path(path).suffix.lower()))
+    except (OSError, ValueError, RecursionError) as error:
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        raise SettingError(f"Cannot load the policy {path}: {getattr(error, 'strerror', cause)}") from error
+
+
+def save_policy(policy: Policy, path: str | os.PathLike[str]) -> None:
+    """Write every setting of a policy, as TOML or JSON by the file's ending."""
+    suffix = Path(path).suffix.lower()
+    if suffix not in (".toml", ".json"):
+        raise SettingError(f"A policy file's name must end in .toml or .json; got {path}.")
+    if not dataclasses.is_dataclass(policy.scale_rule):
+        raise SettingError(f"{type(policy.scale_rule).__name__} must be a dataclass to be written to a file.")
+    table = {"version": VERSION, **policy_table(policy)}
+    text = tomli_w.dumps(table) if suffix == ".toml" else json.dumps(table, indent=2) + "\n"
+    try:
+        with replacing(path) as draft:
+            draft.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise SettingError(f"Cannot write the policy {path}: {error.strerror or error}.") from error
+
+
+def policy_table(settings: Policy | ScaleRule) -> dict[str, Any]:
+    """Settings as plain values. TOML has no null, so None is the word `none`."""
+    if not dataclasses.is_dataclass(settings):
+        return {"kind": getattr(settings, "kind", type(settings).__name__)}
+    table: dict[str, Any] = {"kind": settings.kind} if isinstance(settings, ScaleRule) else {}
+    for field in dataclasses.fields(settings):
+        value = getattr(settings, field.name)
+        if isinstance(value, ScaleRule):
+            table[field.name] = policy_table(value)
+        elif value is not None:
+            table[field.name] = list(value) if isinstance(value, tuple) else value
+        elif field.default is not None:
+            table[field.name] = "none"
+    return table
+
+
+def _read(path: Path) -> str:
+    with path.open("rb") as file:
+        data = file.read(SIZE_LIMIT + 1)
+    if len(data) > SIZE_LIMIT:
+        raise SettingError("it is larger than the limit of 1 MiB.")
+    try:
+        text = data.decode(
+            "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+        )
+    except UnicodeDecodeError as error:
+        raise SettingError(f"it is not UTF-8 text (byte {error.start}); save it as UTF-8.") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")
+
+
+def _parse(text: str, suffix: str) -> object:
+    """Quote what people type bare, such as `2**16`, `fp16` and `True`, then use the standard parser."""
+    text = _LOOSE_VALUE.sub(lambda m: m["kept"] or f'{m["lead"]}"{m["value"]}"', text)
+    if suffix == ".json" or text.lstrip().startswith("{"):
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    return tomllib.loads(text)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in table:
+            raise SettingError(f"it sets {checks.shown(key)} twice.")
+        table[key] = value
+    return table
+
+
+def _tidied(table: Mapping[str, Any]) -> dict[str, Any]:
+    pairs = [(re.sub(r"[- ]", "_", key.strip().lower()), value) for key, value in table.items()]
+    return {k: v if k in _TEXT_SETTINGS else _value(k, v) for k, v in _without_repeats(pairs).items()}
+
+
+def _value(key: str, value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    word = value.strip().lower()
+    if power := re.fullmatch(_POWER, word):
+        try:
+            return math.pow(float(power[1]), int(power[2] or power[3]))
+        except (OverflowError, ValueError) as error:
+            raise SettingError(f"{key} is {value}, which is out of range.") from error
+    if len(word) < 100 and re.fullmatch(_NUMBER, word):
+        return int(word) if word.lstrip("+-").isdigit() else float(word)
+    return _WORDS.get(word, value)
+
+
+def _policy(table: object) -> Policy:
+    if not isinstance(table, dict):
+        raise SettingError("it must hold a table of settings, such as dtype = 'float16'.")
+    settings = _tidied(table)
+    version = settings.pop("version", VERSION)
+    if version != VERSION:
+        raise SettingError(f"it has format version {checks.shown(version)}; this ampbridge reads {VERSION}.")
+    checks.known_keys("Policy", settings, [field.name for field in dataclasses.fields(Policy)])
+    if "dtype" not in settings:
+        raise SettingError("it lacks dtype, which must be float16, bfloat16 or float32.")
+    if isinstance(settings.get("loss_scale"), dict):
+        settings["loss_scale"] = _scale_rule(_tidied(settings["loss_scale"]))
+    return Policy(**settings)
+
+
+def _scale_rule(settings: dict[str, Any]) -> ScaleRule:
+    if "preset" in settings:
+        return presets.by_name(_lowered(settings.pop("preset")))(**settings)
+    rules = plugins().scale_rules
+    kind = _lowered(settings.pop("kind", "static" if "value" in settings else "dynamic"))
+    rule: Any = rules[checks.choice("The kind of loss_scale", kind, rules)]
+    if "forgive_on" in settings:
+        settings["forgive_on"] = _lowered(settings["forgive_on"])
+    made: ScaleRule = checks.called(f"loss_scale ({kind})", rule, settings)
+    return made
+
+
+def _lowered(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value

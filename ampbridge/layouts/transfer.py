@@ -1,0 +1,34 @@
+"""Carrying arrays along a pairing."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ampbridge.backend import Array
+from ampbridge.layouts.pairing import Pair, Pairing, listed
+
+
+def unpaired(pairing: Pairing, source: str, target: str) -> str:
+    """Both lists, and the cure."""
+    return (
+        f"some tensors have no partner.\n  Unpaired in {source}: {listed(pairing.unpaired_source)}\n"
+        f"  Unpaired in {target}: {listed(pairing.unpaired_target)}\n"
+        "Pair layers or tensors with mapping={'source name': 'target name'}. In place of the target's name, "
+        "(name, 'transposed') transposes and None leaves out; {None: [names]} leaves the target's alone"
+    )
+
+
+def by_target(pairs: Sequence[Pair]) -> dict[str, list[Pair]]:
+    """The pairs that fill each of the target's tensors."""
+    groups: dict[str, list[Pair]] = {}
+    for pair in pairs:
+        groups.setdefault(pair.target.source, []).append(pair)
+    return groups
+
+
+def filled(base: Array, pairs: Sequence[Pair], values: Mapping[str, Array]) -> Array:
+    """A copy of one of the target's tensors, with the source's `values` wherever `pairs` put them."""
+    result = np.array(base, order="C")
+    for pair in pairs:
+        pair.target.view_of(result)[...] = pair.source.view_of(values[pair.source.source])
+    return result

@@ -1,0 +1,217 @@
+"""Writing a run down as it goes."""
+
+import collections
+import contextlib
+import numbers
+import os
+import warnings
+from collections.abc import Container, Iterable, Iterator, Mapping
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from ampbridge.backend import Array, Report, Tensor
+from ampbridge.comparison import recording
+from ampbridge.comparison.fingerprints import FINGERPRINT, fingerprint
+from ampbridge.files.policy_file import policy_table
+from ampbridge.mixed_precision import MixedPrecision, parts_of
+from ampbridge.spec import checks
+from ampbridge.spec.errors import AmpError, AmpWarning, SettingError
+
+_FIELDS = ("loss", "scale", "applied", "skipped", "grad_norm", "lr", "overflowed")
+_GRADIENT = "gradient/"
+_EVERY_STEP = range(1, 2**62)
+
+Steps = bool | int | Iterable[int]
+
+
+@contextlib.contextmanager
+def record(
+    amp: MixedPrecision, path: str | os.PathLike[str], *, tensors: Steps = (), outputs: Steps = ()
+) -> Iterator["Recorder"]:
+    """Write the steps taken in this block to `path`, for `ampbridge compare`.
+
+    Steps count from 1. For those in `tensors` the gradients and weights are kept whole, and for those in
+    `outputs` the outputs of the stock layers; True means every step. Every replica must record, and the
+    first writes.
+    """
+    if not isinstance(amp, MixedPrecision):
+        raise SettingError(f"record needs the MixedPrecision first; got {checks.shown(amp)}.")
+    if not isinstance(path, str | os.PathLike):
+        raise SettingError(f"record needs the path of a file to write; got {checks.shown(path)}.")
+    recorder = Recorder(amp, os.fspath(path), _chosen("tensors", tensors), _chosen("outputs", outputs))
+    with amp.observed_by(recorder), recorder._writing():
+        yield recorder
+    if not recorder.steps:
+        warnings.warn(
+            f"{path} holds no step. In your own tf.function, a v1 graph or a Paddle program, pass each "
+            "step's values to the recorder's add().",
+            AmpWarning,
+            stacklevel=3,
+        )
+
+
+def _chosen(name: str, steps: Steps) -> Container[int]:
+    if isinstance(steps, bool):
+        return _EVERY_STEP if steps else ()
+    if isinstance(steps, range) and (not steps or min(steps[0], steps[-1]) >= 1):
+        return steps
+    listed = [steps] if isinstance(steps, numbers.Number | str) or not isinstance(steps, Iterable) else steps
+    return {checks.integer(f"A step in {name}", step, least=1) for step in listed}
+
+
+class Recorder:
+    """What `record` yields. It needs calling only where ampbridge cannot see the steps run."""
+
+    def __init__(
+        self, amp: MixedPrecision, path: str, whole: Container[int], outputs: Container[int]
+    ) -> None:
+        self.steps = 0
+        self._amp, self._parts, self._path = amp, parts_of(amp), path
+        self._backend = self._parts.backend
+        self._whole, self._with_outputs = whole, outputs
+        self._pieces = list(self._backend.pieces())
+        self._is_first = self._backend.replicas is None or self._backend.replicas.is_first
+        self._sharded = any(w.stored.shape != w.stored.full_shape for w in self._backend.weights)
+        self._file: BinaryIO | None = None
+        self._open = False
+        self._outputs: list[tuple[str, Array]] = []
+        self._lacked_outputs = False
+        self._last: Report | None = None
+
+    # For graphs
+
+    @staticmethod
+    def fetches(report: Report) -> dict[str, Tensor]:
+        """In a v1 graph or a program, fetch these tensors and pass their values to `add`, by the same names."""
+        gradients = report.fields.get("gradients") or {}
+        own = {name: report.fields[name] for name in _FIELDS}
+        return own | {_GRADIENT + name: gradient for name, gradient in gradients.items()}
+
+    def add(self, report: Report | Mapping[str, Any]) -> None:
+        """Write the step that has just run: a report that your own graph returned, or fetched values."""
+        if not self._open:
+            raise AmpError(f"The recording {self._path} has ended. Call add() inside its with block.")
+        if isinstance(report, Report):
+            if report is self._last:
+                return
+            values: Mapping[str, Any] = self.fetches(report)
+        elif isinstance(report, Mapping) and all(name in report for name in _FIELDS):
+            values = report
+        else:
+            raise SettingError("add needs a report, or the values of fetches(report) by the same names.")
+        with self._backend.outside():
+            self._write_step(values)
+        self._last = report if isinstance(report, Report) else None
+
+    # The observer's side
+
+    def wants_outputs(self) -> bool:
+        self._outputs.clear()  # An earlier region since the last step was an evaluation.
+        return self.steps + 1 in self._with_outputs
+
+    def keep_output(self, layer: str, output: Array) -> None:
+        self._outputs.append((layer, np.array(output, np.float32)))
+
+    def stepped(self, report: Report) -> None:
+        self.add(report)
+
+    # Writing
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        header = self._header()
+        with contextlib.ExitStack() as stack:
+            if self._is_first:
+                with self._file_errors():
+                    self._file = stack.enter_context(open(self._path, "wb", buffering=0))
+            self._write(header)
+            self._open = True
+            try:
+                yield
+                self._write(recording.line({"end": self.steps}))
+            finally:
+                self._open, self._last = False, None
+
+    @contextlib.contextmanager
+    def _file_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise SettingError(f"Cannot write {self._path}: {error.strerror or error}.") from error
+
+    def _write(self, data: bytes) -> None:
+        rest = memoryview(data)
+        with self._file_errors():
+            while rest and self._file is not None:
+                rest = rest[self._file.write(rest) :]
+
+    def _state(self) -> dict[str, Array]:
+        """Collective, where weights are sharded."""
+        sources = {piece.source for piece in self._pieces}
+        with self._backend.outside():
+            buffers = {b.name: b.cell.numpy() for b in self._backend.buffers() if b.name in sources}
+        return buffers | self._amp.master_weights()
+
+    def _header(self) -> bytes:
+        state = self._state()
+        squares = [p for p in self._pieces if len(p.shape) == 2 and p.shape[0] == p.shape[1]]
+        return recording.header_line(
+            self._pieces,
+            framework=self._parts.framework,
+            policy=policy_table(self._amp.policy),
+            optimizers=[updater.settings() for updater in self._parts.updaters],
+            weights=self._fingerprints("weight", state, whole=False),
+            transposed={p.name: str(fingerprint(p.view_of(state[p.source]).T)["digest"]) for p in squares},
+        )
+
+    def _fingerprints(self, what: str, sources: Mapping[str, Any], *, whole: bool) -> str:
+        """Packed, one for each piece. A weight without a gradient counts as having zeros."""
+        made = np.zeros(len(self._pieces), FINGERPRINT)
+        for index, piece in enumerate(self._pieces if self._is_first else ()):
+            if piece.source in sources:
+                value = piece.view_of(self._array(sources[piece.source]))
+                if whole:
+                    self._write(recording.tensor_line((what, piece.name, 0), value))
+            else:
+                value = np.zeros(piece.shape, np.float32)
+            made[index] = fingerprint(value)
+        return recording.packed(made)
+
+    def _array(self, value: Any) -> Array:
+        plain = isinstance(value, np.ndarray | np.generic | numbers.Number | list | tuple)
+        array = np.asarray(value) if plain else self._backend.to_numpy(value)
+        if array is None:
+            raise AmpError("This report is part of a graph, and has no values. Fetch fetches(report) first.")
+        return array
+
+    def _write_step(self, values: Mapping[str, Any]) -> None:
+        loss, scale, applied, skipped, norm, lr = (self._array(values[name]).item() for name in _FIELDS[:-1])
+        step = self.steps + 1
+        entry = {"step": step, "loss": loss, "scale": scale, "applied": bool(applied)}
+        entry |= {"skipped": bool(skipped), "norm": norm, "lr": lr}
+        self._write_outputs(step)
+        if skipped:
+            flags = zip(self._amp.trainable_names, self._array(values["overflowed"]), strict=True)
+            entry["overflowed"] = [name for name, flag in flags if flag]
+        gradients = {k.removeprefix(_GRADIENT): v for k, v in values.items() if k.startswith(_GRADIENT)}
+        if (applied or skipped) and gradients and not self._sharded:
+            entry["gradients"] = self._fingerprints("gradient", gradients, whole=step in self._whole)
+        if applied or step in self._whole:
+            entry["weights"] = self._fingerprints("weight", self._state(), whole=step in self._whole)
+        self._write(recording.line(entry))
+        self.steps = step
+
+    def _write_outputs(self, step: int) -> None:
+        if step in self._with_outputs and not self._outputs and not self._lacked_outputs:
+            self._lacked_outputs = True
+            warnings.warn(
+                f"Step {step} gave no layer outputs to record. They come from stock layers in eager steps.",
+                AmpWarning,
+                stacklevel=2,
+            )
+        calls = collections.Counter[str]()
+        for layer, output in self._outputs:
+            self._write(recording.tensor_line(("output", layer, calls[layer]), output))
+            calls[layer] += 1
+        self._outputs.clear()

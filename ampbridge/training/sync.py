@@ -1,0 +1,101 @@
+"""Reducing across replicas, so that all of them decide on the same numbers.
+
+Each replica sends its weighted sum of gradients, times the loss scale so that a half type on the wire
+keeps small values. The mean of those, divided by the scale and the mean weight, is the mean over all items.
+An overflow anywhere makes that mean non-finite everywhere.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ampbridge.backend import Backend, Fold, Replicas, Tensor, Weight
+from ampbridge.spec.arithmetic import Arithmetic
+from ampbridge.spec.checks import shown
+from ampbridge.spec.errors import SettingError
+from ampbridge.training.accumulation import Window
+from ampbridge.training.gradients import Totals, weighted
+
+
+class Exchange:
+    def __init__(
+        self, backend: Backend, f: Arithmetic, replicas: Replicas, weights: Sequence[Weight]
+    ) -> None:
+        self._backend, self._f, self._replicas, self._weights = backend, f, replicas, weights
+
+    def _zeros(self, weight: Weight) -> Tensor:
+        return self._backend.ops.zeros(weight.stored.full_shape)
+
+    def combine(self, totals: Totals, scale: Tensor, when: Tensor | None) -> Totals:
+        """This replica's totals as all replicas'."""
+        ops, f, count = self._backend.ops, self._f, len(self._weights)
+        zero, share = f.number(0), f.number(1) if totals.weight is None else totals.weight
+        gradients, divisor = totals.gradients, totals.divisor
+        if not totals.reduced:
+            factor = f.mul(f.div(share, divisor), scale)
+            sent = {
+                w: weighted(ops, totals.weight, f.mul(f.take(gradients[w]), factor))
+                if w in gradients
+                else self._zeros(w)
+                for w in self._weights
+            }
+            gradients, divisor = self._replicas.mean_gradients(sent, when), scale
+
+        spoiled = ops.constant([0.0] * count, "float32") if totals.spoiled is None else totals.spoiled
+        own = ops.pack([share, ops.cast(totals.bad_loss, "float32"), totals.marks, spoiled])
+        share, bad, marks, spoiled = ops.unpack(self._replicas.mean(own, when), [(), (), (count,), (count,)])
+        return Totals(
+            gradients,
+            ops.where(share > zero, f.mul(divisor, share), f.number(1)),
+            weight=share,
+            marks=marks,
+            certain=totals.certain,
+            bad_loss=bad > zero,
+            spoiled=spoiled,
+            loss=totals.loss,
+            due=totals.due,
+        )
+
+    def fold(
+        self, scale: Tensor, share: Tensor | None, window: Window | None, used: set[Weight], *, first: bool
+    ) -> Fold:
+        """What `combine` would send, one weight at a time, for an engine that reduces as it goes.
+
+        `used` gains each weight that has a gradient here. Only a micro-batch's `first` loss takes the sums.
+        """
+        f = self._f
+
+        def fold(weight: Weight, gradient: Tensor | None) -> Tensor:
+            if gradient is None:
+                gradient = self._zeros(weight)
+            else:
+                used.add(weight)
+            if window is None:
+                return (
+                    f.take(gradient)
+                    if share is None
+                    else weighted(f.ops, share, f.mul(f.take(gradient), share))
+                )
+            total = window.term(gradient, scale, share)
+            return f.mul(f.add(window.sums[weight].read(), total) if first else total, scale)
+
+        return fold
+
+
+def require_agreement(replicas: Replicas, settings: Mapping[str, Any]) -> None:
+    """Refuse, on every replica, settings that are not the same on all."""
+    first, *others = map(json.loads, replicas.share_text(json.dumps(_flat(settings), default=repr)))
+    for index, other in enumerate(others, 1):
+        for name in first | other:
+            if first.get(name) != other.get(name):
+                raise SettingError(
+                    f"The replicas differ in {name}: process 0 has {shown(first.get(name))}, and process "
+                    f"{index} has {shown(other.get(name))}. Start all of them with the same settings."
+                )
+
+
+def _flat(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in table.items():
+        flat |= _flat(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value}
+    return flat

@@ -1,0 +1,137 @@
+"""The model stays an ordinary one, and changes that a run cannot follow are refused."""
+
+import copy
+
+import numpy as np
+import paddle
+import pytest
+from paddle import nn
+
+from ampbridge import AmpError, MixedPrecision, Policy, SettingError, optim, record
+from plugins.paddle.support import Run, normal, parameter_values
+
+X = normal(8, 4)
+O2 = Policy("bfloat16", level="O2")
+
+
+class Net(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm = nn.Linear(4, 4), nn.BatchNorm1D(4)
+
+    def forward(self, x):
+        return self.norm(self.first(x))
+
+
+def test_names_are_the_structured_ones(mode):
+    model = Net()
+    run = Run(mode, model, model)
+    assert list(run.amp.master_weights()) == ["first.weight", "first.bias", "norm.weight", "norm.bias"]
+    assert {"buffer/norm._mean", "buffer/norm._variance"} <= run.amp.state_dict().keys()
+
+
+@pytest.mark.parametrize("how", ["dygraph", "to_static"])
+@pytest.mark.parametrize("export", [False, True])
+def test_the_model_predicts_copies_saves_and_loads(tmp_path, how, export):
+    model, x = Net(), paddle.to_tensor(X)
+    run = Run(how, model, lambda x: paddle.mean(model(x) ** 3), O2)
+    run.step(X)
+    if export:
+        run.amp.export()
+    twin, fresh = copy.deepcopy(model), Net()
+    paddle.save(model.state_dict(), str(tmp_path / "model.pdparams"))
+    fresh.set_state_dict(paddle.load(str(tmp_path / "model.pdparams")))
+    expected = model(x).numpy()
+    model.first.weight.set_value(normal(4, 4))
+    np.testing.assert_array_equal(twin(x).numpy(), expected)
+    np.testing.assert_array_equal(fresh(x).numpy(), expected)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_model_that_is_already_half(dtype):
+    model = nn.Linear(1, 1, nn.initializer.Constant(1), False)
+    model.to(dtype=dtype)
+    with pytest.raises(SettingError, match="level='O2'"):
+        MixedPrecision(model, optim.SGD(1e-4), Policy(dtype))
+    policy = Policy(dtype, level="O2", loss_scale=1)
+    amp = MixedPrecision(model, paddle.optimizer.SGD(1e-4, model.parameters()), policy)
+    for _ in range(100):
+        amp.step(lambda x: model(x).sum(), paddle.ones([1, 1]).astype(dtype))
+    assert amp.master_weights()["weight"].item() == pytest.approx(0.99, abs=1e-5)
+    amp.export()
+    assert model.weight.dtype == getattr(paddle, dtype)
+    assert model.weight.astype("float32").item() == pytest.approx(0.99, abs=2e-3)
+
+
+def test_an_unbuilt_model_is_refused():
+    with paddle.LazyGuard():
+        model = nn.Linear(4, 4)
+    with pytest.raises(SettingError, match="not built"):
+        MixedPrecision(model, optim.SGD(0.1), O2)
+
+
+def test_a_layer_unfrozen_or_added_is_refused():
+    model = Net()
+    model.first.weight.stop_gradient = True
+    run = Run("dygraph", model, lambda x: model(x).mean())
+    model.first.weight.stop_gradient = False
+    with pytest.raises(AmpError, match=r"'first\.weight' was unfrozen"):
+        run.step(X)
+    model.extra = nn.Linear(4, 4)
+    with pytest.raises(AmpError, match="added"):
+        run.step(X)
+
+
+@pytest.mark.parametrize("how", ["dygraph", "to_static"])
+def test_a_buffer_that_is_bound_anew_keeps_its_type_and_is_put_back(how):
+    class Counting(nn.Linear):
+        def __init__(self):
+            super().__init__(4, 4)
+            self.register_buffer("total", paddle.zeros([4]))
+
+        def forward(self, x):
+            self.total = self.total + x.sum(0)
+            return paddle.mean(x @ self.weight + self.total.reshape([1, 4]))
+
+    model = Counting()
+    run = Run(how, model, model, Policy("bfloat16", arithmetic="exact"))
+    run.step(np.ones((2, 4), "float32"))
+    assert run.step(np.full((2, 4), np.inf, "float32"))["skipped"]
+    assert model.total.dtype == paddle.float32
+    assert model.total.tolist() == [2] * 4
+
+
+def test_gradients_that_were_never_scaled_or_were_changed_are_refused():
+    model, x = nn.Linear(4, 4), paddle.to_tensor(X)
+    amp, start = MixedPrecision(model, optim.SGD(0.1), O2), parameter_values(model)
+    model(x).mean().backward()
+    with pytest.raises(AmpError, match="never scaled"):
+        amp.step(lambda: model(x).mean())
+    with amp.autocast():
+        amp.backward(model(x).mean())
+    model(x).mean().backward()
+    with pytest.raises(AmpError, match="was changed"):
+        amp.update()
+    np.testing.assert_equal(parameter_values(model), start)
+    assert bool(amp.step(lambda: model(x).mean()).applied)
+
+
+@pytest.mark.parametrize("how", ["dygraph", "to_static"])
+def test_two_runs_whose_losses_share_a_model(how):
+    maker, judge = nn.Linear(4, 4), nn.Linear(4, 1)
+    runs = [Run(how, model, lambda x: judge(maker(x)).mean(), O2) for model in (maker, judge)]
+    for run in runs * 2:
+        assert not run.step(X)["skipped"]
+    assert all(run.moved().all() for run in runs)
+
+
+def test_recording_outputs_does_not_change_how_a_tied_weight_is_rounded(tmp_path):
+    ids, ends = paddle.to_tensor(np.arange(20).reshape(4, 5) % 11), []
+    for outputs in ((), [1]):
+        model = nn.Embedding(11, 8)
+        model.weight.set_value(normal(11, 8))
+        amp = MixedPrecision(model, optim.SGD(0.1), Policy("bfloat16", level="O2", arithmetic="exact"))
+        with record(amp, tmp_path / "run", outputs=outputs):
+            amp.step(lambda model=model: ((model(ids) @ model.weight.T) ** 2).mean())
+        ends.append(amp.master_weights()["weight"])
+    np.testing.assert_array_equal(*ends)

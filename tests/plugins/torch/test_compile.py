@@ -1,0 +1,159 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch._dynamo import config as dynamo_config
+from torch._inductor import config as inductor_config
+from torch.utils.checkpoint import checkpoint
+
+from ampbridge import AmpWarning, DynamicScale, MixedPrecision, Policy, optim
+from ampbridge.conformance.harness import assert_same_state
+
+
+class Awkward(nn.Module):
+    """What dynamo hides from a function mode: attributes, iteration, and attention's own projections."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.attention = nn.Embedding(9, 4), nn.MultiheadAttention(4, 2, batch_first=True)
+        self.w, self.stack = nn.Parameter(torch.randn(12, 4)), nn.Parameter(torch.randn(2, 4, 4))
+
+    def forward(self, ids):
+        x = self.words(ids)
+        x = self.attention(x, x, x)[0] @ self.w[4:8].T @ self.w.T[:, 8:]
+        for matrix in self.stack:
+            x = x.tanh() @ matrix
+        return (x @ self.words.weight.T).square().mean()
+
+
+def trained(model, policy, make_step, *batch, optimizer=lambda model: optim.AdamW(0.01)):
+    model = copy.deepcopy(model)
+    amp = MixedPrecision(model, optimizer(model), policy)
+    step = make_step(amp, model)
+    return [float(step(*batch).loss) for _ in range(3)], amp.master_weights()
+
+
+def eagerly(amp, model):
+    return amp.compile(model, "eager")
+
+
+@pytest.mark.parametrize(("level", "arithmetic"), [("O1", "exact"), ("O2", "exact"), ("O2", "native")])
+def test_views_of_weights_round_as_they_do_eagerly(level, arithmetic):
+    model, ids = Awkward(), torch.randint(9, (3, 5))
+    policy = Policy("float16", level=level, arithmetic=arithmetic, loss_scale=8)
+    compiled = trained(model, policy, lambda amp, m: amp.compile(m, backend="aot_eager", fullgraph=True), ids)
+    expected = trained(model, policy, eagerly, ids)
+    assert compiled[0] == expected[0]
+    if arithmetic == "exact":
+        np.testing.assert_equal(compiled[1], expected[1])
+
+
+def test_one_graph_holds_the_whole_step_whatever_the_scale_rate_and_weight():
+    graphs = []
+
+    def keep(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    model, optimizer = nn.Linear(2, 1), optim.AdamW(0.1)
+    policy = Policy("float16", loss_scale=DynamicScale(2**17, growth_interval=2), accumulate=2, clip_norm=1)
+    amp = MixedPrecision(model, optimizer, policy, scheduler=optim.WarmupCosine(1, 9))
+    step = amp.compile(lambda x: model(x).mean(), backend=keep)
+    scales = []
+    for index in range(12):
+        optimizer.lr *= 0.9
+        scales.append(float(step(torch.ones(1, 2), weight=index + 1).scale))
+    assert scales[1::2] == [2**16, 2**15, 2**15, 2**16, 2**15, 2**15]
+    (graph,) = graphs
+    for part in ("linear", "autograd.grad", "isfinite", "sqrt", "copy_"):
+        assert part in graph.code
+    assert not dynamo_config.trace_autograd_ops
+    assert not inductor_config.emulate_precision_casts
+
+
+def test_batches_of_changing_size_and_a_change_to_eval_mode():
+    net, ends = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.LayerNorm(4)), []
+    data = [torch.randn(size, 4) for size in (3, 5, 7, 6)]
+    for options in ({"mode": "eager"}, {"backend": "aot_eager", "fullgraph": True}):
+        model = copy.deepcopy(net)
+        amp = MixedPrecision(model, optim.SGD(0.1), Policy("bfloat16", level="O2", arithmetic="exact"))
+        step = amp.compile(lambda x, m=model: (m(x) @ m[0].weight.T * x).mean(), **options)
+        for x in data:
+            model.train(len(x) != 6)
+            step(x)
+        ends.append(amp.state_dict())
+    assert_same_state(*ends)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_torchs_optimizer_after_a_graph_that_shares_or_transposes_gradients(fused):
+    model, x = nn.ParameterList([torch.zeros(2, 2) for _ in range(4)]), torch.tensor([[1.0, 2.0], [3.0, 4.0]])
+    optimizer = torch.optim.AdamW(model, 1, eps=1, fused=fused)
+    amp = MixedPrecision(model, optimizer, Policy("float16", loss_scale=8))
+    amp.compile(
+        lambda: ((model[0] + model[1] + model[2].T) * x).sum() + model[3].sum(), backend="aot_eager"
+    )()
+    for weight, gradient in zip(model, (x, x, x.T, torch.ones(2, 2)), strict=True):
+        torch.testing.assert_close(weight.detach(), -gradient / (gradient + 1))
+
+
+class Block(nn.Module):
+    def __init__(self, call):
+        super().__init__()
+        self.first, self.second, self.call = nn.Linear(4, 4), nn.Linear(4, 4), call
+
+    def forward(self, x):
+        return self.call(self.second, self.first(x)).square().mean()
+
+
+def with_a_break(layer, x):
+    return layer(x if x.sum() > 0 else -x)
+
+
+def recomputed(layer, x):
+    return checkpoint(lambda h: layer(h).tanh(), x, use_reentrant=False)
+
+
+@pytest.mark.parametrize("arithmetic", ["exact", "native"])
+@pytest.mark.parametrize("call", [with_a_break, recomputed])
+def test_graph_breaks_and_recomputation(call, arithmetic, recwarn):
+    model, x = Block(call), torch.randn(3, 4)
+    policy = Policy("float16", level="O2", arithmetic=arithmetic, loss_scale=8, deny_layers="first")
+    compiled = trained(model, policy, lambda amp, m: amp.compile(m, backend="aot_eager"), x)
+    assert ["one graph" in str(w.message) for w in recwarn if w.category is AmpWarning] == [True] * (
+        call is with_a_break
+    )
+    expected = trained(model, policy, eagerly, x)
+    assert compiled[0] == expected[0]
+    np.testing.assert_allclose(compiled[1]["second.weight"], expected[1]["second.weight"], rtol=1e-6)
+
+
+def chain(layer, x):
+    for _ in range(20):
+        x = x + 0.0007
+    return layer(x)
+
+
+OWN_WAYS = {
+    "amp.compile": lambda amp, model: amp.compile(model),
+    "their compiled model": lambda amp, model: lambda x, f=torch.compile(model): amp.step(f, x),  # noqa: B008
+    "their compiled step": lambda amp, model: torch.compile(lambda x: amp.step(model, x)),
+}
+
+
+def test_inductor_keeps_the_roundings_whoever_calls_it():
+    model, x, policy = Block(chain), torch.randn(3, 4), Policy("float16", level="O2", loss_scale=8)
+    expected = trained(model, policy, eagerly, x)[0]
+    for way, make_step in OWN_WAYS.items():
+        assert trained(model, policy, make_step, x)[0] == pytest.approx(expected, rel=1e-6), way
+
+
+def test_without_a_cpp_compiler_it_says_so_and_still_compiles(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    model = nn.Linear(1, 1).cpu()
+    amp = MixedPrecision(model, optim.SGD(), Policy("bfloat16"))
+    with pytest.warns(AmpWarning, match="aot_eager"):
+        step = amp.compile(lambda x: (model(x).sum(), torch.compiler.is_compiling()))
+    assert step(torch.ones(1, device="cpu")).extras is True
