@@ -8,13 +8,13 @@ from ampbridge import Policy
 from ampbridge.backend import Backend, Framework, Kit, Trainer, Workload, Workloads, hookimpl
 
 if TYPE_CHECKING:
-    from ampbridge_paddle.model import Model as Model
+    from ampbridge_paddle.integrations.hapi import Model as Model
 
 
 def __getattr__(name: str) -> Any:
     if name != "Model":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from ampbridge_paddle.model import Model
+    from ampbridge_paddle.integrations.hapi import Model
 
     return Model
 
@@ -46,7 +46,7 @@ class Paddle(Framework):
         return VERSION
 
     def has_half_kernels(self, dtype: str) -> bool:
-        from ampbridge_paddle.rounding import has_half_kernels
+        from ampbridge_paddle.autocast.rounding import has_half_kernels
 
         return has_half_kernels(dtype)
 
@@ -56,12 +56,12 @@ class PaddleWorkloads(Workloads):
     names = ("bert", "conv", "linear", "mlp")
 
     def trainer(self, workload: Workload, mode: str, thorough: bool) -> AbstractContextManager[Trainer]:
-        from ampbridge_paddle.workloads import trainer
+        from ampbridge_paddle.testing.workloads import trainer
 
         return trainer(workload, mode)
 
     def kit(self, mode: str) -> AbstractContextManager[Kit]:
-        from ampbridge_paddle.kit import kit
+        from ampbridge_paddle.testing.kit import kit
 
         return kit(mode)
 

@@ -25,23 +25,26 @@ from ampbridge.backend import (
     Tensor,
     Weight,
 )
-from ampbridge_paddle import gradients, host, interception, private
-from ampbridge_paddle import primitives as p
-from ampbridge_paddle.cells import TensorCell, to_numpy
+from ampbridge_paddle import gradients
+from ampbridge_paddle.autocast import interception
+from ampbridge_paddle.autocast.context import Region
+from ampbridge_paddle.autocast.rounding import has_half_kernels
 from ampbridge_paddle.compiling import CompiledStep
-from ampbridge_paddle.kernels import HostKernel, add_scaled
-from ampbridge_paddle.models import Models
+from ampbridge_paddle.kernels import numpy_kernels
+from ampbridge_paddle.kernels.fused import HostKernel, add_scaled
+from ampbridge_paddle.model import Models
+from ampbridge_paddle.ops import PaddleOps
 from ampbridge_paddle.optimizers import PaddleOptimizer
-from ampbridge_paddle.region import Region
+from ampbridge_paddle.private import eager, ir, operators, tracing
+from ampbridge_paddle.private import primitives as p
 from ampbridge_paddle.replicas import DataParallelReplicas, find_wrappers
-from ampbridge_paddle.rounding import has_half_kernels
-from ampbridge_paddle.tensors import PaddleOps
+from ampbridge_paddle.state import TensorCell, to_numpy
 
 VERSION = str(paddle.__version__)
 
 
 def _mode() -> str:
-    return "dygraph" if paddle.in_dynamic_mode() else "static" if private.in_old_program() else "pir"
+    return "dygraph" if paddle.in_dynamic_mode() else "static" if operators.in_old_program() else "pir"
 
 
 class PaddleBackend(Backend):
@@ -102,7 +105,7 @@ class PaddleBackend(Backend):
             return TensorCell(p.full(shape, fill, dtype))
         # Paddle saves a variable under its name, so it cannot be the core's, which holds any character.
         name = f"{self._prefix}.{name.partition('/')[0]}_{next(self._numbers)}"
-        return TensorCell(private.create_state(name, shape, dtype, fill))
+        return TensorCell(ir.create_state(name, shape, dtype, fill))
 
     def kernel(self, optimizer: optim.Optimizer) -> Kernel | None:
         is_stock = type(optimizer) in (optim.SGD, optim.Adam, optim.AdamW)
@@ -163,7 +166,7 @@ class PaddleBackend(Backend):
                 self._models.keep_buffer_types()
 
     def outside(self) -> AbstractContextManager[None]:
-        if private.in_sot() or (private.in_to_static() and not self._compiling):
+        if tracing.in_sot() or (tracing.in_to_static() and not self._compiling):
             raise AmpError("paddle.jit.to_static cannot trace a MixedPrecision. Use amp.compile(loss_fn).")
         return interception.suspended()
 
@@ -202,14 +205,14 @@ class PaddleBackend(Backend):
     def sums_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
         if not self._is_on_host(tensors):
             return super().sums_of_squares(tensors)
-        return private.from_array(
-            np.array([host.sum_of_squares(t, self._exact) for t in tensors], np.float64)
+        return eager.from_array(
+            np.array([numpy_kernels.sum_of_squares(t, self._exact) for t in tensors], np.float64)
         )
 
     def peaks(self, tensors: Sequence[Tensor]) -> Tensor:
         if not self._is_on_host(tensors):
             return super().peaks(tensors)
-        return private.from_array(np.array([host.peak(t) for t in tensors], np.float32))
+        return eager.from_array(np.array([numpy_kernels.peak(t) for t in tensors], np.float32))
 
     # Running the step
 
@@ -227,7 +230,7 @@ class PaddleBackend(Backend):
             self._in_step = False
 
     def run_update(self, update: Callable[[Fields], Fields], inputs: Fields) -> Fields:
-        with private.updating():
+        with ir.updating():
             return update(inputs)
 
     def compile(

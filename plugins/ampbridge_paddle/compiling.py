@@ -11,9 +11,9 @@ import paddle
 
 from ampbridge import AmpError, SettingError
 from ampbridge.backend import Fields, StepFunction, Tensor
-from ampbridge_paddle import primitives as p
-from ampbridge_paddle import private
-from ampbridge_paddle.models import Models
+from ampbridge_paddle.model import Models
+from ampbridge_paddle.private import primitives as p
+from ampbridge_paddle.private import tracing
 
 _OPTIONS = ("backend", "build_strategy")
 
@@ -47,7 +47,7 @@ class CompiledStep:
                         "to_static is switched off, so no program was built. Call "
                         "paddle.jit.enable_to_static(True), or use amp.step."
                     )
-                loss_fn = private.converted(self._loss_fn) if rewrite else self._loss_fn
+                loss_fn = tracing.converted(self._loss_fn) if rewrite else self._loss_fn
                 fields = self._step(loss_fn, batch, weight, scale)
             except Exception as error:
                 self._failure = error
@@ -59,7 +59,7 @@ class CompiledStep:
     def _call(self, function: Any, arguments: tuple[Any, ...]) -> Fields:
         self._failure = None
         try:
-            with paddle.enable_grad(), private.without_merging():
+            with paddle.enable_grad(), tracing.without_merging():
                 return dict(function(*arguments))
         except Exception:
             if isinstance(self._failure, AmpError):

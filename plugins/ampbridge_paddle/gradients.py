@@ -6,16 +6,18 @@ import paddle
 
 from ampbridge import AmpError
 from ampbridge.backend import Tensor
-from ampbridge_paddle import host, interception, private
-from ampbridge_paddle import primitives as p
-from ampbridge_paddle.models import RUNS, Models
-from ampbridge_paddle.region import Region
+from ampbridge_paddle.autocast import interception
+from ampbridge_paddle.autocast.context import Region
+from ampbridge_paddle.kernels import numpy_kernels
+from ampbridge_paddle.model import RUNS, Models
+from ampbridge_paddle.private import eager, ir
+from ampbridge_paddle.private import primitives as p
 
 
 def in_program(scaled: Tensor, parameters: list[Tensor]) -> list[Tensor | None]:
     live = [index for index, parameter in enumerate(parameters) if not parameter.stop_gradient]
-    found = private.gradients(scaled, [p.local(parameters[index]) for index in live]) if live else []
-    with private.updating():
+    found = ir.gradients(scaled, [p.local(parameters[index]) for index in live]) if live else []
+    with ir.updating():
         by_index = {index: p.detach(g) for index, g in zip(live, found, strict=True) if g is not None}
     return [by_index.get(index) for index in range(len(parameters))]
 
@@ -38,7 +40,7 @@ class Tape:
         runs = [run for run in RUNS if run is not self._models and not run.in_program]
         # A generator's loss runs through the discriminator, whose own run must not find those gradients.
         others = {id(t): t for run in runs for t in run.parameters.values() if id(t) not in ours}
-        borrowed = list(zip(others.values(), private.take_gradients(list(others.values())), strict=True))
+        borrowed = list(zip(others.values(), eager.take_gradients(list(others.values())), strict=True))
         region.in_backward = True
         try:
             with interception.switched(region):
@@ -46,20 +48,20 @@ class Tape:
         finally:
             gradients = self._take()
             for parameter, gradient in borrowed:
-                private.take_gradient(parameter)
+                eager.take_gradient(parameter)
                 if gradient is not None:
-                    private.give_gradient(parameter, gradient)
+                    eager.give_gradient(parameter, gradient)
         if leave:
-            self._left = {name: (g, host.fingerprint(g)) for name, g in gradients.items() if g is not None}
+            self._left = {
+                name: (g, numpy_kernels.fingerprint(g)) for name, g in gradients.items() if g is not None
+            }
             for name, (gradient, _) in self._left.items():
-                private.give_gradient(self._parameters[name], gradient)
+                eager.give_gradient(self._parameters[name], gradient)
         return list(gradients.values())
 
     def _take(self) -> dict[str, Tensor | None]:
         self._left = None
-        return dict(
-            zip(self._parameters, private.take_gradients(list(self._parameters.values())), strict=True)
-        )
+        return dict(zip(self._parameters, eager.take_gradients(list(self._parameters.values())), strict=True))
 
     def refuse_foreign_gradients(self) -> None:
         for name, gradient in self._take().items():
@@ -76,9 +78,11 @@ class Tape:
             return
         for name, now in self._take().items():
             ours, mark = left.get(name, (None, None))
-            changed = ours is not None and host.fingerprint(ours) != mark
+            changed = ours is not None and numpy_kernels.fingerprint(ours) != mark
             if now is not None and (ours is None or now.data_ptr() != ours.data_ptr()):
-                changed = changed or (bool(host.read(now).any()) and host.fingerprint(now) != mark)
+                changed = changed or (
+                    bool(numpy_kernels.read(now).any()) and numpy_kernels.fingerprint(now) != mark
+                )
             if changed:
                 raise AmpError(
                     f"The scaled gradient of {name!r} was changed after amp.backward, so this micro-batch is "

@@ -10,9 +10,10 @@ import paddle
 from paddle import nn
 
 from ampbridge.backend import Array, Description, Piece, join_names
-from ampbridge_paddle import interception, private
-from ampbridge_paddle.cells import to_numpy
-from ampbridge_paddle.models import Models
+from ampbridge_paddle.autocast import interception
+from ampbridge_paddle.model import Models
+from ampbridge_paddle.private import eager
+from ampbridge_paddle.state import to_numpy
 
 _TRANSPOSED = (nn.Conv1DTranspose, nn.Conv2DTranspose, nn.Conv3DTranspose)
 _CONVOLUTIONS = (nn.Conv1D, nn.Conv2D, nn.Conv3D, *_TRANSPOSED)
@@ -25,7 +26,7 @@ _PROJECTIONS = {"q_proj": "query", "k_proj": "key", "v_proj": "value", "out_proj
 
 
 def _channels_last(layer: Any) -> bool:
-    return str(private.argument(layer, "data_format") or private.argument(layer, "data_layout")).endswith("C")
+    return str(eager.argument(layer, "data_format") or eager.argument(layer, "data_layout")).endswith("C")
 
 
 def _layers(models: Models) -> Iterator[tuple[str, Any, dict[str, float]]]:
@@ -48,7 +49,7 @@ def _layers(models: Models) -> Iterator[tuple[str, Any, dict[str, float]]]:
 def pieces(models: Models) -> Sequence[Piece]:
     names: dict[int, str] = {}
     for key, path in models.paths().items():
-        for leaf, tensor in private.own_parameters(models.layers[key]).items():
+        for leaf, tensor in eager.own_parameters(models.layers[key]).items():
             names.setdefault(id(tensor), join_names(path, leaf))
     found = Description(list(models.parameters), models.buffers, lambda tensor: names.get(id(tensor)))
     for name, layer, settings in _layers(models):
@@ -70,30 +71,30 @@ def pieces(models: Models) -> Sequence[Piece]:
 
 
 def _convolution(found: Description, name: str, layer: Any) -> None:
-    padding = private.argument(layer, "padding")
+    padding = eager.argument(layer, "padding")
     found.convolution(
         name,
         layer.weight,
         layer.bias,
         transposed=isinstance(layer, _TRANSPOSED),
-        stride=private.argument(layer, "stride"),
-        dilation=private.argument(layer, "dilation"),
+        stride=eager.argument(layer, "stride"),
+        dilation=eager.argument(layer, "dilation"),
         padding=padding if isinstance(padding, str) else np.ravel(padding).tolist(),
-        padding_mode=private.argument(layer, "padding_mode"),
-        groups=private.argument(layer, "groups"),
+        padding_mode=eager.argument(layer, "padding_mode"),
+        groups=eager.argument(layer, "groups"),
         channels_last=_channels_last(layer),
     )
 
 
 def _norm(found: Description, name: str, layer: Any, weight: Any, bias: Any) -> None:
-    epsilon = private.argument(layer, "epsilon")
+    epsilon = eager.argument(layer, "epsilon")
     if isinstance(layer, _BATCH_NORMS):
-        tensors = (weight, bias, private.argument(layer, "mean"), private.argument(layer, "variance"))
-        found.norm(name, "batch_norm", tensors, epsilon=epsilon, momentum=private.argument(layer, "momentum"))
+        tensors = (weight, bias, eager.argument(layer, "mean"), eager.argument(layer, "variance"))
+        found.norm(name, "batch_norm", tensors, epsilon=epsilon, momentum=eager.argument(layer, "momentum"))
     elif isinstance(layer, nn.LayerNorm):
         found.norm(name, "layer_norm", (weight, bias), epsilon=epsilon)
     else:
-        groups = private.argument(layer, "num_groups") or private.argument(layer, "num_features")
+        groups = eager.argument(layer, "num_groups") or eager.argument(layer, "num_features")
         found.norm(
             name, "group_norm", (getattr(layer, "scale", weight), bias), epsilon=epsilon, groups=groups
         )

@@ -1,206 +1,181 @@
-"""`paddle.Model`, with each training batch taken by `MixedPrecision.step`."""
+"""A run's view of its layers: which weights and buffers they have, and their names."""
 
-import contextlib
-import inspect
-import os
-from collections.abc import Iterator, Sequence
+import re
+import weakref
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import paddle
-from paddle.callbacks import Callback, LRScheduler, ModelCheckpoint, ProgBarLogger
 
-from ampbridge import AmpError, MixedPrecision, Policy, Report, SettingError, optim
-from ampbridge.backend import Tensor
-from ampbridge_paddle.models import RUNS
-from ampbridge_paddle.private import hapi
+from ampbridge import AmpError, Policy, SettingError
+from ampbridge.backend import Array, Buffer, Tensor, Verdict, Weight, join_names
+from ampbridge_paddle.autocast.rounding import to_half
+from ampbridge_paddle.private import eager, ir, operators, tracing
+from ampbridge_paddle.private import primitives as p
+from ampbridge_paddle.state import BufferCell, ParameterCell, TensorCell
 
-_SUFFIX = ".safetensors"
-_LOGGED = ("scale", "skipped")
-
-
-def _listed(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
-
-
-def _tensors(values: Any) -> list[Tensor]:
-    return [paddle.to_tensor(value) for value in _listed(values)]
+# By name, so that libraries' own layers such as LlamaRMSNorm count, and a ConvNormActivation does not.
+_NORM = re.compile(r"Norm(alization)?(\d[Dd])?$")
+_STATISTICS = ("_mean", "_variance", "weight_u", "weight_v")
+"""Paddle keeps these as frozen parameters, although the forward pass updates them."""
+RUNS: "weakref.WeakSet[Models]" = weakref.WeakSet()
+"""Those that are installed."""
 
 
-class Model(paddle.Model):
-    """Paddle's trainer under a policy, in dygraph: `prepare(optimizer, loss, metrics, policy=policy)`."""
+def identity(tensor: Tensor) -> object:
+    """What tells parameters apart. In programs it is the generated name, which they share."""
+    return id(tensor) if p.is_eager(tensor) else ir.state_name(tensor)
 
-    report: Report | None = None
-    """The last training batch's."""
-    _run: MixedPrecision | None = None
 
-    @property
-    def amp(self) -> MixedPrecision:
-        """The run that `prepare` made."""
-        if self._run is None:
-            raise AmpError("This model has no run. Call prepare(optimizer, loss, policy=...) first.")
-        return self._run
+def _is_norm(layer: Any) -> bool:
+    return any(_NORM.search(cls.__name__) for cls in type(layer).__mro__)
 
-    def prepare(
-        self,
-        optimizer: Any = None,
-        loss: Any = None,
-        metrics: Any = None,
-        amp_configs: Any = None,
-        *,
-        policy: Policy | None = None,
-        scheduler: Any = None,
-        edit_gradients: Any = None,
-    ) -> None:
-        """As in Paddle. The last three go to `MixedPrecision`, and the optimizer may be a neutral one."""
-        if not paddle.in_dynamic_mode():
-            raise SettingError("This Model trains in dygraph. In a program, call MixedPrecision.step.")
-        if not isinstance(policy, Policy):
-            raise SettingError("prepare needs a policy, such as policy=Policy('float16').")
-        if amp_configs and amp_configs not in ("O0", {"level": "O0"}):
+
+def is_replicated(layer: Any) -> bool:
+    """Whether it is a DataParallel over several processes. In a single one, that has no group."""
+    is_wrapper = issubclass(type(layer), paddle.DataParallel)
+    return is_wrapper and getattr(getattr(layer, "group", None), "nranks", 1) > 1
+
+
+class Models:
+    def __init__(self, models: Sequence[Any], policy: Policy) -> None:
+        self._policy, self._casting, self._roots = policy, policy.casting, list(models)
+        self.layers: dict[int, Any] = {}
+        self.wrappers: list[Any] = []
+        """The DataParallel layers among them, which add nothing to a name."""
+        self._names: dict[int, list[str]] = {}
+        for index, root in enumerate(models):
+            self._visit(root, str(index) if len(models) > 1 else "")
+        self._casting.check_layers([name for names in self._names.values() for name in names])
+        self.verdicts: dict[int, Verdict] = {}
+        for root in models:
+            self._judge(root, None)
+
+        self.parameters: dict[Weight, Tensor] = {}
+        self.buffers: list[Buffer] = []
+        self._came_as: dict[Weight, str] = {}
+        seen: set[object] = set()
+        for key, layer in self.layers.items():
+            for name, parameter in eager.own_parameters(layer).items():
+                if identity(parameter) not in seen:
+                    seen.add(identity(parameter))
+                    self._add(layer, join_names(self._names[key][0], name), parameter)
+            for name, buffer in eager.own_buffers(layer).items():
+                self._add_buffer(layer, name, buffer)
+        self.in_program = not all(map(p.is_eager, self.parameters.values()))
+        self._ours = self._keys(self.parameters)
+        self._rounded = self._keys([weight for weight in self.parameters if weight.half])
+        self._layout = self._current_layout()
+
+    def _visit(self, layer: Any, path: str) -> None:
+        if type(layer).__name__.endswith("TranslatedLayer"):
             raise SettingError(
-                "amp_configs would cast and scale a second time. Leave it out, and set level, loss_scale, "
-                "allow_ops and deny_ops in the policy."
+                "A model from paddle.jit.load is a finished program, which an autocast region cannot reach. "
+                "Build the layers in Python and load their state dict."
             )
-        if loss is not None and not callable(loss):
-            raise SettingError(f"loss must be a layer or a function; got a {type(loss).__name__}.")
-        if not all(isinstance(metric, paddle.metric.Metric) for metric in _listed(metrics)):
-            raise SettingError("metrics must be a paddle.metric.Metric or a list of them.")
-        if isinstance(optimizer, list | tuple):
-            raise SettingError("paddle.Model takes one optimizer. For several, call MixedPrecision.step.")
-        rule = optim.SGD() if optimizer is None else optimizer  # Evaluation needs a run too.
-        run = MixedPrecision(self.network, rule, policy, scheduler=scheduler, edit_gradients=edit_gradients)
-        known: Any = hapi.NeutralStandIn(optimizer) if isinstance(optimizer, optim.Optimizer) else optimizer
-        super().prepare(known, loss, metrics)
-        self._run, self._criterion, self._measures = run, loss, _listed(metrics)
-        self._trains = optimizer is not None and loss is not None
-        self._run_schedules = isinstance(scheduler, paddle.optimizer.lr.LRScheduler)
-        self._flushes = False
+        self.layers[id(layer)] = layer
+        self._names.setdefault(id(layer), []).append(path)
+        inner = eager.wrapped_layer(layer) if isinstance(layer, paddle.DataParallel) else None
+        if inner is not None:
+            self.wrappers.append(layer)
+        for name, child in eager.children(layer).items():
+            self._visit(child, path if child is inner else join_names(path, name))
 
-    def train_batch(self, inputs: Any, labels: Any = None, update: bool = True) -> Any:
-        """One micro-batch. The policy's `accumulate` says when the weights change."""
-        amp = self.amp
-        if not self._trains:
-            raise AmpError("Training needs an optimizer and a loss. Pass both to prepare.")
-        if not update and amp.policy.accumulate == 1:
-            raise SettingError("update=False asks for accumulation. Set Policy(accumulate=...) for that.")
-        self.network.train()
-        self.mode = "train"
-        inputs, labels = _tensors(inputs), _tensors(labels)
-        hapi.note_inputs(self, inputs)
-        self.report = amp.step(self._forward, inputs, labels)
-        outputs, losses = self.report.extras
-        ended = bool(self.report.applied) or bool(self.report.skipped)  # Reading raises the run's aborts.
-        if update and self._flushes and not ended:
-            self.report = amp.flush()
-        values = [loss.numpy().astype(np.float32) for loss in losses]
-        found = [
-            metric.update(*[x.numpy() for x in _listed(metric.compute(*outputs, *labels))])
-            for metric in self._measures
-        ]
-        return (values, found) if found else values
+    def _judge(self, layer: Any, inherited: Verdict) -> None:
+        verdict = self.verdicts[id(layer)] = self._casting.verdict(self._names[id(layer)]) or inherited
+        for child in layer.children():
+            self._judge(child, verdict)
 
-    def _forward(self, inputs: Sequence[Tensor], labels: Sequence[Tensor]) -> tuple[Tensor, Any]:
-        outputs = _listed(self.network(*inputs))
-        losses = _listed(self._criterion(*outputs, *labels))
-        return losses[0] if len(losses) == 1 else paddle.add_n(losses), (outputs, losses)
-
-    def _is_running(self) -> bool:
-        """False before `prepare` and after `amp.export()`, when this is a plain `paddle.Model`."""
-        return self._run is not None and any(id(self.network) in run.layers for run in RUNS)
-
-    def eval_batch(self, inputs: Any, labels: Any = None) -> Any:
-        with self.amp.autocast() if self._is_running() else contextlib.nullcontext():
-            return super().eval_batch(inputs, labels)
-
-    def predict_batch(self, inputs: Any) -> Any:
-        with self.amp.autocast() if self._is_running() else contextlib.nullcontext():
-            return super().predict_batch(inputs)
-
-    def fit(self, *args: Any, **kwargs: Any) -> None:
-        """As in Paddle, with `scale` and `skipped` in the logs."""
-        call = inspect.signature(super().fit).bind(*args, **kwargs)
-        call.apply_defaults()
-        given, window = call.arguments, self.amp.policy.accumulate
-        asked = given["accumulate_grad_batches"]
-        if asked not in (1, window):
+    def _add(self, layer: Any, name: str, parameter: Tensor) -> None:
+        if not eager.is_built(parameter):
             raise SettingError(
-                f"accumulate_grad_batches is {asked!r}, and the policy's accumulate is {window}. The policy "
-                "does the accumulating: set it there, and leave this one out or equal."
+                f"The model is not built: {name!r} has no values. Call initialize() on each parameter that "
+                "was made under LazyGuard."
             )
-        callbacks = _listed(given["callbacks"])
-        if not any(isinstance(callback, LRScheduler) for callback in callbacks):
-            callbacks.append(LRScheduler())
-        if not any(isinstance(callback, ModelCheckpoint) for callback in callbacks):
-            callbacks.append(ModelCheckpoint(given["save_freq"], given["save_dir"]))
-        if given["verbose"] and not any(isinstance(callback, ProgBarLogger) for callback in callbacks):
-            callbacks.insert(0, ProgBarLogger(given["log_freq"], given["verbose"]))
-        follower = _Follower(self, callbacks, self._run_schedules)
-        given["callbacks"] = [follower, *callbacks]
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(follower.following())
-            for callback in callbacks:
-                if isinstance(callback, ModelCheckpoint):
-                    stack.enter_context(hapi.saving_on_every_replica(callback))
-            self._flushes = asked > 1
-            stack.callback(setattr, self, "_flushes", False)
-            super().fit(**given)
-
-    def save(self, path: Any, training: bool = True) -> None:
-        """Paddle's files, and the run's checkpoint beside them. Every replica must call it."""
-        path = os.fspath(path)
-        if training and self._is_running():
-            os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
-            self.amp.save(path + _SUFFIX)
-        super().save(path, training)
-
-    def load(self, path: Any, skip_mismatch: bool = False, reset_optimizer: bool = False) -> None:
-        """Resume from the run's checkpoint. Paddle's own files are pickles, so they are never opened."""
-        stem, suffix = os.path.splitext(path := os.fspath(path))
-        stem = stem if suffix in (".pdparams", ".pdopt", ".pdmodel", _SUFFIX) else path
-        if not self._is_running() or skip_mismatch or reset_optimizer:
-            raise SettingError(
-                "load resumes a whole run, so call it after prepare, with no skip_mismatch or reset_optimizer. "
-                "To start from Paddle's own files, load them into the network yourself, before prepare."
-            )
-        self.amp.load(stem + _SUFFIX)
-
-
-class _Follower(Callback):
-    """Runs first: it adds to the logs, and lets an LRScheduler callback step only after an applied update."""
-
-    def __init__(self, trainer: Model, others: Sequence[Any], run_schedules: bool) -> None:
-        super().__init__()
-        steppers = [c for c in others if isinstance(c, LRScheduler) and (c.by_step or c.by_epoch)]
-        if len(steppers) > 1 or (run_schedules and any(c.by_epoch for c in steppers)):
-            raise SettingError(
-                "The schedule would advance twice. Use one LRScheduler callback, or scheduler= in prepare."
-            )
-        self._trainer, self._run_schedules = trainer, run_schedules
-        self._by_step = [callback for callback in steppers if callback.by_step]
-        self._logs: dict[str, Any] = {}
-        self._skipped = 0
-
-    @contextlib.contextmanager
-    def following(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            for callback in self._by_step:
-                callback.by_step = True
-            for name in _LOGGED:  # Paddle has one dict of logs for all its models.
-                self._logs.pop(name, None)
-
-    def set_params(self, params: Any) -> None:
-        super().set_params(params)
-        params["metrics"] = [*params["metrics"], *_LOGGED]
-
-    def on_train_batch_end(self, step: int, logs: Any = None) -> None:
-        report = self._trainer.report
-        if report is None:
+        leaf, dtype, policy = name.rpartition(".")[2], p.dtype_of(parameter), self._policy
+        is_statistic = leaf in _STATISTICS and parameter.stop_gradient
+        if is_statistic or dtype.startswith(("int", "uint", "bool")):
+            self.buffers.append(Buffer(name, TensorCell(parameter), is_statistic))
             return
-        self._skipped += bool(report.skipped)
-        self._logs = logs
-        logs.update(scale=float(report.scale), skipped=self._skipped)
-        for callback in self._by_step:
-            callback.by_step = bool(report.applied) and not self._run_schedules
+        fits = self._casting.half_weights and dtype == policy.dtype and p.is_eager(parameter)
+        if dtype != "float32" and not fits:
+            cure = f"use Policy({dtype!r}, level='O2') in dygraph, or " if dtype in p.HALF_TYPES else ""
+            raise SettingError(
+                f"The weight {name!r} is {dtype}, which {policy.dtype} at {policy.level} cannot train: "
+                f"{cure}build the model in float32."
+            )
+        norm = _is_norm(layer)
+        half = fits or self._casting.rounds_weight(in_norm=norm, layer=self.verdicts[id(layer)])
+        trainable = not parameter.stop_gradient
+        weight = Weight(name, ParameterCell(parameter), None, half, trainable, norm or "bias" in leaf)
+        self.parameters[weight], self._came_as[weight] = parameter, dtype
+
+    def _add_buffer(self, layer: Any, name: str, buffer: Tensor) -> None:
+        if not p.is_eager(buffer) and ir.state_name(buffer) is None:
+            return  # The program works it out on every run.
+        if eager.is_built(buffer) and not any(
+            getattr(b.cell, "tensor", None) is buffer for b in self.buffers
+        ):
+            cell = BufferCell(layer, name) if p.is_eager(buffer) else TensorCell(buffer)
+            undo = cell.dtype in (*p.FLOATING_TYPES, "int32", "int64")
+            self.buffers.append(Buffer(join_names(self._names[id(layer)][0], name), cell, undo))
+
+    def _keys(self, weights: Any) -> set[object]:
+        """to_static meets an eager parameter under its name."""
+        return {key for w in weights for key in (identity(self.parameters[w]), self.parameters[w].name)}
+
+    def paths(self) -> dict[int, str]:
+        """The first name of each of `layers`."""
+        return {key: self._names[key][0] for key in self.layers}
+
+    def is_parameter(self, tensor: Tensor) -> bool:
+        """Of any model: a generator's loss runs through a discriminator that another run trains."""
+        if type(tensor) is not paddle.pir.Value:
+            return issubclass(type(tensor), operators.PARAMETER_TYPES)
+        name = ir.state_name(tensor)
+        return name is not None and (name in self._ours or tracing.is_parameter(tensor))
+
+    def require_known(self, wrapper: Any) -> None:
+        """A DataParallel that set-up did not see would reduce gradients behind the step's back."""
+        if any(wrapper is known for known in self.wrappers):
+            return
+        if any(id(t) in self._ours and not t.stop_gradient for t in wrapper.parameters()):
+            raise AmpError(
+                "The model was wrapped in DataParallel after set-up. Wrap it first, then make MixedPrecision."
+            )
+
+    def is_rounded(self, parameter: Tensor) -> bool:
+        return identity(parameter) in self._rounded
+
+    def install(self) -> None:
+        for weight, parameter in self.parameters.items():
+            if p.is_eager(parameter):
+                eager.take_gradient(parameter)
+            if self._came_as[weight] != "float32":
+                eager.change_type(parameter, p.cast(parameter.detach(), "float32"))
+        self._layout = self._current_layout()
+        RUNS.add(self)
+
+    def restore(self, values: Mapping[Weight, Array]) -> None:
+        for weight, parameter in self.parameters.items():
+            weight.stored.load(values[weight])
+            if self._came_as[weight] != "float32":
+                eager.change_type(parameter, to_half(parameter.detach(), self._came_as[weight]))
+        RUNS.discard(self)
+
+    def keep_buffer_types(self) -> None:
+        for buffer in self.buffers:
+            if isinstance(buffer.cell, BufferCell):
+                buffer.cell.keep_type()
+
+    def _current_layout(self) -> list[tuple[int, str]]:
+        layers = (layer for root in self._roots for layer in root.sublayers(include_self=True))
+        return [(id(t), p.dtype_of(t)) for layer in layers for t in eager.own_parameters(layer).values()]
+
+    def check(self) -> None:
+        cure = "Call amp.export() before such a change, and make a new MixedPrecision after it."
+        if self._current_layout() != self._layout:
+            raise AmpError(f"A weight was added, replaced or converted after set-up. {cure}")
+        for weight, parameter in self.parameters.items():
+            if not parameter.stop_gradient and not weight.trainable:
+                raise AmpError(f"The weight {weight.name!r} was unfrozen after set-up. {cure}")

@@ -16,10 +16,11 @@ from paddle.optimizer.lr import LRScheduler, ReduceOnPlateau
 
 from ampbridge import AmpError, CheckpointError, SettingError
 from ampbridge.backend import Array, Cell, Gradients, NativeOptimizer, Shape, Tensor, Weight, cells_loader
-from ampbridge_paddle import host, private
-from ampbridge_paddle import primitives as p
-from ampbridge_paddle.cells import TensorCell
-from ampbridge_paddle.models import Models, identity
+from ampbridge_paddle.kernels import numpy_kernels
+from ampbridge_paddle.model import Models, identity
+from ampbridge_paddle.private import eager, ir, optimizers
+from ampbridge_paddle.private import primitives as p
+from ampbridge_paddle.state import TensorCell
 
 
 class PaddleOptimizer(NativeOptimizer):
@@ -44,14 +45,18 @@ class PaddleOptimizer(NativeOptimizer):
         self._slots: dict[Weight, dict[str, TensorCell]] = {}
 
     def _held(self) -> list[tuple[list[Tensor], dict[str, Any] | None]]:
-        return private.optimizer_groups(self._optimizer) or [(list(self._models.parameters.values()), None)]
+        return optimizers.optimizer_groups(self._optimizer) or [
+            (list(self._models.parameters.values()), None)
+        ]
 
     def install(self, make: Callable[[str, Shape, str, float], Cell]) -> None:
         """Paddle would make the accumulators at the first update: too late to save, load or put back."""
         parameters = self._models.parameters
         for weights, settings in self._groups:
-            private.create_accumulators(self._optimizer, [p.local(parameters[w]) for w in weights], settings)
-        kinds = private.accumulators(self._optimizer)
+            optimizers.create_accumulators(
+                self._optimizer, [p.local(parameters[w]) for w in weights], settings
+            )
+        kinds = optimizers.accumulators(self._optimizer)
         for weight in self.weights:
             name = parameters[weight].name
             self._slots[weight] = {
@@ -59,7 +64,7 @@ class PaddleOptimizer(NativeOptimizer):
             }
         rate = float(self._optimizer.get_lr())
         self._rate = TensorCell(
-            private.create_rate(paddle.utils.unique_name.generate("ampbridge.rate"), rate)
+            ir.create_rate(paddle.utils.unique_name.generate("ampbridge.rate"), rate)
             if self._models.in_program
             else p.full((), rate, "float32")
         )
@@ -87,7 +92,7 @@ class PaddleOptimizer(NativeOptimizer):
         if paddle.in_dynamic_mode():
             return p.full((), self._optimizer.get_lr(), "float32")
         if self._models.in_program:
-            private.before_each_run(self._rate.tensor, self.catch_up)
+            ir.before_each_run(self._rate.tensor, self.catch_up)
         return self._rate.read()
 
     def apply(
@@ -98,7 +103,7 @@ class PaddleOptimizer(NativeOptimizer):
         used: Mapping[Weight, Tensor],
     ) -> None:
         rate = self.rate() if factor is None else p.multiply(self.rate(), factor)
-        with private.using_rate(self._optimizer, rate):
+        with optimizers.using_rate(self._optimizer, rate):
             if not paddle.in_dynamic_mode():
                 self._append(gradients, gate, used)
             elif gate is None or bool(gate):
@@ -107,11 +112,11 @@ class PaddleOptimizer(NativeOptimizer):
     def _unscaled(self, gradients: Gradients, weights: list[Weight]) -> dict[Weight, Tensor]:
         """`step` needs them all at once, so they are unscaled in place where that is allowed."""
         scaled = {w: gradients.scaled[w] for w in weights}
-        if self._exact or not gradients.disposable or not host.are_apart(list(scaled.values())):
+        if self._exact or not gradients.disposable or not numpy_kernels.are_apart(list(scaled.values())):
             return {w: gradients[w] for w in weights}
         multiplier = np.float32(gradients.multiplier.item())
         with np.errstate(all="ignore"):
-            for gradient in map(host.view, scaled.values()):
+            for gradient in map(numpy_kernels.view, scaled.values()):
                 gradient *= multiplier
         return scaled
 
@@ -119,11 +124,11 @@ class PaddleOptimizer(NativeOptimizer):
         parameters = self._models.parameters
         try:
             for weight, gradient in gradients.items():
-                private.give_gradient(parameters[weight], gradient)
+                eager.give_gradient(parameters[weight], gradient)
             self._optimizer.step()
         finally:
             for weight in gradients:
-                private.take_gradient(parameters[weight])
+                eager.take_gradient(parameters[weight])
         if self._scheduler is not None:
             self._scheduler.step()
 
@@ -146,11 +151,11 @@ class PaddleOptimizer(NativeOptimizer):
                 state.setdefault(kind, {})[parameters[weight].name] = p.local(slot.tensor)
         for weights, settings in self._groups:
             pairs = [
-                (private.for_update(parameters[w], p.local(parameters[w])), gradients[w])
+                (optimizers.for_update(parameters[w], p.local(parameters[w])), gradients[w])
                 for w in weights
                 if w in gradients
             ]
-            private.append_update(self._optimizer, pairs, settings, state)
+            optimizers.append_update(self._optimizer, pairs, settings, state)
         for cell, keep, value in before:
             cell.write(p.where(keep, cell.read(), value))
         if self._scheduler is not None:
@@ -162,7 +167,7 @@ class PaddleOptimizer(NativeOptimizer):
 
     def _schedulers(self) -> list[Any]:
         """The optimizer's scheduler, and those that it wraps, as a warm-up does."""
-        chain, link = [], private.rate_source(self._optimizer)
+        chain, link = [], optimizers.rate_source(self._optimizer)
         while isinstance(link, LRScheduler):
             chain.append(link)
             link = getattr(link, "learning_rate", None)
@@ -200,7 +205,7 @@ class PaddleOptimizer(NativeOptimizer):
             for scheduler, state in zip(ours, saved, strict=True):
                 vars(scheduler).update(state)
             if not ours:
-                private.set_rate(self._optimizer, rate)
+                optimizers.set_rate(self._optimizer, rate)
 
         return load
 
@@ -222,7 +227,7 @@ def _check(optimizer: Any, scheduler: Any) -> None:
             f"{name} needs a closure that recomputes the loss, which one scaled backward pass a step cannot "
             "give it. Use an optimizer that needs only the gradients."
         )
-    if private.optimizer_clips(optimizer):
+    if optimizers.optimizer_clips(optimizer):
         raise SettingError(
             f"This {name} clips gradients itself (grad_clip). Make it without that, and use "
             "Policy(clip_norm=...), which clips by the global norm as ClipGradByGlobalNorm does."
@@ -240,7 +245,7 @@ def _check(optimizer: Any, scheduler: Any) -> None:
             f"scheduler must be a Paddle LRScheduler or a schedule from ampbridge.optim; got a "
             f"{type(scheduler).__name__}."
         )
-    if private.rate_source(optimizer) is not scheduler:
+    if optimizers.rate_source(optimizer) is not scheduler:
         raise SettingError(
             f"The scheduler does not drive this {name}. Pass it as the optimizer's learning_rate too."
         )

@@ -16,11 +16,11 @@ import paddle.distributed as dist
 
 from ampbridge import Policy, SettingError
 from ampbridge.backend import Array, Cell, Ops, Replicas, Shape, Tensor, Weight
-from ampbridge_paddle import primitives as p
-from ampbridge_paddle import private
-from ampbridge_paddle.cells import TensorCell
-from ampbridge_paddle.models import Models, is_replicated
-from ampbridge_paddle.rounding import to_half
+from ampbridge_paddle.autocast.rounding import to_half
+from ampbridge_paddle.model import Models, is_replicated
+from ampbridge_paddle.private import eager, operators
+from ampbridge_paddle.private import primitives as p
+from ampbridge_paddle.state import TensorCell
 
 _BUCKET = 2**20
 """Smaller gradients travel together, in vectors of at most this many elements."""
@@ -62,7 +62,7 @@ def _release(wrappers: Sequence[Any]) -> None:
         _runs_holding[id(wrapper)] -= 1
         if not _runs_holding[id(wrapper)]:
             del _runs_holding[id(wrapper)]
-            private.allow_reducer(wrapper, True)
+            eager.allow_reducer(wrapper, True)
 
 
 class DataParallelReplicas(Replicas):
@@ -80,7 +80,7 @@ class DataParallelReplicas(Replicas):
         """The reducers are quiet until `restore`, or until the run is collected."""
         for wrapper in self._wrappers:
             _runs_holding[id(wrapper)] += 1
-            private.allow_reducer(wrapper, False)
+            eager.allow_reducer(wrapper, False)
         self._release = weakref.finalize(self, _release, self._wrappers)
 
     def restore(self) -> None:
@@ -88,7 +88,7 @@ class DataParallelReplicas(Replicas):
 
     def _average(self, tensor: Tensor, wire: str = "float32") -> Tensor:
         """It overwrites `tensor`. Dividing first keeps the sum in range."""
-        tensor = private.raw.scale_(tensor.contiguous(), 1 / self.count, 0.0, True)
+        tensor = operators.raw.scale_(tensor.contiguous(), 1 / self.count, 0.0, True)
         if wire != "float32":
             tensor = to_half(tensor, wire)
         dist.all_reduce(tensor, group=self._group)
@@ -115,7 +115,7 @@ class DataParallelReplicas(Replicas):
 
     def _gather(self, vector: Array) -> list[Array]:
         found: list[Tensor] = []
-        dist.all_gather(found, private.from_array(vector), group=self._group)
+        dist.all_gather(found, eager.from_array(vector), group=self._group)
         return [tensor.numpy() for tensor in found]
 
     def collect(self, cell: Cell) -> list[Array]:

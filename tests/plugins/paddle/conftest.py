@@ -1,7 +1,7 @@
 import paddle
 import pytest
 
-from ampbridge_paddle import programs
+from ampbridge_paddle.testing import programs
 
 
 @pytest.fixture(params=["dygraph", "static", "pir", "to_static"])

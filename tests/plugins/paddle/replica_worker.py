@@ -15,7 +15,7 @@ from paddle import DataParallel, nn
 import ampbridge_paddle
 import replica_scenarios as shared
 from ampbridge import AmpError, MixedPrecision, Policy, SettingError, optim
-from ampbridge_paddle.kit import PaddleKit
+from ampbridge_paddle.testing.kit import PaddleKit
 
 
 class WrappingKit(PaddleKit):

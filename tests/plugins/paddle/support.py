@@ -5,7 +5,7 @@ import paddle
 
 from ampbridge import MixedPrecision, Policy, optim
 from ampbridge.backend import round_array
-from ampbridge_paddle import programs
+from ampbridge_paddle.testing import programs
 
 MODES = ("dygraph", "static", "pir", "to_static")
 

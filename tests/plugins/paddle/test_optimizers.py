@@ -7,7 +7,7 @@ from paddle import nn
 from paddle import optimizer as own
 
 from ampbridge import CheckpointError, MixedPrecision, Policy, SettingError, optim
-from ampbridge_paddle import programs
+from ampbridge_paddle.testing import programs
 from plugins.paddle.support import MODES, Run, normal
 from support import DATA
 

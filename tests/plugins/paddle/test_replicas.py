@@ -12,7 +12,7 @@ import pytest
 import replica_scenarios as shared
 from ampbridge import MixedPrecision, Policy, optim
 from ampbridge.conformance.harness import Harness
-from ampbridge_paddle.kit import PaddleKit
+from ampbridge_paddle.testing.kit import PaddleKit
 
 WORKER = Path(__file__).with_name("replica_worker.py")
 EXAMPLE = Path(__file__).parents[3] / "examples" / "replicas_paddle.py"

@@ -12,7 +12,7 @@ from keras import layers as kl
 from paddle import nn as pn
 from torch import nn as tn
 
-import ampbridge_paddle.workloads
+import ampbridge_paddle.testing.workloads
 import ampbridge_tensorflow.workloads
 import ampbridge_torch.workloads
 from ampbridge import (
@@ -26,7 +26,7 @@ from ampbridge import (
 )
 from ampbridge.conformance.harness import assert_same_state
 from ampbridge.equivalence.workloads import Case, make_workload
-from ampbridge_paddle import programs
+from ampbridge_paddle.testing import programs
 from porting.frameworks.helpers import built, normal, scrambled
 from support import DATA, ROOT
 
@@ -50,7 +50,7 @@ def workload_run(framework, case):
     if framework == "torch":
         model = loss_fn = ampbridge_torch.workloads.build(workload)
     elif framework == "paddle":
-        model = loss_fn = ampbridge_paddle.workloads.MODELS[case.workload](workload)
+        model = loss_fn = ampbridge_paddle.testing.workloads.MODELS[case.workload](workload)
     else:
         model = ampbridge_tensorflow.workloads.MODELS[case.workload](workload)
         model(*map(tf.constant, workload.batches[0]))

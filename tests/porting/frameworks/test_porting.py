@@ -16,7 +16,7 @@ import torch
 import ampbridge
 from ampbridge import AmpWarning, DynamicScale, MixedPrecision, Policy, optim
 from ampbridge.cli import main
-from ampbridge_paddle import programs
+from ampbridge_paddle.testing import programs
 from porting.frameworks import port_corpus
 from support import ROOT, run_page
 

@@ -7,9 +7,9 @@ import paddle
 
 from ampbridge import AmpError
 from ampbridge.backend import Array, Cell, Shape, Tensor
-from ampbridge_paddle import primitives as p
-from ampbridge_paddle import private
-from ampbridge_paddle.rounding import to_half
+from ampbridge_paddle.autocast.rounding import to_half
+from ampbridge_paddle.private import eager, ir
+from ampbridge_paddle.private import primitives as p
 
 
 def to_numpy(tensor: Tensor) -> Array:
@@ -24,7 +24,7 @@ class TensorCell(Cell):
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = tensor
         # A PIR value does not keep its program alive.
-        self._program = None if p.is_eager(tensor) else private.program_of(tensor)
+        self._program = None if p.is_eager(tensor) else ir.program_of(tensor)
 
     @property
     def tensor(self) -> Tensor:
@@ -55,13 +55,13 @@ class TensorCell(Cell):
     def load(self, value: Array) -> None:
         value = np.array(value, "float32" if self.dtype in p.HALF_TYPES else self.dtype, order="C")
         if self._program is None:
-            self.write(private.from_array(value))
+            self.write(eager.from_array(value))
         else:
             self._held()
-            private.set_scope_array(self.tensor.name, value)
+            ir.set_scope_array(self.tensor.name, value)
 
     def _held(self) -> Any:
-        held = private.scope_array(self.tensor.name)
+        held = ir.scope_array(self.tensor.name)
         if held is None:
             raise AmpError(
                 f"The current scope holds no value for {self.tensor.name!r}. Make MixedPrecision, then run "
@@ -83,12 +83,12 @@ class BufferCell(TensorCell):
 
     def __init__(self, layer: Any, name: str) -> None:
         self._layer, self._name = layer, name
-        super().__init__(private.own_buffers(layer)[name])
+        super().__init__(eager.own_buffers(layer)[name])
         self._dtype = p.dtype_of(self._tensor)
 
     @property
     def tensor(self) -> Tensor:
-        bound = private.own_buffers(self._layer).get(self._name)
+        bound = eager.own_buffers(self._layer).get(self._name)
         if p.is_eager(bound):
             self._tensor = bound
         return self._tensor
@@ -96,4 +96,4 @@ class BufferCell(TensorCell):
     def keep_type(self) -> None:
         """A buffer that the forward pass binds anew would otherwise take the region's type."""
         if self.dtype != self._dtype:
-            private.rebind_buffer(self._layer, self._name, p.cast(self.tensor, self._dtype))
+            eager.rebind_buffer(self._layer, self._name, p.cast(self.tensor, self._dtype))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ampbridge.backend import Tensor
-from ampbridge_paddle import primitives as p
+from ampbridge_paddle.private import primitives as p
 
 
 def relu(x: Tensor) -> Tensor:

@@ -10,8 +10,9 @@ from paddle import nn
 
 import ampbridge
 from ampbridge.backend import Array, Tensor, Trainer, Workload
-from ampbridge_paddle import by_hand, private, programs
-from ampbridge_paddle.cells import TensorCell
+from ampbridge_paddle.private import operators
+from ampbridge_paddle.state import TensorCell
+from ampbridge_paddle.testing import legacy_ops, programs
 
 
 def _linear(state: Mapping[str, Array], name: str) -> nn.Linear:
@@ -31,7 +32,7 @@ class Mlp(nn.Layer):
     def __init__(self, workload: Workload) -> None:
         super().__init__()
         self.first, self.second, self.head = (_linear(workload.state, n) for n in ("first", "second", "head"))
-        self.tanh = by_hand.tanh if private.in_old_program() else paddle.tanh
+        self.tanh = legacy_ops.tanh if operators.in_old_program() else paddle.tanh
 
     def forward(self, x: Tensor, target: Tensor) -> Tensor:
         return F.mse_loss(self.head(self.tanh(self.second(F.relu(self.first(x))))), target)
@@ -66,14 +67,14 @@ class Decoder(nn.Layer):
 class Bert(nn.Layer):
     def __init__(self, workload: Workload) -> None:
         super().__init__()
-        state, eps, old = workload.state, workload.settings["epsilon"], private.in_old_program()
+        state, eps, old = workload.state, workload.settings["epsilon"], operators.in_old_program()
         (vocabulary, width), inner = state["words.weight"].shape, len(state["layers.0.up.bias"])
         self.words, self.positions, self.segments = (
             nn.Embedding(*state[f"{name}.weight"].shape) for name in ("words", "positions", "segments")
         )
         self.embedding_norm = nn.LayerNorm(width, eps)
         layer, heads = (
-            by_hand.EncoderLayer if old else nn.TransformerEncoderLayer,
+            legacy_ops.EncoderLayer if old else nn.TransformerEncoderLayer,
             int(workload.settings["heads"]),
         )
         self.layers = nn.LayerList(
@@ -83,9 +84,9 @@ class Bert(nn.Layer):
         self.transform, self.transform_norm = _linear(state, "transform"), nn.LayerNorm(width, eps)
         self.decoder = Decoder(vocabulary)
         self.pooler, self.next = _linear(state, "pooler"), _linear(state, "next")
-        self.gelu = by_hand.gelu if old else F.gelu
-        self.tanh = by_hand.tanh if old else paddle.tanh
-        self.sum = by_hand.total if old else paddle.sum
+        self.gelu = legacy_ops.gelu if old else F.gelu
+        self.tanh = legacy_ops.tanh if old else paddle.tanh
+        self.sum = legacy_ops.total if old else paddle.sum
 
     def forward(
         self,

@@ -13,9 +13,10 @@ import paddle
 
 from ampbridge import Policy, optim
 from ampbridge.backend import Arithmetic, Array, Cell, KernelUpdate, Ops, Tensor, Weight
-from ampbridge_paddle import host, private
-from ampbridge_paddle import primitives as p
-from ampbridge_paddle.private import raw
+from ampbridge_paddle.kernels import numpy_kernels
+from ampbridge_paddle.private import eager, operators
+from ampbridge_paddle.private import primitives as p
+from ampbridge_paddle.private.operators import raw
 
 _KERNEL_RUN = 2**18
 
@@ -31,9 +32,9 @@ class _OnArrays(Arithmetic):
         arrays = [x if isinstance(x, np.ndarray | np.generic) else np.float32(x.item()) for x in operands]
         result = function(*arrays)
         # These operations round alike directly and by way of float64, so only the flush can differ.
-        if not self._exact or np.abs(result).min() > host.TINY:
+        if not self._exact or np.abs(result).min() > numpy_kernels.TINY:
             return result
-        return host.narrow(function(*arrays, dtype=np.float64))
+        return numpy_kernels.narrow(function(*arrays, dtype=np.float64))
 
     def number(self, value: float) -> Any:
         return np.float32(value)
@@ -72,9 +73,9 @@ class HostKernel:
         state = {
             w: [cell.read() for cell in (w.stored, *(slot[w] for slot in update.slots))]
             for w in update.gradients
-            if math.prod(w.stored.shape) >= host.SMALL
+            if math.prod(w.stored.shape) >= numpy_kernels.SMALL
         }
-        state = {w: tensors for w, tensors in state.items() if all(map(host.holds, tensors))}
+        state = {w: tensors for w, tensors in state.items() if all(map(numpy_kernels.holds, tensors))}
         fused = {w: state[w] for w in state if self._adam is not None and not self._is_rounded(w)}
         with np.errstate(all="ignore"):
             if self._adam is not None and fused:
@@ -92,10 +93,12 @@ class HostKernel:
         multiplier = np.float32(update.gradients.multiplier.item())
         for weight, tensors in state.items():
             rounds = self._is_rounded(weight)
-            for g, w, *slots in host.runs(_gradient(update, weight), *map(host.view, tensors)):
-                old = host.round_run(w, dtype) if rounds else w
+            for g, w, *slots in numpy_kernels.runs(
+                _gradient(update, weight), *map(numpy_kernels.view, tensors)
+            ):
+                old = numpy_kernels.round_run(w, dtype) if rounds else w
                 new, moved = formula(old, f.mul(f.take(g), multiplier), slots)
-                w[:] = host.round_run(new, dtype) if rounds else new
+                w[:] = numpy_kernels.round_run(new, dtype) if rounds else new
                 for slot, value in zip(slots, moved, strict=True):
                     slot[:] = value
 
@@ -104,7 +107,7 @@ def add_scaled(
     sums: Mapping[Weight, Cell], gradients: Mapping[Weight, Tensor], factor: Tensor
 ) -> list[Weight]:
     """The kernel of plain gradient descent is just that, in place."""
-    large = {w: g for w, g in gradients.items() if host.is_large(g) and p.dtype_of(g) == "float32"}
+    large = {w: g for w, g in gradients.items() if numpy_kernels.is_large(g) and p.dtype_of(g) == "float32"}
     rate = p.full((1,), -factor.item(), "float32")
     for weight, gradient in large.items():
         raw.sgd_(sums[weight].read(), rate, gradient, None, False)
@@ -112,7 +115,7 @@ def add_scaled(
 
 
 def _gradient(update: KernelUpdate, weight: Weight) -> Array:
-    return host.read(p.cast(update.gradients.scaled[weight], "float32"))
+    return numpy_kernels.read(p.cast(update.gradients.scaled[weight], "float32"))
 
 
 def _rate_and_epsilon(rule: optim.Adam, lr: float, count: int) -> tuple[float, float]:
@@ -121,7 +124,7 @@ def _rate_and_epsilon(rule: optim.Adam, lr: float, count: int) -> tuple[float, f
     # The kernel takes 1 - beta from a float32 beta, which leaves its moments short by these factors.
     k1, k2 = ((1 - beta) / (1 - float(np.float32(beta))) for beta in rule.betas)
     epsilon = rule.eps * math.sqrt((c2 if rule.variant in ("torch", "paddle") else 1) / k2)
-    return lr * k1 / c1 * math.sqrt(c2 / k2), max(epsilon, host.TINY)
+    return lr * k1 / c1 * math.sqrt(c2 / k2), max(epsilon, numpy_kernels.TINY)
 
 
 def _adam(rule: optim.Adam, update: KernelUpdate, state: dict[Weight, list[Tensor]]) -> None:
@@ -131,14 +134,14 @@ def _adam(rule: optim.Adam, update: KernelUpdate, state: dict[Weight, list[Tenso
     settings = (*rule.betas, epsilon, False, True, False)  # No masters, fixed corrections, no AMSGrad.
     pull = p.full((1,), lr * decay if rule.decoupled else -decay, "float32")
     multiplier = np.float32(update.gradients.multiplier.item())
-    scratch = raw.empty([_KERNEL_RUN], private.NEW_TYPES["float32"], private.place())
+    scratch = raw.empty([_KERNEL_RUN], operators.NEW_TYPES["float32"], operators.place())
     for weight, tensors in state.items():
-        gradients = host.runs(_gradient(update, weight), length=_KERNEL_RUN)
+        gradients = numpy_kernels.runs(_gradient(update, weight), length=_KERNEL_RUN)
         for (scaled,), w, m, v in zip(
-            gradients, *(private.runs_of(t, _KERNEL_RUN) for t in tensors), strict=True
+            gradients, *(eager.runs_of(t, _KERNEL_RUN) for t in tensors), strict=True
         ):
-            g = private.start_of(scratch, len(scaled))
-            np.multiply(scaled, multiplier, out=host.view(g))
+            g = eager.start_of(scratch, len(scaled))
+            np.multiply(scaled, multiplier, out=numpy_kernels.view(g))
             if decay:
                 raw.sgd_(w if rule.decoupled else g, pull, w, None, False)  # target -= pull * w
             # Unlike adam_ and adamw_, it allocates nothing.

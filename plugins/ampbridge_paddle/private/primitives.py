@@ -11,8 +11,8 @@ import paddle
 
 from ampbridge import AmpError
 from ampbridge.backend import Tensor
-from ampbridge_paddle import private
-from ampbridge_paddle.private import in_old_program, raw
+from ampbridge_paddle.private import ir, operators, tracing
+from ampbridge_paddle.private.operators import in_old_program, raw
 
 HALF_TYPES = ("float16", "bfloat16")
 FLOATING_TYPES = (*HALF_TYPES, "float32", "float64")
@@ -29,7 +29,7 @@ def is_eager(value: object) -> bool:
 
 
 def dtype_of(x: Tensor) -> str:
-    return private.type_name(x.dtype)
+    return operators.type_name(x.dtype)
 
 
 def is_floating(value: Any) -> bool:
@@ -62,32 +62,32 @@ def local(x: Tensor) -> Tensor:
     if paddle.in_dynamic_mode():
         return x
     if is_eager(x):
-        if private.in_to_static():
-            return private.traced(x)
+        if tracing.in_to_static():
+            return tracing.traced(x)
         raise AmpError("An eager tensor cannot be used in a program. Feed it through paddle.static.data.")
-    home = private.program_of(x)
+    home = ir.program_of(x)
     if home is None or home is paddle.static.default_main_program():
         return x
-    name = private.state_name(x)
+    name = ir.state_name(x)
     if name is None:
         raise AmpError(
             "A tensor of another program was used in this one. Only parameters and persistable variables "
             "can be shared: make it inside this program_guard."
         )
-    return private.declare(x, name)
+    return ir.declare(x, name)
 
 
 def viewable(x: Tensor) -> Tensor:
     """to_static refuses a program that takes a view of some state and also writes to it."""
-    return copy(x) if private.in_to_static() and private.state_name(x) is not None else x
+    return copy(x) if tracing.in_to_static() and ir.state_name(x) is not None else x
 
 
 def append(
     kind: str, inputs: dict[str, Any], dtype: str | None = None, slot: str = "Out", **attrs: Any
 ) -> Tensor:
     """An operator of the older program with one result, by default of its first input's type."""
-    result = private.new_variable(dtype or dtype_of(next(iter(inputs.values()))))
-    private.append_op(kind, inputs, {slot: result}, attrs)
+    result = ir.new_variable(dtype or dtype_of(next(iter(inputs.values()))))
+    ir.append_op(kind, inputs, {slot: result}, attrs)
     return result
 
 
@@ -115,16 +115,16 @@ multiply, divide = _binary("multiply", "elementwise_mul"), _binary("divide", "el
 
 def full(shape: Sequence[int], value: float, dtype: str) -> Tensor:
     if not in_old_program():
-        return raw.full(list(shape), float(value), private.NEW_TYPES[dtype], private.place())
+        return raw.full(list(shape), float(value), operators.NEW_TYPES[dtype], operators.place())
     text = repr(float(value)) if dtype in FLOATING_TYPES else str(int(value))
-    result = private.new_variable(dtype)
+    result = ir.new_variable(dtype)
     attrs = {
         "shape": list(shape),
-        "dtype": private.OLD_TYPES[dtype],
+        "dtype": operators.OLD_TYPES[dtype],
         "value": float(value),
         "str_value": text,
     }
-    private.append_op("fill_constant", {}, {"Out": result}, attrs)
+    ir.append_op("fill_constant", {}, {"Out": result}, attrs)
     result.stop_gradient = True
     return result
 
@@ -134,9 +134,9 @@ def cast(x: Tensor, dtype: str) -> Tensor:
     if source == dtype:
         return x
     if in_old_program():
-        types = private.OLD_TYPES
+        types = operators.OLD_TYPES
         return append("cast", {"X": x}, dtype, in_dtype=types[source], out_dtype=types[dtype])
-    return raw.cast(x, private.NEW_TYPES[dtype])
+    return raw.cast(x, operators.NEW_TYPES[dtype])
 
 
 def affine(x: Tensor, factor: float, shift: float = 0.0) -> Tensor:
@@ -159,11 +159,11 @@ def detach(x: Tensor) -> Tensor:
 def assign(target: Tensor, value: Tensor) -> None:
     value = cast(value, dtype_of(target))
     if in_old_program():
-        private.append_op("assign", {"X": value}, {"Out": target}, {})
+        ir.append_op("assign", {"X": value}, {"Out": target}, {})
         return
     frozen = target.stop_gradient
     with paddle.no_grad():
-        raw.assign_out_(copy(value) if private.in_to_static() else value, target)
+        raw.assign_out_(copy(value) if tracing.in_to_static() else value, target)
     target.stop_gradient = frozen
 
 
@@ -210,8 +210,8 @@ def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
         return x
     if not in_old_program():
         return raw.reshape(x, list(shape))
-    result, unused = private.new_variable(dtype_of(x)), private.new_variable(dtype_of(x))
-    private.append_op("reshape2", {"X": x}, {"Out": result, "XShape": unused}, {"shape": list(shape)})
+    result, unused = ir.new_variable(dtype_of(x)), ir.new_variable(dtype_of(x))
+    ir.append_op("reshape2", {"X": x}, {"Out": result, "XShape": unused}, {"shape": list(shape)})
     return result
 
 
@@ -226,8 +226,8 @@ def split(vector: Tensor, sizes: Sequence[int]) -> list[Tensor]:
         return [vector]
     if not in_old_program():
         return list(raw.split(vector, list(sizes), 0))
-    parts = [private.new_variable(dtype_of(vector)) for _ in sizes]
-    private.append_op("split", {"X": vector}, {"Out": parts}, {"sections": list(sizes), "axis": 0})
+    parts = [ir.new_variable(dtype_of(vector)) for _ in sizes]
+    ir.append_op("split", {"X": vector}, {"Out": parts}, {"sections": list(sizes), "axis": 0})
     return parts
 
 

@@ -15,10 +15,11 @@ from typing import Any
 import paddle
 import paddle.nn.functional as F
 
-from ampbridge_paddle import old_program, operations, private
-from ampbridge_paddle import primitives as p
-from ampbridge_paddle.models import is_replicated
-from ampbridge_paddle.region import Function, Region
+from ampbridge_paddle.autocast import legacy_ir, operations
+from ampbridge_paddle.autocast.context import Function, Region
+from ampbridge_paddle.model import is_replicated
+from ampbridge_paddle.private import operators, tracing
+from ampbridge_paddle.private import primitives as p
 
 
 class _Thread(threading.local):
@@ -86,8 +87,8 @@ def _suspended(region: Region, original: Function, /, *args: Any, **kwargs: Any)
 
 
 def _layer_call(region: Region, original: Function, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if private.in_to_static() and "forward" not in vars(layer):  # The caller was a lambda, say.
-        rewritten = private.converted(layer)
+    if tracing.in_to_static() and "forward" not in vars(layer):  # The caller was a lambda, say.
+        rewritten = tracing.converted(layer)
         if rewritten is not layer:
             _thread.region = region
             return rewritten(*args, **kwargs)
@@ -105,7 +106,7 @@ def _layer_call(region: Region, original: Function, layer: Any, /, *args: Any, *
 def _static_call(region: Region, original: Function, /, *args: Any, **kwargs: Any) -> Any:
     """A function's own cached programs know nothing of the region, so it runs as the Python that it was."""
     _thread.region = region
-    return (original if private.in_to_static() else private.call_undecorated)(*args, **kwargs)
+    return (original if tracing.in_to_static() else tracing.call_undecorated)(*args, **kwargs)
 
 
 def _loop(
@@ -136,12 +137,18 @@ def _functions() -> dict[int, tuple[Function, Function]]:
     """Each function that modules refer to by name, with its wrapper, by identity."""
     pairs = [
         (function, _operator(name, function))
-        for module in private.OPERATOR_MODULES
+        for module in operators.OPERATOR_MODULES
         for name, function in vars(module).items()
         if isinstance(function, types.BuiltinFunctionType) and name not in operations.INSPECTING
     ]
     # A projection is rounded once, after its bias, so these are taken whole and not operator by operator.
-    convolutions = (private.CONVOLUTION, F.conv1d, F.conv1d_transpose, F.conv2d_transpose, F.conv3d_transpose)
+    convolutions = (
+        operators.CONVOLUTION,
+        F.conv1d,
+        F.conv1d_transpose,
+        F.conv2d_transpose,
+        F.conv3d_transpose,
+    )
     pairs += [(function, _operator("conv", function)) for function in convolutions]
     # In a program these compare their operands' types before they reach an operator.
     pairs += [
@@ -151,15 +158,15 @@ def _functions() -> dict[int, tuple[Function, Function]]:
         (paddle.static.nn.while_loop, _handled(paddle.static.nn.while_loop, _loop)),
         (F.linear, _operator("linear", F.linear)),
         (paddle.einsum, _operator("einsum", paddle.einsum)),
-        (private.RECOMPUTE, _handled(private.RECOMPUTE, _recompute)),
-        (private.DIFFERENTIATE_PROGRAM, _handled(private.DIFFERENTIATE_PROGRAM, _suspended)),
+        (operators.RECOMPUTE, _handled(operators.RECOMPUTE, _recompute)),
+        (operators.DIFFERENTIATE_PROGRAM, _handled(operators.DIFFERENTIATE_PROGRAM, _suspended)),
     ]
     return {id(pair[0]): pair for pair in pairs}
 
 
 def _methods() -> list[tuple[type, str, Any, Any]]:
     found: list[tuple[type, str, Any, Any]] = []
-    for cls in (*p.TENSOR_TYPES, private.PARAMETER_TYPES[0]):
+    for cls in (*p.TENSOR_TYPES, operators.PARAMETER_TYPES[0]):
         for name in operations.METHODS & vars(cls).keys():
             method = vars(cls)[name]
             if isinstance(method, property) and method.fget is not None:
@@ -168,8 +175,8 @@ def _methods() -> list[tuple[type, str, Any, Any]]:
                 found.append((cls, name, method, _operator(name, method)))
     handlers: list[tuple[type, str, Callable[..., Any]]] = [
         (paddle.nn.Layer, "__call__", _layer_call),
-        (private.STATIC_FUNCTION, "__call__", _static_call),
-        (private.Block, "append_op", old_program.append),
+        (operators.STATIC_FUNCTION, "__call__", _static_call),
+        (operators.Block, "append_op", legacy_ir.append),
     ]
     return found + [
         (cls, name, vars(cls)[name], _handled(vars(cls)[name], how)) for cls, name, how in handlers

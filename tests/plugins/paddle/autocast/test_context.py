@@ -13,8 +13,8 @@ from paddle.nn.functional import linear
 
 from ampbridge import AmpError, MixedPrecision, Policy, optim
 from ampbridge.backend import round_array
-from ampbridge_paddle import programs
-from ampbridge_paddle.rounding import rounded
+from ampbridge_paddle.autocast.rounding import rounded
+from ampbridge_paddle.testing import programs
 from plugins.paddle.support import Run, fits_half, half, normal
 
 X = normal(4, 4)

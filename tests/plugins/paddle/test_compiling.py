@@ -7,7 +7,7 @@ import pytest
 from paddle import nn, static
 
 from ampbridge import AmpError, DynamicScale, MixedPrecision, Policy, SettingError, optim
-from ampbridge_paddle import programs
+from ampbridge_paddle.testing import programs
 from plugins.paddle.support import Run, fits_half, normal
 
 X, HUGE = normal(8, 4), np.full((8, 4), 3e4, "float32")

@@ -5,10 +5,10 @@ from typing import Any
 import paddle
 
 from ampbridge.backend import Tensor
-from ampbridge_paddle import host
-from ampbridge_paddle import primitives as p
-from ampbridge_paddle.host import NUDGE, TINY
-from ampbridge_paddle.private import raw
+from ampbridge_paddle.kernels import numpy_kernels
+from ampbridge_paddle.kernels.numpy_kernels import NUDGE, TINY
+from ampbridge_paddle.private import primitives as p
+from ampbridge_paddle.private.operators import raw
 
 # A program's backward pass can only multiply. Going down and up by this flushes NUDGE's range to 0.
 _DIP = 2.0**90
@@ -37,8 +37,12 @@ def flushed(x: Tensor, tiny: Tensor) -> Tensor:
 
 def round_value(x: Tensor, dtype: str, carrier: str = "float32") -> Tensor:
     """`x` rounded to `dtype` by way of float32, and held in `carrier`. From float64, subnormals flush first."""
-    if paddle.in_dynamic_mode() and (dtype, p.dtype_of(x)) != ("float32", "float32") and host.is_large(x):
-        return host.rounded(x, dtype, carrier)
+    if (
+        paddle.in_dynamic_mode()
+        and (dtype, p.dtype_of(x)) != ("float32", "float32")
+        and numpy_kernels.is_large(x)
+    ):
+        return numpy_kernels.rounded(x, dtype, carrier)
     if p.dtype_of(x) == "float64" and dtype != "float16":  # float16 has nothing that small
         x = flushed(x, p.full((), TINY, "float64"))
     x = p.cast(x, "float32")

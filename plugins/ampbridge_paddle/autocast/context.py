@@ -13,10 +13,11 @@ import paddle
 
 from ampbridge import AmpError
 from ampbridge.backend import Casting, Tensor, Verdict
-from ampbridge_paddle import operations, private, replacements
-from ampbridge_paddle import primitives as p
-from ampbridge_paddle.models import Models, identity
-from ampbridge_paddle.rounding import hookable, round_value, rounded
+from ampbridge_paddle.autocast import exact, operations
+from ampbridge_paddle.autocast.rounding import hookable, round_value, rounded
+from ampbridge_paddle.model import Models, identity
+from ampbridge_paddle.private import ir, operators, tracing
+from ampbridge_paddle.private import primitives as p
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -52,7 +53,7 @@ class Region:
         self.in_backward = False
         self.marks = _Marks()
         self.copies: dict[object, tuple[Tensor, Tensor]] = {}
-        self._replacements = replacements.EXACT if casting.exact else replacements.NATIVE
+        self._replacements = exact.EXACT if casting.exact else exact.NATIVE
 
     def fork(self) -> "Region":
         """A region in the same state, with working copies of its own."""
@@ -81,19 +82,19 @@ class Region:
         half = self.casting.half_weights and self.models.is_rounded(tensor)
         as_it_is = not half and p.dtype_of(tensor) in (self.wide, "float64")
         # to_static refuses a program that takes a view of a parameter and later updates it.
-        if as_it_is and not private.in_to_static():
+        if as_it_is and not tracing.in_to_static():
             return tensor
         key = (
             identity(tensor),
             paddle.is_grad_enabled(),
-            None if p.is_eager(tensor) else private.program_of(tensor),
+            None if p.is_eager(tensor) else ir.program_of(tensor),
         )
         if key in self.copies:
             return self.copies[key][1]
         dtype = self.casting.dtype if half else "float32"
         copy = self.marks.put(p.copy(tensor) if as_it_is else rounded(tensor, dtype, self.wide), half)
         # A recomputed block has a backward pass of its own, which frees what it runs through.
-        if not self.in_backward and private.is_at_top_level(copy):
+        if not self.in_backward and ir.is_at_top_level(copy):
             self.copies[key] = tensor, copy
         return copy
 
@@ -124,12 +125,12 @@ class Region:
             return self._batch_norm(function, args)
         if name == "assign_out_":
             return function(*reversed(self._for_writing(args[1], args[:1])))
-        if name == "create_array" and private.type_name(args[0]) == "float32":
-            return function(private.NEW_TYPES[self.wide])
+        if name == "create_array" and operators.type_name(args[0]) == "float32":
+            return function(operators.NEW_TYPES[self.wide])
         if name == "array_write_":
             return function(*p.each(self.working, args))
         if name == "relu_":
-            return private.raw.clip_(args[0], 0.0, math.inf)  # As `replacements.relu`.
+            return operators.raw.clip_(args[0], 0.0, math.inf)  # As `exact.relu`.
         if name in operations.IN_PLACE_METHODS or (name.endswith("_") and name not in operations.METHODS):
             if not args or name == "share_data_":
                 return function(*p.each(p.local, args), **kwargs)
@@ -200,7 +201,7 @@ class Region:
     def _cast(self, function: Function, args: Arguments, kwargs: Keywords) -> Any:
         """A model's cast to float32 asks for precision, and gets the carrier. One to a half type rounds."""
         x, wanted = args[0], args[1] if len(args) > 1 else kwargs["dtype"]
-        dtype = private.type_name(wanted)
+        dtype = operators.type_name(wanted)
         if dtype in p.HALF_TYPES:
             result = hookable(rounded(self.widen(x), dtype, self.wide))
         elif dtype == "float32":

@@ -8,9 +8,10 @@ import paddle
 from paddle import nn
 
 from ampbridge.backend import Array, Kit, Tensor
-from ampbridge_paddle import by_hand, private, programs
-from ampbridge_paddle.cells import TensorCell
-from ampbridge_paddle.primitives import local
+from ampbridge_paddle.private import optimizers
+from ampbridge_paddle.private.primitives import local
+from ampbridge_paddle.state import TensorCell
+from ampbridge_paddle.testing import legacy_ops, programs
 
 
 def _starting_at(value: Array, trainable: bool = True) -> paddle.ParamAttr:
@@ -61,7 +62,7 @@ class PaddleKit(Kit):
         return a @ b
 
     def total(self, a: Tensor, b: Tensor) -> Tensor:
-        return by_hand.total(a * b) if self.mode == "static" else paddle.sum(a * b)
+        return legacy_ops.total(a * b) if self.mode == "static" else paddle.sum(a * b)
 
     def optimizer(self, kind: str, model: Any, lr: Any) -> Any:
         kinds = {
@@ -76,7 +77,7 @@ class PaddleKit(Kit):
         return self.optimizer("sgd", model, scheduler), scheduler
 
     def set_rate(self, optimizer: Any, lr: float) -> None:
-        private.set_rate(optimizer, float(lr))
+        optimizers.set_rate(optimizer, float(lr))
 
     def initialise(self) -> None:
         if self.mode in programs.PROGRAM_MODES:

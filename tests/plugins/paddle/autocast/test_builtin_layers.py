@@ -9,7 +9,7 @@ import pytest
 from paddle import nn
 
 from ampbridge import Policy
-from ampbridge_paddle import programs
+from ampbridge_paddle.testing import programs
 from plugins.paddle.support import Run, normal
 
 IDS = np.array([[0, 0, 3, 1], [2, 0, 1, 1]])

@@ -8,9 +8,9 @@ import numpy as np
 import paddle
 
 from ampbridge.backend import Array
-from ampbridge_paddle import primitives as p
-from ampbridge_paddle import private
-from ampbridge_paddle.cells import to_numpy
+from ampbridge_paddle.private import eager, operators
+from ampbridge_paddle.private import primitives as p
+from ampbridge_paddle.state import to_numpy
 
 PROGRAM_MODES = ("static", "pir")
 
@@ -23,7 +23,7 @@ def entered(mode: str) -> Iterator[None]:
         return
     static = paddle.static
     with (
-        private.program_mode(old=mode == "static"),
+        operators.program_mode(old=mode == "static"),
         static.scope_guard(static.Scope()),
         static.program_guard(static.Program(), static.Program()),
     ):
@@ -35,7 +35,7 @@ def function(build: Callable[..., Mapping[str, Any]]) -> Callable[..., dict[str,
     if paddle.in_dynamic_mode():
         return lambda *arrays: {
             name: to_numpy(value) if p.is_tensor(value) else value
-            for name, value in build(*(private.from_array(np.asarray(a)) for a in arrays)).items()
+            for name, value in build(*(eager.from_array(np.asarray(a)) for a in arrays)).items()
         }
     program, executor = paddle.static.Program(), paddle.static.Executor()
     built: list[Mapping[str, Any]] = []

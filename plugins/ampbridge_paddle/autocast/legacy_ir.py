@@ -7,9 +7,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ampbridge.backend import Tensor
-from ampbridge_paddle import operations, private
-from ampbridge_paddle import primitives as p
-from ampbridge_paddle.region import Region
+from ampbridge_paddle.autocast import operations
+from ampbridge_paddle.autocast.context import Region
+from ampbridge_paddle.private import ir
+from ampbridge_paddle.private import primitives as p
 
 _SIGNATURES = {
     "softmax": ("X axis", "Out"),
@@ -45,7 +46,7 @@ def append(region: Region, original: Callable[..., Any], block: Any, *args: Any,
     if args or not inputs or "sub_block" in attrs or name in operations.INSPECTING:
         return original(block, *args, **call)
     if name == "rnn":  # The layer keeps this scratch variable in the program that it was built in.
-        outputs = {**outputs, "DropoutState": private.new_variable("uint8")}
+        outputs = {**outputs, "DropoutState": ir.new_variable("uint8")}
     inputs, outputs = dict(inputs), p.each(p.local, dict(outputs))
     read, written = p.floating_tensors(inputs), p.floating_tensors(outputs)
     # An operator that writes to a variable which has a value already must keep that variable's type.
@@ -53,7 +54,7 @@ def append(region: Region, original: Callable[..., Any], block: Any, *args: Any,
     if kept and name not in ("batch_norm", "rnn"):
         region.copies.clear()
         inputs = p.each_floating(lambda t: p.cast(t, p.dtype_of(kept[0])), p.each(p.local, inputs))
-        return private.append_op(kind, inputs, outputs, attrs)
+        return ir.append_op(kind, inputs, outputs, attrs)
     if "ScaleTensor" in inputs:
         name = "scale_by_tensor"
     return _put_to(region, name, kind, inputs, outputs, attrs)
@@ -83,17 +84,15 @@ def _put_to(
         types = {p.dtype_of(t) for t in p.floating_tensors(values)}
         if indirect:
             for slot in set(gives) - {"DropoutState"}:
-                fresh = p.each(lambda t: private.new_variable(p.dtype_of(t)), outputs[slot])
+                fresh = p.each(lambda t: ir.new_variable(p.dtype_of(t)), outputs[slot])
                 made[slot] = given[_IN_PLACE[slot]] if slot in _IN_PLACE else fresh
         if len(types) == 1 and name != "cast" and "dtype" not in attrs:
             for variable in p.floating_tensors(made):
-                private.retype(variable, next(iter(types)))
+                ir.retype(variable, next(iter(types)))
         settings = {key: given.get(key, value) for key, value in attrs.items()}
         if name == "cast":
             settings["in_dtype"] = given["X"].dtype
-        private.append_op(
-            kind, {slot: given.get(slot, value) for slot, value in inputs.items()}, made, settings
-        )
+        ir.append_op(kind, {slot: given.get(slot, value) for slot, value in inputs.items()}, made, settings)
         results = tuple(made[slot] if slot == "State" else unwrapped(made[slot]) for slot in gives)
         return results[0] if len(results) == 1 else results
 
@@ -108,6 +107,6 @@ def _put_to(
 
 def _bind(region: Region, target: Tensor, value: Tensor) -> None:
     if value is not target:
-        private.retype(target, p.dtype_of(value))
-        private.append_op("assign", {"X": value}, {"Out": target}, {})
+        ir.retype(target, p.dtype_of(value))
+        ir.append_op("assign", {"X": value}, {"Out": target}, {})
         region.marks.put(target, region.marks.of(value))

@@ -13,8 +13,8 @@ import ml_dtypes
 import numpy as np
 
 from ampbridge.backend import Array, Tensor
-from ampbridge_paddle import primitives as p
-from ampbridge_paddle import private
+from ampbridge_paddle.private import operators
+from ampbridge_paddle.private import primitives as p
 
 RUN = 2**15
 SMALL = 2**12
@@ -98,7 +98,7 @@ def _round_float16(x: Array) -> Array:
 
 
 def rounded(x: Tensor, dtype: str, carrier: str) -> Tensor:
-    result = private.raw.empty(x.shape, private.NEW_TYPES[carrier], x.place)
+    result = operators.raw.empty(x.shape, operators.NEW_TYPES[carrier], x.place)
     with np.errstate(all="ignore"):
         for source, target in runs(view(x), view(result)):
             target[:] = round_run(source, dtype)

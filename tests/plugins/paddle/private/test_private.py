@@ -6,8 +6,9 @@ import pytest
 from paddle import nn, static
 
 from ampbridge import MixedPrecision, Policy, optim
-from ampbridge_paddle import primitives as p
-from ampbridge_paddle import private, programs
+from ampbridge_paddle.private import eager, ir, operators, optimizers, tracing
+from ampbridge_paddle.private import primitives as p
+from ampbridge_paddle.testing import programs
 
 
 @pytest.fixture(params=programs.PROGRAM_MODES)
@@ -23,14 +24,14 @@ def spy(monkeypatch, owner, name):
 
 
 def test_functions_look_their_operators_up_on_every_call(monkeypatch):
-    calls, x = spy(monkeypatch, private.OPERATOR_MODULES[0], "matmul"), paddle.ones([1, 1])
+    calls, x = spy(monkeypatch, operators.OPERATOR_MODULES[0], "matmul"), paddle.ones([1, 1])
     paddle.matmul(x, x)
-    private.raw.matmul(x, x)
+    operators.raw.matmul(x, x)
     assert len(calls) == 1
 
 
 def test_convolution_layers_go_through_one_function(monkeypatch):
-    assert paddle.nn.functional.conv._conv_nd is private.CONVOLUTION
+    assert paddle.nn.functional.conv._conv_nd is operators.CONVOLUTION
     calls = spy(monkeypatch, paddle.nn.functional.conv, "_conv_nd")
     nn.Conv2D(1, 1, 1)(paddle.ones([1, 1, 1, 1]))
     assert len(calls) == 1
@@ -38,9 +39,9 @@ def test_convolution_layers_go_through_one_function(monkeypatch):
 
 def test_the_older_program_appends_through_its_block(monkeypatch):
     with programs.entered("static"):
-        assert private.in_old_program()
-        x, calls = static.data("x", [1, 1]), spy(monkeypatch, private.Block, "append_op")
-        private.retype(y := x @ x, "float64")
+        assert operators.in_old_program()
+        x, calls = static.data("x", [1, 1]), spy(monkeypatch, operators.Block, "append_op")
+        ir.retype(y := x @ x, "float64")
         p.exp(x)
         assert [call["type"] for call in calls] == ["matmul_v2"]
         assert p.dtype_of(y) == "float64"
@@ -58,30 +59,32 @@ def test_a_clone_for_testing_of_the_older_program_trains_nothing():
         assert amp.state_dict()["counter/updates"] == 0
 
 
-@pytest.mark.parametrize("name", private.NEW_TYPES)
+@pytest.mark.parametrize("name", operators.NEW_TYPES)
 def test_type_names(name):
-    assert {private.type_name(t) for t in (name, private.NEW_TYPES[name], private.OLD_TYPES[name])} == {name}
+    assert {operators.type_name(t) for t in (name, operators.NEW_TYPES[name], operators.OLD_TYPES[name])} == {
+        name
+    }
 
 
 def test_state_is_shared_between_programs_by_name(program_mode):
-    state = private.create_state("count", (), "float32", 2)
-    assert private.scope_array("count") is None
+    state = ir.create_state("count", (), "float32", 2)
+    assert ir.scope_array("count") is None
     static.Executor().run(static.default_startup_program())
-    assert (private.state_name(state), private.state_name(p.exp(state))) == ("count", None)
-    assert private.program_of(state) is static.default_main_program()
-    assert private.is_at_top_level(state)
-    read = programs.function(lambda: {"count": private.declare(state, "count")})
+    assert (ir.state_name(state), ir.state_name(p.exp(state))) == ("count", None)
+    assert ir.program_of(state) is static.default_main_program()
+    assert ir.is_at_top_level(state)
+    read = programs.function(lambda: {"count": ir.declare(state, "count")})
     assert read()["count"] == 2
-    private.set_scope_array("count", np.array(5, "float32"))
+    ir.set_scope_array("count", np.array(5, "float32"))
     assert read()["count"] == 5
 
 
 def test_the_executor_calls_back_before_each_run(program_mode):
-    rate, rates = private.create_rate("rate", 0), iter([1.0, 2.0])
+    rate, rates = ir.create_rate("rate", 0), iter([1.0, 2.0])
     static.Executor().run(static.default_startup_program())
 
     def build():
-        private.before_each_run(rate, lambda: next(rates))
+        ir.before_each_run(rate, lambda: next(rates))
         return {"rate": rate}
 
     run = programs.function(build)
@@ -90,7 +93,7 @@ def test_the_executor_calls_back_before_each_run(program_mode):
 
 def test_an_unused_parameter_has_no_gradient(program_mode):
     layer = nn.Linear(1, 1)
-    found = private.gradients(paddle.mean(layer.weight), [layer.weight, layer.bias])
+    found = ir.gradients(paddle.mean(layer.weight), [layer.weight, layer.bias])
     assert [gradient is None for gradient in found] == [False, True]
 
 
@@ -100,26 +103,26 @@ def test_to_static_meets_eager_tensors_as_state():
     @paddle.jit.not_to_static
     def look(x):
         seen.append(
-            private.in_to_static() and [private.is_parameter(private.traced(t)) for t in (layer.bias, other)]
+            tracing.in_to_static() and [tracing.is_parameter(tracing.traced(t)) for t in (layer.bias, other)]
         )
         return x + 1
 
-    with private.without_merging():
+    with tracing.without_merging():
         assert not any(paddle.get_flags("FLAGS_enable_cse_in_dy2st").values())
         function = paddle.jit.to_static(look, full_graph=True)
         function(other)
-    assert isinstance(function, private.STATIC_FUNCTION)
-    private.call_undecorated(function, other)
+    assert isinstance(function, operators.STATIC_FUNCTION)
+    tracing.call_undecorated(function, other)
     assert seen == [[True, False], False]
-    assert not private.in_sot()
+    assert not tracing.in_sot()
 
 
 def test_gradients_are_taken_and_given_without_being_lost():
     layer, gradient = nn.Embedding(3, 1, sparse=True), paddle.full([3, 1], 7.0)
     layer(paddle.to_tensor([0, 0])).sum().backward()
-    assert private.take_gradient(layer.weight).tolist() == [[2], [0], [0]]
-    private.give_gradient(layer.weight, gradient)
-    assert private.take_gradient(layer.weight).tolist() == gradient.tolist() == [[7]] * 3
+    assert eager.take_gradient(layer.weight).tolist() == [[2], [0], [0]]
+    eager.give_gradient(layer.weight, gradient)
+    assert eager.take_gradient(layer.weight).tolist() == gradient.tolist() == [[7]] * 3
     assert layer.weight.grad is None
 
 
@@ -127,35 +130,33 @@ def test_a_layers_own_tensors_and_children():
     shared = nn.Linear(1, 1, bias_attr=False)
     shared.register_buffer("kept", paddle.ones([1]))
     shared.register_buffer("scratch", paddle.ones([1]), persistable=False)
-    private.rebind_buffer(shared, "kept", paddle.zeros([1]))
-    private.change_type(shared.weight, paddle.ones([1, 1], "float64"))
-    assert list(private.children(nn.Sequential(shared, shared))) == ["0", "1"]
-    assert {name: p.dtype_of(t) for name, t in private.own_parameters(shared).items()} == {
-        "weight": "float64"
-    }
-    assert {name: t.item() for name, t in private.own_buffers(shared).items()} == {"kept": 0}
-    assert private.is_built(shared.weight)
-    assert isinstance(shared.weight, private.PARAMETER_TYPES)
+    eager.rebind_buffer(shared, "kept", paddle.zeros([1]))
+    eager.change_type(shared.weight, paddle.ones([1, 1], "float64"))
+    assert list(eager.children(nn.Sequential(shared, shared))) == ["0", "1"]
+    assert {name: p.dtype_of(t) for name, t in eager.own_parameters(shared).items()} == {"weight": "float64"}
+    assert {name: t.item() for name, t in eager.own_buffers(shared).items()} == {"kept": 0}
+    assert eager.is_built(shared.weight)
+    assert isinstance(shared.weight, operators.PARAMETER_TYPES)
 
 
 def test_an_optimizers_groups_state_and_rate():
     layer = nn.Linear(1, 1, nn.initializer.Constant(1), False)
     optimizer = paddle.optimizer.Momentum(0.5, parameters=[{"params": layer.parameters(), "momentum": 0.1}])
-    ((parameters, settings),) = private.optimizer_groups(optimizer)
-    assert (settings["momentum"], private.rate_source(optimizer)) == (0.1, 0.5)
-    assert not private.optimizer_clips(optimizer)
-    private.create_accumulators(optimizer, parameters, settings)
-    velocity = private.accumulators(optimizer)["velocity"][layer.weight.name]
-    private.give_gradient(layer.weight, paddle.ones([1, 1]))
-    with private.using_rate(optimizer, paddle.full([], 0.25)):
+    ((parameters, settings),) = optimizers.optimizer_groups(optimizer)
+    assert (settings["momentum"], optimizers.rate_source(optimizer)) == (0.1, 0.5)
+    assert not optimizers.optimizer_clips(optimizer)
+    optimizers.create_accumulators(optimizer, parameters, settings)
+    velocity = optimizers.accumulators(optimizer)["velocity"][layer.weight.name]
+    eager.give_gradient(layer.weight, paddle.ones([1, 1]))
+    with optimizers.using_rate(optimizer, paddle.full([], 0.25)):
         optimizer.step()
     assert (layer.weight.item(), velocity.item(), optimizer.get_lr()) == (0.75, 1, 0.5)
 
 
 def test_runs_are_on_the_tensors_own_memory():
     x = paddle.zeros([2, 3])
-    first, last = private.runs_of(x, 4)
-    private.raw.scale_(private.start_of(last, 1), 1.0, 7.0, True)
+    first, last = eager.runs_of(x, 4)
+    operators.raw.scale_(eager.start_of(last, 1), 1.0, 7.0, True)
     assert (first.shape, last.shape, x.tolist()) == ([4], [2], [[0, 0, 0], [0, 7, 0]])
 
 
@@ -165,6 +166,6 @@ def test_a_wrappers_layer_and_its_flag():
     wrapper = paddle.DataParallel(layer)
     with wrapper.no_sync():
         quiet = dict(vars(wrapper))
-    private.allow_reducer(wrapper, False)
+    eager.allow_reducer(wrapper, False)
     assert vars(wrapper) == quiet
-    assert private.wrapped_layer(wrapper) is layer
+    assert eager.wrapped_layer(wrapper) is layer

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import paddle
 
 from ampbridge.backend import Ops, Shape, Tensor
-from ampbridge_paddle import primitives as p
-from ampbridge_paddle import private
-from ampbridge_paddle.host import TINY, is_large
-from ampbridge_paddle.rounding import flushed, round_value
+from ampbridge_paddle.autocast.rounding import flushed, round_value
+from ampbridge_paddle.kernels.numpy_kernels import TINY, is_large
+from ampbridge_paddle.private import ir
+from ampbridge_paddle.private import primitives as p
 
 
 @functools.lru_cache(maxsize=256)
@@ -42,7 +42,7 @@ class PaddleOps(Ops):
             self._program, self._constants = program, {}
         if (key, dtype) not in self._constants:
             constant = _constant(key, dtype)
-            if not private.is_at_top_level(constant):
+            if not ir.is_at_top_level(constant):
                 return constant
             self._constants[key, dtype] = constant
         return self._constants[key, dtype]

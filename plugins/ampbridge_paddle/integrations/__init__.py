@@ -1,0 +1,1 @@
+"""Adapters that let Paddle's own trainers run on `MixedPrecision.step`."""

@@ -1,0 +1,206 @@
+"""`paddle.Model`, with each training batch taken by `MixedPrecision.step`."""
+
+import contextlib
+import inspect
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.callbacks import Callback, LRScheduler, ModelCheckpoint, ProgBarLogger
+
+from ampbridge import AmpError, MixedPrecision, Policy, Report, SettingError, optim
+from ampbridge.backend import Tensor
+from ampbridge_paddle.model import RUNS
+from ampbridge_paddle.private import hapi
+
+_SUFFIX = ".safetensors"
+_LOGGED = ("scale", "skipped")
+
+
+def _listed(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    return [paddle.to_tensor(value) for value in _listed(values)]
+
+
+class Model(paddle.Model):
+    """Paddle's trainer under a policy, in dygraph: `prepare(optimizer, loss, metrics, policy=policy)`."""
+
+    report: Report | None = None
+    """The last training batch's."""
+    _run: MixedPrecision | None = None
+
+    @property
+    def amp(self) -> MixedPrecision:
+        """The run that `prepare` made."""
+        if self._run is None:
+            raise AmpError("This model has no run. Call prepare(optimizer, loss, policy=...) first.")
+        return self._run
+
+    def prepare(
+        self,
+        optimizer: Any = None,
+        loss: Any = None,
+        metrics: Any = None,
+        amp_configs: Any = None,
+        *,
+        policy: Policy | None = None,
+        scheduler: Any = None,
+        edit_gradients: Any = None,
+    ) -> None:
+        """As in Paddle. The last three go to `MixedPrecision`, and the optimizer may be a neutral one."""
+        if not paddle.in_dynamic_mode():
+            raise SettingError("This Model trains in dygraph. In a program, call MixedPrecision.step.")
+        if not isinstance(policy, Policy):
+            raise SettingError("prepare needs a policy, such as policy=Policy('float16').")
+        if amp_configs and amp_configs not in ("O0", {"level": "O0"}):
+            raise SettingError(
+                "amp_configs would cast and scale a second time. Leave it out, and set level, loss_scale, "
+                "allow_ops and deny_ops in the policy."
+            )
+        if loss is not None and not callable(loss):
+            raise SettingError(f"loss must be a layer or a function; got a {type(loss).__name__}.")
+        if not all(isinstance(metric, paddle.metric.Metric) for metric in _listed(metrics)):
+            raise SettingError("metrics must be a paddle.metric.Metric or a list of them.")
+        if isinstance(optimizer, list | tuple):
+            raise SettingError("paddle.Model takes one optimizer. For several, call MixedPrecision.step.")
+        rule = optim.SGD() if optimizer is None else optimizer  # Evaluation needs a run too.
+        run = MixedPrecision(self.network, rule, policy, scheduler=scheduler, edit_gradients=edit_gradients)
+        known: Any = hapi.NeutralStandIn(optimizer) if isinstance(optimizer, optim.Optimizer) else optimizer
+        super().prepare(known, loss, metrics)
+        self._run, self._criterion, self._measures = run, loss, _listed(metrics)
+        self._trains = optimizer is not None and loss is not None
+        self._run_schedules = isinstance(scheduler, paddle.optimizer.lr.LRScheduler)
+        self._flushes = False
+
+    def train_batch(self, inputs: Any, labels: Any = None, update: bool = True) -> Any:
+        """One micro-batch. The policy's `accumulate` says when the weights change."""
+        amp = self.amp
+        if not self._trains:
+            raise AmpError("Training needs an optimizer and a loss. Pass both to prepare.")
+        if not update and amp.policy.accumulate == 1:
+            raise SettingError("update=False asks for accumulation. Set Policy(accumulate=...) for that.")
+        self.network.train()
+        self.mode = "train"
+        inputs, labels = _tensors(inputs), _tensors(labels)
+        hapi.note_inputs(self, inputs)
+        self.report = amp.step(self._forward, inputs, labels)
+        outputs, losses = self.report.extras
+        ended = bool(self.report.applied) or bool(self.report.skipped)  # Reading raises the run's aborts.
+        if update and self._flushes and not ended:
+            self.report = amp.flush()
+        values = [loss.numpy().astype(np.float32) for loss in losses]
+        found = [
+            metric.update(*[x.numpy() for x in _listed(metric.compute(*outputs, *labels))])
+            for metric in self._measures
+        ]
+        return (values, found) if found else values
+
+    def _forward(self, inputs: Sequence[Tensor], labels: Sequence[Tensor]) -> tuple[Tensor, Any]:
+        outputs = _listed(self.network(*inputs))
+        losses = _listed(self._criterion(*outputs, *labels))
+        return losses[0] if len(losses) == 1 else paddle.add_n(losses), (outputs, losses)
+
+    def _is_running(self) -> bool:
+        """False before `prepare` and after `amp.export()`, when this is a plain `paddle.Model`."""
+        return self._run is not None and any(id(self.network) in run.layers for run in RUNS)
+
+    def eval_batch(self, inputs: Any, labels: Any = None) -> Any:
+        with self.amp.autocast() if self._is_running() else contextlib.nullcontext():
+            return super().eval_batch(inputs, labels)
+
+    def predict_batch(self, inputs: Any) -> Any:
+        with self.amp.autocast() if self._is_running() else contextlib.nullcontext():
+            return super().predict_batch(inputs)
+
+    def fit(self, *args: Any, **kwargs: Any) -> None:
+        """As in Paddle, with `scale` and `skipped` in the logs."""
+        call = inspect.signature(super().fit).bind(*args, **kwargs)
+        call.apply_defaults()
+        given, window = call.arguments, self.amp.policy.accumulate
+        asked = given["accumulate_grad_batches"]
+        if asked not in (1, window):
+            raise SettingError(
+                f"accumulate_grad_batches is {asked!r}, and the policy's accumulate is {window}. The policy "
+                "does the accumulating: set it there, and leave this one out or equal."
+            )
+        callbacks = _listed(given["callbacks"])
+        if not any(isinstance(callback, LRScheduler) for callback in callbacks):
+            callbacks.append(LRScheduler())
+        if not any(isinstance(callback, ModelCheckpoint) for callback in callbacks):
+            callbacks.append(ModelCheckpoint(given["save_freq"], given["save_dir"]))
+        if given["verbose"] and not any(isinstance(callback, ProgBarLogger) for callback in callbacks):
+            callbacks.insert(0, ProgBarLogger(given["log_freq"], given["verbose"]))
+        follower = _Follower(self, callbacks, self._run_schedules)
+        given["callbacks"] = [follower, *callbacks]
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(follower.following())
+            for callback in callbacks:
+                if isinstance(callback, ModelCheckpoint):
+                    stack.enter_context(hapi.saving_on_every_replica(callback))
+            self._flushes = asked > 1
+            stack.callback(setattr, self, "_flushes", False)
+            super().fit(**given)
+
+    def save(self, path: Any, training: bool = True) -> None:
+        """Paddle's files, and the run's checkpoint beside them. Every replica must call it."""
+        path = os.fspath(path)
+        if training and self._is_running():
+            os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+            self.amp.save(path + _SUFFIX)
+        super().save(path, training)
+
+    def load(self, path: Any, skip_mismatch: bool = False, reset_optimizer: bool = False) -> None:
+        """Resume from the run's checkpoint. Paddle's own files are pickles, so they are never opened."""
+        stem, suffix = os.path.splitext(path := os.fspath(path))
+        stem = stem if suffix in (".pdparams", ".pdopt", ".pdmodel", _SUFFIX) else path
+        if not self._is_running() or skip_mismatch or reset_optimizer:
+            raise SettingError(
+                "load resumes a whole run, so call it after prepare, with no skip_mismatch or reset_optimizer. "
+                "To start from Paddle's own files, load them into the network yourself, before prepare."
+            )
+        self.amp.load(stem + _SUFFIX)
+
+
+class _Follower(Callback):
+    """Runs first: it adds to the logs, and lets an LRScheduler callback step only after an applied update."""
+
+    def __init__(self, trainer: Model, others: Sequence[Any], run_schedules: bool) -> None:
+        super().__init__()
+        steppers = [c for c in others if isinstance(c, LRScheduler) and (c.by_step or c.by_epoch)]
+        if len(steppers) > 1 or (run_schedules and any(c.by_epoch for c in steppers)):
+            raise SettingError(
+                "The schedule would advance twice. Use one LRScheduler callback, or scheduler= in prepare."
+            )
+        self._trainer, self._run_schedules = trainer, run_schedules
+        self._by_step = [callback for callback in steppers if callback.by_step]
+        self._logs: dict[str, Any] = {}
+        self._skipped = 0
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            for callback in self._by_step:
+                callback.by_step = True
+            for name in _LOGGED:  # Paddle has one dict of logs for all its models.
+                self._logs.pop(name, None)
+
+    def set_params(self, params: Any) -> None:
+        super().set_params(params)
+        params["metrics"] = [*params["metrics"], *_LOGGED]
+
+    def on_train_batch_end(self, step: int, logs: Any = None) -> None:
+        report = self._trainer.report
+        if report is None:
+            return
+        self._skipped += bool(report.skipped)
+        self._logs = logs
+        logs.update(scale=float(report.scale), skipped=self._skipped)
+        for callback in self._by_step:
+            callback.by_step = bool(report.applied) and not self._run_schedules
