@@ -46,7 +46,7 @@ class Paddle(Framework):
         return VERSION
 
     def has_half_kernels(self, dtype: str) -> bool:
-        from ampbridge_paddle.autocast.rounding import has_half_kernels
+        from ampbridge_paddle.devices import has_half_kernels
 
         return has_half_kernels(dtype)
 

@@ -25,50 +25,46 @@ from ampbridge.backend import (
     Tensor,
     Weight,
 )
-from ampbridge_paddle import gradients
+from ampbridge_paddle import gradients, layout
 from ampbridge_paddle.autocast import interception
-from ampbridge_paddle.autocast.context import Region
-from ampbridge_paddle.autocast.rounding import has_half_kernels
-from ampbridge_paddle.compiling import CompiledStep
+from ampbridge_paddle.autocast.context import AutocastContext
+from ampbridge_paddle.compiling import CompiledStep, check_mode, current_mode
+from ampbridge_paddle.devices import has_half_kernels, on_cpu
 from ampbridge_paddle.kernels import numpy_kernels
-from ampbridge_paddle.kernels.fused import HostKernel, add_scaled
+from ampbridge_paddle.kernels.fused import PaddleKernel, add_scaled
 from ampbridge_paddle.model import Models
 from ampbridge_paddle.ops import PaddleOps
 from ampbridge_paddle.optimizers import PaddleOptimizer
-from ampbridge_paddle.private import eager, ir, operators, tracing
+from ampbridge_paddle.private import eager, ir, tracing
 from ampbridge_paddle.private import primitives as p
-from ampbridge_paddle.replicas import DataParallelReplicas, find_wrappers
+from ampbridge_paddle.replicas import PaddleReplicas, find_wrappers
 from ampbridge_paddle.state import TensorCell, to_numpy
 
 VERSION = str(paddle.__version__)
 
 
-def _mode() -> str:
-    return "dygraph" if paddle.in_dynamic_mode() else "static" if operators.in_old_program() else "pir"
-
-
 class PaddleBackend(Backend):
-    replicas: DataParallelReplicas | None
+    replicas: PaddleReplicas | None
     exact_kernels = True
 
     def __init__(self, models: Sequence[object], policy: Policy) -> None:
         self._models = Models(models, policy)
-        self._mode = _mode()
+        self._mode = current_mode()
         if self._models.parameters and self._models.in_program == (self._mode == "dygraph"):
             raise SettingError(
                 "The model was built in another mode than the present one. Build it and make MixedPrecision "
                 "both in dygraph, or both under the same program_guard."
             )
-        self._on_cpu = paddle.get_device() == "cpu"
-        self._kernels = policy.arithmetic == "native" and has_half_kernels(policy.dtype)
+        self._on_cpu = on_cpu()
+        self._half_kernels = policy.arithmetic == "native" and has_half_kernels(policy.dtype)
         self._policy, self._exact = policy, policy.arithmetic == "exact"
         self.ops = PaddleOps()
         self._wrappers = find_wrappers(self._models)
-        self.replicas = DataParallelReplicas(self._wrappers, policy, self.ops) if self._wrappers else None
+        self.replicas = PaddleReplicas(self._wrappers, policy, self.ops) if self._wrappers else None
         self.counts_on_host = self.replicas is not None
         self.weights = list(self._models.parameters)
         self._trainable = [t for w, t in self._models.parameters.items() if w.trainable]
-        self._tape = gradients.Tape(self._models)
+        self._dygraph = gradients.DygraphBackward(self._models)
         self._optimizers: list[PaddleOptimizer] = []
         self._prefix = paddle.utils.unique_name.generate("ampbridge")
         self._numbers = itertools.count()
@@ -93,23 +89,23 @@ class PaddleBackend(Backend):
         self._models.restore(values)
         if self.replicas is not None:
             self.replicas.restore()
-        self._catch_up()
+        self._sync_schedulers()
 
-    def _catch_up(self) -> None:
+    def _sync_schedulers(self) -> None:
         for optimizer in self._optimizers:
-            optimizer.catch_up()
+            optimizer.sync_scheduler()
 
     def cell(self, name: str, shape: Shape, dtype: str, fill: float = 0) -> Cell:
         dtype = "float32" if dtype in p.HALF_TYPES else dtype
         if not self._models.in_program:
             return TensorCell(p.full(shape, fill, dtype))
-        # Paddle saves a variable under its name, so it cannot be the core's, which holds any character.
+        # Paddle saves a variable under its name, and the core's name may hold any character.
         name = f"{self._prefix}.{name.partition('/')[0]}_{next(self._numbers)}"
         return TensorCell(ir.create_state(name, shape, dtype, fill))
 
     def kernel(self, optimizer: optim.Optimizer) -> Kernel | None:
-        is_stock = type(optimizer) in (optim.SGD, optim.Adam, optim.AdamW)
-        return HostKernel(optimizer, self._policy, self.ops) if is_stock and self._on_cpu else None
+        is_builtin = type(optimizer) in (optim.SGD, optim.Adam, optim.AdamW)
+        return PaddleKernel(optimizer, self._policy, self.ops) if is_builtin and self._on_cpu else None
 
     def clear_all(self, cells: Sequence[Cell]) -> None:
         if self._is_on_host():
@@ -124,42 +120,38 @@ class PaddleBackend(Backend):
         return add_scaled(sums, gradients, factor) if self._is_on_host() else list(gradients)
 
     def pieces(self) -> Sequence[Piece]:
-        from ampbridge_paddle import layout
-
         return layout.pieces(self._models)
 
     def capture(self, keep: Callable[[str, Array], None]) -> AbstractContextManager[None]:
-        from ampbridge_paddle import layout
-
         return layout.capture(self._models, keep)
 
     def buffers(self) -> Sequence[Buffer]:
         return self._models.buffers
 
     def check_models(self) -> None:
-        self._check_mode()
+        self._check_same_mode()
         self._models.check()
         for optimizer in self._optimizers:
             optimizer.check()
 
-    def _check_mode(self) -> None:
+    def _check_same_mode(self) -> None:
         if self._compiling:
             return
-        if _mode() != self._mode:
+        if current_mode() != self._mode:
             raise AmpError(
-                f"This run was set up in {self._mode} mode, and Paddle is now in {_mode()} mode. Switch back."
+                f"This run was set up in {self._mode} mode, and Paddle is now in {current_mode()} mode. Switch back."
             )
 
     # Forward and backward
 
-    def _region(self, casting: Casting) -> Region:
-        return Region(casting, self._models, self._kernels)
+    def _context(self, casting: Casting) -> AutocastContext:
+        return AutocastContext(casting, self._models, self._half_kernels)
 
     @contextlib.contextmanager
     def autocast(self, casting: Casting) -> Iterator[None]:
-        self._check_mode()
+        self._check_same_mode()
         try:
-            with interception.switched(self._region(casting)):
+            with interception.activated(self._context(casting)):
                 yield
         finally:
             if paddle.in_dynamic_mode():
@@ -186,18 +178,18 @@ class PaddleBackend(Backend):
         scaled = gradients.scaled_loss(p.local(loss), scale)
         if not paddle.in_dynamic_mode():
             return gradients.in_program(scaled, self._trainable)
-        # Comparing what is left on the weights means reading it, which only a CPU does for free.
-        leave = self._on_cpu and not self._in_step
-        return self._tape.backward(scaled, self._region(casting), retain_graph, leave)
+        # Noticing a change to `grad` means reading it, which only a CPU does without a device sync.
+        expose = self._on_cpu and not self._in_step
+        return self._dygraph.backward(scaled, self._context(casting), retain_graph, expose)
 
     def clear_gradients(self) -> None:
         if paddle.in_dynamic_mode():
-            self._tape.clear()
+            self._dygraph.clear()
 
     def detach(self, extras: Any) -> Any:
         if isinstance(extras, tuple) and hasattr(extras, "_fields"):
             return type(extras)(*[self.detach(item) for item in extras])
-        return p.each(lambda tensor: p.detach(p.local(tensor)), extras)
+        return p.map_tensors(lambda tensor: p.detach(p.local(tensor)), extras)
 
     def _is_on_host(self, tensors: Sequence[Tensor] = ()) -> bool:
         return self._on_cpu and paddle.in_dynamic_mode() and all(p.dtype_of(t) == "float32" for t in tensors)
@@ -212,7 +204,7 @@ class PaddleBackend(Backend):
     def peaks(self, tensors: Sequence[Tensor]) -> Tensor:
         if not self._is_on_host(tensors):
             return super().peaks(tensors)
-        return eager.from_array(np.array([numpy_kernels.peak(t) for t in tensors], np.float32))
+        return eager.from_array(np.array([numpy_kernels.max_abs(t) for t in tensors], np.float32))
 
     # Running the step
 
@@ -230,22 +222,15 @@ class PaddleBackend(Backend):
             self._in_step = False
 
     def run_update(self, update: Callable[[Fields], Fields], inputs: Fields) -> Fields:
-        with ir.updating():
+        with ir.optimizer_role():
             return update(inputs)
 
     def compile(
         self, step: StepFunction, loss_fn: Callable[..., Any], mode: str | None, options: Mapping[str, Any]
     ) -> Callable[[tuple[Any, ...], Tensor, Tensor], Fields]:
-        if self._models.in_program and mode in (None, self._mode) and not options:
+        check_mode(mode, self._mode if self._models.in_program else "dygraph", options)
+        if self._models.in_program:
             return lambda batch, weight, scale: step(loss_fn, batch, weight, scale)
-        if self._models.in_program or mode not in (None, "to_static"):
-            allowed = (
-                f"{self._mode!r}, with no options" if self._models.in_program else "'to_static' or 'dygraph'"
-            )
-            raise SettingError(
-                f"mode must be {allowed} for this model; got {mode!r}. The modes 'static' and 'pir' are for a "
-                "model built under program_guard, where amp.step appends the step to the program."
-            )
         if self.replicas is not None:
             raise SettingError(
                 "to_static cannot hold DataParallel's reduction. Use amp.step, or compile with mode='dygraph'."
@@ -253,14 +238,14 @@ class PaddleBackend(Backend):
         compiled = CompiledStep(step, loss_fn, self._models, options)
 
         def run(batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> Fields:
-            self._tape.refuse_foreign_gradients()
-            self._catch_up()
+            self._dygraph.refuse_foreign_gradients()
+            self._sync_schedulers()
             self._compiling = True
             try:
                 fields = compiled(batch, weight, scale)
             finally:
                 self._compiling = False
-            self._catch_up()
+            self._sync_schedulers()
             return fields
 
         return run

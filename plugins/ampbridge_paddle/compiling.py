@@ -1,7 +1,7 @@
-"""The whole step as a `paddle.jit.to_static` program.
+"""Paddle's modes, and the whole step as a `paddle.jit.to_static` program.
 
 Full-graph to_static has no `backward()`, but it builds an ordinary PIR program, to which gradient operators
-can be appended. Only the loss function goes through its rewriting of Python; the step is plain tracing.
+can be appended. Only the loss function goes through its rewriting of Python; the step is traced as it is.
 """
 
 from collections.abc import Callable, Mapping
@@ -12,10 +12,25 @@ import paddle
 from ampbridge import AmpError, SettingError
 from ampbridge.backend import Fields, StepFunction, Tensor
 from ampbridge_paddle.model import Models
+from ampbridge_paddle.private import operators, tracing
 from ampbridge_paddle.private import primitives as p
-from ampbridge_paddle.private import tracing
 
 _OPTIONS = ("backend", "build_strategy")
+
+
+def current_mode() -> str:
+    return "dygraph" if paddle.in_dynamic_mode() else "static" if operators.in_legacy_ir() else "pir"
+
+
+def check_mode(asked: str | None, built_in: str, options: Mapping[str, Any]) -> None:
+    """Refuse a mode or options that `amp.compile` cannot serve for a model that was built in `built_in`."""
+    in_program = built_in != "dygraph"
+    if asked not in (None, built_in if in_program else "to_static") or (in_program and options):
+        allowed = f"{built_in!r}, with no options" if in_program else "'to_static' or 'dygraph'"
+        raise SettingError(
+            f"mode must be {allowed} for this model; got {asked!r}. The modes 'static' and 'pir' are for a "
+            "model built under program_guard, where amp.step appends the step to the program."
+        )
 
 
 class CompiledStep:
@@ -36,7 +51,7 @@ class CompiledStep:
         self._options = {"backend": None, **options, "full_graph": True}
         self._functions: dict[tuple[bool, ...], Any] = {}
         self._failure: Exception | None = None
-        """What stopped the last trace."""
+        """The exception that stopped the last trace."""
 
     def _function(self, rewrite: bool) -> Any:
         @paddle.jit.not_to_static
@@ -52,14 +67,14 @@ class CompiledStep:
             except Exception as error:
                 self._failure = error
                 raise
-            return dict(p.each(p.detach, fields))
+            return dict(p.map_tensors(p.detach, fields))
 
         return paddle.jit.to_static(whole_step, **self._options)
 
     def _call(self, function: Any, arguments: tuple[Any, ...]) -> Fields:
         self._failure = None
         try:
-            with paddle.enable_grad(), tracing.without_merging():
+            with paddle.enable_grad(), tracing.without_cse():
                 return dict(function(*arguments))
         except Exception:
             if isinstance(self._failure, AmpError):
@@ -67,7 +82,7 @@ class CompiledStep:
             raise
 
     def __call__(self, batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> Fields:
-        # to_static keys its programs by the arguments alone.
+        # to_static caches programs by their arguments alone, and would miss a change of mode or a freeze.
         key = (
             *(layer.training for layer in self._models.layers.values()),
             *(parameter.stop_gradient for parameter in self._models.parameters.values()),

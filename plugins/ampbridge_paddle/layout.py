@@ -1,4 +1,4 @@
-"""Paddle's stock layers in the common layout."""
+"""Paddle's built-in layers in the layout that all frameworks share."""
 
 import contextlib
 import functools
@@ -26,11 +26,16 @@ _PROJECTIONS = {"q_proj": "query", "k_proj": "key", "v_proj": "value", "out_proj
 
 
 def _channels_last(layer: Any) -> bool:
-    return str(eager.argument(layer, "data_format") or eager.argument(layer, "data_layout")).endswith("C")
+    return str(
+        eager.layer_setting(layer, "data_format") or eager.layer_setting(layer, "data_layout")
+    ).endswith("C")
 
 
 def _layers(models: Models) -> Iterator[tuple[str, Any, dict[str, float]]]:
-    """Name, layer, and the settings of the attention that it is in. A recurrent stack stands for its cells."""
+    """Yield each layer's name, the layer, and the settings of the attention layer that it is part of.
+
+    The cells inside a recurrent layer are left out, because that layer is described as a whole.
+    """
     projections: dict[int, tuple[str, dict[str, float]]] = {}
     inner: set[int] = set()
     for key, path in models.paths().items():
@@ -71,30 +76,32 @@ def pieces(models: Models) -> Sequence[Piece]:
 
 
 def _convolution(found: Description, name: str, layer: Any) -> None:
-    padding = eager.argument(layer, "padding")
+    padding = eager.layer_setting(layer, "padding")
     found.convolution(
         name,
         layer.weight,
         layer.bias,
         transposed=isinstance(layer, _TRANSPOSED),
-        stride=eager.argument(layer, "stride"),
-        dilation=eager.argument(layer, "dilation"),
+        stride=eager.layer_setting(layer, "stride"),
+        dilation=eager.layer_setting(layer, "dilation"),
         padding=padding if isinstance(padding, str) else np.ravel(padding).tolist(),
-        padding_mode=eager.argument(layer, "padding_mode"),
-        groups=eager.argument(layer, "groups"),
+        padding_mode=eager.layer_setting(layer, "padding_mode"),
+        groups=eager.layer_setting(layer, "groups"),
         channels_last=_channels_last(layer),
     )
 
 
 def _norm(found: Description, name: str, layer: Any, weight: Any, bias: Any) -> None:
-    epsilon = eager.argument(layer, "epsilon")
+    epsilon = eager.layer_setting(layer, "epsilon")
     if isinstance(layer, _BATCH_NORMS):
-        tensors = (weight, bias, eager.argument(layer, "mean"), eager.argument(layer, "variance"))
-        found.norm(name, "batch_norm", tensors, epsilon=epsilon, momentum=eager.argument(layer, "momentum"))
+        tensors = (weight, bias, eager.layer_setting(layer, "mean"), eager.layer_setting(layer, "variance"))
+        found.norm(
+            name, "batch_norm", tensors, epsilon=epsilon, momentum=eager.layer_setting(layer, "momentum")
+        )
     elif isinstance(layer, nn.LayerNorm):
         found.norm(name, "layer_norm", (weight, bias), epsilon=epsilon)
     else:
-        groups = eager.argument(layer, "num_groups") or eager.argument(layer, "num_features")
+        groups = eager.layer_setting(layer, "num_groups") or eager.layer_setting(layer, "num_features")
         found.norm(
             name, "group_norm", (getattr(layer, "scale", weight), bias), epsilon=epsilon, groups=groups
         )
@@ -114,7 +121,7 @@ def _recurrent(found: Description, name: str, layer: Any) -> None:
 def capture(models: Models, keep: Callable[[str, Array], None]) -> Iterator[None]:
     def hook(name: str, layer: Any, _inputs: Any, output: Any) -> None:
         if paddle.in_dynamic_mode() and isinstance(output, paddle.Tensor):
-            with interception.switched(None):
+            with interception.activated(None):
                 value = to_numpy(output)
                 keep(name, np.moveaxis(value, -1, 1) if _channels_last(layer) and value.ndim > 2 else value)
 

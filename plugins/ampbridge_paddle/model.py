@@ -9,7 +9,6 @@ import paddle
 
 from ampbridge import AmpError, Policy, SettingError
 from ampbridge.backend import Array, Buffer, Tensor, Verdict, Weight, join_names
-from ampbridge_paddle.autocast.rounding import to_half
 from ampbridge_paddle.private import eager, ir, operators, tracing
 from ampbridge_paddle.private import primitives as p
 from ampbridge_paddle.state import BufferCell, ParameterCell, TensorCell
@@ -18,7 +17,7 @@ from ampbridge_paddle.state import BufferCell, ParameterCell, TensorCell
 _NORM = re.compile(r"Norm(alization)?(\d[Dd])?$")
 _STATISTICS = ("_mean", "_variance", "weight_u", "weight_v")
 """Paddle keeps these as frozen parameters, although the forward pass updates them."""
-RUNS: "weakref.WeakSet[Models]" = weakref.WeakSet()
+INSTALLED: "weakref.WeakSet[Models]" = weakref.WeakSet()
 """Those that are installed."""
 
 
@@ -70,7 +69,7 @@ class Models:
     def _visit(self, layer: Any, path: str) -> None:
         if type(layer).__name__.endswith("TranslatedLayer"):
             raise SettingError(
-                "A model from paddle.jit.load is a finished program, which an autocast region cannot reach. "
+                "A model from paddle.jit.load is a finished program, which autocast cannot reach. "
                 "Build the layers in Python and load their state dict."
             )
         self.layers[id(layer)] = layer
@@ -152,16 +151,16 @@ class Models:
             if p.is_eager(parameter):
                 eager.take_gradient(parameter)
             if self._came_as[weight] != "float32":
-                eager.change_type(parameter, p.cast(parameter.detach(), "float32"))
+                eager.set_storage(parameter, p.cast(parameter.detach(), "float32"))
         self._layout = self._current_layout()
-        RUNS.add(self)
+        INSTALLED.add(self)
 
     def restore(self, values: Mapping[Weight, Array]) -> None:
         for weight, parameter in self.parameters.items():
             weight.stored.load(values[weight])
             if self._came_as[weight] != "float32":
-                eager.change_type(parameter, to_half(parameter.detach(), self._came_as[weight]))
-        RUNS.discard(self)
+                eager.set_storage(parameter, p.to_half(parameter.detach(), self._came_as[weight]))
+        INSTALLED.discard(self)
 
     def keep_buffer_types(self) -> None:
         for buffer in self.buffers:

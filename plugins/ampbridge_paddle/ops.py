@@ -1,4 +1,4 @@
-"""The core's operations in Paddle's tensors."""
+"""The tensor operations that the core's step computes with."""
 
 import functools
 import math
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import paddle
 
 from ampbridge.backend import Ops, Shape, Tensor
-from ampbridge_paddle.autocast.rounding import flushed, round_value
+from ampbridge_paddle.autocast.rounding import flush_to_float32, round_value
 from ampbridge_paddle.kernels.numpy_kernels import TINY, is_large
 from ampbridge_paddle.private import ir
 from ampbridge_paddle.private import primitives as p
@@ -23,10 +23,21 @@ def _constant(value: float | tuple[float, ...], dtype: str) -> Tensor:
         return p.full((), value, dtype)
     if len(set(value)) == 1:
         return p.full((len(value),), value[0], dtype)
-    return p.join([p.full((1,), item, dtype) for item in value])
+    return p.concat([p.full((1,), item, dtype) for item in value])
 
 
 class PaddleOps(Ops):
+    both = staticmethod(p.logical_and)
+    either = staticmethod(p.logical_or)
+    negate = staticmethod(p.logical_not)
+    isfinite = staticmethod(p.isfinite)
+    abs = staticmethod(p.absolute)
+    sqrt = staticmethod(p.sqrt)
+    exp = staticmethod(p.exp)
+    log = staticmethod(p.log)
+    cos = staticmethod(p.cos)
+    sum = staticmethod(p.reduce_sum)
+
     def __init__(self) -> None:
         self._device = paddle.get_device()
         self._program: object = None
@@ -36,7 +47,7 @@ class PaddleOps(Ops):
         key = value if isinstance(value, int | float) else tuple(value)
         if paddle.in_dynamic_mode():
             return _eager_constant(key, dtype, self._device)
-        # The time that an executor takes to prepare a program grows faster than its length.
+        # Constants are shared, because an executor's time to prepare a program grows faster than its length.
         program = paddle.static.default_main_program()
         if program is not self._program:
             self._program, self._constants = program, {}
@@ -57,53 +68,23 @@ class PaddleOps(Ops):
         return round_value(x, dtype)
 
     def narrow(self, x: Tensor) -> Tensor:
-        return flushed(x, self.constant(TINY, "float64"))
+        return flush_to_float32(x, self.constant(TINY, "float64"))
 
     def where(self, condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
         like = yes if len(yes.shape) else no
         if paddle.in_dynamic_mode() and not len(condition.shape) and is_large(like):
-            # Paddle would first spread each scalar over a whole tensor.
+            # Paddle would first broadcast each scalar over a whole tensor.
             chosen = yes if condition.item() else no
             return (
                 p.copy(chosen) if len(chosen.shape) else p.full(like.shape, chosen.item(), p.dtype_of(like))
             )
         return p.where(condition, yes, no)
 
-    def both(self, a: Tensor, b: Tensor) -> Tensor:
-        return p.logical_and(a, b)
-
-    def either(self, a: Tensor, b: Tensor) -> Tensor:
-        return p.logical_or(a, b)
-
-    def negate(self, a: Tensor) -> Tensor:
-        return p.logical_not(a)
-
-    def isfinite(self, x: Tensor) -> Tensor:
-        return p.isfinite(x)
-
-    def abs(self, x: Tensor) -> Tensor:
-        return p.absolute(x)
-
-    def sqrt(self, x: Tensor) -> Tensor:
-        return p.sqrt(x)
-
-    def exp(self, x: Tensor) -> Tensor:
-        return p.exp(x)
-
-    def log(self, x: Tensor) -> Tensor:
-        return p.log(x)
-
-    def cos(self, x: Tensor) -> Tensor:
-        return p.cos(x)
-
-    def sum(self, x: Tensor) -> Tensor:
-        return p.total(x)
-
     def max(self, x: Tensor) -> Tensor:
-        return p.largest(x) if math.prod(x.shape) else p.full((), 0, p.dtype_of(x))
+        return p.reduce_max(x) if math.prod(x.shape) else p.full((), 0, p.dtype_of(x))
 
     def pack(self, tensors: Sequence[Tensor]) -> Tensor:
-        return p.join([p.reshape(t, [math.prod(t.shape)]) for t in tensors])
+        return p.concat([p.reshape(t, [math.prod(t.shape)]) for t in tensors])
 
     def unpack(self, vector: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
         parts = p.split(vector, [math.prod(shape) for shape in shapes])

@@ -1,7 +1,7 @@
-"""Paddle's own optimizers and schedulers.
+"""Paddle's own optimizers and learning rate schedulers.
 
-A scheduler is Python, which a program cannot step. So the program counts its applied updates, and between
-runs the scheduler catches up with that count and its rate is stored for the next.
+A scheduler is a Python object, which a static program cannot step. So the program counts its applied updates.
+Between runs of the program, the scheduler is stepped that many times and the next learning rate is stored.
 """
 
 import functools
@@ -18,7 +18,8 @@ from ampbridge import AmpError, CheckpointError, SettingError
 from ampbridge.backend import Array, Cell, Gradients, NativeOptimizer, Shape, Tensor, Weight, cells_loader
 from ampbridge_paddle.kernels import numpy_kernels
 from ampbridge_paddle.model import Models, identity
-from ampbridge_paddle.private import eager, ir, optimizers
+from ampbridge_paddle.private import eager, ir
+from ampbridge_paddle.private import optimizers as internals
 from ampbridge_paddle.private import primitives as p
 from ampbridge_paddle.state import TensorCell
 
@@ -31,7 +32,7 @@ class PaddleOptimizer(NativeOptimizer):
         self.kind = f"paddle.{type(optimizer).__name__}"
         known = {identity(parameter): weight for weight, parameter in models.parameters.items()}
         self._groups: list[tuple[list[Weight], dict[str, Any] | None]] = []
-        for held, settings in self._held():
+        for held, settings in self._param_groups():
             for parameter in held:
                 if identity(parameter) not in known and not parameter.stop_gradient:
                     raise SettingError(
@@ -41,59 +42,57 @@ class PaddleOptimizer(NativeOptimizer):
             weights = dict.fromkeys(known[identity(t)] for t in held if identity(t) in known)
             self._groups.append(([weight for weight in weights if weight.trainable], settings))
         self.weights = [weight for weights, _ in self._groups for weight in weights]
-        self._count = sum(len(held) for held, _ in self._held())
+        self._count = sum(len(held) for held, _ in self._param_groups())
         self._slots: dict[Weight, dict[str, TensorCell]] = {}
 
-    def _held(self) -> list[tuple[list[Tensor], dict[str, Any] | None]]:
-        return optimizers.optimizer_groups(self._optimizer) or [
-            (list(self._models.parameters.values()), None)
-        ]
+    def _param_groups(self) -> list[tuple[list[Tensor], dict[str, Any] | None]]:
+        return internals.optimizer_groups(self._optimizer) or [(list(self._models.parameters.values()), None)]
 
     def install(self, make: Callable[[str, Shape, str, float], Cell]) -> None:
-        """Paddle would make the accumulators at the first update: too late to save, load or put back."""
+        """Create the optimizer's state now. Paddle would wait for the first update, too late to load or save."""
         parameters = self._models.parameters
         for weights, settings in self._groups:
-            optimizers.create_accumulators(
+            internals.create_accumulators(
                 self._optimizer, [p.local(parameters[w]) for w in weights], settings
             )
-        kinds = optimizers.accumulators(self._optimizer)
+        kinds = internals.accumulators(self._optimizer)
         for weight in self.weights:
             name = parameters[weight].name
             self._slots[weight] = {
                 kind: TensorCell(held[name]) for kind, held in kinds.items() if name in held
             }
         rate = float(self._optimizer.get_lr())
-        self._rate = TensorCell(
-            ir.create_rate(paddle.utils.unique_name.generate("ampbridge.rate"), rate)
+        self._lr = TensorCell(
+            ir.create_learning_rate(paddle.utils.unique_name.generate("ampbridge.rate"), rate)
             if self._models.in_program
             else p.full((), rate, "float32")
         )
-        self._owed = make("owed", (), "int32", 0)
-        """Updates that a program has applied and the scheduler has not yet followed."""
+        self._pending_steps = make("owed", (), "int32", 0)
+        """The number of updates that a program has applied, and the scheduler has not yet been stepped for."""
 
     def check(self) -> None:
-        if sum(len(held) for held, _ in self._held()) != self._count:
+        if sum(len(held) for held, _ in self._param_groups()) != self._count:
             raise AmpError(
                 "Parameters were added to the optimizer after set-up. Call amp.export() before such a "
                 "change, and make a new MixedPrecision after it."
             )
 
-    def catch_up(self) -> float:
-        """Host. Step the scheduler for the updates that a program applied, and store the next rate."""
-        if self._scheduler is not None and (owed := int(self._owed.numpy())):
+    def sync_scheduler(self) -> float:
+        """Step the scheduler for the updates that a program applied, and store the next learning rate."""
+        if self._scheduler is not None and (owed := int(self._pending_steps.numpy())):
             for _ in range(owed):
                 self._scheduler.step()
-            self._owed.load(np.zeros((), np.int32))
+            self._pending_steps.load(np.zeros((), np.int32))
         rate = float(self._optimizer.get_lr())
-        self._rate.load(np.asarray(rate, np.float32))
+        self._lr.load(np.asarray(rate, np.float32))
         return rate
 
     def rate(self) -> Tensor:
         if paddle.in_dynamic_mode():
             return p.full((), self._optimizer.get_lr(), "float32")
         if self._models.in_program:
-            ir.before_each_run(self._rate.tensor, self.catch_up)
-        return self._rate.read()
+            ir.before_each_run(self._lr.tensor, self.sync_scheduler)
+        return self._lr.read()
 
     def apply(
         self,
@@ -103,16 +102,16 @@ class PaddleOptimizer(NativeOptimizer):
         used: Mapping[Weight, Tensor],
     ) -> None:
         rate = self.rate() if factor is None else p.multiply(self.rate(), factor)
-        with optimizers.using_rate(self._optimizer, rate):
+        with internals.using_learning_rate(self._optimizer, rate):
             if not paddle.in_dynamic_mode():
-                self._append(gradients, gate, used)
+                self._append_update(gradients, gate, used)
             elif gate is None or bool(gate):
                 self._step(self._unscaled(gradients, [w for w in gradients if bool(used.get(w, True))]))
 
     def _unscaled(self, gradients: Gradients, weights: list[Weight]) -> dict[Weight, Tensor]:
-        """`step` needs them all at once, so they are unscaled in place where that is allowed."""
+        """Unscale the gradients, in place where that is allowed, because `step` needs them all at once."""
         scaled = {w: gradients.scaled[w] for w in weights}
-        if self._exact or not gradients.disposable or not numpy_kernels.are_apart(list(scaled.values())):
+        if self._exact or not gradients.disposable or not numpy_kernels.are_disjoint(list(scaled.values())):
             return {w: gradients[w] for w in weights}
         multiplier = np.float32(gradients.multiplier.item())
         with np.errstate(all="ignore"):
@@ -132,10 +131,13 @@ class PaddleOptimizer(NativeOptimizer):
         if self._scheduler is not None:
             self._scheduler.step()
 
-    def _append(
+    def _append_update(
         self, gradients: Mapping[Weight, Tensor], gate: Tensor | None, used: Mapping[Weight, Tensor]
     ) -> None:
-        """To skip, put everything back: `cond` fails in the older program, and Momentum ignores `found_inf`."""
+        """Append the update to the program, followed by operators that restore the old values on a skip.
+
+        A branch will not do, because `cond` fails in the legacy IR, and Momentum ignores `found_inf`.
+        """
         parameters = self._models.parameters
         before = []
         for weight in gradients:
@@ -151,31 +153,31 @@ class PaddleOptimizer(NativeOptimizer):
                 state.setdefault(kind, {})[parameters[weight].name] = p.local(slot.tensor)
         for weights, settings in self._groups:
             pairs = [
-                (optimizers.for_update(parameters[w], p.local(parameters[w])), gradients[w])
+                (internals.for_update(parameters[w], p.local(parameters[w])), gradients[w])
                 for w in weights
                 if w in gradients
             ]
-            optimizers.append_update(self._optimizer, pairs, settings, state)
+            internals.append_update(self._optimizer, pairs, settings, state)
         for cell, keep, value in before:
             cell.write(p.where(keep, cell.read(), value))
         if self._scheduler is not None:
             applied = p.full((), 1, "int32") if gate is None else p.cast(gate, "int32")
-            self._owed.write(p.add(self._owed.read(), applied))
+            self._pending_steps.write(p.add(self._pending_steps.read(), applied))
 
     def _cells(self) -> dict[str, Cell]:
         return {f"{kind}/{w.name}": cell for w, slots in self._slots.items() for kind, cell in slots.items()}
 
     def _schedulers(self) -> list[Any]:
-        """The optimizer's scheduler, and those that it wraps, as a warm-up does."""
-        chain, link = [], optimizers.rate_source(self._optimizer)
+        """Return the optimizer's scheduler, followed by those that it wraps, as a warm-up does."""
+        chain, link = [], internals.learning_rate_of(self._optimizer)
         while isinstance(link, LRScheduler):
             chain.append(link)
             link = getattr(link, "learning_rate", None)
         return chain
 
     def state(self) -> tuple[dict[str, Array], Any]:
-        self.catch_up()
-        schedulers = [[type(s).__name__, _numbers(s)] for s in self._schedulers()]
+        self.sync_scheduler()
+        schedulers = [[type(s).__name__, _scheduler_state(s)] for s in self._schedulers()]
         rest = {"rate": float(self._optimizer.get_lr()), "schedulers": schedulers}
         return {name: cell.numpy() for name, cell in self._cells().items()}, json.loads(json.dumps(rest))
 
@@ -189,29 +191,29 @@ class PaddleOptimizer(NativeOptimizer):
                     f"{' of '.join(type(s).__name__ for s in ours) or 'none'}"
                 )
             saved = [
-                {key: state[key] for key in _numbers(s)}
+                {key: state[key] for key in _scheduler_state(s)}
                 for s, (_, state) in zip(ours, rest["schedulers"], strict=True)
             ]
             if not 0 <= rate < np.inf or not all(
                 isinstance(v, int | float | None) for s in saved for v in s.values()
             ):
-                raise ValueError("the rate or the scheduler's state is not a usable number")
+                raise ValueError("the learning rate or the scheduler's state is not a usable number")
         except (LookupError, TypeError, ValueError) as error:
             raise CheckpointError(f"its optimizer state does not fit this optimizer ({error!r})") from error
 
         def load() -> None:
             load_slots()
-            self._owed.load(np.zeros((), np.int32))
+            self._pending_steps.load(np.zeros((), np.int32))
             for scheduler, state in zip(ours, saved, strict=True):
                 vars(scheduler).update(state)
             if not ours:
-                optimizers.set_rate(self._optimizer, rate)
+                internals.set_learning_rate(self._optimizer, rate)
 
         return load
 
 
-def _numbers(scheduler: Any) -> dict[str, Any]:
-    """What a scheduler names as its state, as plain numbers."""
+def _scheduler_state(scheduler: Any) -> dict[str, Any]:
+    """Return the attributes that a scheduler lists as its state, as plain numbers."""
     scheduler.state_keys()
     values = {key: getattr(scheduler, key) for key in scheduler.keys if hasattr(scheduler, key)}
     return {key: value.item() if hasattr(value, "item") else value for key, value in values.items()}
@@ -227,7 +229,7 @@ def _check(optimizer: Any, scheduler: Any) -> None:
             f"{name} needs a closure that recomputes the loss, which one scaled backward pass a step cannot "
             "give it. Use an optimizer that needs only the gradients."
         )
-    if optimizers.optimizer_clips(optimizer):
+    if internals.optimizer_clips(optimizer):
         raise SettingError(
             f"This {name} clips gradients itself (grad_clip). Make it without that, and use "
             "Policy(clip_norm=...), which clips by the global norm as ClipGradByGlobalNorm does."
@@ -245,7 +247,7 @@ def _check(optimizer: Any, scheduler: Any) -> None:
             f"scheduler must be a Paddle LRScheduler or a schedule from ampbridge.optim; got a "
             f"{type(scheduler).__name__}."
         )
-    if optimizers.rate_source(optimizer) is not scheduler:
+    if internals.learning_rate_of(optimizer) is not scheduler:
         raise SettingError(
             f"The scheduler does not drive this {name}. Pass it as the optimizer's learning_rate too."
         )

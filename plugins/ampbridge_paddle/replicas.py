@@ -1,7 +1,8 @@
-"""`paddle.DataParallel`. Its own reducer is kept quiet, and its group's collectives carry the gradients.
+"""Data parallelism with `paddle.DataParallel`.
 
-The reducer would send every micro-batch's gradients as they are, where the step sends weighted sums once a
-window; and it fails or hangs where a weight has a gradient on one replica only.
+The wrapper's own reducer is switched off, and the gradients are all-reduced over its process group instead.
+The reducer would send the raw gradients of every micro-batch, where the step sends weighted sums once for
+each update. It also fails or hangs when a parameter has a gradient on one replica only.
 """
 
 import gc
@@ -16,19 +17,18 @@ import paddle.distributed as dist
 
 from ampbridge import Policy, SettingError
 from ampbridge.backend import Array, Cell, Ops, Replicas, Shape, Tensor, Weight
-from ampbridge_paddle.autocast.rounding import to_half
 from ampbridge_paddle.model import Models, is_replicated
-from ampbridge_paddle.private import eager, operators
+from ampbridge_paddle.private import eager
 from ampbridge_paddle.private import primitives as p
 from ampbridge_paddle.state import TensorCell
 
-_BUCKET = 2**20
-"""Smaller gradients travel together, in vectors of at most this many elements."""
+_BUCKET_SIZE = 2**20
+"""Small gradients are reduced together, in buckets of at most this many elements."""
 _runs_holding: Counter[int] = Counter()
 
 
 def find_wrappers(models: Models) -> list[Any]:
-    """The DataParallel layers that hold the run's weights, even where the user passed what they wrap."""
+    """Return the DataParallel layers that hold the parameters, even if the user passed what they wrap."""
     if models.in_program or not dist.is_initialized() or dist.get_world_size() < 2:
         return []
     trainable = {id(t): w for w, t in models.parameters.items() if w.trainable}
@@ -43,7 +43,7 @@ def find_wrappers(models: Models) -> list[Any]:
 
     wrappers = holding(models.wrappers)
     if outside(wrappers):
-        gc.collect()  # So that every replica finds the same.
+        gc.collect()  # Otherwise a dead wrapper could be found on some replicas only.
         wrappers = holding(gc.get_objects())
     if wrappers and (left := outside(wrappers)):
         raise SettingError(
@@ -62,14 +62,14 @@ def _release(wrappers: Sequence[Any]) -> None:
         _runs_holding[id(wrapper)] -= 1
         if not _runs_holding[id(wrapper)]:
             del _runs_holding[id(wrapper)]
-            eager.allow_reducer(wrapper, True)
+            eager.set_gradient_sync(wrapper, True)
 
 
-class DataParallelReplicas(Replicas):
+class PaddleReplicas(Replicas):
     def __init__(self, wrappers: Sequence[Any], policy: Policy, ops: Ops) -> None:
         self._wrappers, self._group, self._ops = wrappers, wrappers[0].group, ops
         self.count, self.is_first = self._group.nranks, self._group.rank == 0
-        self._wire = policy.dtype if policy.reduce_in_half else "float32"
+        self._reduce_dtype = policy.dtype if policy.reduce_in_half else "float32"
         if policy.reduce_in_half and self._group.backend.lower() != "nccl":
             raise SettingError(
                 f"reduce_in_half needs NCCL, and this group uses {self._group.backend}: Paddle's gloo adds "
@@ -77,20 +77,20 @@ class DataParallelReplicas(Replicas):
             )
 
     def install(self) -> None:
-        """The reducers are quiet until `restore`, or until the run is collected."""
+        """Switch the wrappers' reducers off until `restore`, or until the run is garbage-collected."""
         for wrapper in self._wrappers:
             _runs_holding[id(wrapper)] += 1
-            eager.allow_reducer(wrapper, False)
+            eager.set_gradient_sync(wrapper, False)
         self._release = weakref.finalize(self, _release, self._wrappers)
 
     def restore(self) -> None:
         self._release()
 
-    def _average(self, tensor: Tensor, wire: str = "float32") -> Tensor:
-        """It overwrites `tensor`. Dividing first keeps the sum in range."""
-        tensor = operators.raw.scale_(tensor.contiguous(), 1 / self.count, 0.0, True)
-        if wire != "float32":
-            tensor = to_half(tensor, wire)
+    def _average(self, tensor: Tensor, dtype: str = "float32") -> Tensor:
+        """All-reduce `tensor`, which is overwritten, to its mean. Dividing first keeps the sum in range."""
+        tensor = p.scale_(tensor.contiguous(), 1 / self.count)
+        if dtype != "float32":
+            tensor = p.to_half(tensor, dtype)
         dist.all_reduce(tensor, group=self._group)
         return p.cast(tensor, "float32")
 
@@ -103,9 +103,9 @@ class DataParallelReplicas(Replicas):
             return means
         for bucket in _buckets([w for w in gradients if 0 not in w.stored.shape]):
             if len(bucket) == 1 and bucket[0].stored.shape:
-                parts = [self._average(gradients[bucket[0]], self._wire)]
+                parts = [self._average(gradients[bucket[0]], self._reduce_dtype)]
             else:
-                mean = self._average(self._ops.pack([gradients[w] for w in bucket]), self._wire)
+                mean = self._average(self._ops.pack([gradients[w] for w in bucket]), self._reduce_dtype)
                 parts = self._ops.unpack(mean, [w.stored.shape for w in bucket])
             means.update(zip(bucket, parts, strict=True))
         return means
@@ -141,10 +141,10 @@ def _buckets(weights: Sequence[Weight]) -> list[list[Weight]]:
     used = 0
     for weight in weights:
         size = math.prod(weight.stored.shape)
-        if size >= _BUCKET // 2:
+        if size >= _BUCKET_SIZE // 2:
             buckets.append([weight])
             continue
-        if not filling or used + size > _BUCKET:
+        if not filling or used + size > _BUCKET_SIZE:
             filling, used = [], 0
             buckets.append(filling)
         filling.append(weight)

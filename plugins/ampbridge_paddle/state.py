@@ -1,4 +1,4 @@
-"""State that lasts from step to step: an eager tensor, or a persistable variable that a scope holds."""
+"""State that lasts from step to step: an eager tensor, or a persistable variable in a program's scope."""
 
 from typing import Any
 
@@ -7,13 +7,12 @@ import paddle
 
 from ampbridge import AmpError
 from ampbridge.backend import Array, Cell, Shape, Tensor
-from ampbridge_paddle.autocast.rounding import to_half
 from ampbridge_paddle.private import eager, ir
 from ampbridge_paddle.private import primitives as p
 
 
 def to_numpy(tensor: Tensor) -> Array:
-    """A copy; half types come as float32, since bfloat16 would reach NumPy as raw uint16."""
+    """Copy a tensor to NumPy. Half dtypes come as float32, since bfloat16 would arrive as raw uint16."""
     dtype = p.dtype_of(tensor)
     if dtype == "bfloat16":
         return np.asarray((tensor.numpy().astype(np.uint32) << 16).view(np.float32))
@@ -44,23 +43,23 @@ class TensorCell(Cell):
 
     def write(self, value: Tensor) -> None:
         if self.dtype in p.HALF_TYPES:
-            value = to_half(p.cast(value, "float32"), self.dtype)
+            value = p.to_half(p.cast(value, "float32"), self.dtype)
         p.assign(p.local(self.tensor), value)
 
     def numpy(self) -> Array:
         if self._program is None:
             return to_numpy(self.tensor)
-        return np.array(self._held()).reshape(self.shape)
+        return np.array(self._scope_value()).reshape(self.shape)
 
     def load(self, value: Array) -> None:
         value = np.array(value, "float32" if self.dtype in p.HALF_TYPES else self.dtype, order="C")
         if self._program is None:
             self.write(eager.from_array(value))
         else:
-            self._held()
+            self._scope_value()
             ir.set_scope_array(self.tensor.name, value)
 
-    def _held(self) -> Any:
+    def _scope_value(self) -> Any:
         held = ir.scope_array(self.tensor.name)
         if held is None:
             raise AmpError(
@@ -94,6 +93,6 @@ class BufferCell(TensorCell):
         return self._tensor
 
     def keep_type(self) -> None:
-        """A buffer that the forward pass binds anew would otherwise take the region's type."""
+        """Restore the buffer's dtype. One that the forward pass has bound anew has the compute dtype."""
         if self.dtype != self._dtype:
             eager.rebind_buffer(self._layer, self._name, p.cast(self.tensor, self._dtype))

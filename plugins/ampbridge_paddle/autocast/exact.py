@@ -1,33 +1,30 @@
-"""Operators that a region does not take as they are. Each has the arguments of the one that it replaces."""
+"""The operators that `exact` arithmetic replaces. Each replacement takes the original's arguments."""
 
-import math
+import numbers
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from ampbridge.backend import Tensor
+from ampbridge_paddle.autocast import native, operations
 from ampbridge_paddle.private import primitives as p
-
-
-def relu(x: Tensor) -> Tensor:
-    """Paddle's turns NaN into 0, which would hide an overflow in the forward pass."""
-    return p.clip(x, 0.0, math.inf)
-
 
 # Paddle's softmax, log-softmax and cross entropy clamp the shifted logits at -64.
 
 
 def _shifted(x: Tensor, axis: int) -> Tensor:
-    return p.subtract(x, p.detach(p.largest(x, axis)))
+    return p.subtract(x, p.detach(p.reduce_max(x, axis)))
 
 
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
     powers = p.exp(_shifted(x, axis))
-    return p.divide(powers, p.total(powers, axis))
+    return p.divide(powers, p.reduce_sum(powers, axis))
 
 
 def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
     shifted = _shifted(x, axis)
-    return p.subtract(shifted, p.log(p.total(p.exp(shifted), axis)))
+    return p.subtract(shifted, p.log(p.reduce_sum(p.exp(shifted), axis)))
 
 
 def cross_entropy_with_softmax(
@@ -36,7 +33,7 @@ def cross_entropy_with_softmax(
     axis %= len(x.shape)
     logs = log_softmax(x, axis) if use_softmax else p.log(x)
     if soft:
-        return p.exp(logs), p.affine(p.total(p.multiply(logs, label), axis), -1.0)
+        return p.exp(logs), p.affine(p.reduce_sum(p.multiply(logs, label), axis), -1.0)
     label = p.cast(label, "int64")
     counts = p.not_equal(label, p.full((), ignore_index, "int64"))
     index = p.detach(p.multiply(label, p.cast(counts, "int64")))
@@ -44,7 +41,7 @@ def cross_entropy_with_softmax(
     return p.exp(logs), p.where(counts, losses, p.full((), 0, p.dtype_of(x)))
 
 
-# A program holds Python numbers in float32.
+# Paddle passes Python numbers through float32.
 
 
 def scale(x: Tensor, factor: Any, bias: float, bias_after_scale: bool) -> Tensor:
@@ -53,11 +50,22 @@ def scale(x: Tensor, factor: Any, bias: float, bias_after_scale: bool) -> Tensor
     return p.add(p.multiply(x, factor), shift) if bias_after_scale else p.multiply(p.add(x, shift), factor)
 
 
-EXACT: dict[str, Callable[..., Any]] = {
-    "relu": relu,
+def number_operand(name: str, value: Any) -> Any:
+    """Return the Python operand of a tensor's operator as a float64 tensor, and anything else as it is."""
+    if not isinstance(value, numbers.Real):
+        return value
+    is_power = name in operations.POWERS or name == "pow"
+    if is_power and float(np.float32(float(value))) == value:
+        return value
+    if name in operations.ARITHMETIC or name in operations.COMPARISONS or name in operations.POWERS:
+        return p.full((), float(value), "float64")
+    return value
+
+
+REPLACEMENTS: dict[str, Callable[..., Any]] = {
+    **native.REPLACEMENTS,
     "softmax": softmax,
     "log_softmax": log_softmax,
     "cross_entropy_with_softmax": cross_entropy_with_softmax,
     "scale": scale,
 }
-NATIVE: dict[str, Callable[..., Any]] = {"relu": relu}

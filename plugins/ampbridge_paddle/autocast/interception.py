@@ -1,7 +1,8 @@
-"""How a region gets to see operators. Paddle has no hook for that, so its entry points are wrapped.
+"""How autocast gets to see operators. Paddle has no hook for that, so its entry points are wrapped.
 
-The wrappers are in place only while some thread has a region open, and hand every other thread straight on
-to the original. A module's own name for an entry point (`from paddle.linalg import matmul`) is wrapped too.
+The wrappers are in place only while some thread is inside an autocast block, and they pass every other thread
+straight on to the original. A module's own name for an entry point, as after
+`from paddle.linalg import matmul`, is wrapped too.
 """
 
 import contextlib
@@ -16,7 +17,7 @@ import paddle
 import paddle.nn.functional as F
 
 from ampbridge_paddle.autocast import legacy_ir, operations
-from ampbridge_paddle.autocast.context import Function, Region
+from ampbridge_paddle.autocast.context import AutocastContext, Function
 from ampbridge_paddle.model import is_replicated
 from ampbridge_paddle.private import operators, tracing
 from ampbridge_paddle.private import primitives as p
@@ -24,8 +25,8 @@ from ampbridge_paddle.private import primitives as p
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.region: Region | None = None
-        self.enclosing: list[Region | None] = []
+        self.context: AutocastContext | None = None
+        self.enclosing: list[AutocastContext | None] = []
 
 
 _thread = _Thread()
@@ -33,108 +34,119 @@ _thread = _Thread()
 
 @contextlib.contextmanager
 def suspended() -> Iterator[None]:
-    """Leave this thread's regions for a while. Weights may change meanwhile, so their copies are dropped."""
+    """Suspend autocast on this thread. Parameters may change meanwhile, so cached copies are dropped."""
     try:
-        with switched(None):
+        with activated(None):
             yield
     finally:
-        for region in (*_thread.enclosing, _thread.region):
-            if region is not None:
-                region.copies.clear()
+        for context in (*_thread.enclosing, _thread.context):
+            if context is not None:
+                context.weight_cache.clear()
 
 
 @contextlib.contextmanager
-def switched(region: Region | None) -> Iterator[None]:
-    """Make this the thread's region, or suspend the open one with None."""
-    _thread.enclosing.append(_thread.region)
-    _thread.region = region
+def activated(context: AutocastContext | None) -> Iterator[None]:
+    """Make this the thread's autocast context, or suspend the current one with None."""
+    _thread.enclosing.append(_thread.context)
+    _thread.context = context
     try:
-        with contextlib.nullcontext() if region is None else _PATCHES.applied():
+        with contextlib.nullcontext() if context is None else _PATCHES.applied():
             yield
     finally:
-        _thread.region = _thread.enclosing.pop()
+        _thread.context = _thread.enclosing.pop()
 
 
 def _wrap(original: Function, handle: Callable[..., Any]) -> Function:
-    """Call `handle(region, ...)`, with the region suspended, in place of `original`."""
+    """Return a wrapper that calls `handle(context, ...)`, with autocast suspended, in place of `original`."""
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        region = _thread.region
-        # Without autodiff, the backward pass is working out a derivative and not recomputing a block.
-        if region is None or (region.in_backward and not paddle.is_grad_enabled()):
+        context = _thread.context
+        # With gradients off, the backward pass is computing a derivative and not recomputing a block.
+        if context is None or (context.in_backward and not paddle.is_grad_enabled()):
             return original(*args, **kwargs)
-        _thread.region = None
+        _thread.context = None
         try:
-            return handle(region, *args, **kwargs)
+            return handle(context, *args, **kwargs)
         finally:
-            _thread.region = region
+            _thread.context = context
 
     kept: Function = paddle.jit.not_to_static(wrapper)
     return kept
 
 
 def _operator(name: str, original: Function) -> Function:
-    return _wrap(original, lambda region, /, *args, **kwargs: region.call(name, original, args, kwargs))
+    return _wrap(original, lambda context, /, *args, **kwargs: context.call(name, original, args, kwargs))
 
 
-def _handled(original: Function, handle: Callable[..., Any]) -> Function:
-    return _wrap(original, lambda region, /, *args, **kwargs: handle(region, original, *args, **kwargs))
+def _with_handler(original: Function, handle: Callable[..., Any]) -> Function:
+    return _wrap(original, lambda context, /, *args, **kwargs: handle(context, original, *args, **kwargs))
 
 
-def _suspended(region: Region, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+def _uncast(context: AutocastContext, original: Function, /, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
-def _layer_call(region: Region, original: Function, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _layer_call(
+    context: AutocastContext, original: Function, layer: Any, /, *args: Any, **kwargs: Any
+) -> Any:
     if tracing.in_to_static() and "forward" not in vars(layer):  # The caller was a lambda, say.
         rewritten = tracing.converted(layer)
         if rewritten is not layer:
-            _thread.region = region
+            _thread.context = context
             return rewritten(*args, **kwargs)
     if is_replicated(layer):
-        region.models.require_known(layer)
-    before = region.verdict
-    region.verdict = region.models.verdicts.get(id(layer)) or before
-    _thread.region = region
+        context.models.require_known(layer)
+    before = context.layer_override
+    context.layer_override = context.models.verdicts.get(id(layer)) or before
+    _thread.context = context
     try:
         return original(layer, *args, **kwargs)
     finally:
-        region.verdict = before
+        context.layer_override = before
 
 
-def _static_call(region: Region, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """A function's own cached programs know nothing of the region, so it runs as the Python that it was."""
-    _thread.region = region
+def _static_call(context: AutocastContext, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Run a to_static function as plain Python, because its cached programs know nothing of autocast."""
+    _thread.context = context
     return (original if tracing.in_to_static() else tracing.call_undecorated)(*args, **kwargs)
 
 
 def _loop(
-    region: Region, original: Function, /, cond: Any, body: Any, loop_vars: Any, *args: Any, **kwargs: Any
+    context: AutocastContext,
+    original: Function,
+    /,
+    cond: Any,
+    body: Any,
+    loop_vars: Any,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
-    """A loop's variables keep their type, so they start in the region's."""
-    loop_vars = p.each_floating(region.working, loop_vars)
-    _thread.region = region
+    """Cast a loop's variables to the compute dtype first, because their dtype cannot change in the loop."""
+    loop_vars = p.map_floating(context.operand, loop_vars)
+    _thread.context = context
     return original(cond, body, loop_vars, *args, **kwargs)
 
 
-def _recompute(region: Region, original: Function, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _recompute(
+    context: AutocastContext, original: Function, function: Any, /, *args: Any, **kwargs: Any
+) -> Any:
     if not paddle.in_dynamic_mode():  # A program recomputes only under Paddle's distributed passes.
-        _thread.region = region
+        _thread.context = context
         own = ("preserve_rng_state", "use_reentrant", "offload_indices")
         return function(*args, **{key: value for key, value in kwargs.items() if key not in own})
-    state = region.fork()
+    state = context.fork()
 
     @functools.wraps(function.forward if isinstance(function, paddle.nn.Layer) else function, updated=())
     def block(*args: Any, **kwargs: Any) -> Any:
-        with switched(state.fork()):
+        with activated(state.fork()):
             return function(*args, **kwargs)
 
     return original(block, *args, **kwargs)
 
 
 def _functions() -> dict[int, tuple[Function, Function]]:
-    """Each function that modules refer to by name, with its wrapper, by identity."""
+    """Return each function that modules refer to by name, with its wrapper, keyed by identity."""
     pairs = [
         (function, _operator(name, function))
         for module in operators.OPERATOR_MODULES
@@ -155,11 +167,11 @@ def _functions() -> dict[int, tuple[Function, Function]]:
         (f, _operator(f.__name__, f)) for f in (paddle.concat, paddle.stack, paddle.add_n, paddle.where)
     ]
     pairs += [
-        (paddle.static.nn.while_loop, _handled(paddle.static.nn.while_loop, _loop)),
+        (paddle.static.nn.while_loop, _with_handler(paddle.static.nn.while_loop, _loop)),
         (F.linear, _operator("linear", F.linear)),
         (paddle.einsum, _operator("einsum", paddle.einsum)),
-        (operators.RECOMPUTE, _handled(operators.RECOMPUTE, _recompute)),
-        (operators.DIFFERENTIATE_PROGRAM, _handled(operators.DIFFERENTIATE_PROGRAM, _suspended)),
+        (operators.RECOMPUTE, _with_handler(operators.RECOMPUTE, _recompute)),
+        (operators.DIFFERENTIATE_PROGRAM, _with_handler(operators.DIFFERENTIATE_PROGRAM, _uncast)),
     ]
     return {id(pair[0]): pair for pair in pairs}
 
@@ -176,14 +188,16 @@ def _methods() -> list[tuple[type, str, Any, Any]]:
     handlers: list[tuple[type, str, Callable[..., Any]]] = [
         (paddle.nn.Layer, "__call__", _layer_call),
         (operators.STATIC_FUNCTION, "__call__", _static_call),
-        (operators.Block, "append_op", legacy_ir.append),
+        (operators.Block, "append_op", legacy_ir.append_op),
     ]
     return found + [
-        (cls, name, vars(cls)[name], _handled(vars(cls)[name], how)) for cls, name, how in handlers
+        (cls, name, vars(cls)[name], _with_handler(vars(cls)[name], how)) for cls, name, how in handlers
     ]
 
 
 class _Patches:
+    """The wrappers, which the first thread to enter autocast installs and the last to leave removes."""
+
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._users = 0
@@ -225,7 +239,7 @@ class _Patches:
                     self._swap(on=False)
 
     def _swap(self, on: bool) -> None:
-        """Whatever someone else has put in an entry point's place is left there."""
+        """Install or remove the wrappers. An entry point that someone else has replaced is left alone."""
         for names, name, original, wrapper in self._names:
             if names.get(name) is (original if on else wrapper):
                 names[name] = wrapper if on else original

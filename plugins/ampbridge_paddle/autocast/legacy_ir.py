@@ -1,6 +1,6 @@
-"""The older program's operators, put to a region in the form that dygraph and PIR use.
+"""Autocast in the legacy IR, whose operators are translated into the calls that dygraph and PIR make.
 
-There the caller makes the output variables, and hands them over with named inputs and attributes.
+In the legacy IR the caller creates the output variables, and passes them with named inputs and attributes.
 """
 
 from collections.abc import Callable, Mapping
@@ -8,7 +8,7 @@ from typing import Any
 
 from ampbridge.backend import Tensor
 from ampbridge_paddle.autocast import operations
-from ampbridge_paddle.autocast.context import Region
+from ampbridge_paddle.autocast.context import AutocastContext
 from ampbridge_paddle.private import ir
 from ampbridge_paddle.private import primitives as p
 
@@ -28,7 +28,7 @@ _SIGNATURES = {
         "Y MeanOut VarianceOut",
     ),
 }
-"""Inputs and attributes, then outputs, in the newer order, where a region depends on it."""
+"""For operators whose arguments autocast reads: the inputs and attributes, then the outputs, in PIR's order."""
 _DEFAULTS = {"axis": -1, "use_softmax": True, "scale": 1.0, "bias": 0.0, "bias_after_scale": True}
 _RESULTS = ["Out", "Output", "Y"]
 _IN_PLACE = {"MeanOut": "Mean", "VarianceOut": "Variance"}
@@ -38,30 +38,32 @@ def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def append(region: Region, original: Callable[..., Any], block: Any, *args: Any, **call: Any) -> Any:
-    """`Block.append_op` inside a region."""
+def append_op(
+    context: AutocastContext, original: Callable[..., Any], block: Any, *args: Any, **call: Any
+) -> Any:
+    """Stand in for `Block.append_op` inside an autocast block."""
     kind, inputs, outputs = call.get("type", ""), call.get("inputs") or {}, call.get("outputs") or {}
     attrs = call.get("attrs") or {}
-    name = operations.OLD_NAMES.get(kind, kind)
+    name = operations.LEGACY_NAMES.get(kind, kind)
     if args or not inputs or "sub_block" in attrs or name in operations.INSPECTING:
         return original(block, *args, **call)
     if name == "rnn":  # The layer keeps this scratch variable in the program that it was built in.
         outputs = {**outputs, "DropoutState": ir.new_variable("uint8")}
-    inputs, outputs = dict(inputs), p.each(p.local, dict(outputs))
+    inputs, outputs = dict(inputs), p.map_tensors(p.local, dict(outputs))
     read, written = p.floating_tensors(inputs), p.floating_tensors(outputs)
     # An operator that writes to a variable which has a value already must keep that variable's type.
     kept = [t for t in written if t.persistable or t.op is not None or any(t is r for r in read)]
     if kept and name not in ("batch_norm", "rnn"):
-        region.copies.clear()
-        inputs = p.each_floating(lambda t: p.cast(t, p.dtype_of(kept[0])), p.each(p.local, inputs))
+        context.weight_cache.clear()
+        inputs = p.map_floating(lambda t: p.cast(t, p.dtype_of(kept[0])), p.map_tensors(p.local, inputs))
         return ir.append_op(kind, inputs, outputs, attrs)
     if "ScaleTensor" in inputs:
         name = "scale_by_tensor"
-    return _put_to(region, name, kind, inputs, outputs, attrs)
+    return _dispatch(context, name, kind, inputs, outputs, attrs)
 
 
-def _put_to(
-    region: Region,
+def _dispatch(
+    context: AutocastContext,
     name: str,
     kind: str,
     inputs: dict[str, Any],
@@ -72,7 +74,7 @@ def _put_to(
         takes, gives = (text.split() for text in _SIGNATURES[name])
     else:
         takes, gives = list(inputs), [slot for slot in _RESULTS if slot in outputs][:1]
-    # Where the region may work on the result, the operator writes to a variable of its own.
+    # Where autocast may round the result, the operator writes to a variable of its own.
     indirect = name in _SIGNATURES or name in operations.KINDS
 
     def unwrapped(value: Any) -> Any:
@@ -84,11 +86,11 @@ def _put_to(
         types = {p.dtype_of(t) for t in p.floating_tensors(values)}
         if indirect:
             for slot in set(gives) - {"DropoutState"}:
-                fresh = p.each(lambda t: ir.new_variable(p.dtype_of(t)), outputs[slot])
+                fresh = p.map_tensors(lambda t: ir.new_variable(p.dtype_of(t)), outputs[slot])
                 made[slot] = given[_IN_PLACE[slot]] if slot in _IN_PLACE else fresh
         if len(types) == 1 and name != "cast" and "dtype" not in attrs:
             for variable in p.floating_tensors(made):
-                ir.retype(variable, next(iter(types)))
+                ir.set_dtype(variable, next(iter(types)))
         settings = {key: given.get(key, value) for key, value in attrs.items()}
         if name == "cast":
             settings["in_dtype"] = given["X"].dtype
@@ -97,16 +99,16 @@ def _put_to(
         return results[0] if len(results) == 1 else results
 
     known = {**_DEFAULTS, **attrs, **{slot: unwrapped(value) for slot, value in inputs.items()}}
-    result = region.call(name, operator, tuple(known.get(slot) for slot in takes), {})
+    result = context.call(name, operator, tuple(known.get(slot) for slot in takes), {})
     for slot, values in zip(gives, [result] if len(gives) == 1 else result, strict=True):
         if slot not in _IN_PLACE:
             for target, value in zip(_listed(outputs[slot]), _listed(values), strict=True):
-                _bind(region, target, value)
+                _bind(context, target, value)
     return next(t.op for values in outputs.values() for t in _listed(values) if t.op is not None)
 
 
-def _bind(region: Region, target: Tensor, value: Tensor) -> None:
+def _bind(context: AutocastContext, target: Tensor, value: Tensor) -> None:
     if value is not target:
-        ir.retype(target, p.dtype_of(value))
+        ir.set_dtype(target, p.dtype_of(value))
         ir.append_op("assign", {"X": value}, {"Out": target}, {})
-        region.marks.put(target, region.marks.of(value))
+        context.tags.tag(target, context.tags.of(value))

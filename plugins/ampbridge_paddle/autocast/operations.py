@@ -1,4 +1,4 @@
-"""Paddle's operators by what a region does with them, under their names in dygraph and PIR."""
+"""Paddle's operators, listed by what autocast does with them, under their names in dygraph and PIR."""
 
 
 def _names(text: str) -> frozenset[str]:
@@ -51,21 +51,21 @@ METHODS = (
         "__matmul__ __rmatmul__ __mod__ __floordiv__ __neg__ __getitem__ T astype detach contiguous clone"
     )
 )
-"""Tensors' methods that reach a kernel by a way of their own."""
+"""Tensor methods that reach a kernel without going through Paddle's operator modules."""
 
 INSPECTING = _names(
     """shape shape64 numel is_empty print data parameter set_parameter set_persistable_value fetch
     builtin_combine builtin_split coalesce_tensor"""
 )
-"""They must see the tensor itself, not a working copy."""
+"""Operators that must see the tensor itself, and not a cast copy of it."""
 
 OPAQUE = _names(
     """run_program fused_attention fused_feedforward fused_multi_transformer fused_multi_transformer_
     fused_gate_attention weight_only_linear llm_int8_linear"""
 )
-"""They hold products that a region cannot reach."""
+"""Operators with matrix products inside them that autocast cannot reach."""
 
-OLD_NAMES = {
+LEGACY_NAMES = {
     "matmul_v2": "matmul",
     "mul": "matmul",
     "bilinear_tensor_product": "bilinear",
@@ -82,4 +82,4 @@ OLD_NAMES = {
     "lookup_table_v2": "embedding",
     "softmax_with_cross_entropy": "cross_entropy_with_softmax",
 }
-"""The older program's names for them."""
+"""The legacy IR's name for an operator, and its name in dygraph and PIR."""

@@ -12,7 +12,7 @@ from paddle.callbacks import Callback, LRScheduler, ModelCheckpoint, ProgBarLogg
 
 from ampbridge import AmpError, MixedPrecision, Policy, Report, SettingError, optim
 from ampbridge.backend import Tensor
-from ampbridge_paddle.model import RUNS
+from ampbridge_paddle.model import INSTALLED
 from ampbridge_paddle.private import hapi
 
 _SUFFIX = ".safetensors"
@@ -70,7 +70,9 @@ class Model(paddle.Model):
             raise SettingError("paddle.Model takes one optimizer. For several, call MixedPrecision.step.")
         rule = optim.SGD() if optimizer is None else optimizer  # Evaluation needs a run too.
         run = MixedPrecision(self.network, rule, policy, scheduler=scheduler, edit_gradients=edit_gradients)
-        known: Any = hapi.NeutralStandIn(optimizer) if isinstance(optimizer, optim.Optimizer) else optimizer
+        known: Any = (
+            hapi.NeutralOptimizerAdapter(optimizer) if isinstance(optimizer, optim.Optimizer) else optimizer
+        )
         super().prepare(known, loss, metrics)
         self._run, self._criterion, self._measures = run, loss, _listed(metrics)
         self._trains = optimizer is not None and loss is not None
@@ -87,7 +89,7 @@ class Model(paddle.Model):
         self.network.train()
         self.mode = "train"
         inputs, labels = _tensors(inputs), _tensors(labels)
-        hapi.note_inputs(self, inputs)
+        hapi.record_input_shapes(self, inputs)
         self.report = amp.step(self._forward, inputs, labels)
         outputs, losses = self.report.extras
         ended = bool(self.report.applied) or bool(self.report.skipped)  # Reading raises the run's aborts.
@@ -107,7 +109,7 @@ class Model(paddle.Model):
 
     def _is_running(self) -> bool:
         """False before `prepare` and after `amp.export()`, when this is a plain `paddle.Model`."""
-        return self._run is not None and any(id(self.network) in run.layers for run in RUNS)
+        return self._run is not None and any(id(self.network) in run.layers for run in INSTALLED)
 
     def eval_batch(self, inputs: Any, labels: Any = None) -> Any:
         with self.amp.autocast() if self._is_running() else contextlib.nullcontext():
@@ -135,7 +137,7 @@ class Model(paddle.Model):
             callbacks.append(ModelCheckpoint(given["save_freq"], given["save_dir"]))
         if given["verbose"] and not any(isinstance(callback, ProgBarLogger) for callback in callbacks):
             callbacks.insert(0, ProgBarLogger(given["log_freq"], given["verbose"]))
-        follower = _Follower(self, callbacks, self._run_schedules)
+        follower = _ReportCallback(self, callbacks, self._run_schedules)
         given["callbacks"] = [follower, *callbacks]
         with contextlib.ExitStack() as stack:
             stack.enter_context(follower.following())
@@ -166,7 +168,7 @@ class Model(paddle.Model):
         self.amp.load(stem + _SUFFIX)
 
 
-class _Follower(Callback):
+class _ReportCallback(Callback):
     """Runs first: it adds to the logs, and lets an LRScheduler callback step only after an applied update."""
 
     def __init__(self, trainer: Model, others: Sequence[Any], run_schedules: bool) -> None:

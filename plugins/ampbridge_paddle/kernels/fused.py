@@ -1,7 +1,8 @@
-"""Updating and accumulating in dygraph on a CPU, with no temporary larger than a run of one tensor.
+"""The optimizer update and gradient accumulation in dygraph on a CPU, with no temporary larger than a chunk.
 
-Under `native`, Adam is Paddle's in-place kernel. All else is the core's own formula, run by run, with the
-bits that it gives on whole tensors. Small weights, and every weight of a program, are left to the core.
+Under `native`, Adam uses Paddle's in-place kernel. Everything else applies the core's own formula chunk by
+chunk, with the bits that it gives on whole tensors. Small parameters, and all those of a static program, are
+left to the core.
 """
 
 import math
@@ -16,13 +17,12 @@ from ampbridge.backend import Arithmetic, Array, Cell, KernelUpdate, Ops, Tensor
 from ampbridge_paddle.kernels import numpy_kernels
 from ampbridge_paddle.private import eager, operators
 from ampbridge_paddle.private import primitives as p
-from ampbridge_paddle.private.operators import raw
 
-_KERNEL_RUN = 2**18
+_ADAM_CHUNK_SIZE = 2**18
 
 
-class _OnArrays(Arithmetic):
-    """Either arithmetic on NumPy's arrays. Paddle's scalars are admitted as they are met."""
+class _NumpyArithmetic(Arithmetic):
+    """The `native` or `exact` arithmetic on NumPy arrays. It also accepts Paddle scalars as operands."""
 
     def __init__(self, ops: Ops, exact: bool) -> None:
         super().__init__(ops)
@@ -58,12 +58,12 @@ class _OnArrays(Arithmetic):
         return self._apply(np.sqrt, x)
 
 
-class HostKernel:
+class PaddleKernel:
     def __init__(self, rule: optim.Optimizer, policy: Policy, ops: Ops) -> None:
         self._rule, self._policy = rule, policy
-        self._f = _OnArrays(ops, policy.arithmetic == "exact")
+        self._f = _NumpyArithmetic(ops, policy.arithmetic == "exact")
         self._adam = None
-        # Nearer to 1, the kernel's float32 betas are too coarse.
+        # The kernel holds the betas in float32, which is too coarse for values nearer to 1.
         if isinstance(rule, optim.Adam) and policy.arithmetic == "native" and max(rule.betas) <= 0.9999:
             self._adam = rule
 
@@ -73,9 +73,9 @@ class HostKernel:
         state = {
             w: [cell.read() for cell in (w.stored, *(slot[w] for slot in update.slots))]
             for w in update.gradients
-            if math.prod(w.stored.shape) >= numpy_kernels.SMALL
+            if math.prod(w.stored.shape) >= numpy_kernels.MIN_SIZE
         }
-        state = {w: tensors for w, tensors in state.items() if all(map(numpy_kernels.holds, tensors))}
+        state = {w: tensors for w, tensors in state.items() if all(map(numpy_kernels.is_viewable, tensors))}
         fused = {w: state[w] for w in state if self._adam is not None and not self._is_rounded(w)}
         with np.errstate(all="ignore"):
             if self._adam is not None and fused:
@@ -93,12 +93,12 @@ class HostKernel:
         multiplier = np.float32(update.gradients.multiplier.item())
         for weight, tensors in state.items():
             rounds = self._is_rounded(weight)
-            for g, w, *slots in numpy_kernels.runs(
+            for g, w, *slots in numpy_kernels.chunks(
                 _gradient(update, weight), *map(numpy_kernels.view, tensors)
             ):
-                old = numpy_kernels.round_run(w, dtype) if rounds else w
+                old = numpy_kernels.round_chunk(w, dtype) if rounds else w
                 new, moved = formula(old, f.mul(f.take(g), multiplier), slots)
-                w[:] = numpy_kernels.round_run(new, dtype) if rounds else new
+                w[:] = numpy_kernels.round_chunk(new, dtype) if rounds else new
                 for slot, value in zip(slots, moved, strict=True):
                     slot[:] = value
 
@@ -106,11 +106,11 @@ class HostKernel:
 def add_scaled(
     sums: Mapping[Weight, Cell], gradients: Mapping[Weight, Tensor], factor: Tensor
 ) -> list[Weight]:
-    """The kernel of plain gradient descent is just that, in place."""
+    """Compute `sum += gradient * factor` in place for large gradients, and return the other weights."""
     large = {w: g for w, g in gradients.items() if numpy_kernels.is_large(g) and p.dtype_of(g) == "float32"}
-    rate = p.full((1,), -factor.item(), "float32")
+    negated = p.full((1,), -factor.item(), "float32")
     for weight, gradient in large.items():
-        raw.sgd_(sums[weight].read(), rate, gradient, None, False)
+        p.subtract_scaled_(sums[weight].read(), negated, gradient)
     return [weight for weight in gradients if weight not in large]
 
 
@@ -118,8 +118,8 @@ def _gradient(update: KernelUpdate, weight: Weight) -> Array:
     return numpy_kernels.read(p.cast(update.gradients.scaled[weight], "float32"))
 
 
-def _rate_and_epsilon(rule: optim.Adam, lr: float, count: int) -> tuple[float, float]:
-    """Those with which w -= rate * m / (sqrt(v) + epsilon) is the rule's update."""
+def _step_size_and_epsilon(rule: optim.Adam, lr: float, count: int) -> tuple[float, float]:
+    """Return the values with which `w -= step_size * m / (sqrt(v) + epsilon)` is the rule's update."""
     c1, c2 = (1.0 if rule.variant == "bert" else 1 - beta**count for beta in rule.betas)
     # The kernel takes 1 - beta from a float32 beta, which leaves its moments short by these factors.
     k1, k2 = ((1 - beta) / (1 - float(np.float32(beta))) for beta in rule.betas)
@@ -129,20 +129,18 @@ def _rate_and_epsilon(rule: optim.Adam, lr: float, count: int) -> tuple[float, f
 
 def _adam(rule: optim.Adam, update: KernelUpdate, state: dict[Weight, list[Tensor]]) -> None:
     lr, decay = update.lr.item(), update.weight_decay
-    rate, epsilon = _rate_and_epsilon(rule, lr, update.count.item())
-    rates, no_correction = [p.full((1,), rate, "float32")], [p.full((1,), 0, "float32")]
-    settings = (*rule.betas, epsilon, False, True, False)  # No masters, fixed corrections, no AMSGrad.
-    pull = p.full((1,), lr * decay if rule.decoupled else -decay, "float32")
+    rate, epsilon = _step_size_and_epsilon(rule, lr, update.count.item())
+    step_size, zero = p.full((1,), rate, "float32"), p.full((1,), 0, "float32")
+    decay_factor = p.full((1,), lr * decay if rule.decoupled else -decay, "float32")
     multiplier = np.float32(update.gradients.multiplier.item())
-    scratch = raw.empty([_KERNEL_RUN], operators.NEW_TYPES["float32"], operators.place())
+    scratch = p.empty([_ADAM_CHUNK_SIZE], "float32", operators.place())
     for weight, tensors in state.items():
-        gradients = numpy_kernels.runs(_gradient(update, weight), length=_KERNEL_RUN)
+        gradients = numpy_kernels.chunks(_gradient(update, weight), length=_ADAM_CHUNK_SIZE)
         for (scaled,), w, m, v in zip(
-            gradients, *(eager.runs_of(t, _KERNEL_RUN) for t in tensors), strict=True
+            gradients, *(eager.chunks_of(t, _ADAM_CHUNK_SIZE) for t in tensors), strict=True
         ):
-            g = eager.start_of(scratch, len(scaled))
+            g = eager.slice_of(scratch, 0, len(scaled))
             np.multiply(scaled, multiplier, out=numpy_kernels.view(g))
             if decay:
-                raw.sgd_(w if rule.decoupled else g, pull, w, None, False)  # target -= pull * w
-            # Unlike adam_ and adamw_, it allocates nothing.
-            raw.merged_adam_([w], [g], rates, [m], [v], None, no_correction, no_correction, None, *settings)
+                p.subtract_scaled_(w if rule.decoupled else g, decay_factor, w)
+            p.adam_(w, g, m, v, step_size, zero, (*rule.betas, epsilon))

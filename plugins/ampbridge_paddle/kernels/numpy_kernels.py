@@ -1,7 +1,7 @@
-"""Passes over eager tensors on a CPU, made by NumPy on the tensors' own memory.
+"""NumPy kernels that work directly on the memory of eager CPU tensors.
 
-Paddle asks the system for every result's memory, and the page faults cost many times the arithmetic. So a
-chain of operations goes over a large tensor in runs that stay in the cache, and allocates at most once.
+Paddle asks the operating system for the memory of every result, and the page faults cost many times the
+arithmetic. These kernels go over a large tensor in chunks that stay in the cache, and allocate at most once.
 """
 
 import itertools
@@ -13,21 +13,17 @@ import ml_dtypes
 import numpy as np
 
 from ampbridge.backend import Array, Tensor
-from ampbridge_paddle.private import operators
 from ampbridge_paddle.private import primitives as p
 
-RUN = 2**15
-SMALL = 2**12
-"""Below this many elements, Paddle's operators are the faster."""
+CHUNK_SIZE = 2**15
+MIN_SIZE = 2**12
+"""Below this many elements, Paddle's own operators are faster."""
 TINY = 2.0**-126
-# The CPU's cast to float16 returns garbage for 2^-89 <= |x| < 2^-77. No sum with this number lies in that
-# range, and adding it changes no value that float16 can tell from 0.
-NUDGE = 2.0**-50
-_PROBE = np.random.default_rng(0).uniform(1, 2, RUN).astype(np.float32) / RUN
+_PROBE = np.random.default_rng(0).uniform(1, 2, CHUNK_SIZE).astype(np.float32) / CHUNK_SIZE
 
 
-def holds(tensor: Tensor) -> bool:
-    """Whether `view` takes it."""
+def is_viewable(tensor: Tensor) -> bool:
+    """Return whether `view` accepts this tensor."""
     return (
         p.is_eager(tensor)
         and tensor.place.is_cpu_place()
@@ -39,7 +35,7 @@ def holds(tensor: Tensor) -> bool:
 
 
 def is_large(tensor: Tensor) -> bool:
-    return math.prod(tensor.shape) >= SMALL and holds(tensor)
+    return math.prod(tensor.shape) >= MIN_SIZE and is_viewable(tensor)
 
 
 class _Memory:
@@ -54,29 +50,29 @@ class _Memory:
 
 
 def view(tensor: Tensor) -> Array:
-    """A tensor's memory as a vector. Keep it no longer than the tensor keeps that memory."""
+    """Return a tensor's memory as a vector. It is valid only while the tensor keeps that memory."""
     return np.asarray(_Memory(tensor))
 
 
 def read(tensor: Tensor) -> Array:
-    """Like `view`, of any float32 or float64 tensor: a copy where it has to be."""
-    return view(tensor) if holds(tensor) else np.ravel(tensor.numpy())
+    """Return any float32 or float64 tensor as a vector: a view where possible, and otherwise a copy."""
+    return view(tensor) if is_viewable(tensor) else np.ravel(tensor.numpy())
 
 
-def runs(*vectors: Array, length: int = RUN) -> Iterator[list[Array]]:
+def chunks(*vectors: Array, length: int = CHUNK_SIZE) -> Iterator[list[Array]]:
     for start in range(0, len(vectors[0]), length):
         yield [vector[start : start + length] for vector in vectors]
 
 
 def narrow(x: Array) -> Array:
-    """float64 `x` as float32, with subnormals flushed."""
+    """Cast float64 `x` to float32, and flush subnormals to zero."""
     return np.asarray(x.astype(np.float32) * (np.abs(x) >= TINY))
 
 
-def round_run(x: Array, dtype: str) -> Array:
-    """`rounding.round_value`, bit for bit."""
+def round_chunk(x: Array, dtype: str) -> Array:
+    """Round as `autocast.rounding.round_value` does, bit for bit."""
     if dtype == "float16":
-        return _round_float16(np.add(x, NUDGE, dtype=np.float32))
+        return _round_float16(np.add(x, p.NUDGE, dtype=np.float32))
     if x.dtype == np.float64:
         single = x.astype(np.float32)
         x = single if np.abs(single).min() > TINY else narrow(x)
@@ -84,7 +80,7 @@ def round_run(x: Array, dtype: str) -> Array:
 
 
 def _round_float16(x: Array) -> Array:
-    """In place. Adding 1.5 * 2^13 times a number's power of two leaves just the bits that float16 has."""
+    """Round in place. Adding 1.5 * 2^13 times a number's power of two leaves just float16's bits."""
     bits = x.view(np.uint32)
     sign, power = bits & np.uint32(0x80000000), (bits & np.uint32(0x7F800000)).view(np.float32)
     power.clip(np.float32(2**-14), np.float32(2**15), out=power)
@@ -97,39 +93,41 @@ def _round_float16(x: Array) -> Array:
     return x
 
 
-def rounded(x: Tensor, dtype: str, carrier: str) -> Tensor:
-    result = operators.raw.empty(x.shape, operators.NEW_TYPES[carrier], x.place)
+def rounded(x: Tensor, dtype: str, compute_dtype: str) -> Tensor:
+    result = p.empty(x.shape, compute_dtype, x.place)
     with np.errstate(all="ignore"):
-        for source, target in runs(view(x), view(result)):
-            target[:] = round_run(source, dtype)
+        for source, target in chunks(view(x), view(result)):
+            target[:] = round_chunk(source, dtype)
     return result
 
 
 def sum_of_squares(tensor: Tensor, exact: bool) -> float:
     x = read(tensor)
     with np.errstate(all="ignore"):
-        if not exact and len(x) >= SMALL:
-            total = sum(float(np.dot(run, run)) for (run,) in runs(x))
-            if 1e-20 < total < math.inf:  # Else squares may have left float32's range.
+        if not exact and len(x) >= MIN_SIZE:
+            total = sum(float(np.dot(chunk, chunk)) for (chunk,) in chunks(x))
+            if 1e-20 < total < math.inf:  # Otherwise squares may have left float32's range.
                 return total
-        # OpenBLAS would wake its threads for a longer run.
-        wide = (run.astype(np.float64) for (run,) in runs(x, length=2**13))
-        return sum((float(np.dot(run, run)) for run in wide), 0.0)
+        # OpenBLAS would wake its threads for a longer chunk.
+        wide = (chunk.astype(np.float64) for (chunk,) in chunks(x, length=2**13))
+        return sum((float(np.dot(chunk, chunk)) for chunk in wide), 0.0)
 
 
-def peak(tensor: Tensor) -> Any:
-    return np.max([(run.max(), -run.min()) for (run,) in runs(read(tensor), length=4 * RUN)], initial=0)
+def max_abs(tensor: Tensor) -> Any:
+    return np.max(
+        [(chunk.max(), -chunk.min()) for (chunk,) in chunks(read(tensor), length=4 * CHUNK_SIZE)], initial=0
+    )
 
 
 def fingerprint(tensor: Tensor) -> bytes:
-    """It changes when the values do by more than rounding, and costs one read and no copy."""
+    """Return a checksum that changes when the values change by more than rounding. It makes no copy."""
     with np.errstate(all="ignore"):
-        return np.array([np.dot(run, _PROBE[: len(run)]) for (run,) in runs(read(tensor))]).tobytes()
+        return np.array([np.dot(chunk, _PROBE[: len(chunk)]) for (chunk,) in chunks(read(tensor))]).tobytes()
 
 
-def are_apart(tensors: Sequence[Tensor]) -> bool:
-    """Whether each can be overwritten. A backward pass may hand two weights the same memory."""
-    if not all(map(holds, tensors)):
+def are_disjoint(tensors: Sequence[Tensor]) -> bool:
+    """Return whether each can be overwritten. A backward pass may give two gradients the same memory."""
+    if not all(map(is_viewable, tensors)):
         return False
     spans = sorted((t.data_ptr(), math.prod(t.shape) * t.element_size()) for t in tensors)
     return all(start + size <= after for (start, size), (after, _) in itertools.pairwise(spans))

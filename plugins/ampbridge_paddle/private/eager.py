@@ -1,4 +1,4 @@
-"""The storage of eager tensors, and what layers hold."""
+"""The storage and gradients of eager tensors, and the private attributes of layers."""
 
 import math
 from collections.abc import Sequence
@@ -7,20 +7,20 @@ from typing import Any
 import paddle
 
 from ampbridge.backend import Array, Tensor
-from ampbridge_paddle.private.operators import NEW_TYPES, place, raw
+from ampbridge_paddle.private.operators import DTYPES, place, raw
 
 
 def from_array(array: Array) -> Tensor:
-    """`paddle.to_tensor`, which leaks two Python objects on every call."""
-    tensor = raw.full([], 0.0, NEW_TYPES[str(array.dtype)], place())
+    """Copy an array into a new tensor. `paddle.to_tensor` would leak two Python objects on every call."""
+    tensor = raw.full([], 0.0, DTYPES[str(array.dtype)], place())
     tensor.get_tensor().set(array, place())
     return tensor
 
 
 def _alias(tensor: Tensor) -> Tensor:
-    """Another tensor on the same memory. Unlike a detached one, it outlives `clear_gradient`."""
+    """Return another tensor on the same memory. Unlike a detached one, it outlives `clear_gradient`."""
     alias = raw.full([], 0.0, tensor.dtype, tensor.place)
-    change_type(alias, tensor)
+    set_storage(alias, tensor)
     return alias
 
 
@@ -36,7 +36,10 @@ def _gradient(parameter: Tensor) -> Tensor | None:
 
 
 def take_gradients(parameters: Sequence[Tensor]) -> list[Tensor | None]:
-    """Take the gradients off, without copying. All are read first: two may be one tensor, cleared at once."""
+    """Remove the parameters' gradients and return them, dense and without copying.
+
+    All are read before any is cleared, because two parameters may share one gradient tensor.
+    """
     kept = [_gradient(parameter) for parameter in parameters]
     for parameter, gradient in zip(parameters, kept, strict=True):
         if gradient is not None:
@@ -49,15 +52,17 @@ def take_gradient(parameter: Tensor) -> Tensor | None:
 
 
 def give_gradient(parameter: Tensor, gradient: Tensor) -> None:
+    """Set a parameter's `grad` without copying."""
     parameter._copy_gradient_from(_alias(gradient))
 
 
-def change_type(parameter: Tensor, value: Tensor) -> None:
-    """Give a parameter other storage, of any type, and keep its identity."""
+def set_storage(parameter: Tensor, value: Tensor) -> None:
+    """Give a parameter other storage, of any dtype, and keep its identity."""
     parameter.get_tensor()._share_data_with(value.get_tensor())
 
 
 def is_built(parameter: Tensor) -> bool:
+    """Return False for a parameter that was made under `LazyGuard` and has no values yet."""
     return not issubclass(type(parameter), paddle.Tensor) or bool(parameter._is_initialized())
 
 
@@ -65,13 +70,13 @@ def own_parameters(layer: Any) -> dict[str, Tensor]:
     return {name: p for name, p in layer._parameters.items() if p is not None}
 
 
-def argument(layer: Any, name: str) -> Any:
-    """A layer's `_epsilon` or the like, or None. The tests of copy_weights pin them."""
+def layer_setting(layer: Any, name: str) -> Any:
+    """Return a private setting of a layer, such as `_epsilon`, or None. The tests of copy_weights pin them."""
     return getattr(layer, f"_{name}", None)
 
 
 def own_buffers(layer: Any) -> dict[str, Tensor]:
-    """Those that a state dict holds."""
+    """Return the layer's own persistable buffers, which are those that a state dict holds."""
     unsaved = layer._non_persistable_buffer_names_set
     return {name: b for name, b in layer._buffers.items() if b is not None and name not in unsaved}
 
@@ -81,33 +86,29 @@ def rebind_buffer(layer: Any, name: str, value: Tensor) -> None:
 
 
 def children(layer: Any) -> dict[str, Any]:
-    """Unlike `named_children`, with a shared layer under each of its names."""
+    """Return a layer's children. Unlike `named_children`, it lists a shared layer under each of its names."""
     return {name: child for name, child in layer._sub_layers.items() if child is not None}
 
 
-def _part(vector: Tensor, start: int, end: int) -> Tensor:
-    """`Tensor._slice`, which leaks a Python object on every call."""
+def slice_of(vector: Tensor, start: int, end: int) -> Tensor:
+    """Return a view of part of a vector. `Tensor._slice` would leak a Python object on every call."""
     part = raw.full([], 0.0, vector.dtype, vector.place)
     part.get_tensor()._share_data_with(vector.get_tensor()._slice(start, end))
     return part
 
 
-def runs_of(tensor: Tensor, length: int) -> list[Tensor]:
-    """A contiguous tensor as vectors of at most `length` elements, on its own memory."""
+def chunks_of(tensor: Tensor, length: int) -> list[Tensor]:
+    """Split a contiguous tensor into flat views of at most `length` elements."""
     flat, size = _alias(tensor), math.prod(tensor.shape)
     flat.get_tensor()._set_dims([size])
-    return [_part(flat, start, min(start + length, size)) for start in range(0, size, length)]
-
-
-def start_of(vector: Tensor, length: int) -> Tensor:
-    return _part(vector, 0, length)
+    return [slice_of(flat, start, min(start + length, size)) for start in range(0, size, length)]
 
 
 def wrapped_layer(wrapper: Any) -> Any:
-    """What a DataParallel wraps."""
+    """Return the layer inside a DataParallel."""
     return wrapper._layers
 
 
-def allow_reducer(wrapper: Any, allowed: bool) -> None:
-    """The flag behind `DataParallel.no_sync`."""
-    wrapper.grad_need_sync = allowed
+def set_gradient_sync(wrapper: Any, enabled: bool) -> None:
+    """Switch a DataParallel's own reducer on or off, with the flag behind `no_sync`."""
+    wrapper.grad_need_sync = enabled

@@ -1,18 +1,18 @@
-"""What `paddle.Model` and its callbacks keep to themselves."""
+"""The private attributes of `paddle.Model` and its callbacks."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from paddle.hapi.model import _update_input_info
 
 from ampbridge import optim
 from ampbridge.backend import Tensor
-from ampbridge_paddle.private.optimizers import shadowing
+from ampbridge_paddle.private.optimizers import overriding
 
 
-class NeutralStandIn:
-    """A neutral optimizer as Paddle's callbacks know one: by its rate."""
+class NeutralOptimizerAdapter:
+    """Lets Paddle's callbacks read and set the learning rate of an optimizer from `ampbridge.optim`."""
 
     def __init__(self, optimizer: optim.Optimizer) -> None:
         self._neutral = optimizer
@@ -22,29 +22,27 @@ class NeutralStandIn:
         return self._neutral.lr
 
     @_learning_rate.setter
-    def _learning_rate(self, rate: float) -> None:
-        self._neutral.lr = rate
+    def _learning_rate(self, lr: float) -> None:
+        self._neutral.lr = lr
 
     def get_lr(self) -> float:
         return self._neutral.lr
 
-    def set_lr(self, rate: float) -> None:
-        self._neutral.lr = rate
+    def set_lr(self, lr: float) -> None:
+        self._neutral.lr = lr
 
     def state_dict(self) -> dict[str, Any]:
-        """Its moments belong to the run."""
+        """Return no state, because the moments are saved in ampbridge's own checkpoint."""
         return {}
 
 
-def note_inputs(model: Any, inputs: Sequence[Tensor]) -> None:
-    """As `train_batch` does, so that `save(training=False)` knows the shapes."""
+def record_input_shapes(model: Any, inputs: Sequence[Tensor]) -> None:
+    """Record the inputs as Paddle's `train_batch` does, so that `save(training=False)` knows their shapes."""
     model._adapter._input_info = _update_input_info(list(inputs))
     if model._input_info is None:
         model._update_inputs()
 
 
-@contextlib.contextmanager
-def saving_on_every_replica(checkpoint: Any) -> Iterator[None]:
-    """A ModelCheckpoint calls `save` only in each machine's first process."""
-    with shadowing(checkpoint, _is_save=lambda: checkpoint.model and checkpoint.save_dir):
-        yield
+def saving_on_every_replica(checkpoint: Any) -> AbstractContextManager[None]:
+    """Make a ModelCheckpoint call `save` in every process, and not only in each machine's first."""
+    return overriding(checkpoint, _is_save=lambda: checkpoint.model and checkpoint.save_dir)

@@ -1,4 +1,4 @@
-"""Variables, state and gradients in PIR and in the older program."""
+"""Variables, state and gradients in Paddle's two kinds of static program, PIR and the legacy IR."""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -11,68 +11,70 @@ from paddle.base import core, framework
 from paddle.base.libpaddle import pir
 
 from ampbridge.backend import Array, Shape, Tensor
-from ampbridge_paddle.private.operators import OLD_TYPES, Block, in_old_program, place, raw
+from ampbridge_paddle.private.operators import LEGACY_DTYPES, Block, in_legacy_ir, place, raw
 
 _append_op = Block.append_op
 
 
-def _is_old(tensor: Tensor) -> bool:
+def _is_legacy(tensor: Tensor) -> bool:
     return framework.Variable in type(tensor).__mro__
 
 
 def new_variable(dtype: str) -> Tensor:
     block = framework.default_main_program().current_block()
-    return block.create_var(name=paddle.utils.unique_name.generate("ampbridge.tmp"), dtype=OLD_TYPES[dtype])
+    return block.create_var(
+        name=paddle.utils.unique_name.generate("ampbridge.tmp"), dtype=LEGACY_DTYPES[dtype]
+    )
 
 
 def append_op(
     kind: str, inputs: Mapping[str, Any], outputs: Mapping[str, Any], attrs: Mapping[str, Any]
 ) -> Any:
+    """Append an operator to a program of the legacy IR, bypassing autocast."""
     block = framework.default_main_program().current_block()
     return _append_op(block, type=kind, inputs=dict(inputs), outputs=dict(outputs), attrs=dict(attrs))
 
 
-def retype(variable: Tensor, dtype: str) -> None:
-    variable.desc.set_dtype(OLD_TYPES[dtype])
+def set_dtype(variable: Tensor, dtype: str) -> None:
+    variable.desc.set_dtype(LEGACY_DTYPES[dtype])
 
 
-def updating() -> AbstractContextManager[Any]:
+def optimizer_role() -> AbstractContextManager[Any]:
     """Mark operators as the optimizer's, so that `Program.clone(for_test=True)` leaves them out."""
-    return (
-        framework.default_main_program()._optimized_guard([])
-        if in_old_program()
-        else contextlib.nullcontext()
-    )
+    if not in_legacy_ir():
+        return contextlib.nullcontext()
+    guard: AbstractContextManager[Any] = framework.default_main_program()._optimized_guard([])
+    return guard
 
 
 def create_state(name: str, shape: Shape, dtype: str, fill: float) -> Tensor:
-    """A persistable variable of the default program, which the default startup program fills."""
-    if in_old_program():
+    """Create a persistable variable in the default program, which the default startup program fills."""
+    if in_legacy_ir():
         return paddle.static.create_global_var(list(shape), fill, dtype, persistable=True, name=name)
     initializer = paddle.nn.initializer.Constant(fill)
     return paddle.pir.core.create_persistable_value(dtype, list(shape), name, initializer=initializer)
 
 
 def program_of(tensor: Tensor) -> Any:
-    """None for a loop's own variable."""
-    if _is_old(tensor):
+    """Return the program that a tensor belongs to, or None for a loop's own variable."""
+    if _is_legacy(tensor):
         return tensor.block.program
     operator = tensor.get_defining_op()
     return None if operator is None else operator.get_parent_block().program
 
 
 def is_at_top_level(tensor: Tensor) -> bool:
-    """Whether a tensor was made outside the branches and loops of its program."""
+    """Return whether a tensor was made outside the branches and loops of its program."""
     if issubclass(type(tensor), paddle.Tensor):
         return True
-    if _is_old(tensor):
+    if _is_legacy(tensor):
         return bool(tensor.block.idx == 0)
     return bool(tensor.get_defining_op().get_parent_block() == program_of(tensor).global_block())
 
 
 def state_name(tensor: Tensor) -> str | None:
-    """The name under which a scope holds a program's tensor; None if it is not state."""
-    if _is_old(tensor):
+    """Return the name under which a scope holds a program's tensor, or None if it is not persistable."""
+    if _is_legacy(tensor):
         return tensor.name if tensor.persistable else None
     operator = tensor.get_defining_op()
     if operator is None:
@@ -84,10 +86,10 @@ def state_name(tensor: Tensor) -> str | None:
 
 
 def declare(state: Tensor, name: str) -> Tensor:
-    """Another program's state as a variable of the default program. The scope joins the two by name."""
+    """Declare another program's state in the default program. The scope joins the two by name."""
     program = paddle.static.default_main_program()
     block = program.global_block()
-    if _is_old(state):
+    if _is_legacy(state):
         if not block.has_var(name):
             settings = {"name": name, "shape": state.shape, "dtype": state.dtype}
             if type(state) is framework.Parameter:
@@ -114,8 +116,8 @@ def declare(state: Tensor, name: str) -> Tensor:
 
 
 def gradients(loss: Tensor, parameters: list[Tensor]) -> list[Tensor | None]:
-    """None for a parameter that the loss does not depend on."""
-    if in_old_program():
+    """Append the backward pass. A parameter that the loss does not depend on gets None."""
+    if in_legacy_ir():
         block, roles = loss.block, core.op_proto_and_checker_maker.OpRole
         first = len(block.ops)
         found = list(paddle.static.gradients([loss], parameters))
@@ -128,7 +130,7 @@ def gradients(loss: Tensor, parameters: list[Tensor]) -> list[Tensor | None]:
 
 
 def scope_array(name: str) -> Any:
-    """What the current scope holds under a name, or None."""
+    """Return what the current scope holds under a name, or None."""
     variable = paddle.static.global_scope().find_var(name)
     return variable.get_tensor() if variable is not None and variable.get_tensor()._is_initialized() else None
 
@@ -138,16 +140,20 @@ def set_scope_array(name: str, value: Array) -> None:
     paddle.static.global_scope().var(name).get_tensor().set(value, where)
 
 
-def create_rate(name: str, fill: float) -> Tensor:
-    """State for `before_each_run`. In PIR the executor looks for it among the parameters."""
-    if in_old_program():
+def create_learning_rate(name: str, fill: float) -> Tensor:
+    """Create the state for `before_each_run`. In PIR the executor looks for it among the parameters."""
+    if in_legacy_ir():
         return create_state(name, (), "float32", fill)
     initializer = paddle.nn.initializer.Constant(fill)
     return paddle.pir.core.create_parameter("float32", [], name, initializer=initializer, trainable=False)
 
 
 class _BeforeRun(paddle.optimizer.lr.LRScheduler):
-    """Executor.run stores the value of a program's `lr_scheduler` first: its only call back into Python."""
+    """A scheduler that runs callbacks.
+
+    `Executor.run` first calls a program's `lr_scheduler` and stores the result. That is its only call back
+    into Python.
+    """
 
     def __init__(self, name: str, first: Callable[[], float]) -> None:
         self._var_name, self.actions = name, [first]
@@ -157,12 +163,12 @@ class _BeforeRun(paddle.optimizer.lr.LRScheduler):
         return first
 
 
-def before_each_run(rate: Tensor, action: Callable[[], float]) -> None:
-    """Have Executor.run call `action`, which returns the value of `rate`, before the default program."""
+def before_each_run(lr: Tensor, action: Callable[[], float]) -> None:
+    """Have `Executor.run` call `action`, which returns the value of `lr`, before the default program."""
     program = paddle.static.default_main_program()
     hook = getattr(program, "lr_scheduler", None)
     if not isinstance(hook, _BeforeRun):
-        name = rate.name if hook is None else hook._var_name
+        name = lr.name if hook is None else hook._var_name
         program.lr_scheduler, program.lr_name = _BeforeRun(name, action if hook is None else hook), name
     if action not in program.lr_scheduler.actions:
         program.lr_scheduler.actions.append(action)

@@ -1,4 +1,4 @@
-"""Operators, their entry points, and the types and modes that they work in."""
+"""Paddle's operators, the entry points that lead to them, and the dtypes and modes that they work in."""
 
 import importlib
 import types
@@ -17,12 +17,12 @@ _recompute = importlib.import_module("paddle.distributed.fleet.recompute.recompu
 OPERATOR_MODULES = (_C_ops, _legacy_C_ops)
 """In dygraph and PIR, Paddle's functions look their operators up in these on every call."""
 raw: Any = types.SimpleNamespace(**vars(_C_ops))
-"""The operators themselves, which no region sees."""
+"""The original operators, which autocast never intercepts."""
 Block = framework.Block
-"""In the older program, every operator goes through this class's `append_op`."""
+"""In the legacy IR, every operator goes through this class's `append_op`."""
 STATIC_FUNCTION = StaticFunction
 CONVOLUTION = paddle.nn.functional.conv._conv_nd
-"""What the convolution layers call: the convolution and its bias."""
+"""The function that the convolution layers call. It applies the convolution and adds the bias."""
 DIFFERENTIATE_PROGRAM = ir_backward.calc_gradient_helper
 RECOMPUTE = _recompute.recompute
 PARAMETER_TYPES = (framework.EagerParamBase, framework.Parameter)
@@ -39,27 +39,35 @@ _TYPES = {
     "float32": ("FLOAT32", "FP32"),
     "float64": ("FLOAT64", "FP64"),
 }
-NEW_TYPES = {name: getattr(core.DataType, new) for name, (new, _) in _TYPES.items()}
-OLD_TYPES = {name: getattr(core.VarDesc.VarType, old) for name, (_, old) in _TYPES.items()}
-_NEW_NAMES = {int(dtype): name for name, dtype in NEW_TYPES.items()}
-_OLD_NAMES = {int(dtype): name for name, dtype in OLD_TYPES.items()}
+DTYPES = {name: getattr(core.DataType, new) for name, (new, _) in _TYPES.items()}
+LEGACY_DTYPES = {name: getattr(core.VarDesc.VarType, legacy) for name, (_, legacy) in _TYPES.items()}
+_NAMES = {int(dtype): name for name, dtype in DTYPES.items()}
+_LEGACY_NAMES = {int(dtype): name for name, dtype in LEGACY_DTYPES.items()}
 
 
 def type_name(dtype: Any) -> str:
-    """Paddle has two enumerations of types, and `paddle.float32` changes between them with the mode."""
+    """Return a dtype's name, such as "float32".
+
+    Paddle has two enumerations of dtypes, and `paddle.float32` changes between them with the mode.
+    """
     if not isinstance(dtype, core.DataType | core.VarDesc.VarType | int):
         dtype = framework.convert_np_dtype_to_dtype_(dtype)
-    return (_NEW_NAMES if isinstance(dtype, core.DataType) else _OLD_NAMES).get(int(dtype)) or str(dtype)
+    return (_NAMES if isinstance(dtype, core.DataType) else _LEGACY_NAMES).get(int(dtype)) or str(dtype)
 
 
-def in_old_program() -> bool:
+def in_legacy_ir() -> bool:
+    """Return whether operators are being appended to a program of the legacy IR (the mode `static`)."""
     return not framework.in_dynamic_or_pir_mode()
 
 
-def program_mode(old: bool) -> AbstractContextManager[Any]:
-    guard: AbstractContextManager[Any] = paddle.pir_utils.OldIrGuard() if old else paddle.pir_utils.IrGuard()
+def program_mode(legacy: bool) -> AbstractContextManager[Any]:
+    """Return a guard that enters static graph mode, with the legacy IR or with PIR."""
+    guard: AbstractContextManager[Any] = (
+        paddle.pir_utils.OldIrGuard() if legacy else paddle.pir_utils.IrGuard()
+    )
     return guard
 
 
 def place() -> Any:
+    """Return the device for a new tensor. In a program it is left open for the executor to choose."""
     return framework._current_expected_place_() if paddle.in_dynamic_mode() else core.Place()

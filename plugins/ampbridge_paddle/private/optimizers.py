@@ -9,11 +9,11 @@ import paddle
 from paddle.base.layer_helper import LayerHelper
 
 from ampbridge.backend import Tensor
-from ampbridge_paddle.private.operators import in_old_program
+from ampbridge_paddle.private.operators import in_legacy_ir
 
 
 def optimizer_groups(optimizer: Any) -> list[tuple[list[Tensor], dict[str, Any] | None]] | None:
-    """Each group's parameters and settings; None if the optimizer takes all those of a program."""
+    """Return each group's parameters and settings, or None if the optimizer takes a whole program's."""
     groups = optimizer._param_groups
     if not groups:
         return None
@@ -27,17 +27,17 @@ def optimizer_clips(optimizer: Any) -> bool:
     return optimizer._grad_clip is not None or any(s and s.get("grad_clip") is not None for _, s in groups)
 
 
-def rate_source(optimizer: Any) -> Any:
-    """A float or an LRScheduler."""
+def learning_rate_of(optimizer: Any) -> Any:
+    """Return the optimizer's `learning_rate`, which is a float or an LRScheduler."""
     return optimizer._learning_rate
 
 
-def set_rate(optimizer: Any, rate: float) -> None:
-    """`set_lr`, which Paddle offers in dygraph only."""
+def set_learning_rate(optimizer: Any, lr: float) -> None:
+    """Set the learning rate in any mode. Paddle offers `set_lr` in dygraph only."""
     if paddle.in_dynamic_mode():
-        optimizer.set_lr(rate)
+        optimizer.set_lr(lr)
     else:
-        optimizer._learning_rate = rate
+        optimizer._learning_rate = lr
 
 
 def _grouped(value: Any, settings: Mapping[str, Any] | None) -> Any:
@@ -51,12 +51,13 @@ def create_accumulators(optimizer: Any, parameters: list[Tensor], settings: Mapp
 
 
 def accumulators(optimizer: Any) -> dict[str, dict[str, Tensor]]:
-    """By kind, and then by the parameter's generated name."""
+    """Return the optimizer's state, by kind and then by the parameter's generated name."""
     return dict(optimizer._accumulators)
 
 
 @contextlib.contextmanager
-def shadowing(owner: Any, **values: Any) -> Iterator[None]:
+def overriding(owner: Any, **values: Any) -> Iterator[None]:
+    """Set attributes on one object for the length of the block."""
     before = {name: vars(owner)[name] for name in values if name in vars(owner)}
     vars(owner).update(values)
     try:
@@ -67,14 +68,15 @@ def shadowing(owner: Any, **values: Any) -> Iterator[None]:
         vars(owner).update(before)
 
 
-def using_rate(optimizer: Any, rate: Tensor) -> AbstractContextManager[None]:
-    return shadowing(
-        optimizer, _global_learning_rate=lambda program=None: rate, _create_global_learning_rate=lambda: None
+def using_learning_rate(optimizer: Any, lr: Tensor) -> AbstractContextManager[None]:
+    """Make the optimizer read its learning rate from this tensor for the length of the block."""
+    return overriding(
+        optimizer, _global_learning_rate=lambda program=None: lr, _create_global_learning_rate=lambda: None
     )
 
 
 def for_update(parameter: Tensor, value: Tensor) -> Tensor:
-    """A parameter's value in a program, with the rate and regulariser that to_static leaves off it."""
+    """Give a parameter's value in a program the learning rate and regularizer that to_static leaves off."""
     value.optimize_attr, value.regularizer = parameter.optimize_attr, parameter.regularizer
     return value
 
@@ -85,13 +87,13 @@ def append_update(
     settings: Mapping[str, Any] | None,
     state: Mapping[str, Mapping[str, Tensor]],
 ) -> None:
-    """One group's update in the default program, on these accumulators."""
+    """Append one group's update to the default program, with `state` as its accumulators."""
     program = paddle.static.default_main_program()
     block = program.global_block()
-    # A parameter's own rate asks for a guard that only the older program has.
-    guards = {} if in_old_program() else {"_lr_schedule_guard": lambda **_: contextlib.nullcontext()}
+    # A parameter's own learning rate asks for a guard that only the legacy IR has.
+    guards = {} if in_legacy_ir() else {"_lr_schedule_guard": lambda **_: contextlib.nullcontext()}
     helper = LayerHelper(type(optimizer).__name__)
-    with shadowing(optimizer, _accumulators=state, helper=helper), shadowing(program, **guards):
+    with overriding(optimizer, _accumulators=state, helper=helper), overriding(program, **guards):
         pairs = optimizer.append_regularization_ops(pairs, optimizer.regularization)
         for pair in pairs:
             optimizer._append_optimize_op(block, _grouped(pair, settings))

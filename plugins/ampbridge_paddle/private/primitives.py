@@ -1,6 +1,6 @@
-"""Operators that work alike in dygraph, PIR and the older program, and that no region sees.
+"""Operators that work alike in dygraph, PIR and the legacy IR, and that autocast never intercepts.
 
-Paddle's own functions will not do: many reject the older program's variables, and in a program they pass
+Paddle's public functions will not do: many reject the legacy IR's variables, and in a program they pass
 Python numbers through float32.
 """
 
@@ -12,10 +12,13 @@ import paddle
 from ampbridge import AmpError
 from ampbridge.backend import Tensor
 from ampbridge_paddle.private import ir, operators, tracing
-from ampbridge_paddle.private.operators import in_old_program, raw
+from ampbridge_paddle.private.operators import in_legacy_ir, raw
 
 HALF_TYPES = ("float16", "bfloat16")
 FLOATING_TYPES = (*HALF_TYPES, "float32", "float64")
+# The CPU's cast to float16 returns garbage for 2^-89 <= |x| < 2^-77. No sum with this number lies in that
+# range, and adding it changes no value that float16 can tell from 0.
+NUDGE = 2.0**-50
 TENSOR_TYPES = (paddle.Tensor, paddle.pir.Value, paddle.static.Variable)
 
 
@@ -38,27 +41,30 @@ def is_floating(value: Any) -> bool:
     return is_tensor(value) and dtype_of(value) in FLOATING_TYPES
 
 
-def each(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """`value` with every tensor in it converted."""
+def map_tensors(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """Apply `convert` to every tensor in nested lists, tuples and dicts."""
     if type(value) in (list, tuple):
-        return type(value)([each(convert, item) for item in value])
+        return type(value)([map_tensors(convert, item) for item in value])
     if type(value) is dict:
-        return {key: each(convert, item) for key, item in value.items()}
+        return {key: map_tensors(convert, item) for key, item in value.items()}
     return convert(value) if is_tensor(value) else value
 
 
-def each_floating(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
-    return each(lambda tensor: convert(tensor) if is_floating(tensor) else tensor, value)
+def map_floating(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
+    return map_tensors(lambda tensor: convert(tensor) if is_floating(tensor) else tensor, value)
 
 
 def floating_tensors(value: Any) -> list[Tensor]:
     found: list[Tensor] = []
-    each_floating(found.append, value)
+    map_floating(found.append, value)
     return found
 
 
 def local(x: Tensor) -> Tensor:
-    """A tensor as the program now being built knows it. Paddle crashes on one from elsewhere."""
+    """Return a tensor as a variable of the program now being built, or as it is in dygraph.
+
+    Paddle crashes on an eager tensor in a program, and on a variable of another program.
+    """
     if paddle.in_dynamic_mode():
         return x
     if is_eager(x):
@@ -78,28 +84,28 @@ def local(x: Tensor) -> Tensor:
 
 
 def viewable(x: Tensor) -> Tensor:
-    """to_static refuses a program that takes a view of some state and also writes to it."""
+    """Copy state under to_static, which refuses a program that both views some state and writes to it."""
     return copy(x) if tracing.in_to_static() and ir.state_name(x) is not None else x
 
 
 def append(
     kind: str, inputs: dict[str, Any], dtype: str | None = None, slot: str = "Out", **attrs: Any
 ) -> Tensor:
-    """An operator of the older program with one result, by default of its first input's type."""
+    """Append a legacy IR operator with one result, which by default has its first input's dtype."""
     result = ir.new_variable(dtype or dtype_of(next(iter(inputs.values()))))
     ir.append_op(kind, inputs, {slot: result}, attrs)
     return result
 
 
-def _unary(name: str, old_name: str = "", dtype: str | None = None) -> Callable[[Tensor], Tensor]:
+def _unary(name: str, legacy_name: str = "", dtype: str | None = None) -> Callable[..., Tensor]:
     operator = getattr(raw, name)
-    return lambda x: append(old_name or name, {"X": x}, dtype) if in_old_program() else operator(x)
+    return lambda x: append(legacy_name or name, {"X": x}, dtype) if in_legacy_ir() else operator(x)
 
 
-def _binary(name: str, old_name: str = "", dtype: str | None = None) -> Callable[[Tensor, Tensor], Tensor]:
+def _binary(name: str, legacy_name: str = "", dtype: str | None = None) -> Callable[..., Tensor]:
     operator = getattr(raw, name)
     return lambda x, y: (
-        append(old_name or name, {"X": x, "Y": y}, dtype) if in_old_program() else operator(x, y)
+        append(legacy_name or name, {"X": x, "Y": y}, dtype) if in_legacy_ir() else operator(x, y)
     )
 
 
@@ -114,13 +120,13 @@ multiply, divide = _binary("multiply", "elementwise_mul"), _binary("divide", "el
 
 
 def full(shape: Sequence[int], value: float, dtype: str) -> Tensor:
-    if not in_old_program():
-        return raw.full(list(shape), float(value), operators.NEW_TYPES[dtype], operators.place())
+    if not in_legacy_ir():
+        return raw.full(list(shape), float(value), operators.DTYPES[dtype], operators.place())
     text = repr(float(value)) if dtype in FLOATING_TYPES else str(int(value))
     result = ir.new_variable(dtype)
     attrs = {
         "shape": list(shape),
-        "dtype": operators.OLD_TYPES[dtype],
+        "dtype": operators.LEGACY_DTYPES[dtype],
         "value": float(value),
         "str_value": text,
     }
@@ -133,21 +139,26 @@ def cast(x: Tensor, dtype: str) -> Tensor:
     source = dtype_of(x)
     if source == dtype:
         return x
-    if in_old_program():
-        types = operators.OLD_TYPES
+    if in_legacy_ir():
+        types = operators.LEGACY_DTYPES
         return append("cast", {"X": x}, dtype, in_dtype=types[source], out_dtype=types[dtype])
-    return raw.cast(x, operators.NEW_TYPES[dtype])
+    return raw.cast(x, operators.DTYPES[dtype])
 
 
 def affine(x: Tensor, factor: float, shift: float = 0.0) -> Tensor:
-    """`x * factor + shift` in one pass. Both numbers must be float32 values."""
-    if in_old_program():
+    """Compute `x * factor + shift` in one pass. Both numbers must be float32 values."""
+    if in_legacy_ir():
         return append("scale", {"X": x}, scale=factor, bias=shift, bias_after_scale=True)
     return raw.scale(x, factor, shift, True)
 
 
-def clip(x: Tensor, least: float, most: float) -> Tensor:
-    return append("clip", {"X": x}, min=least, max=most) if in_old_program() else raw.clip(x, least, most)
+def to_half(x: Tensor, dtype: str) -> Tensor:
+    """Cast float32 `x` to a real half dtype."""
+    return cast(affine(x, 1.0, NUDGE) if dtype == "float16" else x, dtype)
+
+
+def clip(x: Tensor, low: float, high: float) -> Tensor:
+    return append("clip", {"X": x}, min=low, max=high) if in_legacy_ir() else raw.clip(x, low, high)
 
 
 def detach(x: Tensor) -> Tensor:
@@ -158,7 +169,7 @@ def detach(x: Tensor) -> Tensor:
 
 def assign(target: Tensor, value: Tensor) -> None:
     value = cast(value, dtype_of(target))
-    if in_old_program():
+    if in_legacy_ir():
         ir.append_op("assign", {"X": value}, {"Out": target}, {})
         return
     frozen = target.stop_gradient
@@ -168,39 +179,39 @@ def assign(target: Tensor, value: Tensor) -> None:
 
 
 def where(condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
-    """Each argument is a scalar or has the one other shape."""
+    """Select elementwise. The arguments that are not scalars must all have the same shape."""
     like = max((condition, yes, no), key=lambda x: len(x.shape))
     condition, yes, no = (
-        x if len(x.shape) == len(like.shape) else _spread(x, like) for x in (condition, yes, no)
+        x if len(x.shape) == len(like.shape) else _broadcast(x, like) for x in (condition, yes, no)
     )
-    if in_old_program():
+    if in_legacy_ir():
         return append("where", {"X": yes, "Y": no, "Condition": condition})
     return raw.where(condition, yes, no)
 
 
-def _spread(scalar: Tensor, like: Tensor) -> Tensor:
-    if in_old_program():
+def _broadcast(scalar: Tensor, like: Tensor) -> Tensor:
+    if in_legacy_ir():
         return append("expand_as_v2", {"X": scalar, "Y": like}, target_shape=list(like.shape))
     return raw.expand(scalar, like.shape if min(like.shape) >= 0 else raw.shape64(like))
 
 
-def total(x: Tensor, axis: int | None = None) -> Tensor:
-    """The sum of everything, or along one axis, which is kept."""
+def reduce_sum(x: Tensor, axis: int | None = None) -> Tensor:
+    """Sum all elements, or along one axis, which is kept."""
     axes = [] if axis is None else [axis]
-    if in_old_program():
+    if in_legacy_ir():
         return append("reduce_sum", {"X": x}, dim=axes, keep_dim=bool(axes), reduce_all=not axes)
     return raw.sum(x, axes, x.dtype, bool(axes))
 
 
-def largest(x: Tensor, axis: int | None = None) -> Tensor:
+def reduce_max(x: Tensor, axis: int | None = None) -> Tensor:
     axes = [] if axis is None else [axis]
-    if in_old_program():
+    if in_legacy_ir():
         return append("reduce_max", {"X": x}, dim=axes, keep_dim=bool(axes), reduce_all=not axes)
     return raw.max(x, axes, bool(axes))
 
 
 def take_along(x: Tensor, index: Tensor, axis: int) -> Tensor:
-    if in_old_program():
+    if in_legacy_ir():
         return append("take_along_axis", {"Input": x, "Index": index}, slot="Result", Axis=axis)
     return raw.take_along_axis(x, index, axis)
 
@@ -208,15 +219,15 @@ def take_along(x: Tensor, index: Tensor, axis: int) -> Tensor:
 def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
     if list(x.shape) == list(shape):
         return x
-    if not in_old_program():
+    if not in_legacy_ir():
         return raw.reshape(x, list(shape))
     result, unused = ir.new_variable(dtype_of(x)), ir.new_variable(dtype_of(x))
     ir.append_op("reshape2", {"X": x}, {"Out": result, "XShape": unused}, {"shape": list(shape)})
     return result
 
 
-def join(vectors: Sequence[Tensor]) -> Tensor:
-    if in_old_program():
+def concat(vectors: Sequence[Tensor]) -> Tensor:
+    if in_legacy_ir():
         return append("concat", {"X": list(vectors)}, dtype_of(vectors[0]), axis=0)
     return raw.concat(list(vectors), 0)
 
@@ -224,7 +235,7 @@ def join(vectors: Sequence[Tensor]) -> Tensor:
 def split(vector: Tensor, sizes: Sequence[int]) -> list[Tensor]:
     if len(sizes) == 1:
         return [vector]
-    if not in_old_program():
+    if not in_legacy_ir():
         return list(raw.split(vector, list(sizes), 0))
     parts = [ir.new_variable(dtype_of(vector)) for _ in sizes]
     ir.append_op("split", {"X": vector}, {"Out": parts}, {"sections": list(sizes), "axis": 0})
@@ -232,5 +243,40 @@ def split(vector: Tensor, sizes: Sequence[int]) -> list[Tensor]:
 
 
 def overwrite(target: Tensor, value: Tensor) -> Tensor:
-    """Make `value` the content of `target`, gradient and all, as an in-place operator does."""
+    """Make `value` the content of `target`, gradient included, as an in-place operator does."""
     return raw.assign_out_(cast(value, dtype_of(target)), target)
+
+
+# The rest is for eager tensors only.
+
+
+def empty(shape: Sequence[int], dtype: str, place: Any) -> Tensor:
+    return raw.empty(shape, operators.DTYPES[dtype], place)
+
+
+def view(x: Tensor) -> Tensor:
+    return raw.reshape(x, x.shape)
+
+
+def clip_(x: Tensor, low: float, high: float) -> Tensor:
+    return raw.clip_(x, low, high)
+
+
+def scale_(x: Tensor, factor: float) -> Tensor:
+    return raw.scale_(x, factor, 0.0, True)
+
+
+def subtract_scaled_(target: Tensor, factor: Tensor, x: Tensor) -> None:
+    """Compute `target -= factor * x` in place, which is just what the kernel of plain SGD does."""
+    raw.sgd_(target, factor, x, None, False)
+
+
+def adam_(
+    w: Tensor, g: Tensor, m: Tensor, v: Tensor, lr: Tensor, zero: Tensor, settings: Sequence[float]
+) -> None:
+    """Apply Adam in place. `settings` is (beta1, beta2, epsilon), and `zero` switches bias correction off.
+
+    Unlike Paddle's `adam_` and `adamw_`, the merged kernel allocates nothing.
+    """
+    flags = False, True, False  # No masters, fixed powers of the betas, no AMSGrad.
+    raw.merged_adam_([w], [g], [lr], [m], [v], None, [zero], [zero], None, *settings, *flags)

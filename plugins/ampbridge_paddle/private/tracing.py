@@ -21,25 +21,28 @@ def in_to_static() -> bool:
 
 
 def in_sot() -> bool:
-    """Whether to_static's default tracer is simulating this thread's Python."""
+    """Return whether to_static's default tracer, SOT, is simulating this thread's Python."""
     callback = core.set_eval_frame(None)
     core.set_eval_frame(callback)
     return callback is not None
 
 
-def without_merging() -> AbstractContextManager[Any]:
-    """to_static merges operators with equal inputs, even where one of those was written to in between."""
+def without_cse() -> AbstractContextManager[Any]:
+    """Switch off to_static's common subexpression elimination.
+
+    It merges operators with equal inputs even where one of those inputs was written to in between.
+    """
     guard: AbstractContextManager[Any] = framework.flag_guard("FLAGS_enable_cse_in_dy2st", False)
     return guard
 
 
 def traced(tensor: Tensor) -> Tensor:
-    """An eager tensor as state of the program that to_static is building."""
+    """Return an eager tensor as state of the program that to_static is building."""
     return _convert_into_variable(tensor)
 
 
 def is_parameter(state: Tensor) -> bool:
-    """Whether state in a PIR program is a parameter. to_static declares every tensor that it meets as one."""
+    """Return whether PIR state is a real parameter. to_static declares every tensor that it meets as one."""
     if not in_to_static():
         return bool(state.get_defining_op().name() == "builtin.parameter")
     met = _global_parameter_recorder.params_dict.get(id(paddle.static.default_main_program()), ())
@@ -47,7 +50,7 @@ def is_parameter(state: Tensor) -> bool:
 
 
 def converted(function: Callable[..., Any]) -> Any:
-    """A function or layer with its Python branches and loops on tensors turned into a program's."""
+    """Rewrite a function or layer, so that its branches and loops on tensors become a program's."""
     if (
         inspect.isfunction(function)
         and "<locals>" in function.__qualname__

@@ -62,7 +62,7 @@ class PaddleKit(Kit):
         return a @ b
 
     def total(self, a: Tensor, b: Tensor) -> Tensor:
-        return legacy_ops.total(a * b) if self.mode == "static" else paddle.sum(a * b)
+        return legacy_ops.reduce_sum(a * b) if self.mode == "static" else paddle.sum(a * b)
 
     def optimizer(self, kind: str, model: Any, lr: Any) -> Any:
         kinds = {
@@ -77,7 +77,7 @@ class PaddleKit(Kit):
         return self.optimizer("sgd", model, scheduler), scheduler
 
     def set_rate(self, optimizer: Any, lr: float) -> None:
-        optimizers.set_rate(optimizer, float(lr))
+        optimizers.set_learning_rate(optimizer, float(lr))
 
     def initialise(self) -> None:
         if self.mode in programs.PROGRAM_MODES:

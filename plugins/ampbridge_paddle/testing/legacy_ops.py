@@ -1,4 +1,4 @@
-"""What the suite's models need and Paddle can no longer build in the older program, appended by hand."""
+"""Operators that the test models need, and that Paddle's own functions no longer build in the legacy IR."""
 
 from typing import Any
 
@@ -24,12 +24,12 @@ def gelu(x: Tensor) -> Tensor:
     return _append("gelu", x, approximate=False)
 
 
-def total(x: Tensor) -> Tensor:
+def reduce_sum(x: Tensor) -> Tensor:
     return _append("reduce_sum", x, dim=[], reduce_all=True)
 
 
 class EncoderLayer(nn.TransformerEncoderLayer):
-    """The stock layer's parts, without dropout, and with `@` for its calls of `paddle.matmul`."""
+    """The built-in encoder layer without dropout, and with `@` in place of its calls of `paddle.matmul`."""
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         attention = self.self_attn

@@ -17,13 +17,13 @@ PROGRAM_MODES = ("static", "pir")
 
 @contextlib.contextmanager
 def entered(mode: str) -> Iterator[None]:
-    """For `static` and `pir`: that mode, with empty default programs and an empty scope."""
+    """Enter a mode. `static` and `pir` get empty default programs and an empty scope."""
     if mode not in PROGRAM_MODES:
         yield
         return
     static = paddle.static
     with (
-        operators.program_mode(old=mode == "static"),
+        operators.program_mode(legacy=mode == "static"),
         static.scope_guard(static.Scope()),
         static.program_guard(static.Program(), static.Program()),
     ):
@@ -31,7 +31,7 @@ def entered(mode: str) -> Iterator[None]:
 
 
 def function(build: Callable[..., Mapping[str, Any]]) -> Callable[..., dict[str, Any]]:
-    """`build` as a function of arrays. Outside dygraph its first call makes a program, which all calls run."""
+    """Wrap `build` as a function of arrays. Outside dygraph, the first call builds the program for all calls."""
     if paddle.in_dynamic_mode():
         return lambda *arrays: {
             name: to_numpy(value) if p.is_tensor(value) else value
@@ -45,7 +45,7 @@ def function(build: Callable[..., Mapping[str, Any]]) -> Callable[..., dict[str,
         if not built:
             with paddle.static.program_guard(program, paddle.static.Program()):
                 inputs = [paddle.static.data(name, a.shape, str(a.dtype)) for name, a in feed.items()]
-                built.append(p.each(lambda t: p.detach(p.local(t)), dict(build(*inputs))))
+                built.append(p.map_tensors(lambda t: p.detach(p.local(t)), dict(build(*inputs))))
         fetches = {name: value for name, value in built[0].items() if p.is_tensor(value)}
         values = executor.run(program, feed=feed, fetch_list=list(fetches.values()))
         return {**built[0], **dict(zip(fetches, values, strict=True))}

@@ -1,4 +1,4 @@
-"""The equivalence suite's models, in Paddle's stock layers. docs/verify.md defines them."""
+"""The models that `ampbridge verify` trains, made of Paddle's built-in layers. docs/verify.md defines them."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -32,7 +32,7 @@ class Mlp(nn.Layer):
     def __init__(self, workload: Workload) -> None:
         super().__init__()
         self.first, self.second, self.head = (_linear(workload.state, n) for n in ("first", "second", "head"))
-        self.tanh = legacy_ops.tanh if operators.in_old_program() else paddle.tanh
+        self.tanh = legacy_ops.tanh if operators.in_legacy_ir() else paddle.tanh
 
     def forward(self, x: Tensor, target: Tensor) -> Tensor:
         return F.mse_loss(self.head(self.tanh(self.second(F.relu(self.first(x))))), target)
@@ -67,14 +67,14 @@ class Decoder(nn.Layer):
 class Bert(nn.Layer):
     def __init__(self, workload: Workload) -> None:
         super().__init__()
-        state, eps, old = workload.state, workload.settings["epsilon"], operators.in_old_program()
+        state, eps, legacy = workload.state, workload.settings["epsilon"], operators.in_legacy_ir()
         (vocabulary, width), inner = state["words.weight"].shape, len(state["layers.0.up.bias"])
         self.words, self.positions, self.segments = (
             nn.Embedding(*state[f"{name}.weight"].shape) for name in ("words", "positions", "segments")
         )
         self.embedding_norm = nn.LayerNorm(width, eps)
         layer, heads = (
-            legacy_ops.EncoderLayer if old else nn.TransformerEncoderLayer,
+            legacy_ops.EncoderLayer if legacy else nn.TransformerEncoderLayer,
             int(workload.settings["heads"]),
         )
         self.layers = nn.LayerList(
@@ -84,9 +84,9 @@ class Bert(nn.Layer):
         self.transform, self.transform_norm = _linear(state, "transform"), nn.LayerNorm(width, eps)
         self.decoder = Decoder(vocabulary)
         self.pooler, self.next = _linear(state, "pooler"), _linear(state, "next")
-        self.gelu = legacy_ops.gelu if old else F.gelu
-        self.tanh = legacy_ops.tanh if old else paddle.tanh
-        self.sum = legacy_ops.total if old else paddle.sum
+        self.gelu = legacy_ops.gelu if legacy else F.gelu
+        self.tanh = legacy_ops.tanh if legacy else paddle.tanh
+        self.sum = legacy_ops.reduce_sum if legacy else paddle.sum
 
     def forward(
         self,

@@ -16,7 +16,7 @@ from ampbridge_paddle.testing.kit import PaddleKit
 
 WORKER = Path(__file__).with_name("replica_worker.py")
 EXAMPLE = Path(__file__).parents[3] / "examples" / "replicas_paddle.py"
-RIG = Harness(PaddleKit("dygraph", contextlib.ExitStack()))
+HARNESS = Harness(PaddleKit("dygraph", contextlib.ExitStack()))
 
 
 def launch(*arguments, cwd):
@@ -31,7 +31,7 @@ def launch(*arguments, cwd):
 @pytest.fixture(scope="module")
 def played(tmp_path_factory):
     folder = tmp_path_factory.mktemp("data_parallel")
-    shared.alone(RIG, folder)
+    shared.alone(HARNESS, folder)
     return folder, launch(WORKER, folder, cwd=folder)[1]
 
 
@@ -41,11 +41,11 @@ def test_scenario(played, name):
 
 
 def test_one_process_resumes_what_two_saved(played):
-    shared.resumes_alone(RIG, played[0])
+    shared.resumes_alone(HARNESS, played[0])
 
 
 def test_the_checkpoint_from_before_a_death_is_whole(played):
-    run = RIG.dictated(Policy("float16", loss_scale=8))
+    run = HARNESS.dictated(Policy("float16", loss_scale=8))
     run.amp.load(played[0] / "last")
     assert run["w"] == pytest.approx(0.9)
 

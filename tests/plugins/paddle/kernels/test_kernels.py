@@ -46,7 +46,7 @@ def test_rounding_has_the_bits_of_paddles_casts(monkeypatch, source, dtype):
         values = near.astype(source) * (1 + rng.integers(-1, 2, near.size) * 2.0**-30).astype(source)
     x = paddle.to_tensor(values)
     fast = round_value(x, dtype).numpy()
-    monkeypatch.setattr(numpy_kernels, "SMALL", 2**30)
+    monkeypatch.setattr(numpy_kernels, "MIN_SIZE", 2**30)
     np.testing.assert_array_equal(bits(fast), bits(round_value(x, dtype).numpy()))
 
 

@@ -37,17 +37,17 @@ def test_convolution_layers_go_through_one_function(monkeypatch):
     assert len(calls) == 1
 
 
-def test_the_older_program_appends_through_its_block(monkeypatch):
+def test_the_legacy_ir_appends_through_its_block(monkeypatch):
     with programs.entered("static"):
-        assert operators.in_old_program()
+        assert operators.in_legacy_ir()
         x, calls = static.data("x", [1, 1]), spy(monkeypatch, operators.Block, "append_op")
-        ir.retype(y := x @ x, "float64")
+        ir.set_dtype(y := x @ x, "float64")
         p.exp(x)
         assert [call["type"] for call in calls] == ["matmul_v2"]
         assert p.dtype_of(y) == "float64"
 
 
-def test_a_clone_for_testing_of_the_older_program_trains_nothing():
+def test_a_clone_for_testing_of_the_legacy_ir_trains_nothing():
     with programs.entered("static"):
         model = nn.Linear(1, 1)
         amp = MixedPrecision(model, optim.SGD(0.1), Policy("bfloat16"))
@@ -59,11 +59,11 @@ def test_a_clone_for_testing_of_the_older_program_trains_nothing():
         assert amp.state_dict()["counter/updates"] == 0
 
 
-@pytest.mark.parametrize("name", operators.NEW_TYPES)
+@pytest.mark.parametrize("name", operators.DTYPES)
 def test_type_names(name):
-    assert {operators.type_name(t) for t in (name, operators.NEW_TYPES[name], operators.OLD_TYPES[name])} == {
-        name
-    }
+    assert {
+        operators.type_name(t) for t in (name, operators.DTYPES[name], operators.LEGACY_DTYPES[name])
+    } == {name}
 
 
 def test_state_is_shared_between_programs_by_name(program_mode):
@@ -80,7 +80,7 @@ def test_state_is_shared_between_programs_by_name(program_mode):
 
 
 def test_the_executor_calls_back_before_each_run(program_mode):
-    rate, rates = ir.create_rate("rate", 0), iter([1.0, 2.0])
+    rate, rates = ir.create_learning_rate("rate", 0), iter([1.0, 2.0])
     static.Executor().run(static.default_startup_program())
 
     def build():
@@ -107,7 +107,7 @@ def test_to_static_meets_eager_tensors_as_state():
         )
         return x + 1
 
-    with tracing.without_merging():
+    with tracing.without_cse():
         assert not any(paddle.get_flags("FLAGS_enable_cse_in_dy2st").values())
         function = paddle.jit.to_static(look, full_graph=True)
         function(other)
@@ -131,7 +131,7 @@ def test_a_layers_own_tensors_and_children():
     shared.register_buffer("kept", paddle.ones([1]))
     shared.register_buffer("scratch", paddle.ones([1]), persistable=False)
     eager.rebind_buffer(shared, "kept", paddle.zeros([1]))
-    eager.change_type(shared.weight, paddle.ones([1, 1], "float64"))
+    eager.set_storage(shared.weight, paddle.ones([1, 1], "float64"))
     assert list(eager.children(nn.Sequential(shared, shared))) == ["0", "1"]
     assert {name: p.dtype_of(t) for name, t in eager.own_parameters(shared).items()} == {"weight": "float64"}
     assert {name: t.item() for name, t in eager.own_buffers(shared).items()} == {"kept": 0}
@@ -143,20 +143,20 @@ def test_an_optimizers_groups_state_and_rate():
     layer = nn.Linear(1, 1, nn.initializer.Constant(1), False)
     optimizer = paddle.optimizer.Momentum(0.5, parameters=[{"params": layer.parameters(), "momentum": 0.1}])
     ((parameters, settings),) = optimizers.optimizer_groups(optimizer)
-    assert (settings["momentum"], optimizers.rate_source(optimizer)) == (0.1, 0.5)
+    assert (settings["momentum"], optimizers.learning_rate_of(optimizer)) == (0.1, 0.5)
     assert not optimizers.optimizer_clips(optimizer)
     optimizers.create_accumulators(optimizer, parameters, settings)
     velocity = optimizers.accumulators(optimizer)["velocity"][layer.weight.name]
     eager.give_gradient(layer.weight, paddle.ones([1, 1]))
-    with optimizers.using_rate(optimizer, paddle.full([], 0.25)):
+    with optimizers.using_learning_rate(optimizer, paddle.full([], 0.25)):
         optimizer.step()
     assert (layer.weight.item(), velocity.item(), optimizer.get_lr()) == (0.75, 1, 0.5)
 
 
-def test_runs_are_on_the_tensors_own_memory():
+def test_chunks_are_on_the_tensors_own_memory():
     x = paddle.zeros([2, 3])
-    first, last = eager.runs_of(x, 4)
-    operators.raw.scale_(eager.start_of(last, 1), 1.0, 7.0, True)
+    first, last = eager.chunks_of(x, 4)
+    operators.raw.scale_(eager.slice_of(last, 0, 1), 1.0, 7.0, True)
     assert (first.shape, last.shape, x.tolist()) == ([4], [2], [[0, 0, 0], [0, 7, 0]])
 
 
@@ -166,6 +166,6 @@ def test_a_wrappers_layer_and_its_flag():
     wrapper = paddle.DataParallel(layer)
     with wrapper.no_sync():
         quiet = dict(vars(wrapper))
-    eager.allow_reducer(wrapper, False)
+    eager.set_gradient_sync(wrapper, False)
     assert vars(wrapper) == quiet
     assert eager.wrapped_layer(wrapper) is layer
