@@ -20,7 +20,8 @@ def bert(harness, backend):
     """The model with the framework's own starting weights, and its loss function."""
     framework = importlib.import_module(backend)
     attrgetter(SEEDS[backend])(framework)(0)
-    model = importlib.import_module(f"ampbridge_{backend}.workloads").MODELS["bert"](WORKLOAD)
+    package = f"ampbridge_{backend}" + (".testing" if backend in ("paddle",) else "")
+    model = importlib.import_module(f"{package}.workloads").MODELS["bert"](WORKLOAD)
     if backend == "tensorflow":
         model(*map(framework.constant, WORKLOAD.batches[0]))
     elif backend == "torch":
