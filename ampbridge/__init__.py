@@ -18,6 +18,8 @@ from ampbridge.spec.policy import Policy
 from ampbridge.spec.scale import DynamicScale, ScaleRule, StaticScale
 from ampbridge.training.logger import Logger
 
+__version__ = "0.1.0"
+
 __all__ = [
     "AmpError",
     "AmpWarning",
