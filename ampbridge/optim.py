@@ -1,4 +1,8 @@
-"""Neutral optimizers and schedules: one formula on every backend."""
+"""Neutral optimizers and learning rate schedules, which compute the same update in every framework.
+
+Pass them to `MixedPrecision` in place of the framework's own. They take no parameters, because they update
+those of the model that `MixedPrecision` is given.
+"""
 
 from ampbridge.spec.optim import SGD, Adam, AdamW, Group, Optimizer
 from ampbridge.spec.schedules import Schedule, WarmupCosine, WarmupPolynomial

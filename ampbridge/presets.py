@@ -1,4 +1,8 @@
-"""Other frameworks' loss scalers, and the import of their saved states."""
+"""Loss scale rules that behave like other libraries' loss scalers, for `Policy(loss_scale=...)`.
+
+Each preset takes the original scaler's arguments and returns a `DynamicScale`. `from_state` resumes from a
+state that the original saved.
+"""
 
 from ampbridge.spec.presets import (
     apex,

@@ -1,46 +1,72 @@
-"""float32 arithmetic for everything that the step keeps, in the two flavours of `Policy.arithmetic`."""
+"""The float32 arithmetic of the optimizer step, with one class for each value of `Policy.arithmetic`.
+
+Unscaling, gradient accumulation, clipping and the optimizers' formulas are all written with these methods,
+so one formula serves both kinds of arithmetic.
+"""
 
 from ampbridge.spec.ops import Ops, Tensor
 
 
 class Arithmetic:
-    """`native`: the framework's float32 operations, which its compiler may fuse and reorder."""
+    """`native` arithmetic: the framework's own float32 operations, which its compiler may fuse and reorder.
+
+    Args:
+        ops: The backend's tensor operations.
+    """
 
     def __init__(self, ops: Ops) -> None:
         self.ops = ops
 
     def number(self, value: float) -> Tensor:
+        """Return the Python number `value` as a float32 scalar tensor."""
         return self.ops.constant(value, "float32")
 
     def take(self, x: Tensor) -> Tensor:
-        """Admit a value of any floating type."""
+        """Return the tensor `x`, of any floating type, converted to float32."""
         return self.ops.cast(x, "float32")
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
+        """Return `a + b`, for float32 tensors `a` and `b`."""
         return a + b
 
     def sub(self, a: Tensor, b: Tensor) -> Tensor:
+        """Return `a - b`, for float32 tensors `a` and `b`."""
         return a - b
 
     def mul(self, a: Tensor, b: Tensor) -> Tensor:
+        """Return `a * b`, for float32 tensors `a` and `b`."""
         return a * b
 
     def div(self, a: Tensor, b: Tensor) -> Tensor:
+        """Return `a / b`, for float32 tensors `a` and `b`."""
         return a / b
 
     def sqrt(self, x: Tensor) -> Tensor:
+        """Return the elementwise square root of the float32 tensor `x`."""
         return self.ops.sqrt(x)
 
     def blend(self, old: Tensor, new: Tensor, decay: float) -> Tensor:
-        """One step of a moving average."""
+        """Advance an exponential moving average by one step.
+
+        Args:
+            old: The average so far.
+            new: The new observation.
+            decay: The share of the old average that is kept.
+
+        Returns:
+            `old * decay + new * (1 - decay)`.
+        """
         return self.add(self.mul(old, self.number(decay)), self.mul(new, self.number(1 - decay)))
 
 
 class ExactArithmetic(Arithmetic):
-    """`exact`: each operation runs in float64 and is rounded to float32 at once.
+    """`exact` arithmetic: each operation runs in float64, and its result is rounded to float32 at once.
 
-    The result is the correctly rounded one, even where a compiler turns a division into a product, and
-    the rounding leaves nothing to fuse.
+    This gives the correctly rounded result even where a compiler turns a division into a multiplication,
+    and the rounding between operations leaves the compiler nothing to fuse.
+
+    Args:
+        ops: The backend's tensor operations.
     """
 
     def _wide(self, x: Tensor) -> Tensor:

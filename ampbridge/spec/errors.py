@@ -1,25 +1,29 @@
-"""Everything that ampbridge raises or warns on purpose."""
+"""The errors that ampbridge raises, and its warning. Each takes its message as the only argument."""
 
 
 class AmpError(Exception):
-    """Base of every error that ampbridge raises on purpose."""
+    """The base class of every error that ampbridge raises on purpose."""
 
 
 class SettingError(AmpError, ValueError):
-    """A setting or an argument is wrong."""
+    """A setting or an argument is invalid, or the model or optimizer cannot be used with the policy."""
 
 
 class PluginError(AmpError):
-    """A plugin or its framework is missing or broken."""
+    """A plugin, or the framework that it needs, is missing or broken."""
 
 
 class CheckpointError(AmpError):
-    """A checkpoint cannot be written, or does not fit this run."""
+    """A checkpoint cannot be written or read, or does not fit the run that is loading it."""
 
 
 class TrainingAborted(AmpError):
-    """The run cannot go on: the scaler gave up, it is stuck, or a weight left the half range."""
+    """Training cannot continue.
+
+    The loss scaler gave up, too many steps in a row were skipped under `on_stuck="raise"`, or a weight
+    grew beyond float16's range at O2.
+    """
 
 
 class AmpWarning(UserWarning):
-    """Training goes on, but probably not as intended."""
+    """Training continues, but probably not as intended."""

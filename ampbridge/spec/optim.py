@@ -1,6 +1,7 @@
-"""Neutral optimizers: one formula on every backend.
+"""Neutral optimizers: SGD, Adam and AdamW, each written once so that every backend computes the same update.
 
-An optimizer here holds settings only. Its moments and its count of updates belong to the run.
+An optimizer here holds only its settings. The moments and the count of updates belong to `MixedPrecision`,
+so one optimizer object can serve several training runs.
 """
 
 import math
@@ -16,12 +17,26 @@ from ampbridge.spec.errors import SettingError
 from ampbridge.spec.ops import Ops, Tensor
 
 Formula: TypeAlias = Callable[[Tensor, Tensor, Sequence[Tensor]], tuple[Tensor, Sequence[Tensor]]]
-"""Elementwise: (weight, gradient, slots) to (weight, slots)."""
+"""An elementwise update, from (weight, gradient, slots) to (new weight, new slots)."""
 
 
 @dataclass(frozen=True)
 class Group:
-    """Other settings for the weights whose names match `params`. The first group that matches counts."""
+    """A parameter group: a different learning rate or weight decay for some of an optimizer's parameters.
+
+    A parameter that matches several groups belongs to the first of them.
+
+    Args:
+        params: Names of parameters, or shell patterns such as `"head.*"`. Each must match a trainable
+            parameter of the model.
+        lr_scale: A factor on the optimizer's learning rate.
+        weight_decay: The group's weight decay. None keeps what the optimizer would have used.
+
+    Example:
+        >>> optimizer = AdamW(lr=1e-4, groups=[Group("head.*", lr_scale=10)])
+        >>> optimizer.groups
+        (Group(params=('head.*',), lr_scale=10.0, weight_decay=None),)
+    """
 
     params: Sequence[str]
     _: KW_ONLY
@@ -39,7 +54,18 @@ class Group:
 
 
 class Optimizer(ABC):
-    """What the neutral optimizers share. Only `lr` may change once one is made."""
+    """The base class of the neutral optimizers. Only `lr` can be changed after construction.
+
+    A subclass sets its own attributes before it calls this constructor, and implements `slots`, `kind`
+    and `formula`.
+
+    Args:
+        lr: The learning rate.
+        weight_decay: The weight decay coefficient.
+        params: Names or shell patterns of the parameters to update. None means all trainable parameters.
+        groups: Parameter groups with their own learning rate or weight decay.
+        spare_norms_and_biases: Whether to exempt normalisation layers and biases from weight decay.
+    """
 
     def __init__(
         self,
@@ -60,7 +86,7 @@ class Optimizer(ABC):
         self._sealed = True
 
     def __setattr__(self, name: str, value: object) -> None:
-        # A traced graph would go on with the old value, so a change is refused everywhere.
+        # A graph that is already traced would keep the old value, so the change is refused in every mode.
         if name not in ("lr", "_lr") and getattr(self, "_sealed", False):
             raise SettingError(f"Only lr can be set on an existing optimizer, not {name}; make a new one.")
         super().__setattr__(name, value)
@@ -74,40 +100,79 @@ class Optimizer(ABC):
 
     @property
     def lr(self) -> float:
-        """The rate before any schedule. A new value reaches graphs that are already traced."""
+        """The learning rate before any schedule. Setting it also reaches graphs that are already traced."""
         return self._lr
 
     @lr.setter
     def lr(self, value: float) -> None:
         if not isinstance(value, int | float) and hasattr(value, "__iter__") and not hasattr(value, "dtype"):
-            raise SettingError("A neutral optimizer takes the rate first, and no parameters: AdamW(lr=1e-3).")
-        rate = checks.number("lr", value, least=0)
+            raise SettingError(
+                "A neutral optimizer takes the learning rate first, and no parameters: AdamW(lr=1e-3)."
+            )
+        lr = checks.number("lr", value, least=0)
         for reference in self._followers:
             if follower := reference():
-                follower(rate)
-        self._lr = rate
+                follower(lr)
+        self._lr = lr
 
     def follow_lr(self, method: Callable[[float], None]) -> None:
-        """Have a run's bound method called with each new rate, for as long as that run lives."""
+        """Subscribe to changes of the learning rate.
+
+        Args:
+            method: A bound method, which is called with each new learning rate. It is held weakly, so the
+                optimizer does not keep a finished training run alive.
+        """
         self._followers[:] = [*(f for f in self._followers if f()), weakref.WeakMethod(method)]
 
     @property
     @abstractmethod
     def slots(self) -> tuple[str, ...]:
-        """The names of the float32 tensors kept per weight. They start at zero."""
+        """The names of the float32 state tensors kept for each parameter. They start at zero."""
 
     @property
     @abstractmethod
     def kind(self) -> str:
-        """The formula's name; a checkpoint loads only into the same kind."""
+        """The name of the update rule. A checkpoint loads only into an optimizer of the same kind."""
 
     @abstractmethod
     def formula(self, f: Arithmetic, lr: Tensor, weight_decay: float, count: Tensor) -> Formula:
-        """The update numbered `count`, from 1."""
+        """Build the elementwise function that computes one update.
+
+        Args:
+            f: The float32 arithmetic to compute in. Use it for every operation, so that the formula gives
+                the same bits on every backend under `arithmetic="exact"`.
+            lr: The learning rate as a float32 scalar, with the schedule and the group's factor applied.
+            weight_decay: The weight decay of the parameters being updated.
+            count: The number of this update as an int32 scalar, starting at 1. Skipped steps do not count.
+
+        Returns:
+            A function from `(weight, gradient, slots)` to `(new weight, new slots)`. The gradient is already
+            unscaled and clipped, and the slots are in the order of `slots`.
+        """
 
 
 class SGD(Optimizer):
-    """g += weight_decay * w;  v = momentum * v + g;  w -= lr * (g + momentum * v if nesterov else v)"""
+    """Stochastic gradient descent, with optional momentum.
+
+        g = g + weight_decay * w
+        v = momentum * v + g
+        w = w - lr * (g + momentum * v if nesterov else v)
+
+    Args:
+        lr: The learning rate.
+        momentum: The momentum factor, at least 0 and below 1.
+        nesterov: Whether to use Nesterov momentum. It needs a momentum above 0.
+        weight_decay: The L2 penalty, which is added to the gradient.
+        params: Names or shell patterns of the parameters to update. None means all trainable parameters.
+        groups: Parameter groups with their own learning rate or weight decay.
+        spare_norms_and_biases: Whether to exempt normalisation layers and biases from weight decay.
+
+    Example:
+        >>> optimizer = SGD(lr=0.1, momentum=0.9)
+        >>> optimizer.lr = 0.01  # takes effect at the next update
+        >>> optimizer.lr, optimizer.slots
+        (0.01, ('velocity',))
+    """
 
     def __init__(
         self,
@@ -151,6 +216,7 @@ class SGD(Optimizer):
 class _Variant(NamedTuple):
     eps: float
     correction: str
+    """Where the bias correction is applied: to the `moments`, to the `step_size`, or `none`."""
     always_decoupled: bool
     adamw_decay: float
 
@@ -158,20 +224,39 @@ class _Variant(NamedTuple):
 _VARIANTS = {
     "torch": _Variant(1e-8, "moments", False, 0.01),
     "paddle": _Variant(1e-8, "moments", False, 0.01),
-    "keras": _Variant(1e-7, "rate", True, 0.004),
-    "fairseq": _Variant(1e-8, "rate", True, 0.0),
+    "keras": _Variant(1e-7, "step_size", True, 0.004),
+    "fairseq": _Variant(1e-8, "step_size", True, 0.0),
     "bert": _Variant(1e-6, "none", True, 0.01),
 }
 
 
 class Adam(Optimizer):
-    """Adam, in the form that `variant` names. With c1 = 1 - beta1^t and c2 = 1 - beta2^t:
+    """Adam, in the form that one of several frameworks gives it.
 
-    torch, paddle:   w -= lr * (m / c1) / (sqrt(v / c2) + eps)
-    keras, fairseq:  w -= lr * (sqrt(c2) / c1) * m / (sqrt(v) + eps)
-    bert:            w -= lr * m / (sqrt(v) + eps)
+    The variants differ in where they correct the moments' bias. With c1 = 1 - beta1^t and c2 = 1 - beta2^t:
 
-    The first two add the weight decay to the gradient; the others subtract lr * weight_decay * w.
+        torch, paddle:   w -= lr * (m / c1) / (sqrt(v / c2) + eps)
+        keras, fairseq:  w -= lr * (sqrt(c2) / c1) * m / (sqrt(v) + eps)
+        bert:            w -= lr * m / (sqrt(v) + eps)
+
+    The `torch` and `paddle` variants add the weight decay to the gradient, as an L2 penalty. The others
+    decouple it, and subtract `lr * weight_decay * w` from the weight.
+
+    Args:
+        lr: The learning rate.
+        betas: The decay rates of the first and the second moment.
+        eps: The term added to the denominator. None means the variant's default: 1e-7 for `keras`, 1e-6
+            for `bert` and 1e-8 for the others.
+        weight_decay: The weight decay coefficient. None means 0.
+        variant: `"torch"`, `"paddle"`, `"keras"`, `"fairseq"` or `"bert"`.
+        params: Names or shell patterns of the parameters to update. None means all trainable parameters.
+        groups: Parameter groups with their own learning rate or weight decay.
+        spare_norms_and_biases: Whether to exempt normalisation layers and biases from weight decay. None
+            means True for `bert` and False for the others.
+
+    Example:
+        >>> Adam(lr=1e-3).eps, Adam(lr=1e-3, variant="keras").eps
+        (1e-08, 1e-07)
     """
 
     _is_adamw: ClassVar[bool] = False
@@ -209,40 +294,52 @@ class Adam(Optimizer):
 
     @property
     def decoupled(self) -> bool:
+        """Whether the weight decay is applied to the weight directly, and not added to the gradient."""
         return self._is_adamw or _VARIANTS[self.variant].always_decoupled
 
     def formula(self, f: Arithmetic, lr: Tensor, weight_decay: float, count: Tensor) -> Formula:
         ops, correction = f.ops, _VARIANTS[self.variant].correction
-        rate, root_c2 = lr, None
+        step_size, root_c2 = lr, None
         if correction != "none":
             c1, c2 = (_bias_correction(ops, beta, count) for beta in self.betas)
-            rate, root_c2 = f.div(lr, c1), f.sqrt(c2)
-            if correction == "rate":
-                rate, root_c2 = f.mul(rate, root_c2), None
-        shrink = f.mul(lr, f.number(weight_decay))
+            step_size, root_c2 = f.div(lr, c1), f.sqrt(c2)
+            if correction == "step_size":
+                step_size, root_c2 = f.mul(step_size, root_c2), None
+        decay_per_step = f.mul(lr, f.number(weight_decay))
 
         def update(w: Tensor, g: Tensor, slots: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
             if weight_decay and not self.decoupled:
                 g = f.add(g, f.mul(w, f.number(weight_decay)))
             m = f.blend(slots[0], g, self.betas[0])
             v = f.blend(slots[1], f.mul(g, g), self.betas[1])
-            spread = f.sqrt(v) if root_c2 is None else f.div(f.sqrt(v), root_c2)
-            change = f.mul(f.div(m, f.add(spread, f.number(self.eps))), rate)
+            root_v = f.sqrt(v) if root_c2 is None else f.div(f.sqrt(v), root_c2)
+            change = f.mul(f.div(m, f.add(root_v, f.number(self.eps))), step_size)
             if weight_decay and self.decoupled:
-                change = f.add(change, f.mul(w, shrink))
+                change = f.add(change, f.mul(w, decay_per_step))
             return f.sub(w, change), (m, v)
 
         return update
 
 
 class AdamW(Adam):
-    """Adam whose weight decay is decoupled in every variant, and on by default except in fairseq's."""
+    """Adam with decoupled weight decay in every variant.
+
+    Args:
+        lr, betas, eps, variant, params, groups, spare_norms_and_biases: As for `Adam`.
+        weight_decay: The weight decay coefficient. None means the variant's default: 0.004 for `keras`,
+            0 for `fairseq` and 0.01 for the others.
+
+    Example:
+        >>> optimizer = AdamW(lr=1e-4, variant="bert")
+        >>> optimizer.weight_decay, optimizer.spare_norms_and_biases
+        (0.01, True)
+    """
 
     _is_adamw = True
 
 
 def _bias_correction(ops: Ops, beta: float, count: Tensor) -> Tensor:
-    """1 - beta^count, worked out in float64: float32 would lose most digits of 1 - 0.999."""
+    """1 - beta^count, computed in float64 because float32 would lose most digits of 1 - 0.999."""
     if beta == 0:
         return ops.constant(1, "float32")
     power = ops.exp(ops.cast(count, "float64") * ops.constant(math.log(beta), "float64"))

@@ -1,4 +1,9 @@
-"""Loss-scale rules: pure transitions from one state to the next, which select and never branch."""
+"""Loss scale rules, which decide how the loss scale changes after each optimizer step.
+
+A rule is a pure function from one state to the next. It selects between tensors with `ops.where` and never
+branches on their values, so the same code runs eagerly and in a graph. With gradient accumulation, a step
+here means a whole accumulation window.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -13,30 +18,64 @@ ScaleState: TypeAlias = Mapping[str, Tensor]
 
 
 class ScaleRule(ABC):
-    """How the loss scale moves. Write one as a frozen dataclass, so that a policy file can hold it."""
+    """The base class of loss scale rules. Subclass it to write your own, and pass that as `loss_scale`.
+
+    Write the subclass as a frozen dataclass, so that a policy file can store its settings. Whatever a rule
+    returns, the scale stays within float32's normal range. docs/scalers.md has a complete example.
+    """
 
     kind: ClassVar[str] = "custom"
     """The rule's name in policy files and checkpoints."""
 
     backoff_on_bad_loss: bool = False
-    """Whether a loss that is not finite before scaling reaches `advance` as an overflow."""
+    """Whether a loss that is infinite or NaN before scaling is passed to `advance` as an overflow."""
 
     @abstractmethod
     def initial_state(self) -> dict[str, float | int]:
-        """Named scalars, `scale` among them. A float is kept as float32 and an int as int32."""
+        """Give the rule's state at the start of training.
+
+        Returns:
+            Scalars by name, one of which must be `scale`. A float is stored as float32 and an int as int32.
+        """
 
     @abstractmethod
     def advance(self, ops: Ops, state: ScaleState, overflow: Tensor) -> ScaleState:
-        """The state after a window, given whether that window overflowed."""
+        """Compute the state after one optimizer step.
+
+        Args:
+            ops: The tensor operations to compute with.
+            state: The state before the step, as scalar tensors under the names of `initial_state`.
+            overflow: A bool scalar that says whether the step was skipped for an overflow.
+
+        Returns:
+            The next state, with the same names and types.
+        """
 
     def gives_up(self, ops: Ops, state: ScaleState, overflow: Tensor) -> Tensor:
-        """Whether this window, met in this state, aborts the run."""
+        """Decide whether this step aborts training. By default none does.
+
+        Args:
+            ops: The tensor operations to compute with.
+            state: The state before the step.
+            overflow: A bool scalar that says whether the step was skipped for an overflow.
+
+        Returns:
+            A bool scalar. If it is true, the run raises `TrainingAborted`.
+        """
         return ops.constant(False, "bool")
 
 
 @dataclass(frozen=True)
 class StaticScale(ScaleRule):
-    """A scale that never moves. Overflows are still skipped."""
+    """A constant loss scale. Steps whose gradients overflow are still skipped.
+
+    Args:
+        value: The loss scale, a positive number in float32's normal range.
+
+    Example:
+        >>> StaticScale(128).initial_state()
+        {'scale': 128.0}
+    """
 
     kind: ClassVar[str] = "static"
     value: float
@@ -53,15 +92,46 @@ class StaticScale(ScaleRule):
 
 @dataclass(frozen=True)
 class DynamicScale(ScaleRule):
-    """The one machine behind the default and every preset. docs/scalers.md explains each field.
+    """Dynamic loss scaling: the scale backs off when gradients overflow, and grows while they do not.
 
-    streak  = -growth_delay if overflow else streak + 1
-    strikes = strikes + overflow;  age = age + 1
-    grow    = not overflow and streak >= growth_interval
-    back    = overflow and strikes >= hysteresis and strikes / age >= tolerance
-    scale   = scale * growth_factor if grow, within the ceiling;
-              scale * backoff_factor if back, within the floor
-    A growth clears the streak, either move clears the age; `forgive_on` and `rearm` clear the strikes.
+    This is the default for float16, and every preset is an instance of it. It keeps three counters: the
+    `streak` of steps without an overflow, the overflows held against the scale (`strikes`), and the steps
+    since the last growth or backoff (`age`).
+
+        streak  = -growth_delay if overflow else streak + 1
+        strikes = strikes + overflow;  age = age + 1
+        grow    = not overflow and streak >= growth_interval
+        back    = overflow and strikes >= hysteresis and strikes / age >= tolerance
+        scale   = scale * growth_factor if grow, up to max_scale;
+                  scale * backoff_factor if back, down to min_scale
+
+    A growth resets the streak, and a growth or a backoff resets the age.
+
+    Args:
+        init_scale: The initial loss scale.
+        growth_factor: The factor by which the scale grows.
+        backoff_factor: The factor by which the scale backs off.
+        growth_interval: The number of consecutive steps without an overflow after which the scale grows.
+        min_scale: The lowest scale. None means 2^-14, or `init_scale` if that is lower.
+        max_scale: The highest scale. None means 2^32, or `init_scale` if that is higher.
+        clamp_at_max: Whether a growth that would pass `max_scale` stops at it. Otherwise the scale stays.
+        growth_delay: Extra steps without an overflow that a growth needs after the start or an overflow.
+        hysteresis: The number of strikes that a backoff needs.
+        forgive_on: What resets the strikes: any step without an overflow (`"clean"`), a `"growth"`, or
+            nothing (`"never"`).
+        rearm: Whether a backoff also resets the strikes.
+        tolerance: The lowest ratio of strikes to age at which the scale backs off.
+        abort_scale: Abort training on a backoff from this scale or a lower one. None never aborts.
+        abort_strikes: Abort training when there are more strikes than this. None never aborts.
+        backoff_on_bad_loss: Whether a loss that is infinite or NaN before scaling counts as an overflow.
+        init_streak: The initial streak, for resuming from another scaler's state.
+        init_strikes: The initial strikes, for the same purpose.
+        dialect: The name of the preset that made this rule, if one did.
+
+    Example:
+        >>> rule = DynamicScale(init_scale=1024, growth_interval=500)
+        >>> rule.initial_state()
+        {'scale': 1024.0, 'streak': 0, 'strikes': 0, 'age': 0}
     """
 
     kind: ClassVar[str] = "dynamic"
@@ -91,7 +161,7 @@ class DynamicScale(ScaleRule):
         ceiling = checks.scale("max_scale", max(2.0**32, start) if self.max_scale is None else self.max_scale)
         if floor > ceiling:
             raise SettingError(f"min_scale ({floor:g}) is above max_scale ({ceiling:g}); lower or swap it.")
-        # Several of the scalers that presets copy accept a start outside their own limits.
+        # Presets are exempt, since several of the original scalers accept an initial scale out of bounds.
         if self.dialect is None and not floor <= start <= ceiling:
             raise SettingError(
                 f"init_scale ({start:g}) must lie between min_scale ({floor:g}) and max_scale ({ceiling:g})."
@@ -130,7 +200,7 @@ class DynamicScale(ScaleRule):
         clean = ops.negate(overflow)
         streak = ops.where(overflow, ops.constant(-self.growth_delay, "int32"), state["streak"] + one)
         grow = ops.both(clean, streak >= ops.constant(self.growth_interval, "int32"))
-        strikes, age, back = self._strike(ops, state, overflow)
+        strikes, age, back = self._count_overflow(ops, state, overflow)
 
         scale = state["scale"]
         ceiling = ops.constant(self.max_scale or checks.FLOAT32_MAX, "float32")
@@ -154,14 +224,15 @@ class DynamicScale(ScaleRule):
         abort = ops.constant(False, "bool")
         if self.abort_scale is None and self.abort_strikes is None:
             return abort
-        strikes, _, back = self._strike(ops, state, overflow)
+        strikes, _, back = self._count_overflow(ops, state, overflow)
         if self.abort_scale is not None:
             abort = ops.both(back, state["scale"] <= ops.constant(self.abort_scale, "float32"))
         if self.abort_strikes is not None:
             abort = ops.either(abort, strikes > ops.constant(self.abort_strikes, "int32"))
         return abort
 
-    def _strike(self, ops: Ops, state: ScaleState, overflow: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _count_overflow(self, ops: Ops, state: ScaleState, overflow: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The strikes and the age with this step counted, and whether the scale backs off."""
         strikes = state["strikes"] + ops.cast(overflow, "int32")
         age = state["age"] + ops.constant(1, "int32")
         back = ops.both(overflow, strikes >= ops.constant(self.hysteresis, "int32"))

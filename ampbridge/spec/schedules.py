@@ -1,4 +1,8 @@
-"""Neutral schedules: a factor on the optimizer's rate, as a function of the updates applied so far."""
+"""Learning rate schedules that give the same values on every backend.
+
+A schedule is a factor on the optimizer's learning rate. It is a function of the number of updates applied
+so far, so it has no state and does not advance on a skipped step.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -10,9 +14,20 @@ from ampbridge.spec.ops import Ops, Tensor
 
 
 class Schedule(ABC):
+    """The base class of learning rate schedules. Pass one to `MixedPrecision` as `scheduler`."""
+
     @abstractmethod
     def factor(self, ops: Ops, updates: Tensor) -> Tensor:
-        """The factor for the update that follows `updates` applied ones. Both are float64 scalars."""
+        """Compute the factor on the learning rate for the next update.
+
+        Args:
+            ops: The tensor operations to compute with. Select with `ops.where` and do not branch on a
+                tensor's value, so that the schedule also runs in a graph.
+            updates: The number of updates applied so far, as a float64 scalar.
+
+        Returns:
+            The factor, as a float64 scalar.
+        """
 
 
 @dataclass(frozen=True)
@@ -22,7 +37,6 @@ class _WarmupThenDecay(Schedule):
     _: KW_ONLY
     end_factor: float = 0.0
     decay_from_start: bool = False
-    """Count the decay from step 0 as BERT's recipe does, not from the end of the warm-up."""
 
     def __post_init__(self) -> None:
         checks.settle(
@@ -39,7 +53,7 @@ class _WarmupThenDecay(Schedule):
 
     @abstractmethod
     def _remaining(self, ops: Ops, progress: Tensor) -> Tensor:
-        """Falls from 1 to 0 as `progress` rises from 0 to 1."""
+        """The shape of the decay, which falls from 1 to 0 as `progress` rises from 0 to 1."""
 
     def factor(self, ops: Ops, updates: Tensor) -> Tensor:
         def number(value: float) -> Tensor:
@@ -55,7 +69,21 @@ class _WarmupThenDecay(Schedule):
 
 @dataclass(frozen=True)
 class WarmupPolynomial(_WarmupThenDecay):
-    """Rises linearly from 0, then falls as (1 - progress)^power to `end_factor`."""
+    """A linear warm-up from 0, followed by a polynomial decay to `end_factor`.
+
+    Args:
+        warmup_steps: The number of updates over which the factor rises from 0 to 1.
+        total_steps: The number of updates, warm-up included, after which the factor stays at `end_factor`.
+        power: The exponent in `(1 - progress) ** power`. The default of 1 decays linearly.
+        end_factor: The final learning rate, as a fraction of the optimizer's.
+        decay_from_start: Whether to measure the decay's progress from update 0, as BERT's recipe does. By
+            default it is measured from the end of the warm-up.
+
+    Example:
+        >>> schedule = WarmupPolynomial(warmup_steps=100, total_steps=1000, power=2)
+        >>> schedule.power, schedule.end_factor
+        (2.0, 0.0)
+    """
 
     power: float = 1.0
 
@@ -70,7 +98,19 @@ class WarmupPolynomial(_WarmupThenDecay):
 
 @dataclass(frozen=True)
 class WarmupCosine(_WarmupThenDecay):
-    """Rises linearly from 0, then falls along half a cosine to `end_factor`."""
+    """A linear warm-up from 0, followed by a cosine decay to `end_factor`.
+
+    Args:
+        warmup_steps: The number of updates over which the factor rises from 0 to 1.
+        total_steps: The number of updates, warm-up included, after which the factor stays at `end_factor`.
+        end_factor: The final learning rate, as a fraction of the optimizer's.
+        decay_from_start: Whether to measure the decay's progress from update 0, as BERT's recipe does. By
+            default it is measured from the end of the warm-up.
+
+    Example:
+        >>> WarmupCosine(warmup_steps=100, total_steps=1000, end_factor=0.1)
+        WarmupCosine(warmup_steps=100, total_steps=1000, end_factor=0.1, decay_from_start=False)
+    """
 
     def _remaining(self, ops: Ops, progress: Tensor) -> Tensor:
         half = ops.constant(0.5, "float64")
