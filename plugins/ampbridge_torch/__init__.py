@@ -1,4 +1,4 @@
-"""ampbridge's plugin for PyTorch. This module loads without it; the others import it."""
+"""ampbridge's plugin for PyTorch. This module loads without torch; all the others import it."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -44,12 +44,12 @@ class TorchWorkloads(Workloads):
     names = ("bert", "conv", "linear", "mlp")
 
     def trainer(self, workload: Workload, mode: str, thorough: bool) -> AbstractContextManager[Trainer]:
-        from ampbridge_torch.workloads import trainer
+        from ampbridge_torch.testing.workloads import trainer
 
         return trainer(workload, mode, thorough)
 
     def kit(self, mode: str) -> AbstractContextManager[Kit]:
-        from ampbridge_torch.kit import TorchKit
+        from ampbridge_torch.testing.kit import TorchKit
 
         return nullcontext(TorchKit(mode))
 

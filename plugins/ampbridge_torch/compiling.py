@@ -1,4 +1,4 @@
-"""The step under torch.compile: one graph if dynamo can make one, and else the loss function's graphs."""
+"""The step under torch.compile. If it does not fit one graph, only the loss function is compiled."""
 
 import types
 import warnings
@@ -9,8 +9,8 @@ import torch
 
 from ampbridge import AmpWarning, SettingError
 from ampbridge.backend import Fields, StepFunction, Tensor
-from ampbridge_torch import private
 from ampbridge_torch.devices import has_cpp_compiler
+from ampbridge_torch.private import compiler
 
 
 class CompiledStep:
@@ -39,10 +39,10 @@ class CompiledStep:
     def __call__(self, batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> Fields:
         if self._in_one_graph:
             try:
-                with private.tracing_autograd(), private.keeping_roundings(), torch.enable_grad():
+                with compiler.tracing_autograd(), compiler.preserving_casts(), torch.enable_grad():
                     fields: Fields = self._whole(batch, weight, scale)
                 return fields
-            except private.tracing_errors() as error:  # Tracing comes first, so nothing has run yet.
+            except compiler.tracing_errors() as error:  # Tracing comes first, so nothing has run yet.
                 if self._insist:
                     raise
                 reason = str(error).strip().partition("\n")[0]

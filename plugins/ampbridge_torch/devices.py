@@ -1,4 +1,4 @@
-"""What this machine can do."""
+"""What the machine and its devices can do."""
 
 import os
 import shutil
@@ -9,15 +9,15 @@ import torch
 _CPU_INSTRUCTIONS = {"bfloat16": ("avx512_bf16", "amx_bf16"), "float16": ("amx_fp16", "avx512_fp16")}
 
 LEAST_HALF_QUERIES = 0 if torch.cpu.get_capabilities().get("amx_bf16") else 192
-"""With fewer queries a CPU's attention works in blocks so small that its float32 form is the faster."""
+"""With fewer queries, attention on a CPU works in blocks so small that its float32 kernel is faster."""
 
 
 def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def reads_freely(device: torch.device) -> bool:
-    """Whether looking at a value costs no wait."""
+def on_host(device: torch.device) -> bool:
+    """Whether the device is the CPU, where reading a value needs no device sync."""
     return bool(device.type == "cpu")
 
 

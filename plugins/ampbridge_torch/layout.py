@@ -1,4 +1,4 @@
-"""torch's stock layers in the common layout."""
+"""torch's built-in layers in the common layout."""
 
 import contextlib
 import functools
@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from ampbridge.backend import Array, Description, Piece, join_names
-from ampbridge_torch.models import Models
-from ampbridge_torch.region import suspended
-from ampbridge_torch.tensors import to_numpy
+from ampbridge_torch.autocast.context import suspended
+from ampbridge_torch.model import Models
+from ampbridge_torch.state.cells import to_numpy
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -21,7 +21,7 @@ _PADS = (nn.ConstantPad1d, nn.ConstantPad2d, nn.ConstantPad3d, nn.ReflectionPad2
 
 
 def _layers(models: Models) -> dict[nn.Module, str]:
-    """Attention never calls its `out_proj`, and stands for it."""
+    """List the modules without attention's `out_proj`, which is never called and is described with it."""
     modules = models.modules()
     inner = {module.out_proj for module in modules if isinstance(module, nn.MultiheadAttention)}
     return {module: name for module, name in modules.items() if module not in inner}
@@ -121,7 +121,7 @@ def _recurrent(found: Description, name: str, module: nn.RNNBase | nn.RNNCellBas
 
 @contextlib.contextmanager
 def capture(models: Models, keep: Callable[[str, Array], None]) -> Iterator[None]:
-    """Of attention only the output is seen: its projections are made inside one function."""
+    """Hook the layers' outputs. Attention shows only its last, since one function runs all its projections."""
 
     def hook(name: str, _module: nn.Module, _inputs: Any, result: Any) -> None:
         output = result[0] if isinstance(result, tuple) else result

@@ -172,7 +172,7 @@ def test_two_losses_from_one_forward_pass():
     assert float(amp.update().grad_norm) == 5
 
 
-def test_the_region_is_local_to_its_thread_and_leaves_nothing_behind():
+def test_autocast_is_local_to_its_thread_and_leaves_nothing_behind():
     model, types = net(), []
     amp = MixedPrecision(model, optim.SGD(), Policy("float16", arithmetic="exact"))
 

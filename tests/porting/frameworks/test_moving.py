@@ -14,7 +14,7 @@ from torch import nn as tn
 
 import ampbridge_paddle.testing.workloads
 import ampbridge_tensorflow.workloads
-import ampbridge_torch.workloads
+import ampbridge_torch.testing.workloads
 from ampbridge import (
     AmpWarning,
     CheckpointError,
@@ -48,7 +48,7 @@ def workload_run(framework, case):
     """Only torch's starts from the workload's weights."""
     workload = make_workload(case)
     if framework == "torch":
-        model = loss_fn = ampbridge_torch.workloads.build(workload)
+        model = loss_fn = ampbridge_torch.testing.workloads.build(workload)
     elif framework == "paddle":
         model = loss_fn = ampbridge_paddle.testing.workloads.MODELS[case.workload](workload)
     else:

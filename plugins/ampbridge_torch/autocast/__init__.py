@@ -1,0 +1,1 @@
+"""Casting inside `amp.autocast()`: which operation runs in which precision."""

@@ -1,0 +1,47 @@
+"""Reading and converting the arguments of an intercepted call, in code that dynamo can trace."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
+
+
+def is_floating(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+def map_floating(convert: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    """Convert every floating-point tensor in `value`, which may be nested lists, tuples and dicts."""
+    if isinstance(value, torch.Tensor):
+        return convert(value) if value.is_floating_point() else value
+    if type(value) in (list, tuple):
+        return type(value)([map_floating(convert, item) for item in value])
+    if type(value) is dict:
+        return {key: map_floating(convert, item) for key, item in value.items()}
+    return value
+
+
+def floating_tensors(args: Arguments, kwargs: Keywords) -> list[torch.Tensor]:
+    found = []
+    for value in (*args, *kwargs.values()):
+        found += [v for v in (value if type(value) in (list, tuple) else (value,)) if is_floating(v)]
+    return found
+
+
+def argument(args: Arguments, kwargs: Keywords, position: int, name: str) -> Any:
+    return args[position] if len(args) > position else kwargs.get(name)
+
+
+def with_argument(
+    args: Arguments, kwargs: Keywords, position: int, name: str, value: Any
+) -> tuple[Arguments, Keywords]:
+    if len(args) > position:
+        return (*args[:position], value, *args[position + 1 :]), kwargs
+    return args, {**kwargs, name: value}
+
+
+def beyond_float16(value: object) -> bool:
+    return isinstance(value, int | float) and 65504 < abs(value) < float("inf")

@@ -1,0 +1,76 @@
+"""A wrapper around `forward`, for listed layers and for layers whose parameters a run has converted to half.
+
+The wrapper holds no reference to the run, so a deep copy or a pickle of the model works independently of it.
+Pickles hold its attributes by name.
+"""
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ampbridge.backend import Casting, Verdict
+from ampbridge_torch.autocast.arguments import map_floating
+from ampbridge_torch.autocast.context import active_contexts
+from ampbridge_torch.autocast.native import NativeContext
+
+_FLOAT32 = Casting("float32")
+
+
+class Forward:
+    """Applies the layer lists inside autocast. Outside it, lets half parameters take float32 inputs."""
+
+    def __init__(self, module: torch.nn.Module, verdict: Verdict, halved: bool) -> None:
+        self.module, self.verdict, self.halved = module, verdict, halved
+        self.replaced = vars(module).get("forward")
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """Lets `inspect.signature` see the layer's own arguments; libraries pick a batch's columns by them."""
+        return self.replaced or types.MethodType(type(self.module).forward, self.module)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.replaced is not None:
+            return self.replaced(*args, **kwargs)
+        return type(self.module).forward(self.module, *args, **kwargs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        contexts = active_contexts()
+        if not contexts:
+            if not self.halved:
+                return self._call(args, kwargs)
+            with NativeContext(_FLOAT32, "cpu", {}, ()):
+                return self._call(args, kwargs)
+        context = contexts[-1]
+        if self.verdict is None or context.half == torch.float32:
+            return self._call(args, kwargs)
+        if self.verdict == "deny":
+            with torch.autocast(context.device_type, enabled=False):
+                return self._call(*map_floating(context.widen, (args, kwargs)))
+        before, context.allowed = context.allowed, True
+        try:
+            with torch.autocast(context.device_type, context.half, cache_enabled=False):
+                return self._call(args, kwargs)
+        finally:
+            context.allowed = before
+
+
+def was_halved(module: torch.nn.Module) -> bool:
+    """Whether a run made this layer's weights half, as opposed to the user."""
+    forward = vars(module).get("forward")
+    return isinstance(forward, Forward) and forward.halved
+
+
+def wrap(module: torch.nn.Module, verdict: Verdict, halved: bool) -> None:
+    unwrap(module)
+    if verdict is not None or halved:
+        module.forward = Forward(module, verdict, halved)
+
+
+def unwrap(module: torch.nn.Module) -> None:
+    forward = vars(module).get("forward")
+    if isinstance(forward, Forward):
+        del module.forward
+        if forward.replaced is not None:
+            module.forward = forward.replaced

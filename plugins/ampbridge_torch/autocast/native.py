@@ -1,0 +1,105 @@
+"""`native` arithmetic: real half tensors, and the device's half kernels where it has fast ones."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ampbridge_torch.autocast import operations
+from ampbridge_torch.autocast.arguments import (
+    Arguments,
+    Keywords,
+    argument,
+    beyond_float16,
+    floating_tensors,
+    is_floating,
+    map_floating,
+    with_argument,
+)
+from ampbridge_torch.autocast.context import AutocastContext
+from ampbridge_torch.autocast.rounding import HALF_TYPES
+from ampbridge_torch.devices import LEAST_HALF_QUERIES
+
+
+class NativeContext(AutocastContext):
+    wide = torch.float32
+
+    def working_copy(self, weight: torch.Tensor, rounds: bool) -> torch.Tensor:
+        if self.half == torch.float32:
+            return self.widen(weight)
+        return weight.to(self.half) if rounds else weight
+
+    def _halve(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.half)
+
+    def compute(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        if name in operations.TAKES_SCALAR and self.half == torch.float16:
+            for value in (*args, *kwargs.values()):
+                if beyond_float16(value):
+                    return self._in_float32(func, args, kwargs)
+        kind = operations.KINDS.get(name)
+        if kind is not None:
+            return self._listed(kind, name, func, args, kwargs)
+        if name in operations.NEEDS_RANGE:
+            return self._in_float32(func, args, kwargs)
+        if name == "embedding" and func is F.embedding:
+            return self._embedding(*args, **kwargs)
+        if name in operations.ONE_TYPE and len({t.dtype for t in floating_tensors(args, kwargs)}) > 1:
+            return self._in_float32(func, args, kwargs)
+        return func(*args, **kwargs)
+
+    def _listed(self, kind: str, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        precision = self.precision(kind, args, kwargs)
+        if kind == "elementwise" and precision != "inputs":
+            # Arithmetic on scalars is how losses are put together; the lists are about activations.
+            if len([t for t in floating_tensors(args, kwargs) if t.ndim]) < 2:
+                precision = "inputs"
+        elif name in ("batch_norm", "instance_norm"):
+            return self._with_statistics(precision, func, args, kwargs)
+        if precision == "inputs" and kind not in ("norm", "softmax"):
+            return func(*args, **kwargs)
+        if precision != "half" or kwargs.get("inplace"):
+            return func(*args, **kwargs) if kwargs.get("inplace") else self._in_float32(func, args, kwargs)
+        if name == "scaled_dot_product_attention":
+            args, kwargs = _with_finite_mask(args, kwargs, torch.finfo(self.half).min)
+        args, kwargs = map_floating(self._halve, (args, kwargs))
+        if kind in ("linear", "conv", "matmul") and self._uses_half_kernel(name, args, kwargs):
+            return func(*args, **kwargs)
+        return map_floating(self._halve, self._in_float32(func, args, kwargs))
+
+    def _uses_half_kernel(self, name: str, args: Arguments, kwargs: Keywords) -> bool:
+        """Whether a product goes to its half kernel, and not to the float32 one with rounded operands."""
+        if not self.has_half_kernels or self.device_type != "cpu":
+            return self.has_half_kernels
+        if name == "scaled_dot_product_attention":
+            query = argument(args, kwargs, 0, "query")
+            return bool(query.is_nested or query.shape[-2] >= LEAST_HALF_QUERIES)
+        # A CPU's recurrent kernels keep the cell state in half precision, where small additions are lost.
+        return name not in operations.RECURRENT
+
+    def _in_float32(self, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        with torch.autocast(self.device_type, enabled=False):
+            return func(*map_floating(self.widen, args), **map_floating(self.widen, kwargs))
+
+    def _with_statistics(self, precision: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        """Running statistics are updated in place, so they must reach the kernel as they are."""
+        others = floating_tensors(args[1:], kwargs)
+        if precision == "half" or (others and others[0].dtype in HALF_TYPES):
+            return func(self._halve(args[0]), *args[1:], **kwargs)
+        return func(self.widen(args[0]) if precision == "full" else args[0], *args[1:], **kwargs)
+
+    def _embedding(self, ids: torch.Tensor, table: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """A CPU sums a repeated row's gradients in the table's dtype, where half precision would stall."""
+        renormalises = argument(args, kwargs, 1, "max_norm") is not None
+        trains = table.requires_grad and torch.is_grad_enabled()
+        if self.device_type == "cpu" and table.dtype in HALF_TYPES and trains and not renormalises:
+            return F.embedding(ids, table.float(), *args, **kwargs).to(table.dtype)
+        return F.embedding(ids, table, *args, **kwargs)
+
+
+def _with_finite_mask(args: Arguments, kwargs: Keywords, least: float) -> tuple[Arguments, Keywords]:
+    """Keep a mask of -1e9 from becoming -inf in the half type."""
+    mask = argument(args, kwargs, 3, "attn_mask")
+    if not is_floating(mask):
+        return args, kwargs
+    return with_argument(args, kwargs, 3, "attn_mask", torch.where(mask.isinf(), mask, mask.clamp(min=least)))

@@ -1,0 +1,97 @@
+"""torch's functions, listed by how autocast treats them. A function and its method share one name."""
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+def _kind(kind: str, text: str) -> dict[str, str]:
+    return dict.fromkeys(text.split(), kind)
+
+
+RECURRENT = _names("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
+
+KINDS = {
+    # A "matmul" with a weight among its operands counts as "linear".
+    **_kind(
+        "matmul",
+        """linear bilinear matmul __matmul__ __rmatmul__ linalg_matmul mm bmm mv dot vdot inner addmm addmv
+        addbmm baddbmm einsum tensordot chain_matmul linalg_multi_dot linalg_vecdot grouped_mm
+        scaled_dot_product_attention""",
+    ),
+    **dict.fromkeys(RECURRENT, "linear"),
+    **_kind(
+        "conv",
+        "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d conv_tbc convolution",
+    ),
+    **_kind("norm", "layer_norm group_norm rms_norm batch_norm instance_norm"),
+    **_kind("softmax", "softmax log_softmax special_softmax special_log_softmax"),
+    **_kind("activation", "relu gelu silu tanh sigmoid"),
+    **_kind(
+        "elementwise",
+        """add sub subtract mul multiply div divide true_divide __add__ __radd__ __sub__ __rsub__ __mul__
+        __rmul__ __truediv__ __rtruediv__ __rdiv__""",
+    ),
+}
+
+COMPOSITE = _names("multi_head_attention_forward linear_cross_entropy")
+"""These are Python functions that call matrix products, so the context stays active inside them."""
+
+HIGHER_ORDER = _names("tag_activation_checkpoint wrap_activation_checkpoint cond while_loop")
+"""Under torch.compile, these operators take functions as arguments."""
+
+BACKWARD = _names("backward grad")
+
+NEEDS_RANGE = _names(
+    """sum nansum mean nanmean prod cumsum cumprod norm linalg_norm linalg_vector_norm var std var_mean
+    std_mean logsumexp normalize cosine_similarity pow __pow__ __rpow__ square exp expm1 log log1p log2
+    log10 rsqrt reciprocal softplus"""
+)
+"""These run in float32 under `native`. `torch.autocast` does that for most of them on CUDA, but not on a CPU."""
+
+ONE_TYPE = _names(
+    """lerp index_add index_copy index_put scatter scatter_add scatter_reduce masked_scatter prelu
+    embedding_bag cross"""
+)
+"""They reject operands of mixed types, which a float32 model never gave them."""
+
+TAKES_SCALAR = _names(
+    """masked_fill masked_fill_ where full_like new_full fill_ __setitem__ clamp clamp_ clip mul __mul__
+    __rmul__ add __add__ __radd__ sub __sub__ __rsub__"""
+)
+"""Masks are written with these and numbers such as -1e9, which float16 cannot hold."""
+
+VIEWS = _names(
+    """T mT H mH t transpose swapaxes swapdims permute movedim moveaxis view view_as reshape reshape_as
+    flatten unflatten squeeze unsqueeze expand expand_as broadcast_to narrow select __getitem__ chunk split
+    split_with_sizes tensor_split unbind diagonal as_strided contiguous detach data"""
+)
+
+CASTS = _names("to type type_as float double half bfloat16")
+
+INSPECTING = _names(
+    """size dim ndimension numel nelement stride storage_offset element_size is_contiguous is_floating_point
+    is_complex data_ptr untyped_storage get_device register_hook retain_grad item tolist numpy __array__
+    __len__ __hash__ __repr__ __format__ __bool__ __float__ __int__ __index__ __deepcopy__ __reduce_ex__
+    __set__ __delete__ as_subclass collective"""
+)
+"""They must see the tensor itself, not a working copy."""
+
+IN_PLACE_OPERATORS = _names("__setitem__ __iadd__ __isub__ __imul__ __itruediv__ __idiv__ __ipow__")
+
+MIXES_IN_PLACE = _names("add_ sub_ mul_ div_ copy_ __iadd__ __isub__ __imul__ __itruediv__ __idiv__")
+"""In-place functions that accept operands wider than their target."""
+
+SPARSE_FLAGS = {"embedding": 6, "embedding_bag": 7}
+"""The position of the argument `sparse`."""
+
+FLOAT32_SETTINGS = {
+    "layer_norm": (4, "eps", 1e-5),
+    "group_norm": (4, "eps", 1e-5),
+    "rms_norm": (3, "eps", 2.0**-23),
+    "instance_norm": (7, "eps", 1e-5),
+    "batch_norm": (7, "eps", 1e-5),
+    "leaky_relu": (1, "negative_slope", 0.01),
+    "elu": (1, "alpha", 1.0),
+}
+"""The position, name and default of settings that `exact` rounds to float32, as other frameworks do."""

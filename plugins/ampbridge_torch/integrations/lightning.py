@@ -1,0 +1,203 @@
+"""A precision plugin for Lightning's Trainer and Fabric. Needs the extra `ampbridge[lightning]`.
+
+It only translates Lightning's calls into `autocast`, `backward` and `update`. docs/torch.md has the rules.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from ampbridge import AmpError, MixedPrecision, PluginError, Policy, Report, SettingError, optim
+from ampbridge_torch.autocast.arguments import map_floating
+from ampbridge_torch.autocast.rounding import HALF_TYPES
+
+try:
+    from lightning.pytorch import LightningModule
+    from lightning.pytorch.plugins.precision import Precision
+except ImportError as error:
+    raise PluginError(
+        f"Lightning cannot be imported ({error}). Install it with: pip install lightning"
+    ) from error
+
+_ON_UPDATE = "applied update"
+"""A scheduler's interval that Lightning never reaches, because the run steps that scheduler."""
+
+
+class AmpPrecision(Precision):
+    """Pass it in `plugins=`. `amp` is the run once there is one, and `report` its latest report."""
+
+    def __init__(self, policy: Policy) -> None:
+        super().__init__()
+        if not isinstance(policy, Policy):
+            raise SettingError(f"policy must be a Policy, such as Policy('float16'); got {policy!r}.")
+        self.policy = policy
+        self.precision = {"float16": "16-mixed", "bfloat16": "bf16-mixed", "float32": "32-true"}[policy.dtype]
+        self.amp: MixedPrecision | None = None
+        self.report: Report | None = None
+        self._module: Any = None
+        self._trains = self._automatic = self._pending = False
+        self._held = 0
+        self._last_state: dict[str, Any] = {}
+
+    def attach(self, model: Any, optimizer: Any, *, scheduler: Any = None) -> MixedPrecision:
+        """For Fabric, which shows a plugin no optimizer in time: call it with what `fabric.setup` returned."""
+        inner = getattr(optimizer, "optimizer", optimizer)
+        if hasattr(scheduler, "optimizer") and scheduler.optimizer is optimizer:
+            scheduler.optimizer = inner
+        self.amp = MixedPrecision(getattr(model, "module", model), inner, self.policy, scheduler=scheduler)
+        self._trains = True
+        return self.amp
+
+    def connect(self, model: Any, optimizers: list[Any], lr_schedulers: list[Any]) -> tuple[Any, Any, Any]:
+        module = self._module = model if isinstance(model, LightningModule) else model.module
+        self._trains, self._automatic = module.trainer.state.fn == "fit", module.automatic_optimization
+        if not self._trains:
+            self.amp = MixedPrecision(model, optim.SGD(), self.policy)
+            return model, optimizers, lr_schedulers
+        if len(optimizers) != 1:
+            raise SettingError(
+                "AmpPrecision drives one optimizer. Use parameter groups, or a loop of your own."
+            )
+        stepped = [config for config in lr_schedulers if config.interval == "step" and self._automatic]
+        if len(stepped) > 1 or any(config.frequency != 1 for config in stepped):
+            raise SettingError(
+                "AmpPrecision steps one scheduler, once for each update. Use a ChainedScheduler."
+            )
+        policy, editor = _reconciled(self.policy, module)
+        scheduler = stepped[0].scheduler if stepped else None
+        self.amp = MixedPrecision(model, optimizers[0], policy, scheduler=scheduler, edit_gradients=editor)
+        if self._automatic:
+            module.trainer.accumulate_grad_batches = policy.accumulate
+        for config in stepped:
+            config.interval = _ON_UPDATE
+        return model, optimizers, lr_schedulers
+
+    def _run(self) -> MixedPrecision:
+        if self.amp is None:
+            raise AmpError("Call precision.attach(model, optimizer) after fabric.setup(model, optimizer).")
+        return self.amp
+
+    def _finish(self) -> None:
+        """End a micro-batch. It is put off until now so that Lightning's hooks can see its gradients."""
+        if self._pending:
+            self._pending = False
+            self.report = self._run().update()
+            self._held = (self._held + 1) % self._run().policy.accumulate
+
+    @contextlib.contextmanager
+    def forward_context(self) -> Iterator[None]:
+        if self._automatic:
+            self._finish()
+        with self._run().autocast():
+            yield
+
+    def convert_output(self, data: Any) -> Any:
+        return map_floating(lambda tensor: tensor.float() if tensor.dtype in HALF_TYPES else tensor, data)
+
+    def pre_backward(self, tensor: Any, module: Any) -> Any:
+        return tensor if self._module is None else super().pre_backward(tensor, module)
+
+    def post_backward(self, tensor: Any, module: Any) -> Any:
+        return None if self._module is None else super().post_backward(tensor, module)
+
+    def backward(self, tensor: Any, model: Any, *optimizer: Any, retain_graph: bool = False) -> None:
+        length = self._run().policy.accumulate
+        if self._automatic:
+            if model.trainer.accumulate_grad_batches != length:
+                raise SettingError(
+                    "accumulate_grad_batches changed during the run; AmpPrecision needs it fixed."
+                )
+            tensor = tensor * length  # Lightning has divided by it, and the window takes the mean itself.
+        elif self._pending and length > 1:
+            raise SettingError(
+                "Two backward passes came before one optimizer.step(), and the policy accumulates too. "
+                "Call optimizer.step() after each, or set accumulate=1."
+            )
+        self._run().backward(tensor, retain_graph=retain_graph)
+        self._pending = True
+
+    def optimizer_step(
+        self, optimizer: Any, model: Any = None, closure: Callable[[], Any] | None = None
+    ) -> Any:
+        result = None if closure is None else closure()
+        if model is not None:
+            for callback in model.trainer.callbacks:
+                callback.on_before_optimizer_step(model.trainer, model, optimizer)
+            model.on_before_optimizer_step(optimizer)
+        self._finish()
+        if self._automatic and self._held:  # An epoch's last window may be short.
+            self.report, self._held = self._run().flush(), 0
+        return result
+
+    def unscale_gradients(self, optimizer: Any) -> None:
+        raise SettingError(
+            "Clipping is part of ampbridge's step. Set Policy(clip_norm=...) in place of this call."
+        )
+
+    def clip_gradients(self, optimizer: Any, *settings: Any, **keywords: Any) -> None:
+        self.unscale_gradients(optimizer)
+
+    def state_dict(self) -> dict[str, Any]:
+        """As tensors and text, which `torch.load(weights_only=True)` accepts."""
+        if self.amp is None or not self._trains:
+            return self._last_state
+        if self._automatic:
+            self._finish()
+        state = self.amp.state_dict()
+        return {key: value if key == "header" else torch.from_numpy(value) for key, value in state.items()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        if self._trains or self.amp is None:
+            arrays = {
+                key: value if key == "header" else value.cpu().numpy() for key, value in state_dict.items()
+            }
+            self._run().load_state_dict(arrays)
+            self._held = int(arrays.get("window/position", 0))
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Put the masters in the module's place, so that `load_from_checkpoint` gets them unrounded."""
+        state, first_names = checkpoint.get(type(self).__qualname__, {}), dict[Any, str]()
+        if self.amp is not None and self._trains:
+            for name, parameter in self._module.named_parameters(remove_duplicate=False):
+                key = f"weight/{first_names.setdefault(parameter, name)}"
+                if key in state and name in checkpoint["state_dict"]:
+                    checkpoint["state_dict"][name] = state[key]
+
+    def teardown(self) -> None:
+        """Leave the module in float32, and keep the state for a `save_checkpoint` after `fit`."""
+        if self.amp is not None and self._module is not None:
+            self._finish()
+            if self._trains and not self._held:
+                self._last_state = self.state_dict()
+            self.amp.export()
+            self.amp, self._held = None, 0
+
+
+def _reconciled(policy: Policy, module: Any) -> tuple[Policy, Any]:
+    """Take over the Trainer's accumulation and clipping. Set on both sides, they must be the same."""
+    trainer, editor = module.trainer, None
+    length, limit = trainer.accumulate_grad_batches, trainer.gradient_clip_val or None
+    by_value = trainer.gradient_clip_algorithm == "value"
+    if type(module).configure_gradient_clipping is not LightningModule.configure_gradient_clipping:
+        raise SettingError(
+            "configure_gradient_clipping would see scaled gradients. Use Policy(clip_norm=...)."
+        )
+    if length > 1 and policy.accumulate not in (1, length):
+        raise SettingError(
+            f"The Trainer has accumulate_grad_batches={length} and the policy accumulate={policy.accumulate}. Set one."
+        )
+    if limit and policy.clip_norm is not None and (by_value or policy.clip_norm != limit):
+        raise SettingError(
+            f"The Trainer has gradient_clip_val={limit} and the policy clip_norm={policy.clip_norm}. Set one."
+        )
+    if limit and by_value:
+
+        def editor(gradients: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+            return {name: gradient.clamp(-limit, limit) for name, gradient in gradients.items()}
+
+    elif limit and policy.clip_norm is None:
+        policy = dataclasses.replace(policy, clip_norm=limit, clip_rule="torch")
+    return dataclasses.replace(policy, accumulate=max(length, policy.accumulate)), editor

@@ -1,0 +1,1 @@
+"""Fast paths for the update, gradient accumulation and the gradient norm."""

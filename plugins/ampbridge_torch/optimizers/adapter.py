@@ -1,0 +1,217 @@
+"""A torch optimizer in the step. Where a parameter is half, the optimizer updates a float32 tensor instead."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from ampbridge import AmpError, CheckpointError, SettingError
+from ampbridge.backend import Array, Gradients, NativeOptimizer, Tensor, Weight
+from ampbridge_torch.model import Models
+from ampbridge_torch.optimizers.serialization import decode, encode
+from ampbridge_torch.private import foreach
+from ampbridge_torch.state.cells import TensorCell
+from ampbridge_torch.state.shards import as_gradient_of, shard_of, sharded_like
+
+
+class TorchOptimizer(NativeOptimizer):
+    def __init__(self, optimizer: Any, scheduler: Any, models: Models, exact: bool) -> None:
+        self._exact = exact
+        _check(optimizer, scheduler)
+        self._optimizer, self._scheduler, self._device = optimizer, scheduler, models.device
+        self.kind = f"torch.{type(optimizer).__name__}"
+        by_parameter = {parameter: weight for weight, parameter in models.parameters.items()}
+        held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        for parameter in held:
+            if parameter not in by_parameter:
+                raise SettingError(
+                    f"The optimizer holds a parameter of shape {tuple(parameter.shape)} that is not in the "
+                    "model. Make it from this model's parameters, or pass every module: [model, other]."
+                )
+        self._count = len(held)
+        self._parameters = {by_parameter[p]: p for p in held if by_parameter[p].trainable}
+        self.weights = list(self._parameters)
+        self._targets = {weight: self._target(weight) for weight in self.weights}
+
+    def _target(self, weight: Weight) -> torch.Tensor:
+        """What the optimizer updates. Without a master, a float32 stand-in that is empty between updates."""
+        if isinstance(weight.master, TensorCell):
+            return weight.master.tensor
+        return self._parameters[weight] if weight.stored.dtype == "float32" else self._nothing()
+
+    def _nothing(self) -> torch.Tensor:
+        return torch.empty(0, dtype=torch.float32, device=self._device)
+
+    def install(self) -> None:
+        self._repoint({self._parameters[w]: target for w, target in self._targets.items()})
+
+    def restore(self) -> None:
+        self._repoint({target: self._parameters[w] for w, target in self._targets.items()})
+
+    def _repoint(self, new: Mapping[torch.Tensor, torch.Tensor]) -> None:
+        state = self._optimizer.state
+        for group in self._optimizer.param_groups:
+            group["params"][:] = [new.get(parameter, parameter) for parameter in group["params"]]
+        for old, target in new.items():
+            if old in state and old is not target:
+                state[target] = {
+                    key: value.to(target.dtype) if _is_moment(value) else value
+                    for key, value in state.pop(old).items()
+                }
+
+    def check(self) -> None:
+        if sum(len(group["params"]) for group in self._optimizer.param_groups) != self._count:
+            raise AmpError(
+                "Parameters were added to the optimizer after set-up. Call amp.export() before such a "
+                "change, and make a new MixedPrecision after it."
+            )
+
+    def rate(self) -> Tensor:
+        rate = self._optimizer.param_groups[0].get("lr")
+        if isinstance(rate, torch.Tensor):
+            return rate.detach().to(self._device, torch.float32).reshape(())
+        return torch.full(
+            (), float("nan") if rate is None else rate, dtype=torch.float32, device=self._device
+        )
+
+    def apply(
+        self,
+        gradients: Gradients,
+        factor: Tensor | None,
+        gate: Tensor | None,
+        used: Mapping[Weight, Tensor],
+    ) -> None:
+        optimizer = self._optimizer
+        weights = list(gradients)
+        if used:  # One read for all the flags.
+            flags = dict(zip(used, torch.stack(list(used.values())).tolist(), strict=True))
+            weights = [w for w in weights if flags.get(w, True)]
+        # Fused SGD leaves its momentum uninitialised when the very first step is skipped.
+        on_device = foreach.supports_found_inf(optimizer) and not isinstance(optimizer, torch.optim.SGD)
+        if gate is not None and (not on_device or self._scheduler is not None):
+            if not bool(gate):
+                return
+            gate = None
+        stand_ins = [w for w in weights if w.master is None and w.stored.dtype != "float32"]
+        for weight in stand_ins:
+            self._targets[weight].data = weight.stored.read().float()
+        unscales = on_device and gradients.disposable and not self._exact
+        for weight, gradient in zip(weights, self._prepared(weights, gradients, unscales), strict=True):
+            self._targets[weight].grad = self._fitted(self._targets[weight], gradient)
+        rates = [group.get("lr") for group in optimizer.param_groups]
+        try:
+            if factor is not None:
+                self._set_rates([rate * (factor if on_device else float(factor)) for rate in rates])
+            if gate is not None:
+                optimizer.found_inf = torch.logical_not(gate).float()
+            if unscales:
+                optimizer.grad_scale = gradients.multiplier.reciprocal()
+            optimizer.step()
+            for weight in stand_ins:
+                weight.stored.write(self._targets[weight])
+        finally:
+            vars(optimizer).pop("found_inf", None)
+            vars(optimizer).pop("grad_scale", None)
+            if factor is not None:
+                self._set_rates(rates)
+            for weight in weights:
+                self._targets[weight].grad = None
+            for weight in stand_ins:
+                self._targets[weight].data = self._nothing()
+        if self._scheduler is not None:
+            self._scheduler.step()
+
+    def _fitted(self, target: torch.Tensor, gradient: Tensor) -> Tensor:
+        if isinstance(self._optimizer, torch.optim.SparseAdam):
+            return gradient.to_sparse(1)
+        local = shard_of(target)
+        if gradient.stride() != local.stride():  # A fused kernel pairs elements by memory.
+            gradient = torch.empty_like(local).copy_(gradient)
+        return gradient if local is target else as_gradient_of(target, gradient)
+
+    def _prepared(self, weights: list[Weight], gradients: Gradients, unscales: bool) -> list[Tensor]:
+        """Return float32 gradients. They stay scaled if the optimizer's fused kernel `unscales` them."""
+        if self._exact or not gradients.disposable:
+            return [gradients[w] for w in weights]
+        tensors = [gradients.scaled[w] for w in weights]
+        for tensor in tensors:
+            if tensor.dtype != torch.float32:  # In place, so that each half gradient is freed at once.
+                tensor.data = tensor.float()
+        if tensors and not unscales:
+            foreach.multiply_all(tensors, gradients.multiplier)
+        return tensors
+
+    def _set_rates(self, rates: list[Any]) -> None:
+        for group, rate in zip(self._optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate
+
+    def state(self) -> tuple[dict[str, Array], Any]:
+        arrays: dict[str, Array] = {}
+        state, groups = self._optimizer.state, self._optimizer.param_groups
+        tree = {
+            "state": {w.name: state[target] for w, target in self._targets.items() if target in state},
+            "groups": [
+                {k: v for k, v in group.items() if k not in ("params", "param_names")} for group in groups
+            ],
+            "scheduler": None if self._scheduler is None else self._scheduler.state_dict(),
+        }
+        rest = {"tree": encode(tree, "", arrays), "scheduler": type(self._scheduler).__name__}
+        return arrays, rest
+
+    def loader(self, arrays: Mapping[str, Array], rest: Any) -> Callable[[], None]:
+        optimizer, targets = self._optimizer, {w.name: target for w, target in self._targets.items()}
+        try:
+            if rest["scheduler"] != type(self._scheduler).__name__:
+                raise CheckpointError(
+                    f"it was saved with the scheduler {rest['scheduler']}, and this run has "
+                    f"{type(self._scheduler).__name__}".replace("NoneType", "none")
+                )
+            tree = decode(rest["tree"], arrays, self._device)
+            # The optimizer's own load_state_dict would round the state to its parameters' type.
+            state = {
+                targets[name]: {k: sharded_like(targets[name], v) for k, v in entries.items()}
+                for name, entries in tree["state"].items()
+            }
+            groups = list(zip(optimizer.param_groups, map(dict, tree["groups"]), strict=True))
+            schedule = None if self._scheduler is None else dict(tree["scheduler"])
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise CheckpointError(f"its optimizer state does not fit this optimizer ({error!r})") from error
+
+        def load() -> None:
+            optimizer.state.clear()
+            optimizer.state.update(state)
+            for group, settings in groups:
+                group.update(settings)
+            if schedule is not None:
+                self._scheduler.load_state_dict(schedule)
+
+        return load
+
+
+def _is_moment(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.ndim > 0
+
+
+def _check(optimizer: Any, scheduler: Any) -> None:
+    name = type(optimizer).__name__
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    if closure is not None and closure.default is inspect.Parameter.empty:
+        raise SettingError(
+            f"{name} needs a closure that recomputes the loss, which one scaled backward pass a step cannot "
+            "give it. Use an optimizer that needs only the gradients."
+        )
+    if scheduler is None:
+        return
+    if isinstance(scheduler, ReduceLROnPlateau):
+        raise SettingError(
+            "ReduceLROnPlateau follows a metric, not updates. Leave it out and step it yourself."
+        )
+    if not isinstance(scheduler, LRScheduler):
+        raise SettingError(
+            f"scheduler must be a torch LRScheduler or a schedule from ampbridge.optim; got a "
+            f"{type(scheduler).__name__}."
+        )
+    if scheduler.optimizer is not optimizer:
+        raise SettingError(f"The scheduler drives another optimizer than this {name}. Make it from this one.")

@@ -1,0 +1,55 @@
+"""The settings and internals of dynamo and inductor."""
+
+import contextlib
+import sys
+import types
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+
+def preserving_casts() -> AbstractContextManager[Any]:
+    """Stop inductor from dropping half roundings between the operations that it fuses."""
+    if "torch._dynamo" not in sys.modules:  # Then nothing is compiled, and the import takes a second.
+        return contextlib.nullcontext()
+    from torch._inductor import config
+
+    patch: AbstractContextManager[Any] = config.patch(emulate_precision_casts=True)
+    return patch
+
+
+def tracing_autograd() -> AbstractContextManager[Any]:
+    """Let dynamo put `torch.autograd.grad` into the graph."""
+    from torch._dynamo import config
+
+    patch: AbstractContextManager[Any] = config.patch(trace_autograd_ops=True)
+    return patch
+
+
+def tracing_errors() -> tuple[type[Exception], ...]:
+    """What a function compiled with `fullgraph=True` raises when dynamo cannot trace it."""
+    from torch._dynamo import exc
+
+    return exc.Unsupported, exc.UserError, exc.TorchRuntimeError, exc.FailOnRecompileLimitHit
+
+
+def constant_while_tracing(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, without the second that importing dynamo takes."""
+    function._dynamo_marked_constant = True
+    return function
+
+
+def traceable_attention() -> Any:
+    """`multi_head_attention_forward` as a function that dynamo traces into.
+
+    Dynamo puts torch's own, and the two helpers that hold its projections, into the graph whole, and a
+    context would then miss the products inside.
+    """
+    scope = {k: v for k, v in vars(torch.nn.functional).items() if k != "__name__"}
+    scope["has_torch_function"] = lambda tensors: False
+    scope["_check_key_padding_mask"] = lambda *_: None  # untraceable; the view after it checks the size
+    for name in ("_in_projection", "_in_projection_packed", "multi_head_attention_forward"):
+        original = scope[name]
+        scope[name] = types.FunctionType(original.__code__.replace(), scope, argdefs=original.__defaults__)
+    return scope["multi_head_attention_forward"]

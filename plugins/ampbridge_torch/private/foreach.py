@@ -1,0 +1,48 @@
+"""Kernels that take whole lists of tensors, so that a list costs one Python call."""
+
+from typing import Any
+
+import torch
+
+
+def flatten_all(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """`cat` of flattened tensors, with no Python call for each. Of a single one it is a view."""
+    return torch._C._nn.flatten_dense_tensors(tensors)
+
+
+def unflatten_all(vector: torch.Tensor, like: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Views of a vector's parts, shaped as these tensors are."""
+    return list(torch._C._nn.unflatten_dense_tensors(vector, like))
+
+
+def add_all(*pair: list[torch.Tensor], factor: float) -> None:
+    """Add each tensor of the second list, times `factor`, to its partner in the first."""
+    torch._foreach_add_(*pair, alpha=factor)
+
+
+def zero_all(tensors: list[torch.Tensor]) -> None:
+    torch._foreach_zero_(tensors)
+
+
+def multiply_all(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def norms(tensors: list[torch.Tensor], order: float, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """A vector of the norms of tensors of one type, in one kernel on CUDA."""
+    return torch.stack(torch._foreach_norm(tensors, order, dtype))
+
+
+def fused_adam(decoupled: bool, *tensors: list[torch.Tensor], **settings: Any) -> None:
+    """The kernel of `torch.optim.Adam(fused=True)`, on (weights, gradients, m, v, step numbers)."""
+    kernel = torch._fused_adamw_ if decoupled else torch._fused_adam_
+    kernel(*tensors[:4], [], tensors[4], amsgrad=False, maximize=False, **settings)
+
+
+def supports_found_inf(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether `step` reads the attribute `found_inf` on the device, as it does for GradScaler."""
+    return bool(getattr(optimizer, "_step_supports_amp_scaling", False))

@@ -1,0 +1,25 @@
+"""Private attributes of tensors, and the `__torch_function__` machinery."""
+
+from typing import Any
+
+import torch
+
+
+def function_modes() -> list[Any]:
+    """This thread's TorchFunctionModes, innermost last. Autograd carries them into its own threads."""
+    return list(torch.overrides._get_current_function_mode_stack())
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """A count of the in-place changes to a tensor."""
+    return int(tensor._version)
+
+
+def base_of(tensor: torch.Tensor) -> Any:
+    """The tensor that this one is a view of, or None."""
+    return tensor._base
+
+
+def plain_results() -> Any:
+    """The `__torch_function__` of a tensor subclass whose operations give ordinary tensors."""
+    return torch._C._disabled_torch_function_impl

@@ -1,0 +1,1 @@
+"""Data parallelism with DistributedDataParallel and FSDP2."""

@@ -1,0 +1,130 @@
+"""What DistributedDataParallel and FSDP2 share.
+
+Both reduce gradients while the backward pass is still running. To keep that overlap, a hook replaces each
+gradient, as soon as it is complete, with the tensor that the core wants reduced.
+"""
+
+import contextlib
+import functools
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ampbridge import AmpError, Policy, SettingError
+from ampbridge.backend import Array, Cell, Fold, Replicas, Shape, Tensor, Weight
+from ampbridge_torch.autocast.context import suspended
+from ampbridge_torch.model import Models
+from ampbridge_torch.state.cells import TensorCell, to_numpy
+from ampbridge_torch.state.shards import shard_of, sharded_like
+
+
+class TorchReplicas(Replicas):
+    overlaps = True
+
+    def __init__(self, wrappers: list[Any], models: Models, policy: Policy, group: Any) -> None:
+        self._wrappers, self._models, self._policy, self._group = wrappers, models, policy, group
+        self.count, self._rank = dist.get_world_size(group), dist.get_rank(group)
+        self.is_first = self._rank == 0
+        self._parameters = {w: p for w, p in models.parameters.items() if w.trainable}
+        self._handles: list[Any] = []
+        self._fold: Fold | None = None
+        self._seen: dict[Weight, Tensor] | None = None
+        """During our backward pass, the weights that have had a gradient, with it if it is not reduced."""
+
+    def _require_all(self, covered: set[Any], wrapper: str) -> None:
+        for weight, parameter in self._parameters.items():
+            if parameter not in covered:
+                raise SettingError(
+                    f"The weight {weight.name!r} is outside {wrapper}. Wrap every model whole."
+                )
+
+    @abstractmethod
+    def install(self) -> None:
+        """Register the hooks."""
+
+    def restore(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    def _watch(self, weight: Weight, parameter: torch.Tensor) -> None:
+        hook = functools.partial(self._on_gradient, weight)
+        self._handles.append(parameter.register_post_accumulate_grad_hook(hook))
+
+    def _on_gradient(self, weight: Weight, parameter: torch.Tensor) -> None:
+        seen = self._seen
+        if seen is None or parameter.grad is None:
+            return
+        with suspended(parameter.device.type), torch.no_grad():
+            if self._fold is None:
+                seen[weight] = parameter.grad if weight not in seen else seen[weight] + parameter.grad
+                self._kept_local(parameter)
+            elif weight in seen:
+                raise AmpError(
+                    f"{weight.name!r} got two gradients in one pass. Checkpoint with use_reentrant=False."
+                )
+            else:
+                seen[weight] = None
+                parameter.grad = self._fold(weight, self._real(weight, parameter.grad)).to(
+                    parameter.grad.dtype
+                )
+
+    def _kept_local(self, parameter: torch.Tensor) -> None:
+        """Called once a gradient that is not to be reduced has been taken."""
+
+    def _real(self, weight: Weight, gradient: Tensor) -> Tensor | None:
+        return gradient
+
+    @contextlib.contextmanager
+    def backward(self, fold: Fold | None) -> Iterator[None]:
+        self._fold, self._seen = fold, {}
+        try:
+            yield
+        finally:
+            self._fold = self._seen = None
+
+    @abstractmethod
+    def differentiate(self, scaled: Tensor, retain: bool) -> None:
+        """Run the backward pass of the scaled loss."""
+
+    @abstractmethod
+    def gradients(self) -> list[Tensor | None]:
+        """Return the gradients that `differentiate` produced."""
+
+    def _mean(self, tensor: Tensor) -> Tensor:
+        share = tensor / self.count  # first, as DDP does, so that a half sum cannot overflow
+        dist.all_reduce(share, group=self._group)
+        return share
+
+    def mean(self, vector: Tensor, when: Tensor | None) -> Tensor:
+        return self._mean(vector)
+
+    def mean_gradients(self, gradients: Mapping[Weight, Tensor], when: Tensor | None) -> dict[Weight, Tensor]:
+        wire = getattr(torch, self._policy.dtype) if self._policy.reduce_in_half else torch.float32
+        means = {w: self._mean(g.to(wire).contiguous()).float() for w, g in gradients.items()}
+        return {w: shard_of(sharded_like(self._parameters[w], mean)) for w, mean in means.items()}
+
+    def own_cell(self, name: str, shape: Shape, dtype: str) -> Cell:
+        return TensorCell(torch.zeros(shape, dtype=getattr(torch, dtype), device=self._models.device))
+
+    def _gather(self, tensor: Tensor) -> list[Tensor]:
+        parts = [torch.empty_like(tensor) for _ in range(self.count)]
+        dist.all_gather(parts, tensor, group=self._group)
+        return parts
+
+    def collect(self, cell: Cell) -> list[Array]:
+        return [to_numpy(part) for part in self._gather(cell.read())]
+
+    def distribute(self, cell: Cell, values: Sequence[Array]) -> None:
+        cell.load(values[self._rank])
+
+    def share_text(self, text: str) -> list[str]:
+        data, device = text.encode(), self._models.device
+        sizes = [int(size) for size in self._gather(torch.tensor([len(data)], device=device))]
+        padded = torch.frombuffer(bytearray(data.ljust(max(sizes) + 1)), dtype=torch.uint8).to(device)
+        return [
+            to_numpy(part)[:size].tobytes().decode()
+            for part, size in zip(self._gather(padded), sizes, strict=True)
+        ]

@@ -1,0 +1,76 @@
+"""Data parallelism with DistributedDataParallel."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ampbridge import Policy, SettingError
+from ampbridge.backend import Tensor, Weight
+from ampbridge_torch.autocast.context import suspended
+from ampbridge_torch.model import Models
+from ampbridge_torch.private.modules import expect_every_gradient
+from ampbridge_torch.replicas.base import TorchReplicas
+
+
+class DdpReplicas(TorchReplicas):
+    def __init__(self, wrappers: list[Any], models: Models, policy: Policy) -> None:
+        super().__init__(wrappers, models, policy, wrappers[0].process_group)
+        self._require_all({p for ddp in wrappers for p in ddp.parameters()}, "DistributedDataParallel")
+        if any(ddp.static_graph for ddp in wrappers):
+            raise SettingError(
+                "DDP's static_graph=True delays and replays reductions on its own. Leave it out."
+            )
+        if any(weight.stored.dtype != "float32" for weight in self._parameters):
+            raise SettingError(
+                "DDP would sum a half model's gradients in half. Wrap it in float32, and use O2."
+            )
+        self._unused: set[Weight] = set()
+
+    def install(self) -> None:
+        if self._policy.reduce_in_half:
+            from torch.distributed.algorithms.ddp_comm_hooks import default_hooks as hooks
+
+            hook = hooks.fp16_compress_hook if self._policy.dtype == "float16" else hooks.bf16_compress_hook
+            for ddp in self._wrappers:
+                ddp.register_comm_hook(self._group, hook)
+        for weight, parameter in self._parameters.items():
+            self._watch(weight, parameter)
+
+    @contextlib.contextmanager
+    def forward(self, reducing: bool) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for ddp in () if reducing else self._wrappers:
+                stack.enter_context(ddp.no_sync())
+            yield
+
+    def _real(self, weight: Weight, gradient: Tensor) -> Tensor | None:
+        return None if weight in self._unused else gradient
+
+    def differentiate(self, scaled: Tensor, retain: bool) -> None:
+        self._unused = set()
+        if self._fold is not None:
+            with suspended(scaled.device.type):
+                for ddp in self._wrappers:
+                    everything = [
+                        p for p in ddp.parameters() if p.requires_grad and ddp.find_unused_parameters
+                    ]
+                    expect_every_gradient(ddp, _touching(everything))
+        if scaled.requires_grad:
+            scaled.backward(retain_graph=retain)
+        if self._fold is not None:
+            # DDP waits for every weight. One that this replica did not use joins with its accumulated gradient.
+            self._unused = {w for w in self._parameters if w not in (self._seen or ())}
+            if self._unused:
+                with suspended(scaled.device.type):
+                    _touching([p for w, p in self._parameters.items() if w in self._unused]).backward()
+
+    def gradients(self) -> list[Tensor | None]:
+        return [parameter.grad for parameter in self._parameters.values()]
+
+
+def _touching(parameters: Sequence[torch.Tensor]) -> Tensor:
+    """A scalar that gives each of these a gradient of zeros."""
+    with torch.enable_grad():
+        return sum((parameter.sum() * 0 for parameter in parameters), torch.zeros(()))

@@ -1,0 +1,1 @@
+"""The tensors that outlive a step."""

@@ -1,0 +1,41 @@
+"""The tensors in a report, which raise the run's deferred errors when the host reads them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ampbridge_torch.private.tensors import plain_results
+
+
+def _after_check(name: str) -> Callable[..., Any]:
+    def read(self: "Watched", *args: Any, **kwargs: Any) -> Any:
+        self.on_read()
+        return getattr(self.as_subclass(torch.Tensor), name)(*args, **kwargs)
+
+    return read
+
+
+class Watched(torch.Tensor):
+    """A report's field: an ordinary tensor, except that reading its value raises the run's alarms."""
+
+    __torch_function__ = plain_results()
+    on_read: Callable[[], None]
+
+    __array__ = _after_check("__array__")
+    __bool__ = _after_check("__bool__")
+    __deepcopy__ = _after_check("__deepcopy__")
+    __float__ = _after_check("__float__")
+    __format__ = _after_check("__format__")
+    __int__ = _after_check("__int__")
+    __reduce_ex__ = _after_check("__reduce_ex__")
+    __repr__ = _after_check("__repr__")
+    item = _after_check("item")
+    numpy = _after_check("numpy")
+    tolist = _after_check("tolist")
+
+
+def watched(tensor: torch.Tensor, on_read: Callable[[], None]) -> torch.Tensor:
+    field = tensor.as_subclass(Watched)
+    field.on_read = on_read
+    return field

@@ -1,0 +1,127 @@
+"""One test for each use in ampbridge_torch/private/. replicas/test_replicas.py covers the one for DDP."""
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo import config as dynamo_config
+from torch._inductor import config as inductor_config
+from torch.overrides import TorchFunctionMode
+
+from ampbridge_torch.private import compiler, foreach, modules, tensors
+
+
+class Listening(TorchFunctionMode):
+    def __init__(self):
+        self.heard = []
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.heard.append(func.__name__)
+        return func(*args, **(kwargs or {}))
+
+
+def test_function_modes():
+    with Listening() as outer, Listening() as inner:
+        assert tensors.function_modes()[-2:] == [outer, inner]
+
+
+def test_versions_and_bases():
+    x = torch.ones(2, 2)
+    assert tensors.base_of(x.T) is x
+    assert tensors.version_of(x) + 1 == tensors.version_of(x.add_(1))
+
+
+def test_saved_buffer_names():
+    module = nn.Module()
+    module.register_buffer("later", None)
+    module.register_buffer("cache", torch.ones(1), persistent=False)
+    assert modules.saved_buffer_names(module) == ["later"]
+
+
+def test_the_skip_flag():
+    weight = torch.ones(1, requires_grad=True)
+    assert not foreach.supports_found_inf(torch.optim.AdamW([weight]))
+    optimizer = torch.optim.AdamW([weight], fused=True)
+    assert foreach.supports_found_inf(optimizer)
+    weight.grad, optimizer.found_inf = torch.ones(1), torch.ones(())
+    optimizer.step()
+    assert (weight.item(), optimizer.state[weight]["step"].item()) == (1, 0)
+
+
+def test_unwrap_compiled():
+    module = nn.Linear(1, 1)
+    assert modules.unwrap_compiled(torch.compile(module)) is module
+
+
+def test_scoped_compiler_settings():
+    with compiler.preserving_casts(), compiler.tracing_autograd():
+        assert inductor_config.emulate_precision_casts
+        assert dynamo_config.trace_autograd_ops
+
+
+def test_plain_results():
+    class Special(torch.Tensor):
+        __torch_function__ = tensors.plain_results()
+
+    assert type(torch.ones(1).as_subclass(Special) + 1) is torch.Tensor
+
+
+def test_constant_while_tracing():
+    ours, theirs = (
+        compiler.constant_while_tracing(lambda: 1),
+        torch.compiler.assume_constant_result(lambda: 1),
+    )
+    assert vars(ours) == vars(theirs) != {}
+
+
+def test_traceable_attention():
+    layer, x = nn.MultiheadAttention(4, 2), torch.randn(3, 1, 4)
+    weights = layer.in_proj_weight, layer.in_proj_bias, None, None, False, 0.0, *layer.out_proj.parameters()
+    with Listening() as mode:
+        result = compiler.traceable_attention()(x, x, x, 4, 2, *weights)
+    assert mode.heard.count("linear") == 2
+    torch.testing.assert_close(result, layer(x, x, x))
+
+
+def test_tracing_errors():
+    with pytest.raises(compiler.tracing_errors()):
+        torch.compile(lambda x: x if x > 0 else -x, fullgraph=True, backend="eager")(torch.ones(()))
+
+
+def test_list_kernels():
+    values = [torch.tensor([[3.0, -4.0]]), torch.tensor(2.0)]
+    assert foreach.flatten_all(values).tolist() == [3, -4, 2]
+    assert foreach.norms(values, 2, torch.float64).tolist() == [5, 2]
+    foreach.multiply_all(values, torch.tensor(2.0))
+    foreach.copy_all(values[1:], [torch.tensor(7.0)])
+    assert foreach.flatten_all(values).tolist() == [6, -8, 7]
+    parts = foreach.unflatten_all(vector := torch.ones(3), values)
+    foreach.add_all(parts, values, factor=0.5)
+    assert vector.tolist() == [4, -3, 4.5]
+    foreach.zero_all(parts[:1])
+    assert vector.tolist() == [0, 0, 4.5]
+
+
+@pytest.mark.parametrize(("skip", "expected"), [(0.0, 0.95), (1.0, 1)])
+def test_fused_adam(skip, expected):
+    w, g, m, v, count = (torch.tensor([value]) for value in (1.0, 8.0, 0.0, 0.0, 1.0))
+    settings = {"lr": 0.1, "beta1": 0.9, "beta2": 0.99, "eps": 1.0, "weight_decay": 0.0}
+    foreach.fused_adam(
+        True,
+        [w],
+        [g],
+        [m],
+        [v],
+        [count],
+        grad_scale=torch.tensor(8.0),
+        found_inf=torch.tensor(skip),
+        **settings,
+    )
+    assert w.item() == pytest.approx(expected)
+
+
+def test_own_parts():
+    model = nn.Linear(1, 1)
+    model.inner = nn.ReLU()
+    assert list(map(id, modules.own_parts(model, False))) == list(
+        map(id, [model.inner, model.weight, model.bias])
+    )

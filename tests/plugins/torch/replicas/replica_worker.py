@@ -1,0 +1,159 @@
+"""One of two replicas: `torchrun --nproc-per-node 2 replica_worker.py ddp|fsdp FOLDER`."""
+
+import datetime
+import os
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+import replica_scenarios as shared
+from ampbridge import AmpError, MixedPrecision, Policy, optim
+from ampbridge_torch.testing.kit import TorchKit
+
+
+def sharded(model, **settings):
+    mesh = init_device_mesh("cpu", (2,))
+    for child in model.children():
+        fully_shard(child, mesh=mesh, **settings)
+    return fully_shard(model, mesh=mesh, **settings)
+
+
+class Weights(nn.Module):
+    """FSDP2 gathers weights only in a forward pass, and cannot shard a scalar."""
+
+    def __init__(self, values):
+        super().__init__()
+        self.shapes = {name: value.shape for name, value in values.items()}
+        for name, value in values.items():
+            self.register_parameter(name, nn.Parameter(torch.atleast_1d(torch.tensor(value))))
+
+    def forward(self, name):
+        return getattr(self, name).reshape(self.shapes[name]).clone()
+
+
+class WrappingKit(TorchKit):
+    def __init__(self, wrap):
+        super().__init__("eager")
+        self.wrap = wrap
+
+    def weights(self, values, frozen=()):
+        return self.wrap(Weights(values))
+
+    def weight(self, model, name):
+        return model(name)
+
+    def network(self, state):
+        return self.wrap(super().network(state))
+
+
+def stack():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(600, 600), nn.LayerNorm(600), nn.Linear(600, 600), nn.Linear(600, 1))
+
+
+def steps(model, policy, count, rank, **settings):
+    amp = MixedPrecision(model, optim.AdamW(1e-3), policy)
+    step = amp.compile(lambda x: model(x).square().mean(), **{"mode": "eager", **settings})
+    inputs = torch.randn(count, 2, 4, 600, generator=torch.Generator().manual_seed(1))[:, rank]
+    reports = [step(x) for x in inputs]
+    assert reports[-1].applied
+    return amp, float(reports[-1].grad_norm)
+
+
+def ddp_reduces_once_a_window_while_the_backward_pass_runs(harness, rank, folder):
+    for every, reductions in (("window", 3), ("step", 12)):
+        model, events = DDP(stack(), bucket_cap_mb=1), []
+
+        def counting(events, bucket):
+            events.append("last" if bucket.is_last() else "early")
+            return allreduce_hook(None, bucket)
+
+        model.register_comm_hook(events, counting)
+        model.module[0].register_full_backward_pre_hook(
+            lambda *_, events=events: events.append("first layer")
+        )
+        steps(model, Policy("bfloat16", level="O2", accumulate=4, reduce_every=every), 12, rank)
+        assert events.count("last") == reductions
+        assert events[-3:].index("early") < events[-3:].index("first layer")
+
+
+def fsdp_reduces_once_a_window_and_shards_its_state(harness, rank, folder):
+    for every, reductions in (("window", 2 * 4), ("step", 8 * 4)):
+        with torch.profiler.profile() as profile:
+            amp, _ = steps(sharded(stack()), Policy("bfloat16", accumulate=4, reduce_every=every), 8, rank)
+        assert (
+            sum("reduce_scatter" in e.name and e.name.startswith("c10d") for e in profile.events())
+            == reductions
+        )
+    assert amp.master_weights()["0.weight"].shape == (600, 600)
+
+
+def other_ways_to_wrap_and_run_agree(harness, rank, folder):
+    policy = Policy("float16", level="O2", loss_scale=64, accumulate=2)
+    half_wire = Policy("float16", level="O2", loss_scale=64, accumulate=2, reduce_in_half=True)
+    inner = DDP(stack())
+    norms = [
+        steps(DDP(stack()), policy, 4, rank)[1],
+        steps(DDP(stack(), find_unused_parameters=True, gradient_as_bucket_view=True), policy, 4, rank)[1],
+        steps(DDP(stack()), policy, 4, rank, mode="compile", backend="aot_eager")[1],
+        steps(inner.module, policy, 4, rank)[1],
+        steps(sharded(stack()), policy, 4, rank)[1],
+        steps(sharded(stack(), mp_policy=MixedPrecisionPolicy(torch.float16)), policy, 4, rank)[1],
+        steps(DDP(stack()), half_wire, 4, rank)[1],
+    ]
+    assert norms[1:5] == pytest.approx([norms[0]] * 4, rel=1e-5)
+    assert norms[5:] == pytest.approx([norms[0]] * 2, rel=5e-3)
+    assert norms[6] != norms[0]
+    return norms
+
+
+def wrapping_after_set_up_is_refused(harness, rank, folder):
+    model = stack()
+    amp = MixedPrecision(model, optim.SGD(), Policy("bfloat16"))
+    wrapped = DDP(model)
+    with pytest.raises(AmpError, match="Wrap it first"):
+        amp.step(lambda: wrapped(torch.ones(600)).sum())
+
+
+def the_survivor_gets_the_engines_error(harness, rank, folder):
+    run = harness.dictated(Policy("float16", loss_scale=8))
+    run.step(1)
+    run.amp.save(folder / "last")
+    if rank == 0:
+        with pytest.raises(RuntimeError, match="(?i)connection|timed out"):
+            run.step(1)
+
+
+ENGINES = {
+    "ddp": (
+        DDP,
+        [
+            ddp_reduces_once_a_window_while_the_backward_pass_runs,
+            other_ways_to_wrap_and_run_agree,
+            wrapping_after_set_up_is_refused,
+        ],
+    ),
+    "fsdp": (sharded, [fsdp_reduces_once_a_window_and_shards_its_state]),
+}
+
+
+def scenarios_for(engine):
+    own = [*ENGINES[engine][1], the_survivor_gets_the_engines_error]
+    scenarios = shared.SCENARIOS | {play.__name__: play for play in own}
+    if engine == "fsdp":  # It gathers weights in the forward pass, so every replica must run one.
+        del scenarios["a_replica_without_gradients_joins_the_decision"]
+    return scenarios
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=90))
+    engine, folder = sys.argv[1:]
+    shared.serve(WrappingKit(ENGINES[engine][0]), dist.get_rank(), folder, scenarios_for(engine))
+    os._exit(0)  # The second replica dies here, with no farewell, while the first is in a step.
