@@ -302,8 +302,14 @@ def _pool_in_two_steps(
     return tf.reshape(x, [batch, sizes_of(x)[1], height, width, channels])
 
 
-@tf.function(jit_compile=True, autograph=False)
 def _convolve_in_xla(name: str, inputs: list[tf.Tensor], attributes: dict[str, Any]) -> tf.Tensor:
+    # A dilated convolution's strides are NumPy integers, which `tf.function` would turn into tensors.
+    plain = tf.nest.map_structure(lambda v: v.tolist() if isinstance(v, np.generic) else v, attributes)
+    return _run_in_xla(name, inputs, plain)
+
+
+@tf.function(jit_compile=True, autograph=False)
+def _run_in_xla(name: str, inputs: list[tf.Tensor], attributes: dict[str, Any]) -> tf.Tensor:
     signature = private.signature_of(name)
     operands = dict(zip(signature.parameters if signature else (), inputs, strict=True))
     return getattr(tf.raw_ops, name)(**operands, **attributes)
