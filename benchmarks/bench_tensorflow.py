@@ -12,6 +12,7 @@ from keras import layers
 from ampbridge import DynamicScale, MixedPrecision, Policy, optim
 from ampbridge.backend import Array
 from ampbridge_tensorflow.devices import has_gpu, has_half_kernels
+from ampbridge_tensorflow.private import uses_onednn
 from harness import Contender, Row, bert_shapes, interleaved, random_arrays, require_same_weights
 
 LR, SCALE = 1e-4, 1024.0
@@ -171,10 +172,12 @@ def memory() -> Iterator[Row]:
         contender = kept[-1][0]
         interleaved({name: contender}, 1)
         contender.prepare()
+        if not has_gpu() and not uses_onednn():  # Of a CPU's allocators, only oneDNN's keeps statistics.
+            continue
         tf.config.experimental.reset_memory_stats(DEVICE)
         level = tf.config.experimental.get_memory_info(DEVICE)["current"]
         contender.run()
-        if level:  # Of a CPU's allocators only oneDNN's keeps count.
+        if level:
             peak = tf.config.experimental.get_memory_info(DEVICE)["peak"] - level
             yield Row(f"update's temporaries, {name}", "the model in float32", [peak / count], [4], 1, "B")
 
