@@ -1,4 +1,4 @@
-"""The `ampbridge` command. Exit status: 0 for a match, 1 for a difference, 2 for unusable input."""
+"""The `ampbridge` command. Each subcommand is a module with `add_options` and `run`."""
 
 import argparse
 import sys
@@ -6,11 +6,20 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from ampbridge.cli import backends, compare, verify
-from ampbridge.cli.terminal import printable
+from ampbridge.comparison.report.verdict import printable
 from ampbridge.spec.errors import AmpError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command line.
+
+    Args:
+        arguments: The words after `ampbridge`. The default is `sys.argv[1:]`.
+
+    Returns:
+        The exit status: 0 for success or a match, 1 for a difference, 2 for input that cannot be used, and 130
+        after Ctrl-C.
+    """
     parser = argparse.ArgumentParser(
         prog="ampbridge", description="Mixed-precision training that means the same thing everywhere."
     )

@@ -8,13 +8,15 @@ from collections.abc import Iterator
 
 from ampbridge.backend.discovery import is_installed, plugins
 from ampbridge.cli import terminal
+from ampbridge.comparison.report.verdict import printable
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    """Add nothing to `parser`, since this subcommand has no options."""
 
 
 def run(options: argparse.Namespace) -> int:
+    """Print the table of backends, and return the exit status, which is always 0."""
     table = terminal.table("backend", "version", "modes", "float16", "bfloat16")
     notes = list(plugins().broken.values())
     for name, framework in plugins().frameworks.items():
@@ -30,12 +32,11 @@ def run(options: argparse.Namespace) -> int:
             except Exception as error:
                 version = "cannot load"
                 notes.append(str(error))
-        table.add_row(*map(terminal.printable, (name, version, ", ".join(framework.modes), *halves)))
+        table.add_row(*map(printable, (name, version, ", ".join(framework.modes), *halves)))
     for name in plugins().broken:
-        table.add_row(terminal.printable(name), "broken")
+        table.add_row(printable(name), "broken")
     terminal.console().print(table)
-    for note in notes:
-        terminal.say(note)
+    terminal.say(*notes)
     return 0
 
 

@@ -1,4 +1,4 @@
-"""Output that the commands share."""
+"""Printing and file output that the subcommands share."""
 
 import json
 import os
@@ -10,17 +10,13 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from ampbridge.comparison.report.verdict import printable
 from ampbridge.files.atomic import replacing
 from ampbridge.spec.errors import SettingError
 
 
-def printable(text: str) -> str:
-    """Text from a user's file or a plugin, with no character that a terminal would act on."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
 def console() -> Console:
-    """One that reads no markup in what it prints, and does not squeeze tables that go to a file."""
+    """Return a console that interprets no markup, and does not squeeze tables that go to a file."""
     output = Console(markup=False, emoji=False, highlight=False)
     if not output.is_terminal:
         output.width = 200
@@ -28,26 +24,37 @@ def console() -> Console:
 
 
 def table(*columns: str, right: Sequence[str] = ()) -> Table:
+    """Start a table in the commands' style.
+
+    Args:
+        columns: The column headings.
+        right: The headings of the columns to align to the right.
+
+    Returns:
+        A table with no rows.
+    """
     made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for column in columns:
         made.add_column(column, justify="right" if column in right else "left", overflow="fold")
     return made
 
 
-def say(line: str) -> None:
-    """One line that stays one line, however narrow the terminal."""
-    console().print(printable(line), soft_wrap=True)
+def say(*lines: str) -> None:
+    """Print lines with their control characters escaped, and without wrapping them to the terminal's width."""
+    for line in lines:
+        console().print(printable(line), soft_wrap=True)
 
 
-def require_writable(path: str | None) -> None:
-    """Refuse a bad output path before the work, not after it."""
-    if path is not None:
+def require_writable(*paths: str | None) -> None:
+    """Refuse a bad output path before the work and not after it. A path that is None was not asked for."""
+    for path in (path for path in paths if path is not None):
         folder = Path(path).absolute().parent
         if Path(path).is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
             raise SettingError(f"Cannot write {path}: name a file in a folder that exists and is writable.")
 
 
 def write_text(path: str, text: str) -> None:
+    """Write `text` to `path` in UTF-8. A regular file is replaced atomically."""
     try:
         if Path(path).exists() and not Path(path).is_file():  # such as /dev/stdout
             Path(path).write_text(text, "utf-8")
@@ -59,4 +66,5 @@ def write_text(path: str, text: str) -> None:
 
 
 def write_json(path: str, data: Any) -> None:
+    """Write `data` to `path` as strict JSON, which has no NaN or infinity."""
     write_text(path, json.dumps(data, indent=1, allow_nan=False) + "\n")

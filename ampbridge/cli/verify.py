@@ -7,10 +7,11 @@ from rich.console import Console
 from rich.progress import Progress
 
 from ampbridge.cli import terminal
-from ampbridge.comparison.page import collection_page
-from ampbridge.equivalence.judging import Verdict
+from ampbridge.comparison.report.page import collection_page
+from ampbridge.comparison.report.verdict import format_value, printable
 from ampbridge.equivalence.plan import Selection, make_plan
-from ampbridge.equivalence.verify import as_json, passed, verify
+from ampbridge.equivalence.verdicts import Verdict
+from ampbridge.equivalence.verify import passed, verdicts_json, verify
 
 _LISTS = {
     "backend": "default: all that are installed",
@@ -23,6 +24,7 @@ _LISTS = {
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
+    """Add this subcommand's arguments to `parser`."""
     parser.epilog = "A list may be given with spaces, with commas, or by repeating its option."
     for name, text in _LISTS.items():
         parser.add_argument(f"--{name}", action="extend", nargs="+", default=[], metavar="NAME", help=text)
@@ -34,12 +36,12 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    """Train the selected runs and print their table. Return 0 if all agree and 1 if not."""
     lists = {
         f"{name}s": [word.strip() for words in getattr(options, name) for word in words.split(",")]
         for name in _LISTS
     }
-    terminal.require_writable(options.json)
-    terminal.require_writable(options.html)
+    terminal.require_writable(options.json, options.html)
     plan = make_plan(Selection(**lists, steps=options.steps, text=options.text, full=options.full))
     errors = Console(stderr=True)
     with Progress(console=errors, transient=True, disable=not errors.is_terminal) as progress:
@@ -47,10 +49,9 @@ def run(options: argparse.Namespace) -> int:
         verdicts = verify(plan, lambda: progress.advance(task))
     _print_table(verdicts)
     lines = [*plan.notes, *(verdict.fault for verdict in verdicts if verdict.fault), _summary(verdicts)]
-    for line in lines:
-        terminal.say(line)
+    terminal.say(*lines)
     if options.json is not None:
-        terminal.write_json(options.json, as_json(verdicts))
+        terminal.write_json(options.json, verdicts_json(verdicts))
     if options.html is not None:
         runs = [
             (f"{v.run.name}, {v.run.case}", v.comparison)
@@ -71,10 +72,10 @@ def _print_table(verdicts: Sequence[Verdict]) -> None:
             table.add_section()
         table.add_row(
             str(run.case) if opens else "",
-            terminal.printable(f"{run.name} ({run.note})" if run.note else run.name),
+            printable(f"{run.name} ({run.note})" if run.note else run.name),
             str(len(run.losses)),
             str(sum(run.skipped)),
-            *(f"{loss:.9g}" for loss in run.losses[:1] + run.losses[-1:]) if run.losses else ("", ""),
+            *(format_value(run.losses[end]) if run.losses else "" for end in (0, -1)),
             _result(verdict),
             style="red" if verdict.fault else None,
         )
@@ -88,18 +89,13 @@ def _result(verdict: Verdict) -> str:
         return "baseline"
     if verdict.run.case.arithmetic == "exact":
         return "identical"
-    return f"gap {verdict.gap:.1e}, {verdict.share_of_bound:.0%} of bound"
+    return f"gap {verdict.loss_gap:.1e}, {verdict.share_of_bound:.0%} of bound"
 
 
 def _summary(verdicts: Sequence[Verdict]) -> str:
     runs = [verdict for verdict in verdicts if verdict.run.mode != "reference"]
     if not passed(verdicts):
         return f"No match: {sum(verdict.fault is not None for verdict in runs)} of {len(runs)} runs are at fault."
-    arithmetics = {verdict.run.case.arithmetic for verdict in runs}
-    how = [
-        text
-        for name, text in (("exact", "bit for bit"), ("native", "within the bound"))
-        if name in arithmetics
-    ]
+    how = sorted({verdict.comparison.standard for verdict in runs if verdict.comparison})
     modes = len({verdict.run.name for verdict in runs})
     return f"Match: {len(runs)} runs in {modes} modes agree at every step, {' or '.join(how)}."

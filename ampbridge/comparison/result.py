@@ -1,19 +1,24 @@
-"""What a comparison finds, as plain data and in words."""
+"""What a comparison finds, as plain data. The `report` package puts it into words."""
 
-import math
 from dataclasses import dataclass, field
-from typing import Any
-
-import numpy as np
+from typing import Literal
 
 from ampbridge.backend import Array
 
-VERSION = 1
+Stage = Literal["start", "forward", "gradient", "scale", "update", "length"]
 
 
 @dataclass
 class Curve:
-    """A run's numbers, step by step. A log may lack the scales and the skips."""
+    """The scalar results of a run, with one row for each step.
+
+    Args:
+        name: What to call the run, such as the path of its file.
+        steps: The step numbers, in increasing order.
+        losses: The loss of each step.
+        scales: The loss scale after each step, or None if it was not logged.
+        skipped: Whether each step skipped its update, or None if that was not logged.
+    """
 
     name: str
     steps: Array
@@ -21,149 +26,104 @@ class Curve:
     scales: Array | None = None
     skipped: Array | None = None
 
-    def at(self, rows: Array | slice) -> "Curve":
+    def at(self, rows: Array) -> "Curve":
+        """Return the curve at these rows only."""
         scales, skipped = (None if column is None else column[rows] for column in (self.scales, self.skipped))
         return Curve(self.name, self.steps[rows], self.losses[rows], scales, skipped)
 
 
 @dataclass
 class Difference:
+    """A place where two runs differ.
+
+    Args:
+        step: The step, counted from 1. The initial weights are step 0.
+        stage: The part of the step, or `length` if only one run has the step.
+        what: The quantity whose two values are given, such as `the loss`.
+        a: Its value in run A.
+        b: Its value in run B.
+        why: The evidence and the likely cause, as a clause.
+        tensor: The tensor or layer at fault, by its name in A.
+        tensor_in_b: The same, by its name in B.
+        is_rounding: Whether the difference is small enough to be rounding error rather than a bug.
+    """
+
     step: int
-    """The start is step 0."""
-    stage: str
-    """start, forward, gradient, scale or update; `length` where one run goes on after the other."""
+    stage: Stage
     what: str
-    """The quantity whose two values are given, such as `the loss`."""
     a: float | bool | str
     b: float | bool | str
-    is_rounding: bool
     why: str
     tensor: str | None = None
     tensor_in_b: str | None = None
-
-    @property
-    def place(self) -> str:
-        place = f"step {self.step}, stage {self.stage}"
-        if self.tensor is None:
-            return place
-        other = "" if self.tensor_in_b in (None, self.tensor) else f" ({self.tensor_in_b} in B)"
-        return f"{place}, tensor {self.tensor}{other}"
+    is_rounding: bool = False
 
 
 @dataclass
 class Horizon:
-    """Where two runs had drifted so far that a close comparison could tell nothing more."""
+    """The point at which two runs had drifted so far apart that a close comparison could tell nothing more.
+
+    Args:
+        step: The last step that agreed closely.
+        why: What exceeded its tolerance at the next step.
+        of: What was compared up to it: the tensors of recordings, or the losses of logs.
+        lone_overflow: The step at which only one run first overflowed. Later loss scales are not compared.
+    """
 
     step: int
-    """The last that agreed closely."""
     why: str
-    of: str = "tensors"
-    """What was compared up to it: `tensors`, or the `losses` of logs."""
+    of: Literal["tensors", "losses"] = "tensors"
     lone_overflow: int | None = None
-    """The step at which one run first overflowed alone. From there on the scales are not compared."""
-
-    def lines(self) -> list[str]:
-        later = "After it the loss curves had only to stay near each other"
-        if self.of == "losses":
-            later += "; scales and skips were not compared"
-        elif self.lone_overflow is None:
-            later += ", and the rates, skips and scales to agree"
-        else:
-            later += (
-                f", and the rates to agree; once one run overflowed alone, at step {self.lone_overflow}, "
-                "skips were only counted and scales not compared"
-            )
-        subject = "Tensors" if self.of == "tensors" else "Single losses"
-        return [
-            f"{subject} were compared up to step {self.step}. At the next, {self.why}.",
-            f"{later}.",
-            "Rounding grows like this in training, but so can a small mistake; arithmetic='exact' tells them apart.",
-        ]
 
 
 @dataclass
 class TensorGap:
-    """Distances, as shares of the larger of the two norms. None where nothing was recorded."""
+    """How far apart the two runs are in one tensor, relative to the larger of its two norms.
+
+    Args:
+        name: The tensor's name in A.
+        name_in_b: Its name in B.
+        gradient: The relative distance between its gradients, or None if they were not recorded.
+        weight: The relative distance between its values.
+        noise: Whether its gradient is mostly rounding noise, so that these distances mean little.
+    """
 
     name: str
     name_in_b: str
     gradient: float | None
     weight: float | None
     noise: bool = False
-    """Its gradient is mostly rounding, so its distances mean little."""
 
 
 @dataclass
 class Comparison:
+    """The result of comparing run A with run B.
+
+    Args:
+        a: The curve of A.
+        b: The curve of B.
+        standard: What agreement means in this comparison, such as `bit for bit`.
+        difference: The first difference, if there is one.
+        inconclusive: Why the runs prove nothing even if they agree, as when every step was skipped.
+        notes: Sentences on how the files were read, and on settings that differ.
+        allowed_gaps: The gap that was allowed between the losses at each step that was compared closely.
+        tensors: The paired tensors, with the furthest apart first.
+        tensors_step: The step at which `tensors` was measured.
+        horizon: Where the close comparison ended because of drift, if it did.
+    """
+
     a: Curve
     b: Curve
     standard: str
-    """What agreeing means here, such as `bit for bit`."""
     difference: Difference | None = None
-    void: str | None = None
-    """Why runs that do not differ still prove nothing."""
+    inconclusive: str | None = None
     notes: list[str] = field(default_factory=list)
-    bounds: Array | None = None
-    """The gap allowed between the losses, at each step that both runs have."""
+    allowed_gaps: Array | None = None
     tensors: list[TensorGap] = field(default_factory=list)
-    """The furthest apart first."""
     tensors_step: int = 0
     horizon: Horizon | None = None
 
     @property
     def matches(self) -> bool:
-        return self.difference is None and self.void is None
-
-    def verdict(self) -> list[str]:
-        """A headline, and the lines that explain it."""
-        return self._finding() + (self.horizon.lines() if self.horizon else [])
-
-    def _finding(self) -> list[str]:
-        found = self.difference
-        if found is not None:
-            return [
-                f"First difference: {found.place}",
-                f"{found.what[:1].upper()}{found.what[1:]} is {shown(found.a)} in A and {shown(found.b)} in B.",
-                f"It looks like {'rounding' if found.is_rounding else 'a defect'}: {found.why}.",
-            ]
-        if self.void is not None:
-            return [f"No match: {self.void}."]
-        if self.horizon is not None:
-            return [f"Match: {self.standard} up to step {self.horizon.step}, and loosely after it."]
-        shared = np.count_nonzero(np.isin(self.a.steps, self.b.steps))
-        return [f"Match: {shared} steps agree {self.standard}."]
-
-    def as_json(self) -> dict[str, Any]:
-        found = self.difference
-        return {
-            "version": VERSION,
-            "match": self.matches,
-            "summary": self.verdict(),
-            "standard": self.standard,
-            "runs": [{"name": curve.name, "steps": len(curve.steps)} for curve in (self.a, self.b)],
-            "first_difference": found
-            and {
-                "step": found.step,
-                "stage": found.stage,
-                "tensor": found.tensor,
-                "tensor_in_b": found.tensor_in_b,
-                "what": found.what,
-                "a": _plain(found.a),
-                "b": _plain(found.b),
-                "looks_like": "rounding" if found.is_rounding else "defect",
-                "why": found.why,
-            },
-            "horizon": self.horizon and vars(self.horizon),
-            "notes": self.notes,
-            "tensors_step": self.tensors_step,
-            "tensors": [{key: _plain(value) for key, value in vars(gap).items()} for gap in self.tensors],
-        }
-
-
-def shown(value: float | bool | str) -> str:
-    """Nine digits tell any two float32 values apart."""
-    return f"{value:.9g}" if isinstance(value, float) else str(value)
-
-
-def _plain(value: object) -> object:
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+        """Whether the runs agree, and their agreement means something."""
+        return self.difference is None and self.inconclusive is None

@@ -2,8 +2,8 @@
 
 import pytest
 
-from ampbridge.equivalence.judging import judge, reference_run
-from ampbridge.equivalence.runs import train
+from ampbridge.equivalence.runs import reference_run, train
+from ampbridge.equivalence.verdicts import compare_runs
 from ampbridge.equivalence.workloads import Case
 
 
@@ -11,6 +11,6 @@ from ampbridge.equivalence.workloads import Case
 def test_the_linear_workload_matches_the_reference(ampbridge_mode, settings):
     case = Case("linear", *settings, steps=4)
     run = train(*ampbridge_mode, case)
-    assert [verdict.fault for verdict in judge([run, reference_run(case)])] == [None] * 3
+    assert [verdict.fault for verdict in compare_runs([run, reference_run(case)])] == [None] * 3
     if case.dtype == "float16":
         assert run.losses == pytest.approx([25.90, 25.39, 24.88, 24.37], abs=0.005)

@@ -1,21 +1,37 @@
-"""From `ampbridge verify`'s options to the jobs to run."""
+"""Checks the options of `ampbridge verify`, and turns them into the jobs to run."""
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ampbridge.backend.discovery import is_installed, plugins
-from ampbridge.equivalence import text
+from ampbridge.equivalence.text import tokenize
 from ampbridge.equivalence.worker import Job
 from ampbridge.equivalence.workloads import DEFAULT_STEPS, Case
+from ampbridge.files.text import read_text
 from ampbridge.spec import checks
 from ampbridge.spec.errors import PluginError, SettingError
 from ampbridge.spec.policy import ARITHMETICS, DTYPES, LEVELS, dtype_name
 
+TEXT_BYTES = 2**22
+"""How much of a user's text is trained on."""
+
 
 @dataclass(frozen=True)
 class Selection:
-    """What was asked for. An empty list means the default, or with `full` everything."""
+    """The options of `ampbridge verify`. An empty list means the default, or everything if `full` is set.
+
+    Args:
+        backends: The backends to run.
+        modes: The execution modes to run.
+        workloads: The models to train.
+        dtypes: The types to train in.
+        levels: The levels, of `O1` and `O2`.
+        arithmetics: The arithmetics, of `exact` and `native`.
+        steps: The number of steps, in place of each workload's default.
+        text: The path of a text for `bert` to train on.
+        full: Whether to run the whole matrix, with optimising compilers.
+    """
 
     backends: Sequence[str] = ()
     modes: Sequence[str] = ()
@@ -30,14 +46,34 @@ class Selection:
 
 @dataclass
 class Plan:
+    """The work that a selection comes to.
+
+    Args:
+        cases: The cases to compare.
+        jobs: One job for each backend and mode.
+        notes: Sentences on what is left out, and why.
+    """
+
     cases: list[Case]
     jobs: list[Job]
-    notes: list[str] = field(default_factory=list)
-    """What is left out, and why."""
+    notes: list[str]
 
 
 def make_plan(selection: Selection) -> Plan:
+    """Check a selection and plan its jobs.
+
+    Args:
+        selection: The user's options.
+
+    Returns:
+        A plan in which every case has at least two runs.
+
+    Raises:
+        SettingError: An option is wrong, or there is nothing to compare.
+        PluginError: A backend that was asked for cannot be used, or none is installed.
+    """
     cases, notes = _cases(selection), list[str]()
+    text = None if selection.text is None else _users_text(selection.text, cases)
     pairs = _modes(selection, _backends(selection, notes))
     offered = {backend: plugins().workloads[backend].names for backend, _ in pairs}
     for workload in dict.fromkeys(case.workload for case in cases):
@@ -54,11 +90,7 @@ def make_plan(selection: Selection) -> Plan:
                 )
     jobs = [
         Job(
-            backend,
-            mode,
-            [c for c in cases if c.workload in offered[backend]],
-            selection.text,
-            selection.full,
+            backend, mode, [case for case in cases if case.workload in offered[backend]], text, selection.full
         )
         for backend, mode in pairs
     ]
@@ -76,10 +108,6 @@ def _cases(selection: Selection) -> list[Case]:
     workloads = chosen("workload", selection.workloads, list(DEFAULT_STEPS), ["bert", "linear"])
     if selection.steps is not None:
         checks.integer("--steps", selection.steps, least=1)
-    if selection.text is not None:
-        if "bert" not in workloads:
-            raise SettingError("--text is for the bert workload, which is not selected.")
-        text.sentences_of(text.read_text(selection.text))
     matrix = itertools.product(
         workloads,
         chosen("dtype", [dtype_name(word) for word in selection.dtypes], DTYPES, ["float16"]),
@@ -92,6 +120,14 @@ def _cases(selection: Selection) -> list[Case]:
         # In float32 the levels are the same thing.
         if (dtype, level) != ("float32", "O1") or selection.levels or not selection.full
     ]
+
+
+def _users_text(path: str, cases: Sequence[Case]) -> str:
+    if all(case.workload != "bert" for case in cases):
+        raise SettingError("--text is for the bert workload, which is not selected.")
+    text = read_text(path, head=TEXT_BYTES)
+    tokenize(text)  # A text that is too short is refused now, and not once in every process.
+    return text
 
 
 def _backends(selection: Selection, notes: list[str]) -> list[str]:

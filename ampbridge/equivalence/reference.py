@@ -21,6 +21,12 @@ def _single(x: Any) -> Any:
 
 
 class Reference:
+    """Trains a workload under `exact` arithmetic. `weights` holds the master weights, which change in place.
+
+    Args:
+        workload: The `linear` or the `mlp` workload.
+    """
+
     def __init__(self, workload: Any) -> None:
         self._policy, self._optimizer = workload.policy, workload.optimizer
         self._half = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float32": F32}[
@@ -30,8 +36,8 @@ class Reference:
         self.weights = {name: array.copy() for name, array in workload.state.items()}
         self._first = {name: np.zeros_like(array) for name, array in self.weights.items()}
         self._second = dict(self._first)
-        self._held: list[dict[str, Array]] = []
-        self._updates = self._clean = 0
+        self._accumulated: list[dict[str, Array]] = []
+        self._updates = self._growth_tracker = 0
 
         rule = self._policy.loss_scale
         self._dynamic = self._policy.dtype == "float16"
@@ -45,7 +51,7 @@ class Reference:
         return np.asarray(_single(x).astype(self._half), np.float64)
 
     def _gradients(self, batch: tuple[Array, ...]) -> tuple[float, dict[str, Array]]:
-        """The loss, and the gradients of the scaled loss."""
+        """Return the loss, and the gradients of the scaled loss."""
         names = ["linear"] if self._is_linear else ["first", "second", "head"]
         kernels = [self._round(self.weights[f"{name}.weight"]) for name in names]
         x, inputs, slopes = batch[0].astype(np.float64), [], []
@@ -74,15 +80,18 @@ class Reference:
         return float(F32(loss)), gradients
 
     def step(self, batch: tuple[Array, ...]) -> tuple[float, bool, float]:
-        """The loss, whether the window was skipped, and the scale afterwards."""
+        """Train on one batch, and return the loss, whether the update was skipped, and the new loss scale."""
         with np.errstate(all="ignore"):
             loss, gradients = self._gradients(batch)
-            self._held.append({name: g / self._scale for name, g in gradients.items()})
-            if len(self._held) < self._policy.accumulate:
+            self._accumulated.append({name: g / self._scale for name, g in gradients.items()})
+            if len(self._accumulated) < self._policy.accumulate:
                 return loss, False, float(self._scale)
-            count = F32(len(self._held))
-            sums = {name: np.sum([held[name] for held in self._held], axis=0) for name in gradients}
-            self._held = []
+            count = F32(len(self._accumulated))
+            sums = {
+                name: np.sum([micro_batch[name] for micro_batch in self._accumulated], axis=0)
+                for name in gradients
+            }
+            self._accumulated = []
             norm = F32(np.sqrt(sum((g.astype(np.float64) ** 2).sum() for g in sums.values())) / count)
         skipped = not np.isfinite(norm)
         if not skipped:
@@ -92,15 +101,15 @@ class Reference:
             for name, g in sums.items():
                 (self._adamw if self._is_linear else self._nesterov)(name, g * factor)
         if self._dynamic:
-            self._move_scale(skipped)
+            self._update_scale(skipped)
         return loss, skipped, float(self._scale)
 
-    def _move_scale(self, skipped: bool) -> None:
-        self._clean = 0 if skipped else self._clean + 1
+    def _update_scale(self, skipped: bool) -> None:
+        self._growth_tracker = 0 if skipped else self._growth_tracker + 1
         if skipped:
             self._scale = self._scale * self._backoff
-        elif self._clean == self._interval:
-            self._scale, self._clean = self._scale * F32(2), 0
+        elif self._growth_tracker == self._interval:
+            self._scale, self._growth_tracker = self._scale * F32(2), 0
 
     def _nesterov(self, name: str, g: Array) -> None:
         momentum = F32(self._optimizer.momentum)

@@ -1,10 +1,8 @@
-"""BERT's batches from plain text: pairs of sentences, with some words masked."""
+"""Makes BERT's batches from plain text: pairs of sentences in which some words are masked."""
 
-import codecs
 import collections
 import re
 from importlib import resources
-from pathlib import Path
 
 import numpy as np
 
@@ -14,39 +12,35 @@ from ampbridge.spec.ops import Array
 PAD, UNKNOWN, START, SEPARATOR, MASK = range(5)
 VOCABULARY = 256
 LENGTH = 24
-SIZE_LIMIT = 2**22
-"""How many bytes of a user's file are read."""
 
 # Chinese and Japanese are written without spaces, so each of their characters counts as a word.
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
-_SIDE = (LENGTH - 3) // 2
+_SENTENCE_LENGTH = (LENGTH - 3) // 2
 
 
-def read_text(path: str | None) -> str:
-    """The start of a user's file, or the text that ships with the package."""
-    if path is None:
-        return resources.files("ampbridge.equivalence").joinpath("data/opticks.txt").read_text("utf-8")
-    try:
-        with Path(path).open("rb") as file:
-            data = file.read(SIZE_LIMIT)
-    except OSError as error:
-        raise SettingError(f"Cannot read the text {path}: {error.strerror}.") from error
-    if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        return data.decode("utf-16", errors="replace")
-    if b"\0" in data:
-        raise SettingError(f"{path} is not plain text. Pass a text file saved as UTF-8.")
-    try:
-        return codecs.getincrementaldecoder("utf-8-sig")().decode(data)
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+def bundled_text() -> str:
+    """Return the text that ships with the package, which is the opening of Newton's Opticks."""
+    return resources.files("ampbridge.equivalence").joinpath("data/opticks.txt").read_text("utf-8")
 
 
-def sentences_of(text: str) -> list[list[int]]:
-    """Sentences as word numbers. A long one is cut into pieces, so that any two fit in one sequence."""
+def tokenize(text: str) -> list[list[int]]:
+    """Split a text into sentences of token ids, with a vocabulary of its most common words.
+
+    Args:
+        text: The text.
+
+    Returns:
+        The sentences. A long one is cut into several, so that any two fit in one sequence.
+
+    Raises:
+        SettingError: The text has fewer than three sentences.
+    """
     pieces = []
     for sentence in re.split(r"[.!?;\u3002]", text.lower()):
         words = _WORD.findall(sentence)
-        pieces += [words[start : start + _SIDE] for start in range(0, len(words), _SIDE)]
+        pieces += [
+            words[start : start + _SENTENCE_LENGTH] for start in range(0, len(words), _SENTENCE_LENGTH)
+        ]
     if len(pieces) < 3:
         raise SettingError(
             f"The text has {len(pieces)} sentence(s); next-sentence prediction needs 3 or more."
@@ -57,7 +51,17 @@ def sentences_of(text: str) -> list[list[int]]:
 
 
 def batch(sentences: list[list[int]], size: int, rng: np.random.Generator) -> tuple[Array, ...]:
-    """Tokens, segments, which tokens are present, labels, which are masked, and whether B follows A."""
+    """Draw a batch for masked-word and next-sentence prediction.
+
+    Args:
+        sentences: The result of `tokenize`.
+        size: The number of sequences.
+        rng: The generator to draw from.
+
+    Returns:
+        The token ids, the segment ids, the attention mask, the labels, which tokens are masked, and whether the
+        second sentence follows the first.
+    """
     labels, segments = np.full((size, LENGTH), PAD, np.int64), np.zeros((size, LENGTH), np.int64)
     masked, follows = np.zeros((size, LENGTH), np.float32), rng.integers(0, 2, size, np.int64)
     for row in range(size):

@@ -1,14 +1,14 @@
-"""Carrying out a plan, and its result as data."""
+"""Runs the jobs of a plan in parallel, compares the runs, and converts the verdicts to JSON."""
 
-import math
 import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 
-from ampbridge.equivalence.judging import Verdict, judge
+from ampbridge.comparison.recordings.recording import json_value
 from ampbridge.equivalence.plan import Plan
+from ampbridge.equivalence.verdicts import Verdict, compare_runs
 from ampbridge.equivalence.worker import run_job
 
 VERSION = 1
@@ -16,6 +16,18 @@ _MOST_PROCESSES = 4  # Each holds a framework, which is about a gigabyte.
 
 
 def verify(plan: Plan, on_step: Callable[[], None] = lambda: None) -> list[Verdict]:
+    """Train every job of a plan, each in a process of its own, and compare the runs.
+
+    Args:
+        plan: What to train.
+        on_step: Called after each step of any run, from another thread.
+
+    Returns:
+        A verdict on each run, grouped by case.
+
+    Raises:
+        PluginError: A backend cannot be loaded.
+    """
     stopping = threading.Event()
 
     def step() -> bool:
@@ -32,45 +44,40 @@ def verify(plan: Plan, on_step: Callable[[], None] = lambda: None) -> list[Verdi
         stopping.set()
         pool.shutdown(cancel_futures=True)
     runs = [run for future in futures for run in future.result()]
-    text = plan.jobs[0].text
-    return [verdict for case in plan.cases for verdict in judge([r for r in runs if r.case == case], text)]
+    return [verdict for case in plan.cases for verdict in compare_runs([r for r in runs if r.case == case])]
 
 
 def passed(verdicts: Sequence[Verdict]) -> bool:
+    """Return whether there are verdicts and none of them has a fault."""
     return bool(verdicts) and all(verdict.fault is None for verdict in verdicts)
 
 
-def as_json(verdicts: Sequence[Verdict]) -> dict[str, Any]:
-    entries = [(verdict.run.mode == "reference", _entry(verdict)) for verdict in verdicts]
+def verdicts_json(verdicts: Sequence[Verdict]) -> dict[str, Any]:
+    """Convert verdicts to what `ampbridge verify --json` writes.
+
+    Args:
+        verdicts: The result of `verify`.
+
+    Returns:
+        Plain data with the keys that docs/verify.md lists.
+    """
     return {
         "version": VERSION,
         "passed": passed(verdicts),
-        "runs": [entry for is_reference, entry in entries if not is_reference],
-        "references": [entry for is_reference, entry in entries if is_reference],
+        "runs": [_entry(verdict) for verdict in verdicts if verdict.run.mode != "reference"],
+        "references": [_entry(verdict) for verdict in verdicts if verdict.run.mode == "reference"],
     }
 
 
 def _entry(verdict: Verdict) -> dict[str, Any]:
-    run, case = verdict.run, verdict.run.case
+    def fields(source: object, *names: str) -> dict[str, Any]:
+        return {name: json_value(getattr(source, name)) for name in names}
+
     return {
-        "backend": run.backend,
-        "mode": run.mode,
-        "note": run.note,
-        "workload": case.workload,
-        "dtype": case.dtype,
-        "level": case.level,
-        "arithmetic": case.arithmetic,
-        "losses": [_number(loss) for loss in run.losses],
-        "skipped": run.skipped,
-        "scales": [_number(scale) for scale in run.scales],
-        "loss_gap": verdict.gap,
-        "share_of_bound": verdict.share_of_bound,
-        "state_gap": _number(verdict.state_gap),
-        "seconds": round(run.seconds, 2),
+        **fields(verdict.run, "backend", "mode", "note"),
+        **fields(verdict.run.case, "workload", "dtype", "level", "arithmetic"),
+        **fields(verdict.run, "losses", "skipped", "scales"),
+        **fields(verdict, "loss_gap", "share_of_bound", "state_gap"),
+        "seconds": round(verdict.run.seconds, 2),
         "fault": verdict.fault,
     }
-
-
-def _number(value: float) -> float | str:
-    """JSON has no NaN or infinity, so they are the strings that `float` reads back."""
-    return value if math.isfinite(value) else str(value)

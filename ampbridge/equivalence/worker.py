@@ -1,10 +1,11 @@
-"""Runs in a process of their own: frameworks print on start-up, keep global state, and sometimes crash.
+"""Trains in a child process, since frameworks print on start-up, keep global state and sometimes crash.
 
 The parent writes a job to a folder and starts `python -m ampbridge.equivalence.worker FOLDER`. The child
 answers with a line for each step, and leaves each run's result in that folder.
 """
 
 import dataclasses
+import functools
 import json
 import os
 import subprocess
@@ -32,6 +33,16 @@ _RESULT = ("losses", "skipped", "scales", "note", "error", "seconds")
 
 @dataclasses.dataclass(frozen=True)
 class Job:
+    """The work of one child process.
+
+    Args:
+        backend: The backend's name.
+        mode: The execution mode.
+        cases: The cases to train, in order.
+        text: The text for the `bert` workload, in place of the bundled one.
+        thorough: Whether to use optimising compilers.
+    """
+
     backend: str
     mode: str
     cases: Sequence[Case]
@@ -40,7 +51,18 @@ class Job:
 
 
 def run_job(job: Job, on_step: Callable[[], bool]) -> list[Run]:
-    """Train each case in one child process, which is ended if `on_step` returns False."""
+    """Train a job's cases in one child process.
+
+    Args:
+        job: What to train.
+        on_step: Called after each step. The child is killed if it returns False.
+
+    Returns:
+        A run for each case. One that raised or crashed has its `error` set.
+
+    Raises:
+        PluginError: The backend cannot be loaded.
+    """
     with tempfile.TemporaryDirectory(prefix="ampbridge-") as name:
         folder = Path(name)
         (folder / "job.json").write_text(json.dumps(dataclasses.asdict(job)))
@@ -61,8 +83,8 @@ def run_job(job: Job, on_step: Callable[[], bool]) -> list[Run]:
                     child.kill()
         if (folder / "unloadable").exists():
             raise PluginError((folder / "unloadable").read_text("utf-8"))
-        last_words = (folder / "log").read_text("utf-8", "replace").strip().rpartition("\n")[2]
-        crash = f"its process ended with status {child.returncode}: {last_words[:300]}"
+        last_line = (folder / "log").read_text("utf-8", "replace").strip().rpartition("\n")[2]
+        crash = f"its process ended with status {child.returncode}: {last_line[:300]}"
         if not (folder / "loaded").exists():
             raise PluginError(f"The backend {job.backend!r} cannot load: {crash}")
         return [_collect(job, case, folder / str(index), crash) for index, case in enumerate(job.cases)]
@@ -76,7 +98,7 @@ def _collect(job: Job, case: Case, stem: Path, crash: str) -> Run:
 
 
 def _serve(folder: Path) -> None:
-    ticks = os.fdopen(os.dup(1), "w", buffering=1)
+    on_step = functools.partial(print, file=os.fdopen(os.dup(1), "w", buffering=1))
     os.dup2(2, 1)
     job = Job(**(fields := json.loads((folder / "job.json").read_text())))
     try:
@@ -88,14 +110,7 @@ def _serve(folder: Path) -> None:
     for index, case in enumerate(Case(**settings) for settings in fields["cases"]):
         began = time.perf_counter()
         try:
-            run = train(
-                job.backend,
-                job.mode,
-                case,
-                text=job.text,
-                thorough=job.thorough,
-                on_step=lambda: print(file=ticks),
-            )
+            run = train(job.backend, job.mode, case, text=job.text, thorough=job.thorough, on_step=on_step)
         except BrokenPipeError:
             return  # The parent has gone.
         except Exception as error:

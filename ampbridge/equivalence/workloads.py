@@ -17,7 +17,15 @@ DEFAULT_STEPS = {"bert": 100, "conv": 40, "linear": 4, "mlp": 40}
 
 @dataclass(frozen=True)
 class Case:
-    """What the runs that are compared with each other have in common."""
+    """The settings that runs must share in order to be compared with each other.
+
+    Args:
+        workload: `bert`, `conv`, `linear` or `mlp`.
+        dtype: The policy's type.
+        level: The policy's level, `O1` or `O2`.
+        arithmetic: `exact` or `native`.
+        steps: How many steps to train.
+    """
 
     workload: str
     dtype: str
@@ -29,10 +37,11 @@ class Case:
         return f"{self.workload} {self.dtype} {self.level} {self.arithmetic}"
 
     def policy(self, **settings: Any) -> Policy:
+        """Return this case's policy, with any further settings."""
         return Policy(self.dtype, level=self.level, arithmetic=self.arithmetic, **settings)
 
     def loss_scale(self) -> DynamicScale | str:
-        """A scale that overflows, backs off and grows within a short run."""
+        """Return a loss scale rule that overflows, backs off and grows within a short run."""
         if self.dtype != "float16":
             return "auto"
         if self.steps < 8:  # too few to spend any on skips
@@ -86,7 +95,7 @@ def _bert(case: Case, rng: np.random.Generator, source: str | None) -> Workload:
     state.normal("decoder.bias", (text.VOCABULARY,), 0.02)
     state.linear("pooler", width, width)
     state.linear("next", width, 2)
-    sentences = text.sentences_of(text.read_text(source))
+    sentences = text.tokenize(source or text.bundled_text())
     return Workload(
         "bert",
         {"layers": layers, "heads": 2, "epsilon": 1e-5},
@@ -133,7 +142,7 @@ def _mlp(case: Case, rng: np.random.Generator, source: str | None) -> Workload:
 
 
 def _linear(case: Case, rng: np.random.Generator, source: str | None) -> Workload:
-    """The case of Paddle's own master-weight test."""
+    """Build the case of Paddle's own master-weight test."""
     state = {"linear.weight": np.full((100, 100), 0.5, np.float32), "linear.bias": np.ones(100, np.float32)}
     x = np.random.RandomState(1).random((100, 100)).astype(np.float16).astype(np.float32)
     return Workload("linear", {}, state, [(x,)] * case.steps, case.policy(), AdamW(0.01))
@@ -147,6 +156,19 @@ _MAKERS: dict[str, Callable[[Case, np.random.Generator, str | None], Workload]] 
 }
 
 
-def make_workload(case: Case, text_path: str | None = None) -> Workload:
-    """The same data on every call, with a fresh optimizer."""
-    return _MAKERS[case.workload](case, np.random.default_rng(0), text_path)
+def make_workload(case: Case, source: str | None = None) -> Workload:
+    """Build all that a run starts from. Every call gives the same data, and a new optimizer.
+
+    Args:
+        case: The workload's name and settings.
+        source: The text for `bert` to train on, in place of the bundled one.
+
+    Returns:
+        The initial weights, the batches, the policy and the optimizer.
+
+    Example:
+        >>> workload = make_workload(Case("mlp", "float16", "O2", "exact", steps=4))
+        >>> len(workload.batches), workload.state["first.weight"].shape
+        (4, (12, 24))
+    """
+    return _MAKERS[case.workload](case, np.random.default_rng(0), source)

@@ -1,6 +1,5 @@
 """Policies as TOML or JSON files, read as people save and type them. docs/api.md has the format."""
 
-import codecs
 import dataclasses
 import json
 import math
@@ -15,6 +14,7 @@ import tomli_w
 
 from ampbridge.backend.discovery import plugins
 from ampbridge.files.atomic import replacing
+from ampbridge.files.text import read_text
 from ampbridge.spec import checks, presets
 from ampbridge.spec.errors import SettingError
 from ampbridge.spec.policy import Policy
@@ -35,16 +35,45 @@ _WORDS: dict[str, object] = {"true": True, "false": False, "none": None, "null":
 
 
 def load_policy(path: str | os.PathLike[str]) -> Policy:
-    """Read a policy from a TOML or JSON file of at most 1 MiB."""
+    """Read a policy from a file. docs/api.md describes the format.
+
+    Args:
+        path: A TOML or JSON file of at most 1 MiB.
+
+    Returns:
+        The policy. Settings that the file leaves out have their defaults.
+
+    Raises:
+        SettingError: The file cannot be read, or holds an unknown or invalid setting.
+
+    Example:
+        >>> _ = Path("policy.toml").write_text('dtype = "float16"\\nloss_scale = 2**10\\n')
+        >>> load_policy("policy.toml") == Policy("float16", loss_scale=1024)
+        True
+    """
+    text = read_text(path, limit=SIZE_LIMIT).replace("\N{NO-BREAK SPACE}", " ")
     try:
-        return _policy(_parse(_read(Path(path)), Path(path).suffix.lower()))
-    except (OSError, ValueError, RecursionError) as error:
+        return _policy(_parse(text, Path(path).suffix.lower()))
+    except (ValueError, RecursionError) as error:
         cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
-        raise SettingError(f"Cannot load the policy {path}: {getattr(error, 'strerror', cause)}") from error
+        raise SettingError(f"Cannot load the policy {path}: {cause}") from error
 
 
 def save_policy(policy: Policy, path: str | os.PathLike[str]) -> None:
-    """Write every setting of a policy, as TOML or JSON by the file's ending."""
+    """Write every setting of a policy to a file that `load_policy` reads.
+
+    Args:
+        policy: The policy. A custom `ScaleRule` in it must be a dataclass.
+        path: A name that ends in `.toml` or `.json`, which chooses the format. An existing file is replaced.
+
+    Raises:
+        SettingError: The name has another ending, or the file cannot be written.
+
+    Example:
+        >>> save_policy(Policy("bfloat16", clip_norm=1.0), "policy.json")
+        >>> load_policy("policy.json").clip_norm
+        1.0
+    """
     suffix = Path(path).suffix.lower()
     if suffix not in (".toml", ".json"):
         raise SettingError(f"A policy file's name must end in .toml or .json; got {path}.")
@@ -60,7 +89,14 @@ def save_policy(policy: Policy, path: str | os.PathLike[str]) -> None:
 
 
 def policy_table(settings: Policy | ScaleRule) -> dict[str, Any]:
-    """Settings as plain values. TOML has no null, so None is the word `none`."""
+    """Convert a policy or a loss scale rule to plain values.
+
+    Args:
+        settings: The policy or the rule.
+
+    Returns:
+        Its settings by name. TOML has no null, so None is left out if it is the default, and is `none` if not.
+    """
     if not dataclasses.is_dataclass(settings):
         return {"kind": getattr(settings, "kind", type(settings).__name__)}
     table: dict[str, Any] = {"kind": settings.kind} if isinstance(settings, ScaleRule) else {}
@@ -73,20 +109,6 @@ def policy_table(settings: Policy | ScaleRule) -> dict[str, Any]:
         elif field.default is not None:
             table[field.name] = "none"
     return table
-
-
-def _read(path: Path) -> str:
-    with path.open("rb") as file:
-        data = file.read(SIZE_LIMIT + 1)
-    if len(data) > SIZE_LIMIT:
-        raise SettingError("it is larger than the limit of 1 MiB.")
-    try:
-        text = data.decode(
-            "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-        )
-    except UnicodeDecodeError as error:
-        raise SettingError(f"it is not UTF-8 text (byte {error.start}); save it as UTF-8.") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _parse(text: str, suffix: str) -> object:

@@ -11,8 +11,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from ampbridge.backend import Array, Report, Tensor
-from ampbridge.comparison import recording
-from ampbridge.comparison.fingerprints import FINGERPRINT, fingerprint
+from ampbridge.comparison.recordings import recording
+from ampbridge.comparison.recordings.fingerprints import FINGERPRINT, fingerprint
 from ampbridge.files.policy_file import policy_table
 from ampbridge.mixed_precision import MixedPrecision, parts_of
 from ampbridge.spec import checks

@@ -10,8 +10,8 @@ import pytest
 
 from ampbridge import AmpError
 from ampbridge.cli import main
-from ampbridge.comparison import tables
-from ampbridge.comparison.logs import LogOptions, read_log
+from ampbridge.comparison.logs import tables
+from ampbridge.comparison.logs.columns import LogOptions, read_log
 from support import DATA, TUTORIAL, lay_out_plugins, python
 
 

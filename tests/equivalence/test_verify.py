@@ -11,9 +11,10 @@ import pytest
 
 from ampbridge import SettingError
 from ampbridge.equivalence import text
-from ampbridge.equivalence.judging import judge
 from ampbridge.equivalence.runs import Run
+from ampbridge.equivalence.verdicts import compare_runs
 from ampbridge.equivalence.workloads import Case, make_workload
+from ampbridge.files.text import read_text
 from support import TUTORIAL, lay_out_plugins, python
 
 MISTAKES = ("no_rounding", "no_masters", "no_unscale", "late_growth", "updates_on_overflow")
@@ -94,31 +95,35 @@ def plausible_runs():
 )
 def test_runs_that_prove_nothing_never_match(field, value, cause):
     runs = plausible_runs()
-    assert [verdict.fault for verdict in judge(runs)] == [None, None]
+    assert [verdict.fault for verdict in compare_runs(runs)] == [None, None]
     for run in runs:
         setattr(run, field, value)
-    assert all(cause in verdict.fault for verdict in judge(runs))
+    assert all(cause in verdict.fault for verdict in compare_runs(runs))
 
 
 def test_a_single_run_never_matches():
-    assert "single run" in judge(plausible_runs()[:1])[0].fault
+    assert "single run" in compare_runs(plausible_runs()[:1])[0].fault
 
 
 def test_the_last_bit_of_a_running_statistic_counts_and_the_odd_run_is_blamed():
     runs = plausible_runs()
     runs[1].state["norm2.variance"][3] = np.nextafter(np.float32(2), np.float32(3))
-    assert "norm2.variance[3] is 2.00000024, but 2" in judge(runs)[1].fault
+    assert "norm2.variance[3] is 2.00000024, but 2" in compare_runs(runs)[1].fault
     odd = plausible_runs()[0]
     odd.losses[1] = 2.5
-    assert [verdict.fault is None for verdict in judge([odd, *plausible_runs()])] == [False, True, True]
+    assert [verdict.fault is None for verdict in compare_runs([odd, *plausible_runs()])] == [
+        False,
+        True,
+        True,
+    ]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_users_text_in_the_encodings_people_save(tmp_path, encoding):
     (tmp_path / "text").write_bytes("Un café noir.\r\nUn thé!\r\nDeux thés?".encode(encoding))
-    assert text.sentences_of(text.read_text(tmp_path / "text")) == [[5, 6, 7], [5, 8], [9, 10]]
+    assert text.tokenize(read_text(tmp_path / "text")) == [[5, 6, 7], [5, 8], [9, 10]]
     tokens, _, present, labels, masked, _ = make_workload(
-        Case("bert", "float16", "O1", "exact", 1), tmp_path / "text"
+        Case("bert", "float16", "O1", "exact", 1), read_text(tmp_path / "text")
     ).batches[0]
     assert labels.max() == 10
     assert np.array_equal(tokens != labels, masked > 0)
@@ -131,4 +136,4 @@ def test_a_users_text_in_the_encodings_people_save(tmp_path, encoding):
 def test_an_unusable_text_is_refused(tmp_path, content, cause):
     (tmp_path / "text").write_bytes(content)
     with pytest.raises(SettingError, match=cause):
-        text.sentences_of(text.read_text(tmp_path / "text"))
+        text.tokenize(read_text(tmp_path / "text"))

@@ -116,7 +116,7 @@ def test_a_preset_by_name(tmp_path):
         (b"dtype = 'fp16'\nversion = 2", "version 2"),
         (b"dtype = 'fp16'\nlevel\n", "line 2"),
         (b'{"dtype": "fp16", "DTYPE": "bf16"}', "twice"),
-        (b"dtype = '\xff'", "not UTF-8"),
+        (b"dtype = '\x81'", "not text"),
         (b"a = " + b"[" * 100_000, "nested too deeply"),
         (b"#" * (2**20 + 1), "1 MiB"),
     ],

@@ -11,7 +11,7 @@ import pytest
 import ampbridge
 from ampbridge import AmpError, AmpWarning, DynamicScale, Policy, optim
 from ampbridge.cli import main
-from ampbridge.comparison.fingerprints import distances, fingerprint
+from ampbridge.comparison.recordings.fingerprints import distances, fingerprint
 from ampbridge.conformance.harness import batches
 from support import DATA, python
 

@@ -7,8 +7,8 @@ import json
 import pytest
 
 from ampbridge.backend.discovery import plugins
-from ampbridge.equivalence.judging import judge
 from ampbridge.equivalence.runs import train
+from ampbridge.equivalence.verdicts import compare_runs
 from ampbridge.equivalence.workloads import Case
 from support import ROOT, THOROUGH, output_of, python
 
@@ -66,14 +66,14 @@ def test_the_readme_shows_the_loss_that_bert_learns_down_to():
     ids=lambda value: str(value) if isinstance(value, Case) else len(value),
 )
 def test_other_types_levels_and_arithmetics(case, modes):
-    faults = [verdict.fault for verdict in judge([train(*mode, case) for mode in modes])]
+    faults = [verdict.fault for verdict in compare_runs([train(*mode, case) for mode in modes])]
     assert not any(faults), faults
 
 
 def test_inductor():
     run = train("torch", "compile", Case("mlp", "float16", "O2", "exact", 16), thorough=True)
     assert run.note == "inductor"
-    assert not any(verdict.fault for verdict in judge([run, train("torch", "eager", run.case)]))
+    assert not any(verdict.fault for verdict in compare_runs([run, train("torch", "eager", run.case)]))
 
 
 def test_a_users_text(tmp_path):

@@ -1,6 +1,6 @@
 """Records correct and faulty `native` ports, and counts what `ampbridge compare` says. Not run by pytest.
 
-    python tests/equivalence/port_corpus.py FOLDER SEED...
+    python tests/porting/frameworks/port_corpus.py FOLDER SEED...
 
 docs/compare.md has the results. Recordings already in FOLDER are kept, so a second call only compares.
 """
@@ -21,9 +21,9 @@ import torch
 
 import ampbridge
 from ampbridge import DynamicScale, MixedPrecision, Policy, optim
-from ampbridge.comparison.curves import compare_logs
-from ampbridge.comparison.files import compare_files
-from ampbridge.comparison.logs import LogOptions
+from ampbridge.comparison.compare import compare_files
+from ampbridge.comparison.logs.compare import compare_logs
+from ampbridge.comparison.report.verdict import verdict_lines
 from ampbridge.comparison.result import Curve
 
 STEPS = {"mlp": 1000, "conv": 300, "transformer": 300}
@@ -195,10 +195,10 @@ def main(folder, *seeds):
     for case in (case for seed in seeds for case in cases(int(seed))):
         record_missing(case, folder)
         for a, b in [*itertools.combinations(case.frameworks(), 2), *(("torch", m) for m in mistakes(case))]:
-            result = compare_files(str(case.path(folder, a)), str(case.path(folder, b)), LogOptions())
+            result = compare_files(str(case.path(folder, a)), str(case.path(folder, b)))
             alarm = result.difference is not None and result.difference.stage != "length"
             counts[b if b in MISTAKES else "correct", case.dtype, alarm] += 1
-            print(case, a, b, result.verdict()[0])
+            print(case, a, b, verdict_lines(result)[0])
             if b not in MISTAKES:
                 logs = (Curve(curve.name, curve.steps, curve.losses) for curve in (result.a, result.b))
                 counts["correct, as logs", case.dtype, not compare_logs(*logs, case.dtype, None).matches] += 1

@@ -1,6 +1,5 @@
-"""CSV and JSON lines as loggers and spreadsheets save them, read into columns of raw values."""
+"""Parses CSV and JSON lines, as loggers and spreadsheets save them, into columns of raw values."""
 
-import codecs
 import csv
 import io
 import itertools
@@ -10,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ampbridge.files.text import read_text
 from ampbridge.spec import checks
 from ampbridge.spec.errors import SettingError
 
@@ -24,23 +24,46 @@ _NUMBER = re.compile(r"[-+]?(\d[\d.,]*(e[-+]?\d+)?|[.,]\d+|nan|inf)|tensor\(.*",
 Wanted = Callable[[str], bool]
 
 
-class Unreadable(SettingError):
-    """The cause alone. Whoever opened the file adds its name."""
+class UnusableLog(SettingError):
+    """Says why a log cannot be used. `read_log` adds the file's name."""
 
 
 @dataclass
 class Table:
+    """The cells of a log, before they are read as numbers.
+
+    Args:
+        lines: Each row's line number in the file.
+        columns: The cells of the wanted columns, by name. A cell is text, a JSON value or None.
+        names: The names of all columns.
+        separator: What separates the cells, or None for JSON.
+        notes: What was left out while reading.
+    """
+
     lines: list[int] = field(default_factory=list)
-    """Each row's line in the file."""
     columns: dict[str, list[Any]] = field(default_factory=dict)
-    """Only the wanted ones. A value is text, a JSON value, or None."""
     names: list[str] = field(default_factory=list)
     separator: str | None = None
     notes: list[str] = field(default_factory=list)
 
 
 def read_table(path: str, wanted: Wanted, is_loss: Wanted) -> Table:
-    text = _text(path)
+    """Parse a log. Its content, and not its name, decides whether it is CSV or JSON.
+
+    Args:
+        path: The file.
+        wanted: Says from a column's name whether to keep its cells.
+        is_loss: Says whether a name could be that of the loss, which is how a CSV header is recognised.
+
+    Returns:
+        The table.
+
+    Raises:
+        UnusableLog: The file is empty or malformed.
+    """
+    text = read_text(path, limit=LARGEST_FILE).rstrip("\x1a")  # DOS ends a file with Ctrl-Z.
+    if not text or text.isspace():
+        raise UnusableLog("it is empty")
     if re.match(r"\s*\[\s*\{", text) or re.match(r'\s*\{(\s*\n\s*"|[^\n]*"log_history")', text):
         return _json_document(text, wanted)
     if re.search(r'^\s*\{\s*["\']', text[:100_000], re.MULTILINE):
@@ -48,31 +71,11 @@ def read_table(path: str, wanted: Wanted, is_loss: Wanted) -> Table:
     return _delimited(text, wanted, is_loss)
 
 
-def _text(path: str) -> str:
-    with open(path, "rb") as file:
-        data = b"".join(itertools.islice(iter(lambda: file.read(2**24), b""), LARGEST_FILE // 2**24 + 1))
-    if len(data) > LARGEST_FILE:
-        raise Unreadable("it is larger than the limit of 512 MiB; keep only the step and the loss")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", "replace")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", "replace")
-    if "\0" in text:
-        raise Unreadable("it is not text; save it as CSV or JSON lines in UTF-8")
-    text = text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
-    if not text or text.isspace():
-        raise Unreadable("it is empty")
-    return text
-
-
 # JSON
 
 
 def _parsed(text: str, where: str) -> Any:
-    too_deep = Unreadable(f"{where} is nested deeper than the limit of {DEEPEST_NESTING} levels")
+    too_deep = UnusableLog(f"{where} is nested deeper than the limit of {DEEPEST_NESTING} levels")
     try:
         value = json.loads(text)
     except RecursionError as error:
@@ -90,10 +93,10 @@ def _json_document(text: str, wanted: Wanted) -> Table:
     try:
         document = _parsed(text, "it")
     except json.JSONDecodeError as error:
-        raise Unreadable(f"line {error.lineno} is not JSON ({error.msg})") from error
+        raise UnusableLog(f"line {error.lineno} is not JSON ({error.msg})") from error
     records = document.get("log_history") if isinstance(document, dict) else document
     if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
-        raise Unreadable("it is one JSON value, but not a list of records; write one object on each line")
+        raise UnusableLog("it is one JSON value, but not a list of records; write one object on each line")
     table = Table()
     _add_records(table, range(1, len(records) + 1), records, wanted, nested=True)
     return table
@@ -124,7 +127,7 @@ def _json_lines(text: str, wanted: Wanted) -> Table:
 def _record(line: str, number: int, is_last: bool, table: Table) -> Any:
     try:
         return _parsed(line, f"line {number}")
-    except Unreadable:
+    except UnusableLog:
         raise
     except ValueError as error:
         cause = getattr(error, "msg", "a number is too long")
@@ -137,7 +140,7 @@ def _record(line: str, number: int, is_last: bool, table: Table) -> Any:
     if is_last and not line.endswith("}"):
         table.notes.append("its last line is cut off, and was left out")
         return {}
-    raise Unreadable(f"line {number} is not JSON ({cause}): {checks.shown(line)}")
+    raise UnusableLog(f"line {number} is not JSON ({cause}): {checks.shown(line)}")
 
 
 def _flat(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -155,7 +158,7 @@ def _add_records(
         records = [dict(_flat(record)) for record in records]
     table.names = list(dict.fromkeys(itertools.chain(table.names, *records)))
     if len(table.names) > MOST_COLUMNS:
-        raise Unreadable(f"it has more than the limit of {MOST_COLUMNS} different keys")
+        raise UnusableLog(f"it has more than the limit of {MOST_COLUMNS} different keys")
     for name in filter(wanted, table.names):
         if name not in table.columns:
             table.columns[name] = [None] * len(table.lines)
@@ -172,7 +175,7 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def _header(lines: Sequence[str], is_loss: Wanted) -> tuple[int, str]:
-    """The line, and its separator. A title may mention the loss too, so the last before any data counts."""
+    """Return the header's line and separator. A title may mention the loss too, so the last candidate wins."""
     found: tuple[int, str] | None = None
     for index, line in enumerate(lines):
         splits = {separator: _cells(line, separator) for separator in _SEPARATORS}
@@ -189,7 +192,7 @@ def _header(lines: Sequence[str], is_loss: Wanted) -> tuple[int, str]:
             found = index, separator
     if found is None:
         first = next(line for line in [*lines, "..."] if line.strip())
-        raise Unreadable(
+        raise UnusableLog(
             f"no header with a loss column is in its first {_HEADER_WITHIN} lines, which begin with "
             f"{checks.shown(first)}. Add a header, or name the column with --loss-column"
         )
@@ -208,17 +211,17 @@ def _delimited(text: str, wanted: Wanted, is_loss: Wanted) -> Table:
             body = re.sub(r"^ +| +$", "", body, flags=re.MULTILINE)
         return _rows(body, index + 1, _cells(top[index].lstrip("#"), separator), separator, wanted)
     except csv.Error as error:
-        raise Unreadable(f"it is not CSV ({error}); look for a quote that is never closed") from error
+        raise UnusableLog(f"it is not CSV ({error}); look for a quote that is never closed") from error
 
 
 def _rows(body: str, above: int, names: list[str], separator: str, wanted: Wanted) -> Table:
     if len(names) > MOST_COLUMNS:
-        raise Unreadable(f"it has more than the limit of {MOST_COLUMNS} columns")
+        raise UnusableLog(f"it has more than the limit of {MOST_COLUMNS} columns")
     table, width = Table(names=names, separator=separator), len(names)
     table.columns = {name: [] for name in names if wanted(name)}
     for name in table.columns:
         if names.count(name) > 1:
-            raise Unreadable(f"it has two columns named {checks.shown(name)}; rename or remove one")
+            raise UnusableLog(f"it has two columns named {checks.shown(name)}; rename or remove one")
     targets = [(names.index(name), column) for name, column in table.columns.items()]
     reader = csv.reader(io.StringIO(body), delimiter=separator, skipinitialspace=True)
     for row in reader:
@@ -226,7 +229,7 @@ def _rows(body: str, above: int, names: list[str], separator: str, wanted: Wante
             continue
         if len(row) != width:
             if any(cell.strip() for cell in row[width:]):
-                raise Unreadable(
+                raise UnusableLog(
                     f"line {above + reader.line_num} has {len(row)} cells, and the header {width}. If the "
                     "numbers have decimal commas, quote them or separate the cells with semicolons"
                 )

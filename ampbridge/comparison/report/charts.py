@@ -1,4 +1,4 @@
-"""Line charts as inline SVG. Their size follows their width, not the number of steps."""
+"""Line charts as inline SVG. Their size in bytes does not grow with the number of steps."""
 
 import html
 import math
@@ -15,15 +15,29 @@ _COLUMNS = 400
 
 @dataclass(frozen=True)
 class Series:
+    """One line of a chart.
+
+    Args:
+        style: A class of the page's style sheet.
+        steps: The step of each point.
+        values: The value of each point.
+    """
+
     style: str
-    """A class of the page's style sheet."""
     steps: Array
     values: Array
 
 
 @dataclass(frozen=True)
 class Axis:
-    """The steps that a page's charts share, the one to mark, and the one after which to shade."""
+    """The horizontal axis that a page's charts share.
+
+    Args:
+        first: The first step.
+        last: The last step.
+        marked: The step to mark with a red line, if any.
+        horizon: The step after which the chart is shaded, if any.
+    """
 
     first: int
     last: int
@@ -31,12 +45,15 @@ class Axis:
     horizon: int | None = None
 
     def x(self, steps: Array | float) -> Array:
+        """Return the horizontal coordinates of steps."""
         return np.asarray(_LEFT + (steps - self.first) / max(1, self.last - self.first) * (_RIGHT - _LEFT))
 
     def columns(self, steps: Array) -> Array:
+        """Return the column that each step falls in. A chart draws at most two points in a column."""
         return np.asarray((steps - self.first) / max(1, self.last - self.first) * _COLUMNS, int)
 
     def frame(self, label: str, height: int, parts: Sequence[str]) -> str:
+        """Return an SVG element with this axis and `parts`. `label` describes it to screen readers."""
         floor = height - _BOTTOM
         ticks = [
             f'<text x="{self.x(step):.0f}" y="{height - 8}" text-anchor="middle">{_step(step)}</text>'
@@ -58,7 +75,7 @@ def _step(step: float) -> str:
 
 
 def _ticks(low: float, high: float, least: float = 0) -> list[float]:
-    """About five round numbers."""
+    """Return about five round numbers between `low` and `high`."""
     rough = max((high - low) / 6, least, 1e-300)
     power = 10.0 ** math.floor(math.log10(rough))
     gap = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
@@ -66,7 +83,18 @@ def _ticks(low: float, high: float, least: float = 0) -> list[float]:
 
 
 def lines(label: str, axis: Axis, series: Sequence[Series], height: int, base: int | None = None) -> str:
-    """With a `base` the vertical axis is logarithmic. Values that it has no place for leave a break."""
+    """Draw a line chart. A value that the vertical axis cannot show leaves a break in its line.
+
+    Args:
+        label: A description for screen readers.
+        axis: The horizontal axis.
+        series: The lines.
+        height: The chart's height.
+        base: 2 or 10 for a logarithmic vertical axis, or None for a linear one.
+
+    Returns:
+        An SVG element.
+    """
     with np.errstate(all="ignore"):
         levels = [
             np.clip(s.values, -1e300, 1e300) if base is None else np.log(s.values) / np.log(base)
@@ -95,7 +123,7 @@ def lines(label: str, axis: Axis, series: Sequence[Series], height: int, base: i
 
 
 def _path(axis: Axis, steps: Array, y: Array) -> str:
-    """Each column keeps its highest and its lowest point, so that no spike is lost."""
+    """Return a line's SVG path. Each column keeps its highest and its lowest point, so that no spike is lost."""
     if not len(steps):
         return ""
     y = np.where(np.isfinite(y), y, np.nan)
@@ -112,7 +140,16 @@ def _path(axis: Axis, steps: Array, y: Array) -> str:
 
 
 def events(label: str, axis: Axis, rows: Sequence[tuple[str, str, Array]]) -> str:
-    """A row of marks for each (name, style, steps)."""
+    """Draw rows of marks at the steps where something happened.
+
+    Args:
+        label: A description for screen readers.
+        axis: The horizontal axis.
+        rows: The name, the style and the steps of each row.
+
+    Returns:
+        An SVG element.
+    """
     parts = []
     for index, (name, style, steps) in enumerate(rows):
         top = _TOP + 20 * index

@@ -1,4 +1,4 @@
-"""A tensor in a few numbers: enough to tell whether two are equal, and about how far apart they are.
+"""Summarises a tensor in a few numbers, which tell whether two are equal and roughly how far apart they are.
 
 The sketch is a fixed random projection. It is linear, so the distance between two sketches estimates the
 distance between their tensors, typically within a fifth. All constants here are part of the file format.
@@ -6,6 +6,7 @@ distance between their tensors, typically within a fifth. All constants here are
 
 import functools
 import hashlib
+import math
 
 import numpy as np
 
@@ -18,8 +19,8 @@ _CHUNK = 256 * _BLOCK
 
 FINGERPRINT = np.dtype(
     [
-        ("digest", "<u8"),  # of the values in their places
-        ("bag", "<u8"),  # of the values in any order
+        ("digest", "<u8"),
+        ("unordered_digest", "<u8"),  # It stays the same if the elements are permuted.
         ("norm", "<f8"),
         ("peak", "<f4"),
         ("samples", "<f4", _SAMPLES),
@@ -29,7 +30,7 @@ FINGERPRINT = np.dtype(
 
 
 def _mixed(words: Array) -> Array:
-    """SplitMix64's output function. NumPy's generators do not promise the same stream in every release."""
+    """Hash with SplitMix64, since NumPy's generators do not promise the same stream in every release."""
     words = words.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
     words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -38,27 +39,46 @@ def _mixed(words: Array) -> Array:
 
 @functools.lru_cache(maxsize=64)
 def _noise(first_row: int, rows: int) -> Array:
-    """Rows of an endless table of numbers with mean 0 and variance 1."""
+    """Return rows of an endless table of numbers with mean 0 and variance 1."""
     words = _mixed(np.arange(first_row * _WIDTH, (first_row + rows) * _WIDTH))
     uniform = (words >> np.uint64(11)) * 2.0**-53
     return np.asarray((uniform - 0.5) * np.sqrt(12)).reshape(rows, _WIDTH)
 
 
-def sample_places(size: int) -> list[int]:
-    """The flat indices of the elements that a fingerprint keeps."""
+def _sample_indices(size: int) -> list[int]:
     return [min(1, size - 1), size // 3, 2 * size // 3, size - 1]
 
 
+def sampled_element(shape: tuple[int, ...], sample: int) -> list[int]:
+    """Locate one of the elements that a fingerprint keeps.
+
+    Args:
+        shape: The tensor's shape.
+        sample: Which of the fingerprint's `samples`.
+
+    Returns:
+        The element's index in the tensor.
+    """
+    return [int(i) for i in np.unravel_index(_sample_indices(math.prod(shape))[sample], shape)]
+
+
 def fingerprint(tensor: Array) -> Array:
-    """Of a tensor as float32. Zeros of either sign are alike, and so are all NaNs."""
+    """Summarise a tensor's values as float32. Zeros of either sign count as equal, and so do all NaNs.
+
+    Args:
+        tensor: An array of any shape and floating-point type.
+
+    Returns:
+        A scalar of the structured type `FINGERPRINT`.
+    """
     flat, made = np.ravel(tensor), np.zeros((), FINGERPRINT)
-    digest, bag, squares = hashlib.sha256(), 0, 0.0
+    digest, unordered, squares = hashlib.sha256(), 0, 0.0
     with np.errstate(all="ignore"):
         for start in range(0, flat.size, _CHUNK):
             values = flat[start : start + _CHUNK].astype("<f4") + np.float32(0)
             values[np.isnan(values)] = np.nan
             digest.update(values.tobytes())
-            bag += int(_mixed(values.view("<u4")).sum())
+            unordered += int(_mixed(values.view("<u4")).sum())
             wide = np.zeros(-(-values.size // _BLOCK) * _BLOCK)
             wide[: values.size] = values
             squares += float(wide @ wide)
@@ -66,21 +86,42 @@ def fingerprint(tensor: Array) -> Array:
             made["sketch"] += (blocks * np.sign(_noise(_BLOCK + start // _BLOCK, len(blocks)))).sum(axis=0)
             made["peak"] = np.maximum(made["peak"], np.abs(values).max())
         if flat.size:
-            made["samples"] = flat[sample_places(flat.size)]
+            made["samples"] = flat[_sample_indices(flat.size)]
     made["digest"] = int.from_bytes(digest.digest()[:8], "little")
-    made["bag"], made["norm"] = bag % 2**64, np.sqrt(squares)
+    made["unordered_digest"], made["norm"] = unordered % 2**64, np.sqrt(squares)
     return made
 
 
 def distances(a: Array, b: Array) -> Array:
-    """Between fingerprints, pair by pair: 0 only for equal tensors, infinite if one is not finite."""
+    """Estimate the Euclidean distances between pairs of tensors.
+
+    Args:
+        a: The fingerprints of some tensors.
+        b: Those of their partners.
+
+    Returns:
+        For each pair, 0 only if the tensors are equal, and infinity if they differ and one is not finite.
+    """
     estimate = np.sqrt(np.mean((a["sketch"] - b["sketch"]) ** 2, axis=-1))
     estimate = np.maximum(estimate, np.maximum(np.abs(a["norm"] - b["norm"]), 2.0**-149))
     return np.where(a["digest"] == b["digest"], 0.0, np.where(np.isfinite(estimate), estimate, np.inf))
 
 
+def larger_norms(a: Array, b: Array) -> Array:
+    """Return the larger norm of each pair of fingerprints, or 0 where it is not finite."""
+    return np.asarray(np.nan_to_num(np.fmax(a["norm"], b["norm"]), posinf=0))
+
+
 def common_factor(a: Array, b: Array) -> float | None:
-    """The number that takes the sketches `a` to `b`, if there is one and it is not about 1."""
+    """Check whether some tensors are all the same multiple of others.
+
+    Args:
+        a: The sketches of some tensors.
+        b: Those of their partners.
+
+    Returns:
+        The factor that takes `a` to `b`, or None if there is none or it is about 1.
+    """
     x, y = np.ravel(a), np.ravel(b)
     factor = float(x @ y / (x @ x))
     rest = np.linalg.norm(y - factor * x)

@@ -1,4 +1,4 @@
-"""Comparisons as one page that needs no other file and runs no script. All text passes through `_text`."""
+"""Comparisons as one HTML page that loads nothing and runs no script. All text is escaped by `_text`."""
 
 import html
 import math
@@ -6,8 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ampbridge.comparison import charts, curves
-from ampbridge.comparison.charts import Axis, Series
+from ampbridge.comparison.exact import curves
+from ampbridge.comparison.report import charts
+from ampbridge.comparison.report.charts import Axis, Series
+from ampbridge.comparison.report.verdict import printable, verdict_lines
 from ampbridge.comparison.result import Comparison
 
 _MOST_TENSORS = 50
@@ -39,17 +41,32 @@ td:has(.bar) { white-space: nowrap } tr.first { font-weight: 700; color: var(--b
 
 
 def _text(text: object) -> str:
-    return html.escape(
-        "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(text))
-    )
+    return html.escape(printable(str(text)))
 
 
 def comparison_page(comparison: Comparison) -> str:
+    """Render the page that `ampbridge compare --html` writes.
+
+    Args:
+        comparison: The comparison to show.
+
+    Returns:
+        An HTML document with the verdict, the charts and the tensors that are furthest apart.
+    """
     return _document("ampbridge compare", _section(comparison))
 
 
 def collection_page(title: str, lines: Sequence[str], comparisons: Sequence[tuple[str, Comparison]]) -> str:
-    """Several comparisons under a summary. Those that match start folded, so that the list shows."""
+    """Render several comparisons on one page. Those that match start collapsed.
+
+    Args:
+        title: The page's heading.
+        lines: Paragraphs to put above the comparisons.
+        comparisons: Each comparison, after its name.
+
+    Returns:
+        An HTML document.
+    """
     parts = [f"<p>{_text(line)}</p>" for line in lines]
     for name, comparison in comparisons:
         opened = " open" if not comparison.matches or len(comparisons) == 1 else ""
@@ -72,7 +89,7 @@ def _document(title: str, body: str) -> str:
 
 
 def _section(comparison: Comparison) -> str:
-    headline, *details = comparison.verdict()
+    headline, *details = verdict_lines(comparison)
     parts = [
         f'<div class="verdict{"" if comparison.matches else " differs"}"><h2>{_text(headline)}</h2>',
         *(f"<p>{_text(line)}</p>" for line in details),
@@ -111,12 +128,12 @@ def _charts(comparison: Comparison) -> list[str]:
     losses = [Series(style, curve.steps, curve.losses) for style, curve in runs.items()]
     parts = [_heading("Loss", "; ".join(remarks)), charts.lines("Both loss curves", axis, losses, 250)]
 
-    x, y = curves.shared(comparison.a, comparison.b)
-    gaps, bounds = curves.gaps(x.losses, y.losses), comparison.bounds
+    x, y = curves.at_shared_steps(comparison.a, comparison.b)
+    gaps, allowed = curves.gaps(x.losses, y.losses), comparison.allowed_gaps
     if gaps.any():
         series, remark = [Series("gap", x.steps, gaps)], "between the losses; blank where they are equal"
-        if bounds is not None and np.count_nonzero(bounds) > 1:
-            series.append(Series("bound", x.steps[: len(bounds)], bounds))
+        if allowed is not None and np.count_nonzero(allowed) > 1:
+            series.append(Series("bound", x.steps[: len(allowed)], allowed))
             remark += "; the green line is the gap allowed"
         parts += [_heading("Gap", remark), charts.lines("The gap between the losses", axis, series, 170, 10)]
     else:
@@ -154,7 +171,7 @@ def _tensors(comparison: Comparison) -> str:
 
 
 def _bar(share: float | None) -> str:
-    """Its length is logarithmic, from 1e-9 to 1."""
+    """Show a relative distance with a bar whose length is logarithmic, from 1e-9 to 1."""
     if not share:
         return "" if share is None else "equal"
     if not math.isfinite(share):

@@ -1,0 +1,110 @@
+"""Opens two files, each a recording or a loss log, and chooses how to compare them."""
+
+import itertools
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from ampbridge.comparison.drift.comparator import NativeComparator
+from ampbridge.comparison.drift.losses import UNIT_ROUNDOFF
+from ampbridge.comparison.exact import curves
+from ampbridge.comparison.exact.comparator import Comparator
+from ampbridge.comparison.exact.settings import setting_notes
+from ampbridge.comparison.exact.tensors import rank_tensors
+from ampbridge.comparison.logs.columns import LogOptions, read_log
+from ampbridge.comparison.logs.compare import compare_logs
+from ampbridge.comparison.recordings.cursor import RunCursor, paired_cursors
+from ampbridge.comparison.recordings.recording import Recording, is_recording
+from ampbridge.comparison.result import Comparison
+
+
+def compare_files(
+    path_a: str,
+    path_b: str,
+    logs: LogOptions | None = None,
+    *,
+    dtype: str | None = None,
+    tolerance: float | None = None,
+    mapping: Mapping[Any, Any] | None = None,
+) -> Comparison:
+    """Find the first difference between two runs, as `ampbridge compare` does.
+
+    Two recordings are compared tensor by tensor. If either file is a loss log, only the losses, loss scales
+    and skipped steps are compared.
+
+    Args:
+        path_a: The recording or loss log of run A.
+        path_b: That of run B.
+        logs: How to read a log whose columns or numbers are ambiguous.
+        dtype: The type whose rounding error is allowed. The default is the coarser recorded one, or float16.
+        tolerance: A relative gap to allow between the losses, in place of the default tolerance.
+        mapping: Pairs layers of A with layers of B, as in `ampbridge.copy_weights`.
+
+    Returns:
+        The first difference, if any, with both curves and notes on how the files were read.
+
+    Raises:
+        SettingError: A file cannot be read, or is ambiguous.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("a.csv").write_text("step,loss\\n1,2.5\\n2,2.25\\n")
+        >>> _ = Path("b.csv").write_text("step,loss\\n1,2.5\\n2,1.75\\n")
+        >>> found = compare_files("a.csv", "b.csv").difference
+        >>> found.step, found.a, found.b
+        (2, 2.25, 1.75)
+    """
+    with ExitStack() as stack, np.errstate(all="ignore"):
+        a, b = (
+            Recording(path, stack.enter_context(open(path, "rb"))) if is_recording(path) else path
+            for path in (path_a, path_b)
+        )
+        dtypes = [run.dtype for run in (a, b) if isinstance(run, Recording)] or ["float16"]
+        dtype = dtype or max(dtypes, key=UNIT_ROUNDOFF.__getitem__)
+        if isinstance(a, Recording) and isinstance(b, Recording):
+            cursors = paired_cursors(a, b, mapping)
+            if a.exact and b.exact and a.dtype == b.dtype and not tolerance:
+                return _compare_recordings(Comparator(*cursors))
+            return _compare_recordings(NativeComparator(*cursors, dtype, tolerance))
+        (curve_a, notes_a), (curve_b, notes_b) = (
+            run.read_to_end() if isinstance(run, Recording) else read_log(run, logs or LogOptions())
+            for run in (a, b)
+        )
+        result = compare_logs(curve_a, curve_b, dtype, tolerance)
+        result.notes += _labelled(notes_a, notes_b)
+        return result
+
+
+def _compare_recordings(comparator: Comparator) -> Comparison:
+    a, b, noisy = comparator.a, comparator.b, comparator.tolerances.noisy
+    found = comparator.first_difference()
+    tensors, tensors_step, horizon = rank_tensors(a, b, noisy), a.step, None
+    if isinstance(comparator, NativeComparator) and (horizon := comparator.horizon):
+        found = comparator.first_difference_after(horizon)
+
+    (x, notes_a), (y, notes_b) = a.recording.read_to_end(), b.recording.read_to_end()
+    if found is None and len(x.steps) != len(y.steps):
+        found = curves.length_difference(x, y)
+    inconclusive = curves.why_inconclusive(x, y) or (
+        None if a.recording.has_updates else "no update was applied"
+    )
+    notes = [*_labelled(notes_a, notes_b), *setting_notes(a, b), *_labelled(_left_out(a), _left_out(b))]
+    if noisy.any():
+        names = ", ".join(itertools.compress(a.names, noisy))
+        notes.append(
+            f"Gradients that are mostly rounding noise, whose weights were not held to a bound: {names}."
+        )
+    standard, allowed = comparator.tolerances.describe(), np.array(comparator.allowed_gaps)
+    return Comparison(x, y, standard, found, inconclusive, notes, allowed, tensors, tensors_step, horizon)
+
+
+def _left_out(run: RunCursor) -> list[str]:
+    seen = {*run.names, *(piece.name for piece in run.unpaired)}
+    names = [piece.name for piece in run.recording.pieces if piece.name not in seen]
+    return [f"left out, and not compared: {', '.join(names)}"] if names else []
+
+
+def _labelled(notes_a: list[str], notes_b: list[str]) -> list[str]:
+    return [f"{letter}: {note}." for letter, notes in (("A", notes_a), ("B", notes_b)) for note in notes]

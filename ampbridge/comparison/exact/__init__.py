@@ -1,0 +1,1 @@
+"""The bit-for-bit comparison of two runs. Start reading at `comparator.Comparator`."""

@@ -1,0 +1,1 @@
+"""Loss logs from any trainer: `tables` parses a file, `columns` finds its curve, and `compare` compares two."""

@@ -1,0 +1,252 @@
+"""The recording file: JSON lines that are only ever appended. docs/compare.md describes the format.
+
+A step's whole tensors are written before the step's own line, so a file that is cut at any byte holds complete
+steps followed by a remainder that can be ignored.
+"""
+
+import array
+import base64
+import json
+import math
+import operator
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from ampbridge.backend import Array
+from ampbridge.backend.layout import Piece, pieces_from_json, pieces_to_json
+from ampbridge.comparison.recordings.fingerprints import FINGERPRINT
+from ampbridge.comparison.result import Curve
+from ampbridge.spec import checks
+from ampbridge.spec.errors import SettingError
+from ampbridge.spec.policy import DTYPES
+
+FORMAT = "ampbridge.recording"
+VERSION = 1
+LONGEST_LINE = 2**31
+_DAMAGE = (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
+
+TensorKey = tuple[str, str, int]
+"""The kind of tensor (weight, gradient or output), its name, and for an output which call of the layer made it."""
+
+
+def json_value(value: Any) -> Any:
+    """Prepare a value for JSON, which has no NaN or infinity.
+
+    Args:
+        value: A number, or a list or dict that may hold numbers.
+
+    Returns:
+        The same, with each float that is not finite replaced by the string that `float` reads back.
+    """
+    if isinstance(value, dict):
+        return {key: json_value(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [json_value(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def packed(values: Array) -> str:
+    """Return an array's bytes as base64 text."""
+    return base64.b64encode(values.tobytes()).decode()
+
+
+def line(entry: Mapping[str, Any]) -> bytes:
+    """Return one line of a recording that holds these keys and values."""
+    plain = {key: json_value(value) if isinstance(value, float) else value for key, value in entry.items()}
+    return json.dumps(plain, separators=(",", ":"), default=str).encode() + b"\n"
+
+
+def header_line(pieces: Sequence[Piece], **facts: Any) -> bytes:
+    """Encode the first line of a recording.
+
+    Args:
+        pieces: The model's tensors, in the order of their fingerprints.
+        facts: The header's other keys, which docs/compare.md lists.
+
+    Returns:
+        The line.
+    """
+    return line({"format": FORMAT, "version": VERSION, **facts, "pieces": pieces_to_json(pieces)})
+
+
+def tensor_line(key: TensorKey, value: Array) -> bytes:
+    """Encode a whole tensor as float32.
+
+    Args:
+        key: Which tensor it is.
+        value: Its values.
+
+    Returns:
+        The line.
+    """
+    kind, name, call = key
+    data = packed(value.astype("<f4"))
+    return line({"tensor": name, "of": kind, "call": call, "shape": value.shape, "data": data})
+
+
+def is_recording(path: str) -> bool:
+    """Return whether the file at `path` begins as a recording does. Raise `SettingError` if it cannot be read."""
+    try:
+        with open(path, "rb") as file:
+            return os.path.isfile(path) and f'"{FORMAT}"'.encode() in file.readline(200)
+    except OSError as error:
+        raise SettingError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+@dataclass
+class RecordedStep:
+    """One step of a recording.
+
+    Args:
+        loss: The unscaled loss.
+        scale: The loss scale after the step.
+        applied: Whether the step updated the weights.
+        skipped: Whether it skipped the update because of an overflow.
+        norm: The global gradient norm.
+        lr: The learning rate.
+        overflowed: The parameters whose gradients were not finite.
+        gradients: The packed fingerprints of the gradients, if they were recorded.
+        weights: The packed fingerprints of the weights, if they were updated.
+        tensors: The file offsets of the step's whole tensors, in the order in which they were computed.
+    """
+
+    loss: float
+    scale: float
+    applied: bool
+    skipped: bool
+    norm: float
+    lr: float
+    overflowed: list[str]
+    gradients: str | None
+    weights: str | None
+    tensors: dict[TensorKey, int]
+
+    @property
+    def ends_accumulation(self) -> bool:
+        """Whether this step was the last micro-batch of an update."""
+        return self.applied or self.skipped
+
+
+class Recording:
+    """An open recording. It is read a step at a time, and only four numbers of each step are kept.
+
+    Args:
+        path: The file's name, for messages.
+        file: The file, open for reading bytes.
+
+    Raises:
+        SettingError: The file is damaged, or has a newer format.
+    """
+
+    def __init__(self, path: str, file: BinaryIO) -> None:
+        self.path, self._file, self._line = path, file, 1
+        self._curve = array.array("d")
+        self._is_complete = self._lacks_gradients = self.has_updates = False
+        self.steps = self._read_steps()
+        """An iterator over the steps that have not been read yet."""
+        with self._reading():
+            header = json.loads(file.readline(LONGEST_LINE))
+            version = operator.index(header["version"])
+        if version != VERSION:
+            raise SettingError(
+                f"{path} has format version {checks.shown(version)}, and this ampbridge reads {VERSION}; "
+                "upgrade it."
+            )
+        with self._reading():
+            self.framework = str(header["framework"])
+            self.policy = dict(header["policy"])
+            self.dtype = checks.choice("dtype", self.policy["dtype"], DTYPES)
+            self.exact = self.policy["arithmetic"] == "exact"
+            self.optimizers = [str(text) for text in header["optimizers"]]
+            self.pieces = pieces_from_json(header["pieces"])
+            if any(piece.source_size >= 2**63 for piece in self.pieces):
+                raise ValueError("a shape is impossible")
+            self.transposed = {str(name): int(digest) for name, digest in header["transposed"].items()}
+            self.initial_weights = self.fingerprints(header["weights"])
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except _DAMAGE as error:
+            raise SettingError(
+                f"{self.path} is damaged at line {self._line} ({checks.shown(error)}). Record it again."
+            ) from error
+
+    def fingerprints(self, text: str) -> Array:
+        """Unpack a step's `weights` or `gradients` into one fingerprint for each tensor."""
+        with self._reading():
+            return np.frombuffer(base64.b64decode(text, validate=True), FINGERPRINT).reshape(len(self.pieces))
+
+    def tensor(self, offset: int) -> Array:
+        """Return the whole tensor at this offset in the file, without losing the position of `steps`."""
+        resume = self._file.tell()
+        with self._reading():
+            self._file.seek(offset)
+            entry = json.loads(self._file.readline(LONGEST_LINE))
+            self._file.seek(resume)
+            data = base64.b64decode(entry["data"], validate=True)
+            return np.frombuffer(data, "<f4").reshape(entry["shape"])
+
+    def read_to_end(self) -> tuple[Curve, list[str]]:
+        """Read the remaining steps, and return the whole run's curve with notes on the recording."""
+        for _ in self.steps:
+            pass
+        if not self._curve:
+            raise SettingError(f"{self.path} holds no step. Take the steps inside the with block.")
+        losses, scales, skipped, applied = np.array(self._curve).reshape(-1, 4).T
+        self.has_updates = bool(applied.any())
+        policy = " ".join(str(self.policy.get(key)) for key in ("dtype", "level", "arithmetic"))
+        notes = [f"{self.framework}, {policy}"]
+        if not self._is_complete:
+            notes.append(f"the run was cut off after step {len(losses)}, or is still going")
+        if self._lacks_gradients:
+            notes.append("its gradients were not recorded, so only their norm is compared")
+        return Curve(self.path, np.arange(1, len(losses) + 1), losses, scales, skipped != 0), notes
+
+    def _read_steps(self) -> Iterator[RecordedStep]:
+        tensors: dict[TensorKey, int] = {}
+        count = 0
+        with self._reading():
+            while text := self._file.readline(LONGEST_LINE):
+                self._line += 1
+                if len(text) == LONGEST_LINE:
+                    raise ValueError("the line is longer than 2 GiB")
+                if not text.endswith(b"\n"):
+                    return
+                if text.isspace():
+                    continue
+                entry = json.loads(text)
+                if "tensor" in entry:
+                    key = (str(entry["of"]), str(entry["tensor"]), int(entry["call"]))
+                    tensors[key] = self._file.tell() - len(text)
+                elif "end" in entry:
+                    self._is_complete = True
+                else:
+                    count += 1
+                    if entry["step"] != count:
+                        raise ValueError(f"step {count} is missing")
+                    step, tensors = _recorded_step(entry, tensors), {}
+                    self._curve.extend((step.loss, step.scale, step.skipped, step.applied))
+                    self._lacks_gradients |= step.applied and step.gradients is None
+                    yield step
+
+
+def _recorded_step(entry: Mapping[str, Any], tensors: dict[TensorKey, int]) -> RecordedStep:
+    return RecordedStep(
+        float(entry["loss"]),
+        float(entry["scale"]),
+        bool(entry["applied"]),
+        bool(entry["skipped"]),
+        float(entry["norm"]),
+        float(entry["lr"]),
+        [str(name) for name in entry.get("overflowed", ())],
+        entry.get("gradients"),
+        entry.get("weights"),
+        tensors,
+    )
