@@ -12,7 +12,7 @@ from keras import layers
 from ampbridge import DynamicScale, MixedPrecision, Policy, optim
 from ampbridge.backend import Array
 from ampbridge_tensorflow.devices import has_gpu, has_half_kernels
-from ampbridge_tensorflow.private import uses_onednn
+from ampbridge_tensorflow.private.compilers import uses_onednn
 from harness import Contender, Row, bert_shapes, interleaved, random_arrays, require_same_weights
 
 LR, SCALE = 1e-4, 1024.0

@@ -9,13 +9,13 @@ from ampbridge import Policy
 from ampbridge.backend import Backend, Framework, Kit, Trainer, Workload, Workloads, hookimpl
 
 if TYPE_CHECKING:
-    from ampbridge_tensorflow.fitting import compile as compile
+    from ampbridge_tensorflow.integrations.keras_fit import compile as compile
 
 
 def __getattr__(name: str) -> Any:
     if name != "compile":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from ampbridge_tensorflow.fitting import compile
+    from ampbridge_tensorflow.integrations.keras_fit import compile
 
     return compile
 
@@ -60,12 +60,12 @@ class TensorFlowWorkloads(Workloads):
     names = ("bert", "conv", "linear", "mlp")
 
     def trainer(self, workload: Workload, mode: str, thorough: bool) -> AbstractContextManager[Trainer]:
-        from ampbridge_tensorflow.workloads import trainer
+        from ampbridge_tensorflow.testing.workloads import trainer
 
         return trainer(workload, mode)
 
     def kit(self, mode: str) -> AbstractContextManager[Kit]:
-        from ampbridge_tensorflow.kit import kit
+        from ampbridge_tensorflow.testing.kit import kit
 
         return kit(mode)
 

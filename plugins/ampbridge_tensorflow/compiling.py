@@ -1,13 +1,14 @@
-"""Steps as TensorFlow functions."""
+"""Running the step as a `tf.function`, with or without XLA."""
 
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import tensorflow as tf
 
 from ampbridge import SettingError
-from ampbridge.backend import Fields, StepFunction, Tensor
-from ampbridge_tensorflow import private, strategies
+from ampbridge.backend import Fields, Report, StepFunction, Tensor
+from ampbridge_tensorflow.private import functions
+from ampbridge_tensorflow.state import strategies
 
 _OPTIONS = ("autograph", "input_signature", "reduce_retracing")
 
@@ -17,8 +18,13 @@ def in_v1_graph() -> bool:
     return not tf.executing_eagerly() and not tf.inside_function()
 
 
-class Traces:
-    """A `tf.function` that is made anew when the Python state behind it changes."""
+class RetracingFunction:
+    """A `tf.function` that is traced again when the Python state that it depends on changes.
+
+    Args:
+        make: Creates the `tf.function`.
+        state: Returns the Python values that a trace would hold as constants.
+    """
 
     def __init__(self, make: Callable[[], Any], state: Callable[[], Hashable]) -> None:
         self._make, self._state = make, state
@@ -33,8 +39,8 @@ class Traces:
         return fields
 
 
-def share(weight: Tensor | None) -> Tensor:
-    """The default weight as a tensor, so that another one needs no new trace."""
+def weight_or_one(weight: Tensor | None) -> Tensor:
+    """Return a micro-batch's weight, with the default as a tensor so that another weight needs no new trace."""
     return tf.ones(()) if weight is None else weight
 
 
@@ -47,6 +53,7 @@ def compile_step(
     *,
     replicated: bool,
 ) -> Callable[[tuple[Any, ...], Tensor, Tensor], Fields]:
+    """Check the mode and options of `amp.compile`, and return a function of (batch, weight, scale)."""
     if mode == "eager":
         raise SettingError(
             f"The mode 'eager' compiles nothing, so it takes no options; got {min(options)!r}."
@@ -60,7 +67,7 @@ def compile_step(
             f"amp.compile takes the options {', '.join(_OPTIONS)}; got {unknown[0]!r}. For XLA use mode='xla'."
         )
     if options.get("autograph", True):
-        loss_fn = private.with_autograph(loss_fn, always=True)
+        loss_fn = functions.with_autograph(loss_fn, always=True)
 
     def whole_step(batch: tuple[Any, ...], weight: Tensor, scale: Tensor | None) -> Fields:
         return step(loss_fn, batch, weight, scale)
@@ -76,10 +83,23 @@ def compile_step(
         outside = tf.function(whole_step, input_signature=(specs, scalar, scalar), **settings)
         return lambda b, w, scale: inside(b, w) if scale is None else outside(b, w, scale)
 
-    traces = Traces(make, state)
+    traces = RetracingFunction(make, state)
 
     def call(batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> Fields:
-        # Replicas cannot meet inside a function of their own, so there the step joins the caller's graph.
-        return (whole_step if replicated and strategies.in_replica() else traces)(batch, share(weight), scale)
+        # Replicas cannot synchronise inside a nested function, so there the step joins the caller's graph.
+        return (whole_step if replicated and strategies.in_replica() else traces)(
+            batch, weight_or_one(weight), scale
+        )
 
     return call
+
+
+class GraphReport(Report):
+    """A report that `tf.nest` can take apart, so that a `tf.function` can return it."""
+
+    def __tf_flatten__(self) -> tuple[Any, tuple[Any, ...]]:
+        return self.reader, (dict(self.fields),)
+
+    @classmethod
+    def __tf_unflatten__(cls, reader: Any, components: tuple[Any, ...]) -> Self:
+        return cls(components[0], reader)

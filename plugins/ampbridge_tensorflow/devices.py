@@ -6,7 +6,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from ampbridge_tensorflow import private
+from ampbridge_tensorflow.private import compilers
 
 LARGE = 2**16
 """From this many elements on, a pass over a tensor costs more than a call into XLA."""
@@ -15,28 +15,30 @@ _LEAST_CAPABILITY = {"float16": (7, 0), "bfloat16": (8, 0)}
 
 @functools.cache
 def has_gpu() -> bool:
+    """Whether TensorFlow can use a GPU, which is then the default device."""
     return bool(tf.config.get_visible_devices("GPU"))
 
 
 @functools.cache
 def has_xla() -> bool:
-    """A GPU that a device plugin supplies, as Apple's does, has none."""
+    """Whether XLA supports the default device. It does not support a pluggable GPU, such as Apple's."""
     return not has_gpu() or bool(tf.test.is_built_with_gpu_support())
 
 
 def is_worth_fusing(shape: Sequence[int] | tf.TensorShape) -> bool:
+    """Whether a tensor of this shape is large enough to gain from an XLA kernel."""
     return (tf.TensorShape(shape).num_elements() or 0) >= LARGE and has_xla()
 
 
-def are_here(variables: Iterable[tf.Variable]) -> bool:
-    """Whether all are on the device that a step runs on. XLA cannot reach any other."""
+def are_on_default_device(variables: Iterable[tf.Variable]) -> bool:
+    """Whether all the variables are on the device that runs the step. XLA cannot reach any other."""
     with tf.init_scope():
         return {variable.device for variable in variables} <= {tf.fill((), 0.0).device}
 
 
 @functools.cache
 def _has_bfloat16_instructions() -> bool:
-    """TensorFlow tells only whether oneDNN takes the type, which it also does by slow emulation."""
+    """Ask Linux. TensorFlow only says whether oneDNN accepts bfloat16, which it may do by slow emulation."""
     try:
         return not {"avx512_bf16", "amx_bf16"}.isdisjoint(Path("/proc/cpuinfo").read_text().split())
     except OSError:
@@ -44,9 +46,9 @@ def _has_bfloat16_instructions() -> bool:
 
 
 def has_half_kernels(dtype: str) -> bool:
-    """Tensor cores or instructions for the type. Without them half products are far slower than float32."""
+    """Whether the device has tensor cores or instructions for the type. Without them, half is far slower."""
     if not has_gpu():
-        return dtype == "bfloat16" and private.uses_onednn() and _has_bfloat16_instructions()
+        return dtype == "bfloat16" and compilers.uses_onednn() and _has_bfloat16_instructions()
     if dtype not in _LEAST_CAPABILITY:
         return False
     details = tf.config.experimental.get_device_details(tf.config.get_visible_devices("GPU")[0])

@@ -1,4 +1,4 @@
-"""Keras's stock layers in the common layout."""
+"""Keras's built-in layers in the common layout."""
 
 import contextlib
 import math
@@ -11,9 +11,9 @@ import tensorflow as tf
 from keras import layers
 
 from ampbridge.backend import Array, Description, Piece, Shape, join_names
-from ampbridge_tensorflow import scope
-from ampbridge_tensorflow.models import Models
-from ampbridge_tensorflow.structure import stored
+from ampbridge_tensorflow.autocast import scope
+from ampbridge_tensorflow.model import Models
+from ampbridge_tensorflow.state.cells import unwrap
 
 _TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose)
 _DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
@@ -27,7 +27,7 @@ _PADS = (layers.ZeroPadding1D, layers.ZeroPadding2D, layers.ZeroPadding3D)
 
 
 def _layers(models: Models) -> Iterator[tuple[str, Any, dict[str, float]]]:
-    """Name, layer, and the settings of the attention that it is in. A recurrent cell has its layer's name."""
+    """Yield each layer with its name and its attention's settings. A recurrent cell takes its layer's name."""
     by_path = models.by_path()
     for path, layer in by_path.items():
         above, _, leaf = path.rpartition(".")
@@ -40,8 +40,9 @@ def _layers(models: Models) -> Iterator[tuple[str, Any, dict[str, float]]]:
 
 
 def pieces(models: Models) -> Sequence[Piece]:
+    """Describe every weight and floating-point buffer of the models in the common layout."""
     names = models.variable_names()
-    found = Description(list(models.variables), models.buffers, lambda v: names.get(id(stored(v))))
+    found = Description(list(models.variables), models.buffers, lambda v: names.get(id(unwrap(v))))
     for name, layer, settings in _layers(models):
         found.visit(name)
         if isinstance(layer, layers.Flatten) and layer.data_format == "channels_first":
@@ -51,7 +52,7 @@ def pieces(models: Models) -> Sequence[Piece]:
         elif isinstance(layer, _PADS):
             found.pads()
         elif isinstance(layer, keras.Layer) and layer.built:
-            # A subclass that builds other variables than its stock parent keeps them bare.
+            # If a subclass lacks its built-in parent's variables, those that it has stay undescribed.
             with contextlib.suppress(AttributeError):
                 _describe(found, name, layer, settings)
     return found.pieces()
@@ -81,9 +82,9 @@ def _describe(found: Description, name: str, layer: Any, settings: dict[str, flo
 
 
 def _as_matrix(layer: Any) -> tuple[Shape, bool, int] | None:
-    """An einsum's kernel as a matrix, whether its outputs come first, and how many axes they have.
+    """Return an einsum kernel's shape as a matrix, whether its outputs come first, and their number of axes.
 
-    None unless the equation takes the input's last axes to the output's last axes, each in their order.
+    Return None unless the equation maps the input's last axes to the output's last axes, each in their order.
     """
     operands, result = layer.equation.replace(" ", "").split("->")
     given, kernel = operands.split(",")
@@ -99,7 +100,7 @@ def _as_matrix(layer: Any) -> tuple[Shape, bool, int] | None:
 def _convolution(found: Description, name: str, layer: Any, kernel: Any, bias: Any, depthwise: bool) -> None:
     *window, inputs, outputs = kernel.shape
     pointwise, ones = isinstance(layer, _SEPARABLE) and not depthwise, [1] * len(window)
-    if layer.padding == "causal":  # The others pad by hand.
+    if layer.padding == "causal":  # Other frameworks need a padding layer for this.
         found.pads()
     found.convolution(
         name,
@@ -160,7 +161,10 @@ def _channels_first(layer: Any, output: Array) -> Array:
 
 @contextlib.contextmanager
 def _watching(name: str, layer: Any, keep: Callable[[str, Array], None]) -> Iterator[None]:
-    """Keras has no hooks. A layer is seen before its activation, which is a layer of its own elsewhere."""
+    """Wrap a layer to report its output, since Keras has no forward hooks.
+
+    The output is taken before the layer's activation, which is a separate layer in other frameworks.
+    """
 
     def show(output: Any) -> Any:
         if isinstance(output, tf.Tensor) and not tf.is_symbolic_tensor(output):
@@ -186,6 +190,7 @@ def _watching(name: str, layer: Any, keep: Callable[[str, Array], None]) -> Iter
 
 @contextlib.contextmanager
 def capture(models: Models, keep: Callable[[str, Array], None]) -> Iterator[None]:
+    """Inside the block, pass each built-in layer's name and output to `keep`, with channels first."""
     with contextlib.ExitStack() as watches:
         for name, layer, _ in _layers(models):
             if isinstance(

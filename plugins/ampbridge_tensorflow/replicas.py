@@ -1,7 +1,7 @@
-"""MirroredStrategy and MultiWorkerMirroredStrategy.
+"""Data parallelism under MirroredStrategy and MultiWorkerMirroredStrategy.
 
-A replica cannot wait for the others inside a branch. So they meet first, and the branch that decides whether
-anything is sent is made once, for all of this process's replicas.
+A replica cannot wait for the others inside a `tf.cond`. So the replicas synchronise first, and the branch
+that decides whether anything is sent is built once, for all of this process's replicas.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -9,17 +9,46 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.autograph.experimental import do_not_convert
 
 from ampbridge import AmpError, Policy
 from ampbridge.backend import Array, Cell, Fields, Reader, Replicas, Report, Shape, Tensor, Weight
-from ampbridge_tensorflow import private, strategies
-from ampbridge_tensorflow.tensors import GraphReport, VariableCell, new_cell
+from ampbridge_tensorflow.compiling import GraphReport
+from ampbridge_tensorflow.private import compilers
+from ampbridge_tensorflow.private.variables import replica_index
+from ampbridge_tensorflow.state import strategies
+from ampbridge_tensorflow.state.cells import VariableCell, new_cell
 
 NO_XLA = (
-    "XLA cannot compile a step under a distribution strategy, because the replicas meet in the middle of it. "
+    "XLA cannot compile a step under a distribution strategy, because the replicas synchronise during it. "
     "Use mode='graph', or tf.function without jit_compile."
 )
-_unconverted = tf.autograph.experimental.do_not_convert
+
+
+def _parts(value: Any) -> Sequence[Any]:
+    return value.values if strategies.is_per_replica(value) else (value,)
+
+
+def _pick(structure: Any, index: int) -> Any:
+    return tf.nest.map_structure(lambda v: v.values[index] if strategies.is_per_replica(v) else v, structure)
+
+
+@do_not_convert
+def _local_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a report's fields as the caller should see them.
+
+    A replica sees its own. Outside the replicas, the loss is their weighted mean, the extras hold a value
+    for each, and the other fields, on which all agree, are the first replica's.
+    """
+    if strategies.in_replica():
+        return dict(_pick(dict(fields), replica_index()))
+    merged = {name: value if name == "extras" else _pick(value, 0) for name, value in fields.items()}
+    if strategies.is_per_replica(fields.get("loss")):
+        losses = tf.stack(_parts(fields["loss"]))
+        shares = tf.stack(_parts(fields.get("share", 1.0))) + tf.zeros_like(losses)
+        total = tf.reduce_sum(tf.where(shares > 0, losses * shares, 0.0))
+        merged["loss"] = tf.math.divide_no_nan(total, tf.reduce_sum(shares))
+    return merged
 
 
 class SharedReport(GraphReport):
@@ -30,14 +59,21 @@ class SharedReport(GraphReport):
 
     @property
     def fields(self) -> Mapping[str, Any]:  # type: ignore[override]
-        fields: Fields = strategies.seen_from_here(self._all)
+        fields: Fields = _local_fields(self._all)
         return fields
 
     def __tf_flatten__(self) -> tuple[Any, tuple[Any, ...]]:
         return self.reader, (dict(self.fields if strategies.in_replica() else self._all),)
 
 
-class StrategyReplicas(Replicas):
+class TensorFlowReplicas(Replicas):
+    """The replicas of a distribution strategy.
+
+    Args:
+        strategy: The strategy that the model was built under.
+        policy: The run's policy, which chooses the type in which gradients are sent.
+    """
+
     def __init__(self, strategy: Any, policy: Policy) -> None:
         self._strategy = strategy
         self._wire = tf.as_dtype(policy.dtype) if policy.reduce_in_half else tf.float32
@@ -49,13 +85,13 @@ class StrategyReplicas(Replicas):
     # Running
 
     def run(self, work: Callable[..., Fields], *arguments: Any) -> Fields:
-        """Run `work` in this replica; or, from outside, in each on its part of the arguments."""
+        """Run `work` in this replica. If called outside, run it in every replica on its part of the arguments."""
         if strategies.in_replica():
             return work(*arguments)
-        fields: Fields = strategies.seen_from_here(self._strategy.run(work, args=arguments))
+        fields: Fields = _local_fields(self._strategy.run(work, args=arguments))
         return fields
 
-    @_unconverted
+    @do_not_convert
     def report(self, fields: Fields, reader: Reader) -> Report:
         if not strategies.in_replica():
             return GraphReport(fields, reader)
@@ -69,16 +105,16 @@ class StrategyReplicas(Replicas):
 
     # Reducing
 
-    @_unconverted
+    @do_not_convert
     def _means(self, tensors: Sequence[Tensor], wire: tf.DType, when: Tensor | None) -> list[Tensor]:
-        if private.is_compiled_by_xla():
+        if compilers.is_compiled_by_xla():
             raise AmpError(NO_XLA)
         if not strategies.in_replica():
             raise AmpError("Under a strategy, call amp.backward and amp.update inside strategy.run.")
-        # Divided first, so that a half sum cannot overflow.
+        # Divide before summing, so that a half-precision sum cannot overflow.
         shares = [tf.cast(tensor / self.count, wire) for tensor in tensors]
         sums = tf.distribute.get_replica_context().merge_call(_sums, args=(shares, when))
-        return [tf.cast(copies[private.replica_index()], tf.float32) for copies in sums]
+        return [tf.cast(copies[replica_index()], tf.float32) for copies in sums]
 
     def mean(self, vector: Tensor, when: Tensor | None) -> Tensor:
         return self._means([vector], tf.float32, when)[0]
@@ -92,7 +128,7 @@ class StrategyReplicas(Replicas):
         return new_cell(shape, dtype, strategy=self._strategy)
 
     def _gather(self, arrays: Sequence[Array]) -> Array:
-        """One array from each of this process's replicas, joined with the others' along the first axis."""
+        """Take one array for each of this process's replicas, and concatenate those of all processes."""
         with strategies.scope_of(self._strategy):
             if self.count == len(self._devices):
                 return np.concatenate(arrays)
@@ -126,7 +162,7 @@ def _copies(cell: Cell) -> list[VariableCell]:
 
 
 def _sums(strategy: Any, values: list[Any], when: Any) -> list[list[Tensor]]:
-    """Across replicas: for each value, its sum on each of this process's devices."""
+    """All-reduce the values, and return a copy of each sum for each of this process's devices."""
 
     def copies(values: list[Any]) -> list[list[Tensor]]:
         return [list(strategy.experimental_local_results(value)) for value in values]

@@ -20,8 +20,7 @@ def bert(harness, backend):
     """The model with the framework's own starting weights, and its loss function."""
     framework = importlib.import_module(backend)
     attrgetter(SEEDS[backend])(framework)(0)
-    package = f"ampbridge_{backend}" + (".testing" if backend in ("paddle", "torch") else "")
-    model = importlib.import_module(f"{package}.workloads").MODELS["bert"](WORKLOAD)
+    model = importlib.import_module(f"ampbridge_{backend}.testing.workloads").MODELS["bert"](WORKLOAD)
     if backend == "tensorflow":
         model(*map(framework.constant, WORKLOAD.batches[0]))
     elif backend == "torch":

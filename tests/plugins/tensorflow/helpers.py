@@ -53,3 +53,25 @@ def assert_same(ours, theirs):
     assert list(ours) == list(theirs)
     for name in ours:
         np.testing.assert_array_equal(ours[name], theirs[name], err_msg=name)
+
+
+def differentiate(function):
+    x = tf.constant(2.0)
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = function(x)
+    return tape.gradient(y, x)
+
+
+def traced(function):
+    return lambda: tf.function(function, autograph=False).get_concrete_function(tf.TensorSpec(()))
+
+
+def magnitude(x):
+    return x if x > 0 else -x
+
+
+def compiled_model():
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="ones")])
+    model.compile(loss="mse")
+    return model

@@ -13,7 +13,7 @@ from paddle import nn as pn
 from torch import nn as tn
 
 import ampbridge_paddle.testing.workloads
-import ampbridge_tensorflow.workloads
+import ampbridge_tensorflow.testing.workloads
 import ampbridge_torch.testing.workloads
 from ampbridge import (
     AmpWarning,
@@ -52,7 +52,7 @@ def workload_run(framework, case):
     elif framework == "paddle":
         model = loss_fn = ampbridge_paddle.testing.workloads.MODELS[case.workload](workload)
     else:
-        model = ampbridge_tensorflow.workloads.MODELS[case.workload](workload)
+        model = ampbridge_tensorflow.testing.workloads.MODELS[case.workload](workload)
         model(*map(tf.constant, workload.batches[0]))
 
         def loss_fn(*batch):

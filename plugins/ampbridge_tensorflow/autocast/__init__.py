@@ -1,0 +1,1 @@
+"""Autocast: intercepting TensorFlow's operations and casting them. Start reading at `context.py`."""

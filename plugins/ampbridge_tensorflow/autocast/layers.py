@@ -1,0 +1,122 @@
+"""The patches that tell autocast which layer is running. They change classes, never the model itself."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from ampbridge.backend import Casting
+from ampbridge_tensorflow.autocast import scope
+from ampbridge_tensorflow.autocast.context import AutocastContext
+from ampbridge_tensorflow.autocast.patching import Patches
+from ampbridge_tensorflow.autocast.rounding import map_floating
+from ampbridge_tensorflow.autocast.scope import call_in, under_autocast
+from ampbridge_tensorflow.private import Function, Target, functions, keras_models
+
+# By name, so that libraries' own layers such as LlamaLayerNorm count, but not the wrappers of other layers.
+_NORM = re.compile(r"(?<!Spectral)(?<!Weight)Norm(alization)?(\d[dD])?$")
+_PROJECTION = re.compile(r"(Einsum)?Dense|(Depthwise|Separable)?Conv\dD(Transpose)?")
+_SETTINGS = (
+    (keras.layers.BatchNormalization, "epsilon"),
+    (keras.layers.BatchNormalization, "momentum"),
+    (keras.layers.LayerNormalization, "epsilon"),
+    (keras.layers.GroupNormalization, "epsilon"),
+    (keras.layers.RMSNormalization, "epsilon"),
+    (keras.layers.ELU, "alpha"),
+)
+"""Other frameworks store these settings in float32, so `exact` rounds them to float32 too."""
+
+
+def is_norm(layer: object) -> bool:
+    return any(_NORM.search(cls.__name__) for cls in type(layer).__mro__)
+
+
+def _is_projection(layer: object) -> bool:
+    builtin = (cls for cls in type(layer).__mro__ if cls.__module__.startswith("keras."))
+    return any(_PROJECTION.fullmatch(cls.__name__) for cls in builtin)
+
+
+def _as_one(context: AutocastContext, kind: str | None, function: Function, args: Any, kwargs: Any) -> Any:
+    """Call a function that is made of smaller operations, and cast it as one operation of this kind."""
+    inner = dataclasses.replace(context, within="composite")
+    if kind is None or context.within == "composite" or not context.is_half(kind):
+        return call_in(inner, function, *args, **kwargs)
+
+    def to_half(tensor: tf.Tensor) -> tf.Tensor:
+        return keras_models.with_mask_of(tensor, context.to_half(context.widen(tensor)))
+
+    return map_floating(to_half, call_in(inner, function, *map_floating(to_half, args), **kwargs))
+
+
+@under_autocast
+def _call_layer(
+    context: AutocastContext, original: Function, layer: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    verdict = context.verdicts.get(id(layer), context.verdict)
+    inner = dataclasses.replace(
+        context, verdict=verdict, within="projection" if _is_projection(layer) else None
+    )
+    if isinstance(layer, tf.Module):
+        original = functions.with_autograph(original)
+    if is_norm(layer):
+        return _as_one(inner, "norm", original, (layer, *args), kwargs)
+    return call_in(inner, original, layer, *args, **kwargs)
+
+
+def _call_module(original: Any) -> Any:
+    """A module's `__call__` may be a `tf.function`, which has to be bound before it is called."""
+
+    def call(module: tf.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return original.__get__(module, type(module))(*args, **kwargs)
+
+    return _call_layer(call)
+
+
+def _composite(kind: str | None) -> Callable[[Function], Function]:
+    return under_autocast(
+        lambda context, original, /, *args, **kwargs: _as_one(context, kind, original, args, kwargs)
+    )
+
+
+def _compute_dtype(original: property) -> property:
+    """Hide a layer's own mixed Keras policy under autocast, so that its inputs are not cast twice."""
+
+    def get(layer: keras.Layer) -> Any:
+        dtype = original.__get__(layer)
+        return "float32" if scope.thread.context is not None and dtype in ("float16", "bfloat16") else dtype
+
+    return property(get)
+
+
+def _float32_setting(name: str) -> Callable[[Any], property]:
+    def get(layer: keras.Layer) -> Any:
+        if name not in vars(layer):
+            raise AttributeError(name)
+        context, value = scope.thread.context, vars(layer)[name]
+        exact = context is not None and context.casting.exact
+        return float(np.float32(value)) if exact and isinstance(value, float) else value
+
+    def set_(layer: keras.Layer, value: Any) -> None:
+        vars(layer)[name] = value
+
+    return lambda _: property(get, set_)
+
+
+def layer_patches(casting: Casting, modules: Iterable[tf.Module]) -> Patches:
+    """Return the layer patches that these casting rules need. `modules` are the model's `tf.Module`s."""
+    patches: dict[Target, Callable[[Any], Any]] = {
+        (keras.Layer, "__call__"): _call_layer,
+        (keras.Layer, "compute_dtype"): _compute_dtype,
+    }
+    if casting.exact:
+        patches |= {(cls, name): _float32_setting(name) for cls, name in _SETTINGS}
+    if casting.has_lists:
+        patches |= {(type(module), "__call__"): _call_module for module in modules if callable(module)}
+        patches |= {(tf.nn, name): _composite("activation") for name in ("gelu", "silu", "swish")}
+        patches[tf.nn, "batch_normalization"] = _composite("norm")
+        patches[keras.losses.Loss, "__call__"] = _composite(None)
+    return patches

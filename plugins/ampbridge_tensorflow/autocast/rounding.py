@@ -1,0 +1,86 @@
+"""Rounding a tensor to a narrower type while it keeps its own dtype, in a way that XLA cannot remove."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from ampbridge_tensorflow import devices
+from ampbridge_tensorflow.private import compilers, tapes
+
+_TINY = 2.0**-126
+
+
+def is_floating(value: object) -> bool:
+    """Whether it is a floating-point tensor."""
+    return isinstance(value, tf.Tensor) and bool(value.dtype.is_floating)
+
+
+def map_floating(convert: Callable[[tf.Tensor], tf.Tensor], structure: Any) -> Any:
+    """Apply `convert` to every floating-point tensor in a nested structure."""
+    return tf.nest.map_structure(lambda x: convert(x) if is_floating(x) else x, structure)
+
+
+def _pinned_cast(x: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """Cast behind a barrier. XLA removes a cast down and back up, and merges two narrowing casts into one."""
+    x = tf.cast(x, dtype)
+    return compilers.xla_barrier(x) if compilers.in_xla() else x
+
+
+def narrow(x: tf.Tensor) -> tf.Tensor:
+    """Cast float64 to float32, flushing subnormal results to zero."""
+    return _pinned_cast(tf.where(tf.abs(x) < _TINY, tf.zeros((), x.dtype), x), tf.float32)
+
+
+def _round(x: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    single = x
+    if x.dtype == tf.float64:  # In float16, float32's subnormals become zero without a flush.
+        single = _pinned_cast(x, tf.float32) if dtype == tf.float16 else narrow(x)
+    return tf.cast(single if dtype == tf.float32 else _pinned_cast(single, dtype), x.dtype)
+
+
+_round_in_one_pass = compilers.xla_function(_round)
+
+
+def round_values(x: tf.Tensor, dtype: tf.DType, *, is_weight: bool = False) -> tf.Tensor:
+    """Round `x` to `dtype` by way of float32. The result is not meant to be differentiated.
+
+    Only a large weight is rounded by one XLA kernel. An activation is not, because its shape may change from
+    batch to batch, and because `tf.vectorized_map` cannot rewrite an XLA barrier.
+    """
+    fuses = (
+        is_weight and x.dtype == tf.float64 and devices.is_worth_fusing(x.shape) and not compilers.in_xla()
+    )
+    return (_round_in_one_pass if fuses else _round)(x, dtype)
+
+
+def dense(gradient: tf.Tensor | tf.IndexedSlices) -> tf.Tensor:
+    """Convert a sparse gradient, such as an embedding's, to a dense one, summing its repeated rows."""
+    if not isinstance(gradient, tf.IndexedSlices):
+        return gradient
+    return tf.math.unsorted_segment_sum(gradient.values, gradient.indices, gradient.dense_shape[0])
+
+
+def rounded(
+    x: tf.Tensor, dtype: tf.DType, gradient_too: bool = True, *, is_weight: bool = False
+) -> tf.Tensor:
+    """Round differentiably. With `gradient_too`, the gradient is rounded after it is summed over all uses."""
+
+    def backward(gradient: tf.Tensor) -> tf.Tensor:
+        return rounded(dense(gradient), dtype, is_weight=is_weight) if gradient_too else gradient
+
+    return tapes.with_gradient(lambda value: round_values(value, dtype, is_weight=is_weight), backward, x)
+
+
+def widened(half: tf.Tensor) -> tf.Tensor:
+    """Cast to float32. After a plain cast, the rows of a gather's gradient would be summed in the half type."""
+    return tapes.with_gradient(
+        lambda value: tf.cast(value, tf.float32), lambda gradient: tf.cast(dense(gradient), half.dtype), half
+    )
+
+
+def quickly_rounded(x: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """Like `rounded`, but by two plain casts where those are enough. The gradient of `x` must be dense."""
+    if x.dtype != tf.float32 or compilers.in_xla():
+        return rounded(x, dtype)
+    return tf.cast(tf.cast(x, dtype), tf.float32)

@@ -1,0 +1,103 @@
+"""Which autocast context is active on this thread.
+
+The patches are shared by all threads, so each one looks here first, and does nothing if there is no context.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ampbridge_tensorflow.autocast.context import AutocastContext
+from ampbridge_tensorflow.autocast.patching import Patches, patched
+from ampbridge_tensorflow.autocast.weight_cache import WeightCache
+from ampbridge_tensorflow.private import Function, functions
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.context: AutocastContext | None = None
+        self.open: list[tuple[AutocastContext, Patches]] = []
+        """Every open context, outermost first, including those that are suspended."""
+
+
+thread = _Thread()
+
+
+def call_in(context: AutocastContext | None, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function with one of this thread's open contexts active, or with none."""
+    before, thread.context = thread.context, context
+    try:
+        return function(*args, **kwargs)
+    finally:
+        thread.context = before
+
+
+@contextlib.contextmanager
+def opened(context: AutocastContext, patches: Patches) -> Iterator[None]:
+    """Apply the patches, and make a context the active one inside the block."""
+    with patched(patches):
+        before, thread.context = thread.context, context
+        thread.open.append((context, patches))
+        try:
+            yield
+        finally:
+            thread.open.pop()
+            thread.context = before
+
+
+def reopener(context: AutocastContext) -> Function:
+    """Return a `call(function, *args)` that opens this context again, with an empty weight cache.
+
+    It works on another thread too, and after the present block has ended.
+    """
+    patches = thread.open[-1][1]
+
+    def call(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        with opened(dataclasses.replace(context, cache=WeightCache()), patches):
+            return function(*args, **kwargs)
+
+    return call
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """Turn autocast off inside the block. Weights may change there, so their cached copies are dropped."""
+    before, thread.context = thread.context, None
+    try:
+        yield
+    finally:
+        thread.context = before
+        drop_copies()
+
+
+def drop_copies(variable: Any = None) -> None:
+    """Make every open context forget its cached copies of one variable, or of all variables."""
+    for context, _ in thread.open:
+        context.cache.drop(variable)
+
+
+def under_autocast(action: Function) -> Callable[[Function], Function]:
+    """Turn `action(context, original, *arguments)` into a patch.
+
+    Under autocast the patch calls `action` with the context suspended. Otherwise it calls the original.
+    """
+
+    def replace(original: Function) -> Function:
+        @functools.wraps(original)
+        def replacement(*args: Any, **kwargs: Any) -> Any:
+            context = thread.context
+            if context is None:
+                return original(*args, **kwargs)
+            thread.context = None
+            try:
+                return action(context, original, *args, **kwargs)
+            finally:
+                thread.context = context
+
+        functions.hide_from_autograph(replacement)
+        return replacement
+
+    return replace

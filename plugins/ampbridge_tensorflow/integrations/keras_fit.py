@@ -1,0 +1,152 @@
+"""Keras's `compile` and `fit`. The model keeps its class and its config, so it saves as an ordinary one."""
+
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from ampbridge import MixedPrecision, Policy, SettingError
+from ampbridge.optim import Optimizer
+from ampbridge_tensorflow.autocast.rounding import map_floating
+from ampbridge_tensorflow.private import keras_models
+from ampbridge_tensorflow.state import strategies
+from ampbridge_tensorflow.state.cells import new_cell, unwrap
+
+_OVERRIDDEN = ("train_step", "make_train_function")
+
+
+def compile(
+    model: keras.Model,
+    policy: Policy,
+    optimizer: Any = "rmsprop",
+    *,
+    scheduler: Any = None,
+    edit_gradients: Any = None,
+    **settings: Any,
+) -> MixedPrecision:
+    """Compile a Keras model so that `model.fit` trains it in mixed precision.
+
+    Call this in place of `model.compile`. Each batch of `fit` is then one `amp.step`, and the logs gain
+    `loss_scale` and `skipped_steps`. Compiling the model again, or calling `export`, ends the run.
+
+    Args:
+        model: A built `keras.Model` that does not override `train_step`.
+        policy: The precision, loss scaling, gradient clipping and gradient accumulation to use.
+        optimizer: A Keras optimizer, its name or its config, or an optimizer from `ampbridge.optim`.
+        scheduler: A learning rate schedule from `ampbridge.optim`, as for `MixedPrecision`.
+        edit_gradients: A function that changes the unscaled gradients, as for `MixedPrecision`.
+        **settings: The other arguments of `model.compile`, such as `loss`, `metrics` and `jit_compile`.
+
+    Returns:
+        The `MixedPrecision` that `fit` steps, for calls such as `save`, `load`, `flush` and `export`.
+
+    Raises:
+        SettingError: If the model has no `fit`, has its own `train_step`, or is given a setting that would
+            scale, clip or accumulate a second time.
+
+    Example:
+        >>> import keras, numpy as np, ampbridge, ampbridge_tensorflow
+        >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+        >>> policy = ampbridge.Policy("float16", loss_scale=128)
+        >>> amp = ampbridge_tensorflow.compile(model, policy, "sgd", loss="mse")
+        >>> logs = model.fit(np.ones((8, 4)), np.ones((8, 1)), verbose=0).history
+        >>> logs["loss_scale"], logs["skipped_steps"]
+        ([128.0], [0.0])
+    """
+    if not isinstance(model, keras.Model):
+        raise SettingError(f"Only a keras.Model has fit; got a {type(model).__name__}. Use MixedPrecision.")
+    if type(model).train_step is not keras.Model.train_step:
+        raise SettingError(
+            f"{type(model).__name__} has its own train_step, which this would replace. Override compute_loss "
+            "instead, or call amp.step in your train_step."
+        )
+    if settings.pop("auto_scale_loss", False):
+        raise SettingError("auto_scale_loss would scale the loss a second time. Use Policy(loss_scale=...).")
+    return _KerasRun(model, optimizer, policy, settings, scheduler=scheduler, edit_gradients=edit_gradients)
+
+
+class _KerasRun(MixedPrecision):
+    """A run that replaces its model's `train_step` until it is exported or the model is compiled again."""
+
+    def __init__(
+        self, model: keras.Model, optimizer: Any, policy: Policy, settings: dict[str, Any], **options: Any
+    ) -> None:
+        self._model = model
+        self._strategy = strategies.common_strategy({v.path: unwrap(v) for v in model.weights})
+        self._neutral = optimizer if isinstance(optimizer, Optimizer) else None
+        with strategies.scope_of(self._strategy):
+            if isinstance(optimizer, str | dict):
+                optimizer = keras.optimizers.get(optimizer)
+            if isinstance(optimizer, list | tuple):
+                raise SettingError("fit takes one optimizer. For several, write the loop with amp.step.")
+            super().__init__(model, optimizer, policy, **options)
+            if self._neutral is not None:  # Callbacks look for the learning rate in a Keras optimizer.
+                self._lr = self._neutral.lr
+                optimizer = keras.optimizers.SGD(float(self._lr))
+            model.compile(optimizer=optimizer, auto_scale_loss=False, **settings)
+        self._tracker = keras_models.loss_tracker(model)
+        self._skips = new_cell((), "int32", strategy=self._strategy)
+        vars(model).update(train_step=self._train_step, make_train_function=self._make_train_function)
+
+    def export(self, *, averaged: bool = False) -> None:
+        super().export(averaged=averaged)
+        if self._is_current():
+            self._detach()
+            self._model.train_function = None
+
+    def _is_current(self) -> bool:
+        """Whether the model was not compiled again since. Each `compile` gives it a new loss tracker."""
+        return keras_models.loss_tracker(self._model) is self._tracker
+
+    def _detach(self) -> None:
+        for name in _OVERRIDDEN:
+            vars(self._model).pop(name, None)
+
+    def _make_train_function(self, force: bool = False) -> Any:
+        model = self._model
+        if not self._is_current():
+            self._detach()
+            return model.make_train_function(force)
+        if model.train_function is None or force:
+            type(model).make_train_function(model, force)
+            run_batches = model.train_function
+
+            def train(iterator: Any) -> Any:
+                self._sync_learning_rate()
+                logs = run_batches(iterator)
+                self.check()  # Errors are raised when a report is read, and nobody reads them here.
+                return logs if self._strategy is None else {**logs, **model.get_metrics_result()}
+
+            model.train_function = train
+        return model.train_function
+
+    def _sync_learning_rate(self) -> None:
+        """Keep a neutral optimizer's learning rate equal to the one that callbacks see, whichever changed."""
+        if self._neutral is None:
+            return
+        shown = np.float32(self._model.optimizer.learning_rate.numpy())
+        if shown != np.float32(self._lr):
+            self._neutral.lr = float(shown)
+        elif self._neutral.lr != self._lr:
+            self._model.optimizer.learning_rate = self._neutral.lr
+        self._lr = self._neutral.lr
+
+    def _train_step(self, data: Any) -> dict[str, Any]:
+        model = self._model
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+        size = tf.shape(next(part for part in tf.nest.flatten(x) if part is not None))[0]
+        outputs = []  # Returned as the step's extras, the outputs would lose their Keras masks.
+
+        def loss_fn() -> tf.Tensor:
+            outputs.append(keras_models.call_for_training(model, x))
+            return keras_models.training_loss(model, x, y, outputs[0], sample_weight)
+
+        # A short batch is split unevenly among replicas, so each counts by its size.
+        report = self.step(loss_fn, weight=1 if self._strategy is None else size)
+        self._tracker.update_state(report.loss, sample_weight=size)
+        skips = self._skips.read() + tf.cast(report.skipped, tf.int32)
+        self._skips.write(skips)
+        predicted = map_floating(lambda t: keras_models.with_mask_of(t, tf.cast(t, tf.float32)), outputs[0])
+        logs = model.compute_metrics(x, y, predicted, sample_weight=sample_weight)
+        return {**logs, "loss_scale": report.scale, "skipped_steps": tf.cast(skips, tf.float32)}

@@ -1,0 +1,152 @@
+"""Keras's own optimizers. A schedule counts their `iterations`, so a skipped step leaves it alone."""
+
+import contextlib
+from collections.abc import Hashable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from ampbridge import SettingError
+from ampbridge.backend import Cell, Tensor, Weight
+from ampbridge_tensorflow import devices
+from ampbridge_tensorflow.optimizers.base import TensorFlowOptimizer
+from ampbridge_tensorflow.private import compilers, keras_models, optimizer_state
+from ampbridge_tensorflow.state import strategies
+from ampbridge_tensorflow.state.cells import VariableCell, require_current_graph, unwrap
+
+_ALREADY_DONE = {
+    "clipnorm": "clips. Remove that, and use Policy(clip_norm=...) or edit_gradients",
+    "clipvalue": "clips. Remove that, and use Policy(clip_norm=...) or edit_gradients",
+    "global_clipnorm": "clips. Remove that, and use Policy(clip_norm=...)",
+    "loss_scale_factor": "unscales. Remove that, and use Policy(loss_scale=...)",
+    "gradient_accumulation_steps": "accumulates. Remove that, and use Policy(accumulate=...)",
+}
+
+
+def _check(optimizer: Any, scheduler: object | None) -> None:
+    name = type(optimizer).__name__
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        raise SettingError(
+            "A LossScaleOptimizer would scale the loss a second time. Pass its inner_optimizer, and set the "
+            "scale with Policy(loss_scale=...)."
+        )
+    for setting, fault in _ALREADY_DONE.items():
+        if getattr(optimizer, setting, None):
+            raise SettingError(f"{name} has {setting}={getattr(optimizer, setting)}, so it already {fault}.")
+    if scheduler is not None and scheduler is not optimizer_state.lr_setting(optimizer):
+        raise SettingError(
+            f"scheduler is a {type(scheduler).__name__}, but a Keras schedule belongs in its optimizer: "
+            f"{name}(learning_rate=schedule). scheduler= takes the schedules in ampbridge.optim."
+        )
+
+
+class KerasOptimizer(TensorFlowOptimizer):
+    """A Keras optimizer.
+
+    Args:
+        optimizer: The user's optimizer. If it is already built, it updates only the weights that it knows.
+        scheduler: None, or the schedule that is already the optimizer's learning rate.
+        variables: The variable of each of the run's weights.
+        may_fuse: Whether XLA may compile the update.
+    """
+
+    def __init__(
+        self, optimizer: Any, scheduler: object | None, variables: Mapping[Weight, Any], *, may_fuse: bool
+    ) -> None:
+        _check(optimizer, scheduler)
+        self._may_fuse = may_fuse
+        name = type(optimizer).__name__
+        self.kind = f"keras.{name}"
+        weights = [w for w in variables if w.trainable]
+        if optimizer.built:
+            known = {id(unwrap(variable)) for variable in optimizer_state.built_for(optimizer)}
+            weights = [w for w in weights if id(unwrap(variables[w])) in known]
+            if not weights:
+                raise SettingError(f"{name} was built for another model's variables. Pass a new optimizer.")
+            if any(w.stored.dtype != "float32" for w in weights):
+                raise SettingError(f"{name} was built with half-precision state. Pass a new optimizer.")
+        require_current_graph(name, unwrap(optimizer.iterations))
+        strategy = strategies.strategy_of(unwrap(variables[weights[0]])) if weights else None
+        if strategies.strategy_of(unwrap(optimizer.iterations)) is not strategy:
+            raise SettingError(f"{name} and the model must be made in the same `with strategy.scope():`.")
+        super().__init__(optimizer, {w: variables[w] for w in weights}, strategy)
+
+    def _build(self) -> None:
+        if not self.optimizer.built:
+            self.optimizer.build(list(self._targets.values()))
+
+    def settings(self) -> Hashable:
+        rate = optimizer_state.lr_setting(self.optimizer)
+        schedule = {} if isinstance(rate, keras.Variable) else vars(rate)
+        attributes = [*vars(self.optimizer).items(), *schedule.items()]
+        return id(rate), *((name, value) for name, value in attributes if isinstance(value, int | float))
+
+    def is_builtin(self) -> bool:
+        parts = (self.optimizer, optimizer_state.lr_setting(self.optimizer))
+        return all(type(part).__module__.startswith("keras.") for part in parts)
+
+    def rate(self) -> Tensor:
+        return tf.cast(tf.convert_to_tensor(self.optimizer.learning_rate), tf.float32)
+
+    def _update(self, gradients: Mapping[Weight, Tensor], factor: Tensor | None) -> None:
+        if self._gains_from_xla():
+            compilers.xla_function(lambda: self._apply(gradients, factor))()
+        else:
+            self._apply(gradients, factor)
+
+    def _gains_from_xla(self) -> bool:
+        """Whether to compile the update with XLA, which makes one pass over memory instead of one per term.
+
+        An update that holds a user's code, such as a constraint, is left alone, since it may not compile.
+        """
+        if not self._may_fuse or self._strategy is not None or tf.executing_eagerly() or compilers.in_xla():
+            return False
+        constrained = any(target.constraint is not None for target in self._targets.values())
+        large = any(devices.is_worth_fusing(weight.stored.shape) for weight in self.weights)
+        return large and self.is_builtin() and not constrained
+
+    def _apply(self, gradients: Mapping[Weight, Tensor], factor: Tensor | None) -> None:
+        setting = optimizer_state.lr_setting(self.optimizer)
+        try:
+            if factor is not None:
+                optimizer_state.set_lr_setting(self.optimizer, self.rate() * factor)
+            targets = [strategies.local(self._targets[w]) for w in gradients]
+            with self._in_this_replica():
+                self.optimizer.apply(list(gradients.values()), targets)
+        finally:
+            optimizer_state.set_lr_setting(self.optimizer, setting)
+
+    def _in_this_replica(self) -> AbstractContextManager[None]:
+        if self._strategy is None:
+            return contextlib.nullcontext()
+        held = [
+            v for v in (*self.optimizer.variables, *self._targets.values()) if isinstance(v, keras.Variable)
+        ]
+        return optimizer_state.on_one_device(self.optimizer, [(v, strategies.local(v.value)) for v in held])
+
+    def _slots(self) -> dict[Weight, dict[str, keras.Variable]]:
+        """Find each weight's slots by position. A slot's own name holds a layer name that Keras generated."""
+        places = {id(unwrap(v)): place for place, v in enumerate(optimizer_state.built_for(self.optimizer))}
+        lists = {
+            attribute.lstrip("_"): value
+            for attribute, value in vars(self.optimizer).items()
+            if isinstance(value, list)
+            and len(value) == len(places)
+            and not keras_models.is_bookkeeping(attribute)
+        }
+        slots = {}
+        for weight, target in self._targets.items():
+            found = {slot: column[places[id(unwrap(target))]] for slot, column in lists.items()}
+            slots[weight] = {slot: v for slot, v in found.items() if isinstance(v, keras.Variable)}
+        return slots
+
+    def cells(self) -> dict[str, Cell]:
+        names = {id(value): attribute.lstrip("_") for attribute, value in vars(self.optimizer).items()}
+        for weight, slots in self._slots().items():
+            names |= {id(variable): f"{slot}/{weight.name}" for slot, variable in slots.items()}
+        return {
+            names.get(id(variable), f"variable/{index}"): VariableCell(variable)
+            for index, variable in enumerate(self.optimizer.variables)
+        }

@@ -1,0 +1,78 @@
+"""The optimizers of `tf.compat.v1.train`, with the global step that their learning rate may follow."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from ampbridge import SettingError
+from ampbridge.backend import Cell, Tensor, Weight
+from ampbridge_tensorflow.optimizers.base import TensorFlowOptimizer
+from ampbridge_tensorflow.private import optimizer_state
+from ampbridge_tensorflow.private.variables import ResourceVariable
+from ampbridge_tensorflow.state import strategies
+from ampbridge_tensorflow.state.cells import VariableCell, unwrap
+
+
+class V1Optimizer(TensorFlowOptimizer):
+    """An optimizer of `tf.compat.v1.train`.
+
+    Args:
+        optimizer: The user's optimizer.
+        scheduler: The global step variable, which then advances on each applied update, or None.
+        variables: The variable of each of the run's weights.
+    """
+
+    def __init__(self, optimizer: Any, scheduler: object | None, variables: Mapping[Weight, Any]) -> None:
+        name, attribute = type(optimizer).__name__, optimizer_state.v1_lr_attribute(optimizer)
+        if attribute is None or any(strategies.strategy_of(unwrap(v)) for v in variables.values()):
+            raise SettingError(
+                f"{name} cannot be used: only the plain optimizers of tf.compat.v1.train can, and not under a "
+                "strategy. Use one from keras.optimizers or ampbridge.optim."
+            )
+        if scheduler is not None and not (
+            isinstance(scheduler, ResourceVariable) and scheduler.dtype.is_integer
+        ):
+            raise SettingError(
+                f"With {name}, scheduler= takes the global step variable or a schedule from ampbridge.optim; "
+                f"got a {type(scheduler).__name__}."
+            )
+        super().__init__(optimizer, {w: unwrap(v) for w, v in variables.items() if w.trainable}, None)
+        self.kind, self._attribute, self._global_step = f"tf.compat.v1.train.{name}", attribute, scheduler
+
+    def _build(self) -> None:
+        optimizer_state.v1_create_slots(self.optimizer, list(self._targets.values()))
+
+    def settings(self) -> Hashable:
+        rate = getattr(self.optimizer, self._attribute)
+        return rate if isinstance(rate, int | float) else id(rate)
+
+    def is_builtin(self) -> bool:
+        own = type(self.optimizer).__module__.startswith("tensorflow.")
+        return own and not callable(getattr(self.optimizer, self._attribute))
+
+    def rate(self) -> Tensor:
+        rate = getattr(self.optimizer, self._attribute)
+        return tf.cast(tf.convert_to_tensor(rate() if callable(rate) else rate), tf.float32)
+
+    def _update(self, gradients: Mapping[Weight, Tensor], factor: Tensor | None) -> None:
+        setting, rate = getattr(self.optimizer, self._attribute), self.rate()
+        pairs = [(gradient, self._targets[w]) for w, gradient in gradients.items()]
+        try:
+            setattr(self.optimizer, self._attribute, rate if factor is None else rate * factor)
+            self.optimizer.apply_gradients(pairs, global_step=self._global_step)
+        finally:
+            setattr(self.optimizer, self._attribute, setting)
+
+    def _slots(self) -> dict[Weight, dict[str, Any]]:
+        names = self.optimizer.get_slot_names()
+        return {
+            w: {name: self.optimizer.get_slot(v, name) for name in names} for w, v in self._targets.items()
+        }
+
+    def cells(self) -> dict[str, Cell]:
+        found = {f"{name}/{w.name}": v for w, slots in self._slots().items() for name, v in slots.items()}
+        found |= optimizer_state.v1_shared_state(self.optimizer)
+        if self._global_step is not None:
+            found["global_step"] = self._global_step
+        return {name: VariableCell(variable) for name, variable in found.items()}

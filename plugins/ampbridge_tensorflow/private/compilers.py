@@ -1,0 +1,41 @@
+"""XLA and oneDNN, which decide how an operation is computed."""
+
+from typing import cast
+
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.ops import gen_xla_ops
+from tensorflow.python.ops import control_flow_util
+from tensorflow.python.util import _pywrap_util_port
+
+from ampbridge_tensorflow.private import Function
+
+
+def uses_onednn() -> bool:
+    """Whether a CPU's products run in oneDNN. This depends on the CPU and on TF_ENABLE_ONEDNN_OPTS."""
+    return bool(_pywrap_util_port.IsMklEnabled())
+
+
+def in_xla() -> bool:
+    """Whether XLA may compile what is being traced, because it was asked to or by auto-clustering."""
+    return is_compiled_by_xla() or (not tf.executing_eagerly() and bool(tf.config.optimizer.get_jit()))
+
+
+def is_compiled_by_xla() -> bool:
+    """Whether XLA must compile what is being traced."""
+    if tf.executing_eagerly():
+        return False
+    return bool(control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()))
+
+
+def xla_barrier(x: tf.Tensor) -> tf.Tensor:
+    """Return `x` as a value that XLA cannot optimise away. It has no gradient."""
+    pinned = gen_xla_ops.xla_optimization_barrier([x])[0]
+    pinned.set_shape(x.shape)
+    return pinned
+
+
+def xla_function(function: Function) -> Function:
+    """Compile `function` with XLA, without TensorFlow's warning that it is traced for many shapes."""
+    compiled = tf.function(function, jit_compile=True, autograph=False)
+    compiled._omit_frequent_tracing_warning = True
+    return cast(Function, compiled)

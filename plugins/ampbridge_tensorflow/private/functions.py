@@ -1,0 +1,48 @@
+"""The insides of `tf.function`, its graphs and AutoGraph."""
+
+from typing import Any, cast
+
+import tensorflow as tf
+from tensorflow.python.autograph.impl import api as autograph_api
+
+from ampbridge_tensorflow.private import Function
+
+
+def is_within(graph: tf.Graph | None, outer: tf.Graph | None) -> bool:
+    """Whether `graph` is `outer`, or a branch or a loop's body in it. None stands for eager execution."""
+    while graph is not outer and getattr(graph, "is_control_flow_graph", False):
+        graph = graph.outer_graph  # type: ignore[union-attr]
+    return graph is outer
+
+
+def is_jit_compiled(function: Any) -> bool:
+    """Whether a `tf.function` was made with `jit_compile=True`."""
+    return bool(function._jit_compile)
+
+
+def needs_graph(function: Any) -> bool:
+    """Whether it is the `tf.function` in which `tf.vectorized_map` rewrites its body's graph."""
+    return ".parallel_for." in str(getattr(function.python_function, "__module__", ""))
+
+
+def source_of(function: Any) -> Function:
+    """Return the Python function inside a `tf.function`, converted by AutoGraph if it would have been."""
+    source: Function = function.python_function
+    return source if tf.executing_eagerly() or not function._autograph else with_autograph(source, True)
+
+
+def with_autograph(function: Function, always: bool = False) -> Function:
+    """Convert `function` with AutoGraph: always, or only if the code that is being traced is converted."""
+    context = autograph_api.ag_ctx
+    status = context.ControlStatusCtx(context.Status.ENABLED) if always else context.control_status_ctx()
+    return cast(Function, autograph_api.tf_convert(function, status, convert_by_default=False))
+
+
+def with_signature_of(original: Function, wrapper: Function) -> Function:
+    """Make `wrapper` show the signature of `original` to TensorFlow, which ignores `functools.wraps`."""
+    return cast(Function, tf.__internal__.decorator.make_decorator(original, wrapper))
+
+
+def hide_from_autograph(function: Function) -> None:
+    """Like `do_not_convert`, but AutoGraph stays on for what `function` calls through `with_autograph`."""
+    autograph_api.autograph_artifact(function)

@@ -1,0 +1,38 @@
+"""The private attributes of Keras's layers and models."""
+
+from typing import Any
+
+import tensorflow as tf
+from keras.src.backend.common import masking
+
+
+def is_tracking_list(attribute: str) -> bool:
+    """Whether it is one of the lists in which a Keras layer keeps its variables and its sublayers."""
+    return attribute in ("_trainable_variables", "_non_trainable_variables", "_layers", "_seed_generators")
+
+
+def is_bookkeeping(attribute: str) -> bool:
+    """Whether Keras or TensorFlow uses the attribute to list again what other attributes hold."""
+    copies = ("_variables", "_tracked", "_functional", "_operations", "_operations_by_depth")
+    return is_tracking_list(attribute) or attribute in copies or attribute.startswith("_self_")
+
+
+def with_mask_of(source: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:
+    """Attach the Keras mask of `source` to `tensor`, and return `tensor`."""
+    masking.set_keras_mask(tensor, masking.get_keras_mask(source))
+    return tensor
+
+
+def loss_tracker(model: Any) -> Any:
+    """Return the metric behind `loss` in a compiled model's logs."""
+    return model._loss_tracker
+
+
+def call_for_training(model: Any, x: Any) -> Any:
+    """Call the model with `training=True` if its `call` takes that argument."""
+    return model(x, training=True) if model._call_has_training_arg else model(x)
+
+
+def training_loss(model: Any, x: Any, y: Any, predicted: Any, sample_weight: Any) -> Any:
+    """Call `compute_loss`, whether or not the model's override takes `training`."""
+    return model._compute_loss(x=x, y=y, y_pred=predicted, sample_weight=sample_weight, training=True)

@@ -1,0 +1,50 @@
+"""The state of gradient tapes, and recording on them."""
+
+from contextlib import AbstractContextManager
+from typing import Any, cast
+
+import tensorflow as tf
+from tensorflow.python.eager import record
+from tensorflow.python.ops import resource_variable_ops
+
+from ampbridge_tensorflow.private import Function
+
+
+def is_recording() -> bool:
+    """Whether any tape may record the next operation."""
+    return bool(record.could_possibly_record())
+
+
+def not_recording() -> AbstractContextManager[Any]:
+    """Pause every tape, as `torch.no_grad` does."""
+    return cast(AbstractContextManager[Any], record.stop_recording())
+
+
+def with_gradient(forward: Function, backward: Function, x: tf.Tensor) -> tf.Tensor:
+    """Do what `tf.custom_gradient` does for a function of one tensor, at a fraction of its eager cost."""
+
+    def both(value: tf.Tensor) -> tuple[tf.Tensor, Function]:
+        with not_recording():
+            return forward(value), backward
+
+    if not tf.executing_eagerly():
+        return tf.custom_gradient(both)(x)
+    result, _ = both(x)
+    if result is not x:
+        record.record_operation("Round", [result], [x], lambda gradient: [backward(gradient)])
+    return result
+
+
+def is_persistent(tape: tf.GradientTape) -> bool:
+    """Whether the tape was made with `persistent=True`."""
+    return bool(tape._persistent)
+
+
+def is_spent(tape: tf.GradientTape) -> bool:
+    """Whether the tape has never recorded, or has already given its only set of gradients."""
+    return tape._tape is None
+
+
+def note_access(variable: tf.Variable) -> None:
+    """Tell the tapes and `tf.custom_gradient` that a variable is used, as reading it does."""
+    resource_variable_ops.variable_accessed(variable)

@@ -1,0 +1,42 @@
+"""The private functions and methods that are replaced while an autocast block is open."""
+
+import tensorflow as tf
+from keras.src import ops as keras_ops
+from keras.src.losses import loss as keras_loss
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.autograph.operators import control_flow as autograph_control_flow
+from tensorflow.python.distribute import distribute_lib
+from tensorflow.python.eager import execute
+from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
+from tensorflow.python.framework import op_def_library, tensor_conversion_registry
+from tensorflow.python.ops import cond_v2, custom_gradient, gradients_util, resource_variable_ops, while_v2
+from tensorflow.python.ops.parallel_for import pfor
+
+RUN_EAGER_OPERATION = (pywrap_tfe, "TFE_Py_FastPathExecute")
+ADD_GRAPH_OPERATION = (op_def_library, "_apply_op_helper")
+RECORD_OPERATION = (execute, "record_gradient")
+CONVERT = (tensor_conversion_registry, "convert")
+KERAS_MATMUL = (keras_ops, "matmul")
+
+NEW_VARIABLE = (resource_variable_ops.ResourceVariable, "__init__")
+NEW_VARIABLE_IN_FUNCTION = (polymorphic_function.UnliftedInitializerVariable, "__init__")
+READ_VARIABLE = (resource_variable_ops.BaseResourceVariable, "_read_variable_op")
+ASSIGN_SLICE = (resource_variable_ops.BaseResourceVariable, "_strided_slice_assign")
+
+PUSH_TAPE = (tf.GradientTape, "_push_tape")
+POP_TAPE = (tf.GradientTape, "_pop_tape")
+SYMBOLIC_GRADIENTS = (gradients_util, "_GradientsHelper")
+CUSTOM_GRADIENTS = [(custom_gradient, "_eager_mode_decorator"), (custom_gradient, "_graph_mode_decorator")]
+
+CALL_FUNCTION = (polymorphic_function.Function, "__call__")
+TRACE_FUNCTION = (polymorphic_function.Function, "_get_concrete_function_garbage_collected")
+CALL_TRACE = (concrete_function.ConcreteFunction, "_call_flat")
+COND = (cond_v2, "cond_v2")
+CASE = (cond_v2, "indexed_case")
+WHILE = (while_v2, "while_loop")
+CHECK_BRANCHES = (autograph_control_flow, "verify_single_cond_var")
+CHECK_LOOP = (autograph_control_flow, "_verify_single_loop_var")
+VECTORIZE = (pfor.PFor, "convert")
+
+RUN_REPLICAS = (distribute_lib.StrategyExtendedV1, "call_for_each_replica")
+KERAS_LOSS_SCALING = [(keras_loss, f"{verb}_loss_for_distribution") for verb in ("scale", "unscale")]

@@ -1,0 +1,1 @@
+"""Models for `ampbridge verify` and for the conformance tests."""

@@ -1,0 +1,10 @@
+"""What TensorFlow's registry says about an operation."""
+
+from ampbridge_tensorflow.private import dispatch
+
+
+def test_an_operation_is_described_by_its_definition():
+    signature = dispatch.signature_of("Sum")
+    assert (signature.inputs, signature.parameters) == (("input", "reduction_indices"), ("input", "axis"))
+    assert dispatch.signature_of("CropAndResize").lacks_float64 == (False, True, False, False)
+    assert dispatch.signature_of("AssignVariableOp") is None

@@ -1,0 +1,44 @@
+"""The insides of tf.function and AutoGraph."""
+
+import pytest
+import tensorflow as tf
+
+from ampbridge_tensorflow.private import functions
+from plugins.tensorflow.helpers import magnitude, traced
+
+
+def test_a_branch_is_within_its_graph_and_a_function_is_not():
+    seen = []
+
+    def outer(x):
+        graph = tf.compat.v1.get_default_graph()
+
+        def look():
+            seen.append(functions.is_within(tf.compat.v1.get_default_graph(), graph))
+
+        tf.cond(x > 0, look, lambda: None)
+        tf.function(look, autograph=False)()
+
+    traced(outer)()
+    assert seen == [True, False]
+
+
+def test_a_functions_source_and_settings():
+    function = tf.function(magnitude, jit_compile=True)
+    assert functions.is_jit_compiled(function)
+    assert functions.source_of(function) is magnitude
+    assert traced(lambda x: functions.source_of(function)(x))()(tf.constant(-2.0)) == 2
+
+
+def test_a_function_can_be_hidden_from_autograph():
+    def hidden(x):
+        return x if x > 0 else -x
+
+    functions.hide_from_autograph(hidden)
+    with pytest.raises(tf.errors.OperatorNotAllowedInGraphError):
+        tf.function(hidden)(tf.constant(1.0))
+
+
+def test_a_wrapper_shows_the_signature_of_its_original():
+    wrapper = functions.with_signature_of(magnitude, lambda *args: args)
+    assert tf.__internal__.decorator.unwrap(wrapper)[1] is magnitude

@@ -1,0 +1,20 @@
+"""The private attributes of Keras's layers and models."""
+
+import keras
+import tensorflow as tf
+
+from ampbridge_tensorflow.private import keras_models
+from plugins.tensorflow.helpers import compiled_model
+
+
+def test_keras_keeps_its_lists_and_masks_where_they_are_looked_for():
+    layer = keras.layers.Masking()
+    assert sum(map(keras_models.is_tracking_list, vars(layer))) == 4
+    carried = keras_models.with_mask_of(layer(tf.constant([[[2.0], [0.0]]])), tf.constant([[[2.0], [8.0]]]))
+    assert keras.layers.GlobalAveragePooling1D()(carried) == 2
+
+
+def test_the_parts_of_a_keras_training_step():
+    model, x = compiled_model(), tf.ones((1, 1))
+    assert keras_models.training_loss(model, x, 3 * x, keras_models.call_for_training(model, x), None) == 4
+    assert keras_models.loss_tracker(model) is model.metrics[0]

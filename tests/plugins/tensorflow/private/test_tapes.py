@@ -1,0 +1,25 @@
+"""The state of gradient tapes."""
+
+import tensorflow as tf
+
+from ampbridge_tensorflow.private import tapes, variables
+from plugins.tensorflow.helpers import differentiate
+
+
+def test_the_state_of_a_tape():
+    variable = tf.Variable(1.0)
+    with tf.GradientTape() as tape:
+        with tapes.not_recording():
+            assert not tapes.is_recording()
+        assert tapes.is_recording()
+        tapes.note_access(variable)
+        assert len(tape.watched_variables()) == 1
+        value = variables.read_directly(variable)
+    assert not tapes.is_persistent(tape)
+    assert not tapes.is_spent(tape)
+    assert tape.gradient(value, variable) == 1
+    assert tapes.is_spent(tape)
+
+
+def test_a_gradient_of_ones_own():
+    assert differentiate(lambda x: tapes.with_gradient(tf.round, lambda gradient: gradient * 3, x)) == 3

@@ -1,0 +1,69 @@
+"""The public calls still pass through the private functions that autocast replaces."""
+
+import keras
+import pytest
+import tensorflow as tf
+
+from ampbridge_tensorflow.autocast.patching import patched
+from ampbridge_tensorflow.private import targets
+from plugins.tensorflow.helpers import compiled_model, differentiate, magnitude, traced
+
+
+def custom(x):
+    return tf.custom_gradient(lambda x: (x, lambda gradient: gradient))(x)
+
+
+def count_to_three(x):
+    while x < 3:
+        x += 1
+    return x
+
+
+def on_first_use():
+    made = []
+    tf.function(lambda: made or made.append(tf.Variable(1.0)), autograph=False).get_concrete_function()
+
+
+ROUTES = [
+    (targets.CHECK_BRANCHES, lambda: tf.function(magnitude)(tf.ones(()))),
+    (targets.CHECK_LOOP, lambda: tf.function(count_to_three)(tf.ones(()))),
+    (targets.VECTORIZE, lambda: tf.vectorized_map(tf.tanh, tf.ones(2))),
+    (targets.RUN_EAGER_OPERATION, lambda: tf.tanh(1.0)),
+    (targets.ADD_GRAPH_OPERATION, traced(tf.tanh)),
+    (targets.RECORD_OPERATION, traced(lambda _: differentiate(tf.tanh))),
+    (targets.CONVERT, lambda: tf.convert_to_tensor(1.0)),
+    (targets.NEW_VARIABLE, lambda: tf.Variable(1.0)),
+    (targets.NEW_VARIABLE_IN_FUNCTION, lambda: on_first_use()),
+    (targets.READ_VARIABLE, lambda: tf.convert_to_tensor(tf.Variable(1.0))),
+    (targets.ASSIGN_SLICE, lambda: tf.Variable([1.0])[0].assign(2.0)),
+    (targets.PUSH_TAPE, lambda: differentiate(tf.tanh)),
+    (targets.POP_TAPE, lambda: differentiate(tf.tanh)),
+    (targets.SYMBOLIC_GRADIENTS, traced(lambda x: tf.gradients(x * x, x))),
+    (targets.CUSTOM_GRADIENTS[0], lambda: custom(1.0)),
+    (targets.CUSTOM_GRADIENTS[1], traced(custom)),
+    (targets.CALL_FUNCTION, lambda: tf.function(tf.tanh)(1.0)),
+    (targets.TRACE_FUNCTION, traced(tf.tanh)),
+    (targets.CALL_TRACE, lambda: traced(tf.tanh)()(tf.ones(()))),
+    (targets.RUN_REPLICAS, lambda: tf.distribute.OneDeviceStrategy("CPU:0").run(lambda: None)),
+    (targets.KERAS_MATMUL, lambda: keras.layers.Dense(1)(tf.ones((1, 1)))),
+    (
+        targets.KERAS_LOSS_SCALING[0],
+        lambda: keras.losses.MeanSquaredError()(tf.ones((1, 1)), tf.ones((1, 1))),
+    ),
+    (targets.KERAS_LOSS_SCALING[1], lambda: compiled_model().test_step((tf.ones((1, 1)), tf.ones((1, 1))))),
+    (targets.COND, traced(lambda x: tf.cond(x > 0, lambda: x, lambda: -x))),
+    (targets.CASE, traced(lambda x: tf.switch_case(tf.cast(x, tf.int32), [lambda: x, lambda: -x]))),
+    (targets.WHILE, traced(lambda x: tf.while_loop(lambda x: x < 3, lambda x: [x + 1], [x]))),
+]
+
+
+@pytest.mark.parametrize(("target", "action"), ROUTES, ids=[target[1] for target, _ in ROUTES])
+def test_the_public_call_passes_through_the_patched_function(target, action):
+    calls = []
+
+    def spy(original):
+        return lambda *args, **kwargs: calls.append(target) or original(*args, **kwargs)
+
+    with patched({target: spy}):
+        action()
+    assert calls
