@@ -33,9 +33,9 @@ def _python(*arguments, result=None, statuses=(0,)):
         return Path(folder, result).read_text("utf-8") if result else done.stdout
 
 
-def scenario(name, *arguments):
-    """The outcome of a function in `scenarios.py`."""
-    return json.loads(_python("-m", "release.scenarios", name, *arguments))
+def scenarios(*calls):
+    """The outcomes of functions in `scenarios.py`. Each call is a name, followed by the arguments."""
+    return json.loads(_python("-m", "release.scenarios", json.dumps(calls, default=str)))
 
 
 def verify():

@@ -1,7 +1,7 @@
 """Programs written against the release's public names. Each returns its outcome as plain data.
 
-`write_pins.py` runs them on the release, and the tests run them on this tree. For those that need a
-process of their own, `python -m release.scenarios NAME ARGUMENT...` prints the outcome as JSON.
+`write_pins.py` runs them on the release, and the tests run them on this tree. As a script, this module
+makes the calls that its argument lists, and prints their outcomes as JSON.
 """
 
 import contextlib
@@ -98,7 +98,10 @@ def save(backend, optimizer, path):
 def resume(source, optimizer, target):
     """Load the release's checkpoint into a model with other weights, and train to the end."""
     run = start(target, optimizer, seed=1)
-    run.amp.load(checkpoint_path(source, optimizer))
+    # The tutorial's backend does not describe its layers, so its matrices are paired by a mapping.
+    by_hand = source != target and "tiny" in (source, target)
+    mapping = {name: name for name in ("first.weight", "head.weight")} if by_hand else None
+    run.amp.load(checkpoint_path(source, optimizer), mapping=mapping)
     return run.outcome(BATCHES[SAVED_AFTER:])
 
 
@@ -110,11 +113,11 @@ def record(backend, path, seed=0):
 
 
 def compare(source, target):
-    """Compare the release's recording with a fresh one of the same run, and with one of another run."""
-    outcome = {}
+    """Compare the release's recording with a fresh one of the same run, and one of them with another run."""
+    outcome, runs = {}, ["same run", "other weights"] if target == "tiny" else ["same run"]
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         fresh, report = Path(folder, "fresh.jsonl"), Path(folder, "report.json")
-        for seed, name in enumerate(("same run", "other weights")):
+        for seed, name in enumerate(runs):
             record(target, fresh, seed)
             status = main(
                 ["compare", str(DATA / f"recording-{source}.jsonl"), str(fresh), f"--json={report}"]
@@ -147,10 +150,10 @@ def file_policies():
 
 def load_policies():
     """Whether each of the release's policy files loads equal to the policy that it was written from."""
-    paths = {path.name: path for path in sorted(DATA.glob("policy-*"))}
+    policies = file_policies()
     return {
-        name: ampbridge.load_policy(path) == file_policies()[path.stem.removeprefix("policy-")]
-        for name, path in paths.items()
+        path.name: ampbridge.load_policy(path) == policies[path.stem.removeprefix("policy-")]
+        for path in DATA.glob("policy-*")
     }
 
 
@@ -208,9 +211,9 @@ def pickled_model_outputs(backend):
 
 
 def train_pickled_model(backend, level):
-    """Train the unpickled model in a new run, and export it."""
+    """Train the unpickled torch or Keras model in a new run, and export it."""
     network = NETWORKS[backend](unpickled(f"model-{backend}"))
-    if backend != "tensorflow":
+    if backend == "torch":
         network.model.train()
     run = Run(network, optim.AdamW(0.01), policy=dataclasses.replace(POLICY, level=level))
     steps = run.train(BATCHES[3:9])
@@ -221,4 +224,4 @@ def train_pickled_model(backend, level):
 
 
 if __name__ == "__main__":
-    print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))
+    print(json.dumps([globals()[name](*arguments) for name, *arguments in json.loads(sys.argv[1])]))

@@ -6,22 +6,31 @@ from ampbridge import optim
 from release import installed, scenarios
 from release.pins import assert_none, differences, pinned
 
-
-@pytest.mark.parametrize("optimizer", ["neutral", "own"])
-def test_a_checkpoint_resumes_with_the_same_bits(optimizer):
-    outcome = installed.scenario("resume", "tiny", optimizer, "tiny")
-    assert_none(differences(pinned("resumed")[f"tiny {optimizer} tiny"], outcome))
+CHECKPOINTS = ["tiny neutral tiny", "tiny own tiny", "paddle neutral tiny"]
 
 
-def test_a_recording_matches_a_fresh_one_of_the_same_run_and_no_other():
-    assert_none(differences(pinned("compared")["tiny tiny"], installed.scenario("compare", "tiny", "tiny")))
+@pytest.fixture(scope="module")
+def outcomes():
+    """Every scenario on the frozen tutorial backend, run in one process to save time."""
+    calls = [f"resume {case}" for case in CHECKPOINTS]
+    calls += ["compare tiny tiny", "load_policies", "train_with_pickled_settings"]
+    return dict(zip(calls, installed.scenarios(*map(str.split, calls)), strict=True))
 
 
-def test_policy_files_load_equal():
+@pytest.mark.parametrize("case", CHECKPOINTS)
+def test_a_checkpoint_resumes_with_the_same_bits(outcomes, case):
+    assert_none(differences(pinned("resumed")[case], outcomes[f"resume {case}"]))
+
+
+def test_a_recording_matches_a_fresh_one_of_the_same_run_and_no_other(outcomes):
+    assert_none(differences(pinned("compared")["tiny tiny"], outcomes["compare tiny tiny"]))
+
+
+def test_policy_files_load_equal(outcomes):
     names = [
         f"policy-{kind}.{suffix}" for kind in ("dynamic", "static", "plugin") for suffix in ("toml", "json")
     ]
-    assert installed.scenario("load_policies") == dict.fromkeys(names, True)
+    assert outcomes["load_policies"] == dict.fromkeys(names, True)
 
 
 def test_pickled_settings_equal_those_made_today():
@@ -37,5 +46,5 @@ def test_pickled_settings_equal_those_made_today():
             assert value == made[name], name
 
 
-def test_pickled_settings_train_with_the_same_bits():
-    assert_none(differences(pinned("settings-trained"), installed.scenario("train_with_pickled_settings")))
+def test_pickled_settings_train_with_the_same_bits(outcomes):
+    assert_none(differences(pinned("settings-trained"), outcomes["train_with_pickled_settings"]))

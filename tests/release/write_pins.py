@@ -12,7 +12,7 @@ import numpy as np
 import ampbridge
 from ampbridge import optim
 from ampbridge.cli import main
-from release import installed, public_api, scenarios
+from release import installed, lightning_scenario, public_api, scenarios
 from release.networks import NETWORKS, SHAPES, fractions
 from release.pins import DATA, FRAMEWORKS, FROZEN_TUTORIAL, HERE, PUBLIC_NAMES, source_digest
 
@@ -47,7 +47,9 @@ def write_tutorial(checkout):
 
 def run(backend, name, *arguments):
     """Run a scenario in this process, or in one of its own if the tutorial's backend is to train."""
-    return installed.scenario(name, *arguments) if backend == "tiny" else getattr(scenarios, name)(*arguments)
+    if backend == "tiny":
+        return installed.scenarios([name, *arguments])[0]
+    return getattr(scenarios, name)(*arguments)
 
 
 def write_checkpoints():
@@ -58,7 +60,11 @@ def write_checkpoints():
             moves = optimizer == "neutral" and source in FRAMEWORKS
             for target in FRAMEWORKS if moves else [source]:
                 outcomes[f"{source} {optimizer} {target}"] = run(target, "resume", source, optimizer, target)
+    for source, target in (("tiny", "paddle"), ("paddle", "tiny")):
+        outcomes[f"{source} neutral {target}"] = run(target, "resume", source, "neutral", target)
     write("resumed", outcomes)
+    lightning_scenario.save()
+    write("resumed-lightning", lightning_scenario.resume())
 
 
 def write_recordings():
@@ -76,7 +82,7 @@ def write_settings():
         for suffix in ("toml", "json"):
             ampbridge.save_policy(policy, DATA / f"policy-{name}.{suffix}")
     (DATA / "settings.pickle").write_bytes(pickle.dumps(scenarios.settings()))
-    write("settings-trained", installed.scenario("train_with_pickled_settings"))
+    write("settings-trained", run("tiny", "train_with_pickled_settings"))
 
 
 def model_with_few_bits(backend):
@@ -107,8 +113,10 @@ def write_models():
         assert live.train(scenarios.BATCHES[1:2])[0].endswith("skipped")
         (DATA / f"model-{backend}.pickle").write_bytes(pickle.dumps(live.network.model))
         outcomes[f"{backend} outputs"] = scenarios.pickled_model_outputs(backend)
-        for level in ("O1", "O2"):
-            outcomes[f"{backend} {level}"] = scenarios.train_pickled_model(backend, level)
+    # Paddle's parameters come out of a pickle as plain tensors, whose products the release fails to round.
+    # Those bits are wrong, so they are not pinned.
+    for backend, level in (("torch", "O1"), ("torch", "O2"), ("tensorflow", "O2")):
+        outcomes[f"{backend} {level}"] = scenarios.train_pickled_model(backend, level)
     write("models", outcomes)
 
 

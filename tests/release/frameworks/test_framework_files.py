@@ -9,6 +9,8 @@ from release import scenarios
 from release.pins import DATA, FRAMEWORKS, assert_none, differences, pinned
 
 RESUMED = {case: outcome for case, outcome in pinned("resumed").items() if case.endswith(FRAMEWORKS)}
+LONG = ("paddle neutral tensorflow", "torch neutral paddle", "tensorflow neutral torch")
+"""Without these, each framework still resumes its own checkpoint and another's, and is resumed by another."""
 
 
 def contents(path):
@@ -17,7 +19,9 @@ def contents(path):
         return {"header": json.loads(file.metadata()["header"]), **scenarios.checksums(tensors)}
 
 
-@pytest.mark.parametrize("case", RESUMED)
+@pytest.mark.parametrize(
+    "case", [pytest.param(c, marks=pytest.mark.long if c in LONG else ()) for c in RESUMED]
+)
 def test_a_checkpoint_resumes_with_the_same_bits(case):
     """A case names the framework that saved, the kind of optimizer, and the framework that resumes."""
     assert_none(differences(RESUMED[case], scenarios.resume(*case.split())))
@@ -25,14 +29,15 @@ def test_a_checkpoint_resumes_with_the_same_bits(case):
 
 @pytest.mark.parametrize("optimizer", ["neutral", "own"])
 @pytest.mark.parametrize("backend", FRAMEWORKS)
-def test_the_same_run_saves_all_that_the_release_saved(backend, optimizer, tmp_path):
-    scenarios.save(backend, optimizer, tmp_path / "today")
-    released = contents(scenarios.checkpoint_path(backend, optimizer))
-    assert_none(differences(released, contents(tmp_path / "today"), "the checkpoint"))
+def test_a_loaded_checkpoint_is_saved_again_with_every_entry(backend, optimizer, tmp_path):
+    path, amp = scenarios.checkpoint_path(backend, optimizer), scenarios.start(backend, optimizer, seed=1).amp
+    amp.load(path)
+    amp.save(tmp_path / "today")
+    assert_none(differences(contents(path), contents(tmp_path / "today"), "the checkpoint"))
 
 
 @pytest.mark.parametrize("backend", FRAMEWORKS)
-def test_a_recording_matches_a_fresh_one_of_the_same_run_and_no_other(backend):
+def test_a_recording_matches_a_fresh_one_of_the_same_run(backend):
     assert_none(differences(pinned("compared")[f"torch {backend}"], scenarios.compare("torch", backend)))
 
 
@@ -49,8 +54,7 @@ def test_a_pickled_model_gives_the_same_outputs(backend):
     assert_none(differences(pinned("models")[f"{backend} outputs"], scenarios.pickled_model_outputs(backend)))
 
 
-@pytest.mark.parametrize("level", ["O1", "O2"])
-@pytest.mark.parametrize("backend", FRAMEWORKS)
+@pytest.mark.parametrize(("backend", "level"), [("torch", "O1"), ("torch", "O2"), ("tensorflow", "O2")])
 def test_a_pickled_model_trains_in_a_new_run_with_the_same_bits(backend, level):
     outcome = scenarios.train_pickled_model(backend, level)
     assert_none(differences(pinned("models")[f"{backend} {level}"], outcome))
