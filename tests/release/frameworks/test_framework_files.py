@@ -36,7 +36,7 @@ def test_a_loaded_checkpoint_is_saved_again_with_every_entry(backend, optimizer,
     assert_none(differences(contents(path), contents(tmp_path / "today"), "the checkpoint"))
 
 
-@pytest.mark.parametrize("backend", FRAMEWORKS)
+@pytest.mark.parametrize("backend", ["torch", "paddle", pytest.param("tensorflow", marks=pytest.mark.long)])
 def test_a_recording_matches_a_fresh_one_of_the_same_run(backend):
     assert_none(differences(pinned("compared")[f"torch {backend}"], scenarios.compare("torch", backend)))
 
@@ -54,7 +54,10 @@ def test_a_pickled_model_gives_the_same_outputs(backend):
     assert_none(differences(pinned("models")[f"{backend} outputs"], scenarios.pickled_model_outputs(backend)))
 
 
-@pytest.mark.parametrize(("backend", "level"), [("torch", "O1"), ("torch", "O2"), ("tensorflow", "O2")])
+@pytest.mark.parametrize(
+    ("backend", "level"),
+    [("torch", "O1"), ("torch", "O2"), pytest.param("tensorflow", "O2", marks=pytest.mark.long)],
+)
 def test_a_pickled_model_trains_in_a_new_run_with_the_same_bits(backend, level):
     outcome = scenarios.train_pickled_model(backend, level)
     assert_none(differences(pinned("models")[f"{backend} {level}"], outcome))
