@@ -1,38 +1,40 @@
-"""The interface that a plugin implements. docs/plugins.md walks through it."""
+"""The interface that a plugin implements, and the helpers that plugins share. docs/plugins.md explains it."""
 
+from ampbridge.backend import refusals
 from ampbridge.backend.builtin_layers import Description
+from ampbridge.backend.classifier import Classifier, LayerRecord, ParameterRecord, WeightPlan, is_norm
+from ampbridge.backend.execution import Record
+from ampbridge.backend.helpers import gather_text, map_nested, word_set, word_table
 from ampbridge.backend.hooks import Framework, Workloads, hookimpl
-from ampbridge.backend.interface import (
-    Backend,
-    Buffer,
-    Cell,
-    Fields,
-    Gradients,
-    Kernel,
-    KernelUpdate,
-    NativeOptimizer,
-    StepFunction,
-    Weight,
-    join_names,
-)
+from ampbridge.backend.interface import Backend
+from ampbridge.backend.kernels import Kernel, KernelOffer, KernelUpdate
 from ampbridge.backend.kit import Kit
 from ampbridge.backend.layout import Piece
 from ampbridge.backend.loading import cells_loader, check_arrays
+from ampbridge.backend.optimizers import Gradients, NativeOptimizer
+from ampbridge.backend.records import CompiledFunction, Fields, MicroBatch, StepFunction, StepResult
 from ampbridge.backend.replicas import Fold, Replicas
 from ampbridge.backend.report import Reader, Report
+from ampbridge.backend.state import Buffer, Cell, Weight, bucketed, join_names
+from ampbridge.backend.storage import Storage
 from ampbridge.backend.workload import Trainer, Workload
 from ampbridge.spec.arithmetic import Arithmetic, ExactArithmetic
 from ampbridge.spec.casting import Casting, Verdict
+from ampbridge.spec.formats import FORMATS, HALF_TYPES
 from ampbridge.spec.ops import Array, Ops, Shape, Tensor, round_array
 from ampbridge.spec.scale import ScaleRule
 
 __all__ = [
+    "FORMATS",
+    "HALF_TYPES",
     "Arithmetic",
     "Array",
     "Backend",
     "Buffer",
     "Casting",
     "Cell",
+    "Classifier",
+    "CompiledFunction",
     "Description",
     "ExactArithmetic",
     "Fields",
@@ -40,26 +42,41 @@ __all__ = [
     "Framework",
     "Gradients",
     "Kernel",
+    "KernelOffer",
     "KernelUpdate",
     "Kit",
+    "LayerRecord",
+    "MicroBatch",
     "NativeOptimizer",
     "Ops",
+    "ParameterRecord",
     "Piece",
     "Reader",
+    "Record",
     "Replicas",
     "Report",
     "ScaleRule",
     "Shape",
     "StepFunction",
+    "StepResult",
+    "Storage",
     "Tensor",
     "Trainer",
     "Verdict",
     "Weight",
+    "WeightPlan",
     "Workload",
     "Workloads",
+    "bucketed",
     "cells_loader",
     "check_arrays",
+    "gather_text",
     "hookimpl",
+    "is_norm",
     "join_names",
+    "map_nested",
+    "refusals",
     "round_array",
+    "word_set",
+    "word_table",
 ]

@@ -1,12 +1,12 @@
-"""Describing a model's stock layers as pieces, so that every plugin uses the same roles and settings."""
+"""Describing a model's built-in layers as pieces, so that every plugin uses the same roles and settings."""
 
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from ampbridge.backend.interface import Buffer, Weight
 from ampbridge.backend.layout import Piece
+from ampbridge.backend.state import Buffer, Weight
 from ampbridge.spec.ops import Shape
 
 Settings: TypeAlias = Mapping[str, float | str | bool]
@@ -15,8 +15,13 @@ Settings: TypeAlias = Mapping[str, float | str | bool]
 class Description:
     """Collects pieces layer by layer, in the model's own order.
 
-    Layers are given their tensors as the framework holds them. `name_of` gives such a tensor's name in the
-    run, or None if it has none: it is absent, or computed, as under a parametrization.
+    Its methods take a layer's tensors as the framework holds them.
+
+    Args:
+        weights: The run's weights.
+        buffers: The run's buffers.
+        name_of: Gives a tensor's name in the run, or None if the tensor is absent or computed, as it is
+            under a parametrization.
     """
 
     def __init__(

@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from ampbridge.backend.interface import Cell
+from ampbridge.backend.state import Cell
 from ampbridge.spec.errors import CheckpointError
+from ampbridge.spec.formats import HALF_TYPES
 from ampbridge.spec.ops import Array, Shape
 
 
@@ -15,7 +16,16 @@ def _listed(names: list[str]) -> str:
 
 
 def check_arrays(expected: Mapping[str, tuple[Shape, str]], arrays: Mapping[str, Array], what: str) -> None:
-    """Require exactly the expected names, shapes and types. Half types travel as float32."""
+    """Require that saved arrays have exactly the expected names, shapes and types.
+
+    Args:
+        expected: Each name's shape and type. Half types are saved as float32.
+        arrays: What the checkpoint holds.
+        what: What to call one of them in an error, such as "optimizer state".
+
+    Raises:
+        CheckpointError: If they differ.
+    """
     missing = [name for name in expected if name not in arrays]
     surplus = [name for name in arrays if name not in expected]
     faults = [f"lacks the {what} {_listed(missing)}"] if missing else []
@@ -26,13 +36,22 @@ def check_arrays(expected: Mapping[str, tuple[Shape, str]], arrays: Mapping[str,
         array = arrays[name]
         if array.shape != shape:
             raise CheckpointError(f"its {what} {name!r} has the shape {array.shape}, not {shape}")
-        wanted = np.dtype("float32" if dtype in ("float16", "bfloat16") else dtype)
+        wanted = np.dtype("float32" if dtype in HALF_TYPES else dtype)
         if array.dtype != wanted:
             raise CheckpointError(f"its {what} {name!r} is {array.dtype}, not {wanted}")
 
 
 def cells_loader(cells: Mapping[str, Cell], arrays: Mapping[str, Array], what: str) -> Callable[[], None]:
-    """Check arrays against cells, and return the action that loads them."""
+    """Check saved arrays against cells, as `check_arrays` does, and load nothing yet.
+
+    Args:
+        cells: The cells by name.
+        arrays: What the checkpoint holds.
+        what: What to call one of them in an error.
+
+    Returns:
+        The action that loads them.
+    """
     check_arrays({name: (cell.full_shape, cell.dtype) for name, cell in cells.items()}, arrays, what)
 
     def load() -> None:

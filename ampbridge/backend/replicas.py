@@ -6,19 +6,20 @@ Every method is collective: all replicas call it, in the same order.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
+from ampbridge.backend.state import Cell, Weight
 from ampbridge.spec.ops import Array, Shape, Tensor
 
-if TYPE_CHECKING:
-    from ampbridge.backend.interface import Cell, Weight
-
-Fold: TypeAlias = Callable[["Weight", Tensor | None], Tensor]
+Fold: TypeAlias = Callable[[Weight, Tensor | None], Tensor]
 """From a weight's own gradient on this replica, or None, to the float32 tensor to send in its place."""
 
 
 class Replicas(ABC):
+    """An adapter for the framework's data-parallel engine."""
+
     count: int
+    """The number of replicas."""
     is_first: bool
     """Whether this process is the one that writes files and logs."""
     overlaps: bool = False
@@ -32,9 +33,7 @@ class Replicas(ABC):
         """
 
     @abstractmethod
-    def mean_gradients(
-        self, gradients: Mapping["Weight", Tensor], when: Tensor | None
-    ) -> dict["Weight", Tensor]:
+    def mean_gradients(self, gradients: Mapping[Weight, Tensor], when: Tensor | None) -> dict[Weight, Tensor]:
         """Traced. Like `mean`, in the half type on the wire if the policy says so.
 
         It takes whole float32 gradients, and returns this replica's shard where weights are sharded.
@@ -56,15 +55,15 @@ class Replicas(ABC):
         return nullcontext()
 
     @abstractmethod
-    def own_cell(self, name: str, shape: Shape, dtype: str) -> "Cell":
+    def own_cell(self, name: str, shape: Shape, dtype: str) -> Cell:
         """New state of zeros, whose value differs from replica to replica."""
 
     @abstractmethod
-    def collect(self, cell: "Cell") -> list[Array]:
+    def collect(self, cell: Cell) -> list[Array]:
         """Host. Every replica's value of an `own_cell`, in order."""
 
     @abstractmethod
-    def distribute(self, cell: "Cell", values: Sequence[Array]) -> None:
+    def distribute(self, cell: Cell, values: Sequence[Array]) -> None:
         """Host. The inverse of `collect`."""
 
     @abstractmethod

@@ -13,14 +13,22 @@ class Reader(Protocol):
     is_first: bool
     """Whether this process is the one that logs."""
 
-    def to_numpy(self, tensor: Tensor) -> Array | None: ...
+    def to_numpy(self, tensor: Tensor) -> Array | None:
+        """Wait for a tensor's value and return it. A symbolic tensor gives None."""
 
     def deliver(self, tensor: Tensor, alarms: Tensor) -> Tensor:
         """Hand a field to the user, so that reading it raises the alarms."""
 
 
 class Report:
-    """One micro-batch's outcome. The fields are the framework's tensors, and stay on the device."""
+    """What happened in one step. The fields are the framework's tensors, and stay on the device.
+
+    A run makes its reports. Reading a field also raises any abort or warning that the step recorded.
+
+    Args:
+        fields: The step's results by name.
+        reader: The run's means of reading them.
+    """
 
     def __init__(self, fields: Mapping[str, Any], reader: Reader) -> None:
         self.fields = fields
@@ -46,12 +54,12 @@ class Report:
 
     @property
     def skipped(self) -> Tensor:
-        """Whether the window was dropped. False in mid-window."""
+        """Whether the update was skipped, and the window's gradients dropped. False in mid-window."""
         return self._field("skipped")
 
     @property
     def forward_fault(self) -> Tensor:
-        """Whether it was dropped for a loss that was not finite before scaling."""
+        """Whether it was skipped for a loss that was not finite before scaling."""
         return self._field("forward_fault")
 
     @property
@@ -66,7 +74,7 @@ class Report:
 
     @property
     def lr(self) -> Tensor:
-        """The first optimizer's rate for this window, schedule included."""
+        """The first optimizer's learning rate for this window, schedule included."""
         return self._field("lr")
 
     @property
@@ -83,7 +91,7 @@ class Report:
 
     @property
     def reason(self) -> str | None:
-        """Why the window was dropped, or None. It needs values, so it cannot be read in a graph."""
+        """Why the update was skipped, or None. It needs values, so it cannot be read in a graph."""
         if not bool(self.skipped):
             return None
         if bool(self.forward_fault):

@@ -11,7 +11,7 @@ from ampbridge.comparison.report.page import comparison_page
 from ampbridge.comparison.report.verdict import comparison_json, verdict_lines
 from ampbridge.spec import checks
 from ampbridge.spec.errors import SettingError
-from ampbridge.spec.policy import dtype_name
+from ampbridge.spec.formats import dtype_name
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

@@ -3,18 +3,20 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from ampbridge.backend import Array, Casting, Fields, Tensor
 from ampbridge.spec.errors import AmpError
-from ampbridge.spec.ops import numpy_dtype
+from ampbridge.spec.formats import FORMATS
+from ampbridge.training.arguments import with_extras
 from ampbridge.training.step import Step
 
 
 class LayerGradient(NamedTuple):
+    """One row of a `GradientTable`."""
+
     layer: str
     underflow: float
     """The share of the nonzero float32 gradient that is 0 under the policy."""
@@ -36,13 +38,14 @@ class GradientTable:
         self.values = values
 
     def rows(self, fetched: Array | None = None) -> list[LayerGradient]:
+        """Return one row for each layer. In a graph, `fetched` is the fetched value of `values`."""
         values = self._fetch(self.values) if fetched is None else fetched
         if values is None:
             raise AmpError("This table is part of a graph. Fetch table.values and pass it to table.rows().")
         layers: dict[str, list[Array]] = {}
         for name, row in zip(self._names, np.reshape(values, (len(self._names), -1)), strict=True):
             layers.setdefault(name.rpartition(".")[0] or name, []).append(row)
-        largest = float(ml_dtypes.finfo(numpy_dtype(self._dtype)).max)
+        largest = FORMATS[self._dtype].largest
         rows = []
         for layer, parts in layers.items():
             nonzero, lost, faint, bad, _ = map(float, np.sum(parts, axis=0))
@@ -52,6 +55,7 @@ class GradientTable:
         return rows
 
     def format(self, fetched: Array | None = None) -> str:
+        """Return the rows as text. `fetched` is as in `rows`."""
         rows = self.rows(fetched)
         width = max(len("layer"), *(len(row.layer) for row in rows))
         lines = [f"{'layer':<{width}}  underflow  subnormal  doublings to overflow"]
@@ -64,13 +68,12 @@ class GradientTable:
         return self.format()
 
 
-def measure_gradients(step: Step, forward: Callable[[], Tensor]) -> GradientTable:
+def measure_gradients(step: Step, loss_fn: Callable[..., Any], batch: tuple[Any, ...]) -> GradientTable:
     backend, ops, policy = step.backend, step.backend.ops, step.policy
     zero = step.f.number(0)
 
     def gradients(casting: Casting) -> list[Tensor]:
-        with backend.recording() as tape, backend.autocast(casting):
-            loss = forward()
+        loss, _, tape = backend.run_forward(with_extras(loss_fn), batch, casting)
         backend.scalar(loss, "The loss")
         found = backend.backward(loss, step.scale(), casting, tape)
         backend.clear_gradients()
@@ -80,13 +83,13 @@ def measure_gradients(step: Step, forward: Callable[[], Tensor]) -> GradientTabl
         return ops.sum(ops.cast(flags, "float64"))
 
     def work() -> Fields:
-        statistics = [(cell, ops.pack([cell.read()])) for cell in step.undo.cells().values()]
+        statistics = [(cell, ops.pack([cell.read()])) for cell in step.state.rolled_back().values()]
         with backend.unrounded():
             reference = gradients(dataclasses.replace(policy.casting, dtype="float32", half_weights=False))
         mixed = gradients(policy.casting)
         for cell, value in statistics:
             cell.write(ops.unpack(value, [cell.shape])[0])
-        tiny = step.f.number(float(ml_dtypes.finfo(numpy_dtype(policy.dtype)).smallest_normal))
+        tiny = step.f.number(FORMATS[policy.dtype].smallest_normal)
         figures = []
         for true, seen in zip(reference, mixed, strict=True):
             figures += [

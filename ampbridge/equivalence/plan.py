@@ -11,7 +11,8 @@ from ampbridge.equivalence.workloads import DEFAULT_STEPS, Case
 from ampbridge.files.text import read_text
 from ampbridge.spec import checks
 from ampbridge.spec.errors import PluginError, SettingError
-from ampbridge.spec.policy import ARITHMETICS, DTYPES, LEVELS, dtype_name
+from ampbridge.spec.formats import FORMATS, dtype_name
+from ampbridge.spec.policy import ARITHMETICS, LEVELS
 
 TEXT_BYTES = 2**22
 """How much of a user's text is trained on."""
@@ -110,7 +111,7 @@ def _cases(selection: Selection) -> list[Case]:
         checks.integer("--steps", selection.steps, least=1)
     matrix = itertools.product(
         workloads,
-        chosen("dtype", [dtype_name(word) for word in selection.dtypes], DTYPES, ["float16"]),
+        chosen("dtype", [dtype_name(word) for word in selection.dtypes], list(FORMATS), ["float16"]),
         chosen("level", [word.upper() for word in selection.levels], LEVELS, ["O2"]),
         chosen("arithmetic", selection.arithmetics, ARITHMETICS, ["exact"]),
     )

@@ -44,8 +44,11 @@ def write(path: str | os.PathLike[str], state: Mapping[str, Any]) -> None:
         raise CheckpointError(f"Cannot write {path}: {cause}. An earlier file there is unchanged.") from error
 
 
-def write_once(path: str | os.PathLike[str], state: Mapping[str, Any], replicas: Replicas) -> None:
+def write_once(path: str | os.PathLike[str], state: Mapping[str, Any], replicas: Replicas | None) -> None:
     """The first process writes; all wait for it, and all hear of a failure."""
+    if replicas is None:
+        write(path, state)
+        return
     failure = ""
     if replicas.is_first:
         try:

@@ -25,7 +25,7 @@ def differences(pairing: Pairing) -> list[str]:
     return [_sentence(*what, _few(list(layers))) for what, layers in found.items()]
 
 
-def doubts(pairing: Pairing, *, across_frameworks: bool) -> list[str]:
+def ambiguities(pairing: Pairing, *, across_frameworks: bool) -> list[str]:
     """What the pairing itself leaves open: ties on one side only, and square matrices of unknown layout."""
     sentences = []
     if untied := splits(pairing.pairs):
@@ -37,7 +37,7 @@ def doubts(pairing: Pairing, *, across_frameworks: bool) -> list[str]:
     ]
     if squares and across_frameworks:
         sentences.append(
-            f"No stock layer holds {_few(squares)}, which is square, so it was taken as it is stored. Name it "
+            f"No built-in layer holds {_few(squares)}, which is square, so it was taken as it is stored. Name it "
             "in the mapping to confirm that, or with (name, 'transposed') if the target uses its transpose."
         )
     return sentences

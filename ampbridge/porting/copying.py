@@ -6,32 +6,42 @@ from typing import Any
 
 import numpy as np
 
-from ampbridge.backend import Array, Backend, Framework, Piece
+from ampbridge.backend import HALF_TYPES, Array, Framework, Piece, refusals
 from ampbridge.backend.discovery import plugins
-from ampbridge.layouts.differences import differences, doubts, warn
+from ampbridge.layouts.differences import ambiguities, differences, warn
 from ampbridge.layouts.pairing import Pair, Pairing, label, pair_pieces
 from ampbridge.layouts.transfer import by_target, filled, unpaired
-from ampbridge.mixed_precision import RUNS, MixedPrecision, parts_of
+from ampbridge.mixed_precision import MixedPrecision
 from ampbridge.spec.errors import SettingError
 from ampbridge.spec.policy import Policy
-from ampbridge.training.masters import Masters
-
-_ANY_STORAGE = (
-    Policy("float32"),
-    Policy("bfloat16", level="O2", master_weights=False),
-    Policy("float16", level="O2", master_weights=False),
-)
-"""A backend takes only weights that its policy could train. One of these fits a model that has no run."""
+from ampbridge.training.model_state import ModelState
+from ampbridge.training.state import RunState
 
 
 def copy_weights(source: Any, target: Any, mapping: Mapping[Any, Any] | None = None) -> Pairing:
-    """Copy weights and running statistics between equivalent models, of any frameworks; return the pairing.
+    """Copy weights and running statistics between equivalent models, of the same framework or not.
 
-    Each is a model, a list of models, or a MixedPrecision, which stands for its masters. `mapping` takes the
-    name of a layer or tensor of the source to one of the target, to `(name, "transposed")`, or to None to
-    leave it out. Its key None lists names of the target to leave as they are.
+    Built-in layers are converted between the frameworks' layouts. Settings that differ, such as a norm's
+    epsilon, are warned of. If some tensor has no partner, nothing is copied.
+
+    Args:
+        source: A model, a list of models, or a MixedPrecision, which stands for its master weights.
+        target: The same, to copy into.
+        mapping: Pairs that cannot be found by name or order. It takes the name of a layer or tensor of the
+            source to one of the target, to `(name, "transposed")`, or to None to leave it out. Its key None
+            lists names of the target to leave as they are.
+
+    Returns:
+        The pairing. Print it to see which tensor went where.
+
+    Example:
+        >>> import torch
+        >>> from ampbridge import copy_weights
+        >>> source, target = torch.nn.Linear(4, 2), torch.nn.Sequential(torch.nn.Linear(4, 2))
+        >>> len(copy_weights(source, target).pairs), torch.equal(source.weight, target[0].weight)
+        (2, True)
     """
-    giver, taker = _Holder(source), _Holder(target)
+    (source_framework, giver), (target_framework, taker) = _state_of(source), _state_of(target)
     pairing, merged, zeroed = _with_one_bias(pair_pieces(giver.pieces(), taker.pieces(), mapping))
     if not pairing.complete:
         reason = unpaired(pairing, "the source", "the target")
@@ -43,14 +53,13 @@ def copy_weights(source: Any, target: Any, mapping: Mapping[Any, Any] | None = N
         results[name] = filled(results[name], pairs, values)
         _require_agreement(pairs, values)
     for pair in merged:
-        pair.target.view_of(results[pair.target.source])[...] += pair.source.view_of(
-            values[pair.source.source]
-        )
+        second_bias = pair.source.view_of(values[pair.source.source])
+        pair.target.view_of(results[pair.target.source])[...] += second_bias
     for piece in zeroed:
         piece.view_of(results[piece.source])[...] = 0
 
-    across = giver.framework is not taker.framework
-    sentences = differences(pairing) + doubts(pairing, across_frameworks=across)
+    across = source_framework != target_framework
+    sentences = differences(pairing) + ambiguities(pairing, across_frameworks=across)
     if merged or zeroed:
         sentences.append(
             f"The layer of {(zeroed or [merged[0].source])[0].source!r} has two biases in one model and their "
@@ -105,87 +114,46 @@ def _require_agreement(pairs: Sequence[Pair], values: Mapping[str, Array]) -> No
                 )
 
 
-class _Holder:
-    """The float32 values of some models' tensors: the masters, if a run holds them."""
+def _state_of(given: Any) -> tuple[str, ModelState]:
+    """The framework's name, and the tensors of some models. If a run holds them, those are its masters."""
+    if isinstance(given, MixedPrecision):
+        models, runs = given.models, [given] if given.is_running else []
+    else:
+        models = tuple(given) if isinstance(given, list | tuple) and given else (given,)
+        # Only under O2 can a run hold other values than the model's own.
+        runs = [run for run in MixedPrecision.running() if run.policy.casting.half_weights]
+        runs = [run for run in runs if list(map(id, run.models)) == list(map(id, models))]
+    if runs and runs[0].awaits_update:
+        raise refusals.update_missing("copy_weights")
+    framework = plugins().for_models(models)
+    state = runs[0].model_state if runs else _inspect(framework, models)
+    if not state.names():
+        raise SettingError("One of the models has no weights. Build it first, by running a batch through it.")
+    return framework.name, state
 
-    def __init__(self, given: Any) -> None:
-        self._half = False
-        self._masters: Masters | None = None
-        if isinstance(given, MixedPrecision):
-            models, run = parts_of(given).models, given if given in RUNS else None
+
+def _inspect(framework: Framework, models: Sequence[Any]) -> ModelState:
+    """A backend takes only weights that its policy could train, so look for a policy that fits the models."""
+    plain, errors = Policy("float32"), []
+    for policy in (plain, *(Policy(dtype, level="O2", master_weights=False) for dtype in HALF_TYPES)):
+        try:
+            state = RunState(framework.backend(models, policy), plain)
+        except SettingError as error:
+            errors.append(error)
         else:
-            models = list(given) if isinstance(given, list | tuple) and given else [given]
-            run = _run_of(models)
-        self.framework = plugins().for_models(models)
-        if run is None:
-            self._backend = self._inspect(self.framework, models)
-        else:
-            parts = parts_of(run, before="copy_weights")
-            self._backend, self._masters = parts.backend, parts.masters
-        self._weights = {weight.name: weight for weight in self._backend.weights}
-        self._buffers = {buffer.name: buffer for buffer in self._backend.buffers()}
-        if not self._weights and not self._buffers:
-            raise SettingError(
-                "One of the models has no weights. Build it first, by running a batch through it."
-            )
+            return ModelState(state) if policy is plain else _HalfModelState(state)
+    raise SettingError(
+        f"copy_weights cannot use this model. {errors[0]} If it is being trained, you can also pass its "
+        "MixedPrecision in its place."
+    ) from errors[0]
 
-    def _inspect(self, framework: Framework, models: Sequence[Any]) -> Backend:
-        refusals = []
-        for policy in _ANY_STORAGE:
-            try:
-                backend = framework.backend(models, policy)
-            except SettingError as refusal:
-                refusals.append(refusal)
-            else:
-                self._half = policy.dtype != "float32"
-                return backend
-        raise SettingError(
-            f"copy_weights cannot use this model. {refusals[0]} If it is being trained, you can also pass its "
-            "MixedPrecision in its place."
-        ) from refusals[0]
 
-    def pieces(self) -> Sequence[Piece]:
-        return self._backend.pieces()
-
-    def counters(self) -> dict[str, tuple[int, ...]]:
-        """Whole-number buffers, such as torch's count of batches, but not a random generator's state."""
-        return {
-            name: buffer.cell.full_shape
-            for name, buffer in self._buffers.items()
-            if buffer.undo and "float" not in buffer.cell.dtype
-        }
-
-    def read(self, names: set[str]) -> dict[str, Array]:
-        """In the model's order, since replicas gather a sharded weight together."""
-        read = self._masters.numpy if self._masters else lambda weight: weight.stored.numpy()
-        with self._backend.outside():
-            values = {name: read(weight) for name, weight in self._weights.items() if name in names}
-            values |= {name: b.cell.numpy() for name, b in self._buffers.items() if name in names}
-        return {name: np.asarray(value, order="C") for name, value in values.items()}
+class _HalfModelState(ModelState):
+    """Models that came in half and have no run. Only an installed backend can write to their weights."""
 
     def write(self, values: Mapping[str, Array]) -> None:
-        weights = {weight: values[name] for name, weight in self._weights.items() if name in values}
-        if self._half:  # Only a backend that is installed can write to weights that came in half.
-            kept = self.read(self._weights.keys() - values.keys())
-            self._backend.install()
-            self._backend.restore({self._weights[name]: value for name, value in kept.items()} | weights)
-        with self._backend.outside():
-            for weight, value in weights.items():
-                if self._masters is not None:
-                    self._masters.load(weight, value)
-                elif not self._half:
-                    weight.stored.load(value)
-            for name, buffer in self._buffers.items():
-                if name in values:
-                    buffer.cell.load(values[name])
-
-
-def _run_of(models: Sequence[Any]) -> MixedPrecision | None:
-    """The run of just these models, if it rounds their weights. Otherwise the weights are the masters."""
-    for run in RUNS:
-        parts = parts_of(run)
-        if list(map(id, parts.models)) == list(map(id, models)) and any(
-            w.half for w in parts.backend.weights
-        ):
-            return run
-    return None
+        weights = {weight.name: weight for weight in self._backend.weights}
+        every = self.read(weights.keys() - values.keys()) | dict(values)
+        self._backend.install()
+        self._backend.restore({weight: every[name] for name, weight in weights.items()})
+        super().write({name: value for name, value in values.items() if name not in weights})

@@ -14,7 +14,7 @@ from ampbridge.backend import Array, Report, Tensor
 from ampbridge.comparison.recordings import recording
 from ampbridge.comparison.recordings.fingerprints import FINGERPRINT, fingerprint
 from ampbridge.files.policy_file import policy_table
-from ampbridge.mixed_precision import MixedPrecision, parts_of
+from ampbridge.mixed_precision import MixedPrecision
 from ampbridge.spec import checks
 from ampbridge.spec.errors import AmpError, AmpWarning, SettingError
 
@@ -29,11 +29,29 @@ Steps = bool | int | Iterable[int]
 def record(
     amp: MixedPrecision, path: str | os.PathLike[str], *, tensors: Steps = (), outputs: Steps = ()
 ) -> Iterator["Recorder"]:
-    """Write the steps taken in this block to `path`, for `ampbridge compare`.
+    """Write the steps taken in a block to a file, for `ampbridge compare`.
 
-    Steps count from 1. For those in `tensors` the gradients and weights are kept whole, and for those in
-    `outputs` the outputs of the stock layers; True means every step. Every replica must record, and the
-    first writes.
+    Each step's loss, loss scale and a fingerprint of each gradient and weight are kept. Every replica must
+    record, and the first writes the file.
+
+    Args:
+        amp: The run to follow.
+        path: The file to write.
+        tensors: The steps, counted from 1, whose gradients and weights are kept whole. True means all.
+        outputs: The steps whose built-in layers' outputs are kept.
+
+    Returns:
+        A context manager that yields the recorder. Only a graph of your own needs to call that.
+
+    Example:
+        >>> import torch
+        >>> from ampbridge import MixedPrecision, Policy, optim, record
+        >>> model = torch.nn.Linear(4, 1)
+        >>> amp = MixedPrecision(model, optim.SGD(0.1), Policy("bfloat16", arithmetic="exact"))
+        >>> with record(amp, "run.jsonl") as recorder:
+        ...     report = amp.step(lambda x: model(x).square().mean(), torch.ones(8, 4))
+        >>> recorder.steps
+        1
     """
     if not isinstance(amp, MixedPrecision):
         raise SettingError(f"record needs the MixedPrecision first; got {checks.shown(amp)}.")
@@ -67,12 +85,9 @@ class Recorder:
         self, amp: MixedPrecision, path: str, whole: Container[int], outputs: Container[int]
     ) -> None:
         self.steps = 0
-        self._amp, self._parts, self._path = amp, parts_of(amp), path
-        self._backend = self._parts.backend
+        self._amp, self._model, self._path = amp, amp.model_state, path
         self._whole, self._with_outputs = whole, outputs
-        self._pieces = list(self._backend.pieces())
-        self._is_first = self._backend.replicas is None or self._backend.replicas.is_first
-        self._sharded = any(w.stored.shape != w.stored.full_shape for w in self._backend.weights)
+        self._pieces, self._sharded = list(self._model.pieces()), self._model.is_sharded
         self._file: BinaryIO | None = None
         self._open = False
         self._outputs: list[tuple[str, Array]] = []
@@ -100,14 +115,13 @@ class Recorder:
             values = report
         else:
             raise SettingError("add needs a report, or the values of fetches(report) by the same names.")
-        with self._backend.outside():
-            self._write_step(values)
+        self._write_step(values)
         self._last = report if isinstance(report, Report) else None
 
     # The observer's side
 
     def wants_outputs(self) -> bool:
-        self._outputs.clear()  # An earlier region since the last step was an evaluation.
+        self._outputs.clear()  # An earlier autocast block since the last step was an evaluation.
         return self.steps + 1 in self._with_outputs
 
     def keep_output(self, layer: str, output: Array) -> None:
@@ -122,7 +136,7 @@ class Recorder:
     def _writing(self) -> Iterator[None]:
         header = self._header()
         with contextlib.ExitStack() as stack:
-            if self._is_first:
+            if self._amp.is_first:
                 with self._file_errors():
                     self._file = stack.enter_context(open(self._path, "wb", buffering=0))
             self._write(header)
@@ -148,19 +162,16 @@ class Recorder:
 
     def _state(self) -> dict[str, Array]:
         """Collective, where weights are sharded."""
-        sources = {piece.source for piece in self._pieces}
-        with self._backend.outside():
-            buffers = {b.name: b.cell.numpy() for b in self._backend.buffers() if b.name in sources}
-        return buffers | self._amp.master_weights()
+        return self._model.read({piece.source for piece in self._pieces})
 
     def _header(self) -> bytes:
         state = self._state()
         squares = [p for p in self._pieces if len(p.shape) == 2 and p.shape[0] == p.shape[1]]
         return recording.header_line(
             self._pieces,
-            framework=self._parts.framework,
+            framework=self._amp.framework,
             policy=policy_table(self._amp.policy),
-            optimizers=[updater.settings() for updater in self._parts.updaters],
+            optimizers=list(self._amp.optimizer_settings),
             weights=self._fingerprints("weight", state, whole=False),
             transposed={p.name: str(fingerprint(p.view_of(state[p.source]).T)["digest"]) for p in squares},
         )
@@ -168,7 +179,7 @@ class Recorder:
     def _fingerprints(self, what: str, sources: Mapping[str, Any], *, whole: bool) -> str:
         """Packed, one for each piece. A weight without a gradient counts as having zeros."""
         made = np.zeros(len(self._pieces), FINGERPRINT)
-        for index, piece in enumerate(self._pieces if self._is_first else ()):
+        for index, piece in enumerate(self._pieces if self._amp.is_first else ()):
             if piece.source in sources:
                 value = piece.view_of(self._array(sources[piece.source]))
                 if whole:
@@ -180,7 +191,7 @@ class Recorder:
 
     def _array(self, value: Any) -> Array:
         plain = isinstance(value, np.ndarray | np.generic | numbers.Number | list | tuple)
-        array = np.asarray(value) if plain else self._backend.to_numpy(value)
+        array = np.asarray(value) if plain else self._model.to_numpy(value)
         if array is None:
             raise AmpError("This report is part of a graph, and has no values. Fetch fetches(report) first.")
         return array
@@ -206,7 +217,7 @@ class Recorder:
         if step in self._with_outputs and not self._outputs and not self._lacked_outputs:
             self._lacked_outputs = True
             warnings.warn(
-                f"Step {step} gave no layer outputs to record. They come from stock layers in eager steps.",
+                f"Step {step} gave no layer outputs to record. They come from built-in layers in eager steps.",
                 AmpWarning,
                 stacklevel=2,
             )

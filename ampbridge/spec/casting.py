@@ -25,7 +25,13 @@ Precision: TypeAlias = Literal["half", "full", "inputs"]
 
 @dataclass(frozen=True)
 class Casting:
-    """The part of a policy that an autocast region needs."""
+    """The part of a policy that autocast follows. `Policy.casting` makes it.
+
+    Args:
+        dtype: As in `Policy`, like `allow_ops`, `deny_ops`, `allow_layers`, `deny_layers` and `promote`.
+        exact: Whether the policy's arithmetic is `exact`.
+        half_weights: Whether weights have half working copies, as at O2.
+    """
 
     dtype: str
     exact: bool = False
@@ -38,6 +44,7 @@ class Casting:
 
     @property
     def has_lists(self) -> bool:
+        """Whether the policy overrides the default precision of any operation or layer."""
         lists = self.allow_ops + self.deny_ops + self.allow_layers + self.deny_layers
         return bool(lists) or not self.promote
 

@@ -10,11 +10,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
 from ampbridge.spec.checks import FLOAT32_TINY
+from ampbridge.spec.formats import FORMATS
 
 Tensor: TypeAlias = Any
 Array: TypeAlias = npt.NDArray[Any]
@@ -22,7 +22,10 @@ Shape: TypeAlias = tuple[int, ...]
 
 
 class Ops(ABC):
-    """Types are named by strings: bool, int32, int64, float16, bfloat16, float32 and float64."""
+    """The tensor operations that the step is written in.
+
+    Types are named by strings: bool, int32, int64, float16, bfloat16, float32 and float64.
+    """
 
     @abstractmethod
     def constant(self, value: float | Sequence[float], dtype: str) -> Tensor:
@@ -110,17 +113,15 @@ class Ops(ABC):
         return self.where(x > ceiling, ceiling, x)
 
 
-def numpy_dtype(name: str) -> np.dtype[Any]:
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
-
-
 def round_array(array: Array, dtype: str) -> Array:
-    """`Ops.round_half` for an array on the host."""
+    """Do what `Ops.round_half` does, to an array on the host.
+
+    Args:
+        array: float32 values.
+        dtype: The name of the format to round to.
+
+    Returns:
+        The rounded values, as float32.
+    """
     with np.errstate(over="ignore"):
-        return array.astype(numpy_dtype(dtype)).astype(np.float32)
-
-
-def overflow_threshold(dtype: str) -> float:
-    """The least magnitude that rounds to infinity in a floating type."""
-    info = ml_dtypes.finfo(numpy_dtype(dtype))
-    return (float(info.max) + 2.0**info.maxexp) / 2
+        return array.astype(FORMATS[dtype].dtype).astype(np.float32)

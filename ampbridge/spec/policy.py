@@ -9,37 +9,52 @@ from ampbridge.spec import checks
 from ampbridge.spec.casting import OPERATIONS, Casting
 from ampbridge.spec.clipping import CLIP_RULES
 from ampbridge.spec.errors import SettingError
+from ampbridge.spec.formats import FORMATS, dtype_name
 from ampbridge.spec.scale import DynamicScale, ScaleRule, StaticScale
 
-DTYPES = ("float16", "bfloat16", "float32")
 LEVELS = ("O1", "O2")
 ARITHMETICS = ("native", "exact")
-_DTYPE_ALIASES = {
-    "fp16": "float16",
-    "f16": "float16",
-    "half": "float16",
-    "bf16": "bfloat16",
-    "fp32": "float32",
-    "f32": "float32",
-}
 
 
 def _word(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
-def dtype_name(value: object) -> str:
-    """The canonical name of a type as people spell it: `fp16`, `BF16`, `torch.float16`."""
-    word = _word(value)
-    if isinstance(word, str):
-        word = word.rpartition(".")[2]
-        word = _DTYPE_ALIASES.get(word, word)
-    return checks.choice("dtype", word if word in DTYPES else value, DTYPES)
-
-
 @dataclass(frozen=True)
 class Policy:
-    """What mixed precision means for one run. docs/api.md explains each field."""
+    """What mixed precision means for one run. It is immutable, and checked when it is made.
+
+    Args:
+        dtype: The type to compute in: `float16`, `bfloat16` or `float32`. `fp16`, `bf16` and `half` work too.
+        level: `O1` keeps float32 weights, and casts at matrix products and convolutions. At `O2` the forward
+            pass sees every weight rounded to half, except those of normalisation layers.
+        master_weights: Whether the optimizer updates float32 master weights. False needs O2, and loses
+            updates that are too small for the half type.
+        loss_scale: `auto` is dynamic loss scaling for float16 and none otherwise. It can also be `dynamic`,
+            `none`, a fixed number, or a `ScaleRule` such as `DynamicScale`.
+        accumulate: The number of micro-batches in one update, for gradient accumulation.
+        clip_norm: The limit on the gradients' global norm, or None for no clipping.
+        clip_rule: Whose clipping formula to use: `paddle`, `fairseq`, `torch`, `tensorflow`, `keras` or `bert`.
+        arithmetic: `native` uses the framework's own kernels. `exact` is slower, and gives the same bits in
+            every framework.
+        allow_ops: Kinds of operation to run in half precision, such as `softmax`.
+        deny_ops: Kinds of operation to run in float32.
+        allow_layers: Layers to run in half precision, by dotted name or shell pattern. A layer covers its
+            children.
+        deny_layers: Layers to run in float32, named in the same way.
+        promote: Whether an operation on mixed inputs runs in the wider type. If False, activations and
+            elementwise arithmetic run in half precision.
+        ema_decay: If given, the run keeps an exponential moving average of the master weights.
+        reduce_every: Whether replicas average their gradients once a `window`, or on every `step`.
+        reduce_in_half: Whether gradients travel between replicas in the half type.
+        stuck_after: After this many skipped steps in a row, training counts as stuck.
+        on_stuck: Whether to `warn` or to `raise` then.
+
+    Example:
+        >>> policy = Policy("fp16", level="O2", accumulate=4, clip_norm=1.0)
+        >>> policy.dtype, policy.scale_rule.kind
+        ('float16', 'dynamic')
+    """
 
     dtype: str
     _: KW_ONLY
@@ -112,16 +127,16 @@ class Policy:
         """The rule that `loss_scale` stands for. No scaling is a static scale of 1."""
         if isinstance(self.loss_scale, ScaleRule):
             return self.loss_scale
-        if self.loss_scale == "dynamic" or (self.loss_scale == "auto" and self.dtype == "float16"):
-            return DynamicScale()
-        return StaticScale(1.0)
+        is_needed = self.loss_scale == "auto" and FORMATS[self.dtype].has_narrow_range
+        return DynamicScale() if is_needed or self.loss_scale == "dynamic" else StaticScale(1.0)
 
     @property
     def casting(self) -> Casting:
+        """The part of the policy that autocast follows."""
         return Casting(
             self.dtype,
             exact=self.arithmetic == "exact",
-            half_weights=self.level == "O2" and self.dtype != "float32",
+            half_weights=self.level == "O2" and FORMATS[self.dtype].is_half,
             allow_ops=tuple(self.allow_ops),
             deny_ops=tuple(self.deny_ops),
             allow_layers=tuple(self.allow_layers),

@@ -1,52 +1,52 @@
-"""Accumulation: from micro-batches to the gradients of a whole window."""
+"""Gradient accumulation: from micro-batches to the gradients of a whole window."""
 
 from collections.abc import Sequence
 
-from ampbridge.backend import Backend, Cell, Replicas, Shape, Tensor, Weight
-from ampbridge.spec.arithmetic import Arithmetic, ExactArithmetic
-from ampbridge.training.gradients import Totals, weighted
-from ampbridge.training.masters import bundles
+from ampbridge.backend import Cell, Shape, Tensor, Weight
+from ampbridge.backend.state import Transfer
+from ampbridge.training.gradients import AccumulatedGradients, weighted
+from ampbridge.training.masters import buckets
+from ampbridge.training.state import RunState
 
 
-class Window:
-    """Sums are float32, unscaled and weighted, so the scale may differ between micro-batches.
+class GradientAccumulator:
+    """Its sums are float32, unscaled and weighted, so the loss scale may differ between micro-batches.
 
-    With `apart`, each of those replicas keeps sums of its own, of whole weights, until the window ends.
+    If the replicas are `RunState.apart`, each keeps sums of its own, of whole weights, until the window ends.
     """
 
-    def __init__(
-        self, backend: Backend, f: Arithmetic, weights: Sequence[Weight], length: int, apart: Replicas | None
-    ) -> None:
-        self._backend, self._f, self._weights, self._length = backend, f, weights, length
-        self.apart = apart
+    def __init__(self, state: RunState) -> None:
+        self._backend, self._f, self._length = state.backend, state.f, state.policy.accumulate
+        self._exact = state.policy.arithmetic == "exact"
 
-        def own(name: str, shape: Shape = ()) -> Cell:
-            return (apart.own_cell if apart else backend.cell)(f"window/{name}", shape, "float32")
+        def add(name: str, shape: Shape | Weight = (), transfer: Transfer = "as_is") -> Cell:
+            return state.add(f"window/{name}", shape, transfer=transfer, saved="mid_window", per_replica=True)
 
-        self.sums = {
-            w: own(f"sum/{w.name}", w.stored.full_shape)
-            if apart
-            else backend.cell_like(f"window/sum/{w.name}", w)
-            for w in weights
-        }
-        self._position = backend.cell("window/position", (), "int32")
+        self.sums = {w: add(f"sum/{w.name}", w, "like_gradient") for w in state.trainable}
+        self.position = state.add("window/position", (), "int32", saved="mid_window")
         self._tallies = {
-            "total_weight": own("total_weight"),
-            "bad_losses": own("bad_losses"),
-            "used": own("used", (len(weights),)),
-            "spoiled": own("spoiled", (len(weights),)),
+            "weight": add("total_weight"),
+            "bad_loss": add("bad_losses"),
+            "has_gradient": add("used", (len(self.sums),), "per_weight"),
+            "found_inf": add("spoiled", (len(self.sums),), "per_weight"),
         }
-        self._loss = own("loss")
+        self._loss = add("loss")
         self._counted: int | None = None
 
     def at_start(self) -> Tensor:
-        return self._position.read() < self._backend.ops.constant(1, "int32")
+        return self.position.read() < self._backend.ops.constant(1, "int32")
 
-    def closes_next(self) -> bool:
-        """Host. It waits for the device only at the start and after a checkpoint is loaded."""
-        if self._counted is None:
-            self._counted = int(self._position.numpy())
-        return self._counted + 1 >= self._length
+    def held(self) -> int:
+        """Host. The number of micro-batches in the open window.
+
+        If the backend `counts_on_host`, it waits for the device only at the start and after a load.
+        """
+        if self._counted is None or not self._backend.counts_on_host:
+            self._counted = int(self.position.numpy())
+        return self._counted
+
+    def ends_next(self) -> bool:
+        return self.held() + 1 >= self._length
 
     def count(self, *, flushed: bool = False) -> None:
         """Host. Follow a step that has run."""
@@ -64,60 +64,52 @@ class Window:
         f = self._f
         return weighted(f.ops, weight, f.mul(f.take(gradient), self._factor(divisor, weight)))
 
-    def _add_gradients(self, part: Totals, gate: Tensor | None) -> None:
+    def _add_gradients(self, part: AccumulatedGradients, gate: Tensor | None) -> None:
         f, factor, weights = self._f, self._factor(part.divisor, part.weight), list(part.gradients)
-        if gate is None and not isinstance(f, ExactArithmetic):
+        if gate is None and not self._exact:
             weights = list(self._backend.add_scaled(self.sums, part.gradients, factor))
-        for bundle in bundles(self._backend, weights):
-            cells = [self.sums[w] for w in bundle.weights]
-            term = f.mul(f.take(bundle.gather([part.gradients[w] for w in bundle.weights])), factor)
+        for bucket in buckets(self._backend, weights):
+            cells = [self.sums[w] for w in bucket.weights]
+            term = f.mul(f.take(bucket.gather([part.gradients[w] for w in bucket.weights])), factor)
             term = term if gate is None else f.ops.where(gate, term, f.number(0))
-            bundle.write(cells, f.add(bundle.read(cells), term))
+            bucket.write(cells, f.add(bucket.read(cells), term))
 
-    def add(self, part: Totals) -> Totals:
+    def add(self, part: AccumulatedGradients) -> AccumulatedGradients:
+        """Add one micro-batch, and return the window so far."""
         ops, f = self._backend.ops, self._f
         if not part.reduced and part.weight is None:
             self._add_gradients(part, None)
         elif not part.reduced:  # The gradients of a micro-batch of weight 0 may be NaN.
             self._backend.when(part.weight > f.number(0), lambda gate: self._add_gradients(part, gate))
         additions = {
-            "total_weight": f.number(1) if part.weight is None else part.weight,
-            "bad_losses": ops.cast(part.bad_loss, "float32"),
-            "used": part.marks,
-            "spoiled": part.spoiled,
+            "weight": f.number(1) if part.weight is None else part.weight,
+            "bad_loss": ops.cast(part.bad_loss, "float32"),
+            "has_gradient": part.has_gradient,
+            "found_inf": part.found_inf,
         }
         for name, addition in additions.items():
             if addition is not None:
                 self._tallies[name].write(f.add(self._tallies[name].read(), addition))
-        self._position.write(self._position.read() + ops.constant(1, "int32"))
+        self.position.write(self.position.read() + ops.constant(1, "int32"))
         self._loss.write(part.loss)
-        totals = self._totals(
-            self._position.read() >= ops.constant(self._length, "int32"), part.loss, part.certain
-        )
-        if part.reduced:  # The engine has folded the sums in on its way.
-            totals.gradients, totals.divisor, totals.reduced = part.gradients, part.divisor, True
-        return totals
+        due = self.position.read() >= ops.constant(self._length, "int32")
+        window = self._window(due, part.loss, part.surely_used)
+        if part.reduced:  # The engine has added the sums on its way.
+            window.gradients, window.divisor, window.reduced = part.gradients, part.divisor, True
+        return window
 
-    def so_far(self) -> Totals:
+    def so_far(self) -> AccumulatedGradients:
         """The window, ended early."""
         ops = self._backend.ops
-        return self._totals(ops.negate(self.at_start()), ops.sum(self._loss.read()), [])
+        return self._window(ops.negate(self.at_start()), ops.sum(self._loss.read()), [])
 
-    def _totals(self, due: Tensor, loss: Tensor, certain: Sequence[Weight]) -> Totals:
+    def _window(self, due: Tensor, loss: Tensor, surely_used: Sequence[Weight]) -> AccumulatedGradients:
         ops, zero = self._backend.ops, self._f.number(0)
         tallies = {name: cell.read() for name, cell in self._tallies.items()}
-        total = tallies["total_weight"]
-        return Totals(
-            {w: cell.read() for w, cell in self.sums.items()},
-            ops.where(total > zero, total, self._f.number(1)),
-            weight=total,
-            marks=tallies["used"],
-            certain=certain,
-            bad_loss=tallies["bad_losses"] > zero,
-            spoiled=tallies["spoiled"],
-            loss=loss,
-            due=due,
-        )
+        total, tallies["bad_loss"] = tallies["weight"], tallies["bad_loss"] > zero
+        sums = {w: cell.read() for w, cell in self.sums.items()}
+        divisor = ops.where(total > zero, total, self._f.number(1))
+        return AccumulatedGradients(sums, divisor, surely_used=surely_used, loss=loss, due=due, **tallies)
 
     def clear(self, due: Tensor) -> None:
         """Start the next window if this one has ended."""
@@ -127,18 +119,10 @@ class Window:
             if gate is None:
                 self._backend.clear_all(list(self.sums.values()))
             else:
-                for bundle in bundles(self._backend, self._weights):
-                    cells = [self.sums[w] for w in bundle.weights]
-                    bundle.write(cells, ops.where(gate, self._f.number(0), bundle.read(cells)))
-            for cell in (*self._tallies.values(), self._position):
+                for bucket in buckets(self._backend, self.sums):
+                    cells = [self.sums[w] for w in bucket.weights]
+                    bucket.write(cells, ops.where(gate, self._f.number(0), bucket.read(cells)))
+            for cell in (*self._tallies.values(), self.position):
                 cell.write(ops.where(due, ops.constant(0, cell.dtype), cell.read()))
 
         self._backend.when(due, empty)
-
-    def cells(self) -> dict[str, Cell]:
-        """What a checkpoint in mid-window holds beside the position; one set for each replica if `apart`."""
-        return {f"sum/{w.name}": cell for w, cell in self.sums.items()} | self._tallies | {"loss": self._loss}
-
-    @property
-    def position(self) -> Cell:
-        return self._position

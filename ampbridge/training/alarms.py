@@ -1,30 +1,36 @@
-"""Aborts and warnings. A step cannot wait for the device, so they are latched there and raised later."""
+"""Aborts and warnings. To avoid a device sync on every step, they are recorded there and raised later."""
 
 import warnings
 from collections.abc import Sequence
 
 import numpy as np
 
-from ampbridge.backend import Array, Backend, Tensor, Weight
+from ampbridge.backend import Array, Cell, Tensor
 from ampbridge.spec.errors import AmpWarning, TrainingAborted
-from ampbridge.spec.ops import overflow_threshold
-from ampbridge.spec.policy import Policy
+from ampbridge.spec.formats import FORMATS
+from ampbridge.training.state import RunState
 
 _NAMES = ("gave_up", "times_stuck", "low_scale", "out_of_range", "skips_in_a_row", "bad_losses_in_a_row")
 _LATCHES = 4
-_FLOAT16_LIMIT = overflow_threshold("float16")
 
 
 class Alarms:
     """The device's side (`advance`, `vector`) and the host's (`ring`). Reports read through it."""
 
-    def __init__(self, backend: Backend, policy: Policy, weights: Sequence[Weight]) -> None:
-        self._backend, self._policy = backend, policy
-        self.names: Sequence[str] = tuple(w.name for w in weights)
+    def __init__(self, state: RunState) -> None:
+        backend = self._backend = state.backend
+        self._policy, self._format = state.policy, FORMATS[state.policy.dtype]
+        self.names: Sequence[str] = tuple(w.name for w in state.trainable)
         self.is_first = backend.replicas is None or backend.replicas.is_first
-        self.cells = {name: backend.cell(f"alarm/{name}", (), "int32") for name in _NAMES}
-        # bfloat16 has float32's range, which the check of the gradients already guards.
-        self._watched = [w for w in weights if w.half and policy.dtype == "float16"]
+        self.cells: dict[str, Cell] = {}
+        for name in _NAMES:
+            # A position among the weights means nothing in another model, and each step sets it anew.
+            transfer = "reset" if name == "out_of_range" else "as_is"
+            self.cells[name] = state.add(
+                f"counter/{name}", (), "int32", label=f"alarm/{name}", transfer=transfer
+            )
+        # In a format with float32's range, the check of the gradients is enough.
+        self._watched = [w for w in state.trainable if w.half and self._format.has_narrow_range]
         self._told = {"times_stuck": 0, "low_scale": 0}
         self._unheard: Tensor | None = None
 
@@ -56,7 +62,7 @@ class Alarms:
         """The position, from 1, of a weight whose working copy is infinite; 0 if there is none."""
         ops = self._backend.ops
         peaks = self._backend.peaks([w.stored.read() for w in self._watched])
-        beyond = ops.cast(peaks >= ops.constant(_FLOAT16_LIMIT, "float32"), "float32")
+        beyond = ops.cast(peaks >= ops.constant(self._format.overflow_threshold, "float32"), "float32")
         if self._backend.replicas is not None:
             beyond = ops.at_most(self._backend.replicas.across_shards(beyond), ops.constant(1, "float32"))
         positions = ops.constant([float(i + 1) for i in range(len(self._watched))], "float32")
@@ -99,14 +105,15 @@ class Alarms:
         state = dict(zip(_NAMES, map(int, values), strict=True))
         if state["out_of_range"]:
             raise TrainingAborted(
-                f"The weight {self._watched[state['out_of_range'] - 1].name!r} has left float16's range "
-                "(65504), so its working copy is infinite. Use bfloat16, name its layer in deny_layers, "
-                "or lower the rate."
+                f"The weight {self._watched[state['out_of_range'] - 1].name!r} has left {self._format.name}'s range "
+                f"({self._format.largest:g}), so its working copy is infinite. Use bfloat16, name its layer in "
+                "deny_layers, or lower the learning rate."
             )
         if state["gave_up"]:
             raise TrainingAborted(
                 "The loss scaler gave up: gradients still overflow at its least scale (abort_scale), or have "
-                "overflowed too often (abort_strikes). Lower the rate, clip the gradients or use bfloat16."
+                "overflowed too often (abort_strikes). Lower the learning rate, clip the gradients or use "
+                "bfloat16."
             )
         if state["times_stuck"] and self._policy.on_stuck == "raise":
             raise TrainingAborted(self._stuck(state))
@@ -127,7 +134,7 @@ class Alarms:
         if 2 * state["bad_losses_in_a_row"] <= state["skips_in_a_row"]:
             return f"{message} report.overflowed names the gradients that are not finite."
         message += " The loss is not finite before scaling, which no scale cures"
-        limit = overflow_threshold(self._policy.dtype)
+        limit = self._format.overflow_threshold
         # Reading a sharded weight would need the other replicas, which may not be reading their reports.
         for weight in (w for w in self._backend.weights if self._backend.replicas is None):
             if not np.all(np.abs(weight.stored.numpy()) < np.float64(limit)):

@@ -1,6 +1,7 @@
 """What users pass to a run, and what their loss functions return."""
 
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,14 +10,20 @@ from ampbridge.backend import Tensor
 from ampbridge.spec.errors import SettingError
 
 
-def split_loss(result: Any) -> tuple[Tensor, Any]:
-    if not isinstance(result, tuple | list):
-        return result, None
-    if len(result) != 2:
-        raise SettingError(
-            f"The loss function must return a loss or (loss, extras), not {len(result)} values."
-        )
-    return result[0], result[1]
+def with_extras(loss_fn: Callable[..., Any]) -> Callable[..., tuple[Tensor, Any]]:
+    """The user's loss function, as one that always returns the loss and the extras."""
+
+    def forward(*batch: Any) -> tuple[Tensor, Any]:
+        result = loss_fn(*batch)
+        if not isinstance(result, tuple | list):
+            return result, None
+        if len(result) != 2:
+            raise SettingError(
+                f"The loss function must return a loss or (loss, extras), not {len(result)} values."
+            )
+        return result[0], result[1]
+
+    return forward
 
 
 def is_plain(value: object) -> bool:

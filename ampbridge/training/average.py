@@ -1,32 +1,28 @@
-"""A moving average of the masters, kept in float32 and moved only by applied updates."""
+"""An exponential moving average of the master weights, kept in float32 and moved only by applied updates."""
 
-from collections.abc import Sequence
-
-from ampbridge.backend import Backend, Tensor, Weight
-from ampbridge.spec.arithmetic import Arithmetic
-from ampbridge.training.masters import Masters, bundles
+from ampbridge.backend import Tensor
+from ampbridge.training.masters import buckets
+from ampbridge.training.state import RunState
 
 
-class Average:
-    def __init__(
-        self, backend: Backend, f: Arithmetic, masters: Masters, weights: Sequence[Weight], decay: float
-    ) -> None:
-        self._backend, self._f, self._masters, self._decay = backend, f, masters, decay
-        self.cells = {w: backend.cell_like(f"average/{w.name}", w) for w in weights}
+class MovingAverage:
+    def __init__(self, state: RunState, decay: float) -> None:
+        self._state, self._decay = state, decay
+        self.cells = {w: state.add(f"average/{w.name}", w, transfer="like_weight") for w in state.trainable}
 
     def seed(self, gate: Tensor | None) -> None:
-        """Start from the masters. Done at the first update, since a graph's weights have no value before."""
+        """Start from the masters. It waits for the first update, since a graph's weights have no value before."""
         self._move(gate, seeding=True)
 
     def follow(self, gate: Tensor | None) -> None:
         self._move(gate, seeding=False)
 
     def _move(self, gate: Tensor | None, *, seeding: bool) -> None:
-        for bundle in bundles(self._backend, self.cells):
-            cells = [self.cells[w] for w in bundle.weights]
-            old, new = bundle.read(cells), self._masters.read(bundle)
+        f = self._state.f
+        for bucket in buckets(self._state.backend, self.cells):
+            cells = [self.cells[w] for w in bucket.weights]
+            old, new = bucket.read(cells), self._state.masters.read(bucket)
             if not seeding:
                 # The average plus a share of the gap, so that a weight at rest keeps its exact value.
-                f = self._f
                 new = f.add(old, f.mul(f.sub(new, old), f.number(1 - self._decay)))
-            bundle.write(cells, new if gate is None else self._backend.ops.where(gate, new, old))
+            bucket.write(cells, new if gate is None else f.ops.where(gate, new, old))

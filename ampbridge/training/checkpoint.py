@@ -1,20 +1,24 @@
-"""What a checkpoint holds, and the checks before one is loaded. docs/checkpoints.md describes the format."""
+"""Saving and loading the registry's entries. docs/checkpoints.md describes the format.
 
+Loading has two phases. Everything is checked first, so that a bad checkpoint leaves nothing half loaded.
+"""
+
+import functools
 import json
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ampbridge.backend import Array, Cell
+from ampbridge.backend import Array, check_arrays
 from ampbridge.backend.layout import pieces_to_json
-from ampbridge.backend.loading import cells_loader, check_arrays
+from ampbridge.backend.state import StateEntry
 from ampbridge.layouts import translating
 from ampbridge.layouts.differences import warn
 from ampbridge.spec import checks
 from ampbridge.spec.errors import CheckpointError
-from ampbridge.training.accumulation import Window
+from ampbridge.training.state import RunState
 from ampbridge.training.step import Step
 
 FORMAT = "ampbridge.checkpoint"
@@ -23,36 +27,29 @@ VERSION = 1
 
 def _settings(step: Step) -> dict[str, Any]:
     """What must be the same to resume. Other settings, such as the clipping limit, may change."""
-    policy = step.policy
     return {
-        "dtype": policy.dtype,
-        "level": policy.level,
-        "master_weights": policy.master_weights,
+        "dtype": step.policy.dtype,
+        "level": step.policy.level,
+        "master_weights": step.policy.master_weights,
         "loss_scale": step.rule.kind,
         "optimizer": [updater.kind for updater in step.updaters],
     }
 
 
-def _cells(step: Step) -> dict[str, Mapping[str, Cell]]:
-    return {
-        "buffer": {buffer.name: buffer.cell for buffer in step.backend.buffers()},
-        "scale": step.scale_cells,
-        "counter": {"updates": step.updates, **step.alarms.cells},
-        "average": {w.name: cell for w, cell in step.average.cells.items()} if step.average else {},
-    }
+def _saved(state: RunState, mid_window: bool) -> list[StateEntry]:
+    return [e for e in state.entries() if e.saved == "always" or (mid_window and e.saved == "mid_window")]
 
 
 def collect(step: Step, framework: str) -> dict[str, Any]:
-    sections = {"weight": {w.name: step.masters.numpy(w) for w in step.backend.weights}}
-    sections |= {part: {n: cell.numpy() for n, cell in cells.items()} for part, cells in _cells(step).items()}
-    window = step.window
-    mid_window = window is not None and int(window.position.numpy()) > 0
-    if window is not None and mid_window:
-        sections["window"] = {"position": window.position.numpy(), **_window_state(window)}
-        sections["undo"] = step.undo.state()
+    state = step.state
+    mid_window = step.accumulator is not None and int(step.accumulator.position.numpy()) > 0
+    arrays = {entry.key: _read(state, entry) for entry in _saved(state, mid_window)}
+    if mid_window:
+        arrays |= step.rollback.saved()
     optimizers = []
     for index, updater in enumerate(step.updaters):
-        sections[f"optimizer{index}"], rest = updater.state()
+        own, rest = updater.state()
+        arrays |= {f"optimizer{index}/{name}": array for name, array in own.items()}
         optimizers.append(rest)
     header = {
         "format": FORMAT,
@@ -62,34 +59,48 @@ def collect(step: Step, framework: str) -> dict[str, Any]:
         "open_window": step.policy.accumulate if mid_window else None,
         "optimizers": optimizers,
         "pieces": pieces_to_json(step.backend.pieces()),
-        "trainable": [w.name for w in step.weights],
+        "trainable": [w.name for w in state.trainable],
     }
-    arrays = {
-        f"{part}/{name}": np.asarray(a) for part, named in sections.items() for name, a in named.items()
-    }
-    return {"header": json.dumps(header), **arrays}
+    return {"header": json.dumps(header)} | {key: np.asarray(array) for key, array in arrays.items()}
+
+
+def _read(state: RunState, entry: StateEntry) -> Array:
+    if not entry.per_replica:
+        return entry.cell.numpy()
+    return np.stack(state.apart.collect(entry.cell) if state.apart else [entry.cell.numpy()])
+
+
+def _write(state: RunState, entry: StateEntry, array: Array) -> None:
+    if not entry.per_replica:
+        entry.cell.load(array)
+        return
+    count = state.apart.count if state.apart else 1
+    # Replicas are averaged in the end, so another number of them can each go on from the mean.
+    values = [np.asarray(value) for value in (array if len(array) == count else [array.mean(axis=0)] * count)]
+    if state.apart:
+        state.apart.distribute(entry.cell, values)
+    else:
+        entry.cell.load(values[0])
 
 
 def restore(
-    step: Step,
-    state: Mapping[str, Any],
-    source: str,
-    framework: str | None = None,
-    mapping: Mapping[Any, Any] | None = None,
+    step: Step, saved: Mapping[str, Any], source: str, framework: str, mapping: Mapping[Any, Any] | None
 ) -> None:
     """`framework` is this run's. Another's checkpoint, or one with a mapping, is translated first."""
     cautions: list[str] = []
     try:
-        header = _header(state)
-        across = framework is not None and header.get("framework") != framework
+        header = _header(saved)
+        across = header.get("framework") != framework
         moving = across or mapping is not None
         if moving:
-            translating.require_neutral(step, header)
+            translating.require_neutral(header, [o.kind for o in step.state.native_optimizers.values()])
         _check_settings(step, header)
-        sections = _sections(state)
+        arrays, mid_window = _arrays(saved), header.get("open_window") is not None
+        entries = _saved(step.state, mid_window) + (step.rollback.entries() if mid_window else [])
         if moving:
-            sections, cautions = translating.translate(step, header, sections, mapping, across)
-        actions = _plan(step, header, sections)
+            pieces = step.backend.pieces()
+            arrays, cautions = translating.translate(header, arrays, entries, pieces, mapping, across)
+        actions = _plan(step, header, arrays, entries)
     except CheckpointError as error:
         raise CheckpointError(
             f"Cannot load {source}: {str(error).rstrip('.')}. Nothing was loaded."
@@ -97,12 +108,23 @@ def restore(
     warn(cautions, stacklevel=5)
     for action in actions:
         action()
-    step.alarms.forget()
+    if mid_window:
+        step.rollback.load(arrays)
+    else:
+        _end_window(step.state)
+    step.after_load()
 
 
-def _header(state: Mapping[str, Any]) -> dict[str, Any]:
+def _end_window(state: RunState) -> None:
+    for entry in state.entries():
+        if entry.saved == "mid_window":
+            zeros = np.zeros(entry.cell.full_shape, entry.cell.dtype)
+            _write(state, entry, zeros[None] if entry.per_replica else zeros)
+
+
+def _header(saved: Mapping[str, Any]) -> dict[str, Any]:
     try:
-        header = json.loads(state["header"])
+        header = json.loads(saved["header"])
         known, version = header["format"] == FORMAT, header["version"]
     except (LookupError, TypeError, ValueError, RecursionError) as error:
         raise CheckpointError(
@@ -128,85 +150,50 @@ def _check_settings(step: Step, header: Mapping[str, Any]) -> None:
             )
     if len(header["optimizers"]) != len(step.updaters):
         raise CheckpointError("its header lacks the state of an optimizer")
-    if header.get("open_window") not in (None, step.window and step.policy.accumulate):
+    if header.get("open_window") not in (None, step.accumulator and step.policy.accumulate):
         raise CheckpointError(
             f"it was saved in mid-window with accumulate={checks.shown(header['open_window'])}, "
             f"and this run has {step.policy.accumulate}"
         )
 
 
-def _sections(state: Mapping[str, Any]) -> dict[str, dict[str, Array]]:
-    sections: dict[str, dict[str, Array]] = {}
-    for key, value in state.items():
-        if key != "header":
-            if not isinstance(value, np.ndarray | np.generic):
-                raise CheckpointError(f"its entry {checks.shown(key)} is not a NumPy array")
-            part, _, name = str(key).partition("/")
-            sections.setdefault(part, {})[name] = np.asarray(value)
-    return sections
+def _arrays(saved: Mapping[str, Any]) -> dict[str, Array]:
+    for key, value in saved.items():
+        if key != "header" and not isinstance(value, np.ndarray | np.generic):
+            raise CheckpointError(f"its entry {checks.shown(key)} is not a NumPy array")
+    return {str(key): np.asarray(value) for key, value in saved.items() if key != "header"}
 
 
 def _plan(
-    step: Step, header: Mapping[str, Any], sections: dict[str, dict[str, Array]]
+    step: Step, header: Mapping[str, Any], arrays: Mapping[str, Array], entries: Sequence[StateEntry]
 ) -> list[Callable[[], None]]:
-    weights, masters = step.backend.weights, sections.pop("weight", {})
-    check_arrays({w.name: (w.stored.full_shape, "float32") for w in weights}, masters, "master weight")
-
-    def load_masters() -> None:
-        for weight in weights:
-            step.masters.load(weight, masters[weight.name])
-
-    actions = [load_masters]
-    scale = sections.get("scale", {}).get("scale")
-    for part, cells in _cells(step).items():
-        actions.append(cells_loader(cells, sections.pop(part, {}), f"{part} entry"))
-    if scale is None or not checks.FLOAT32_TINY <= float(scale) <= checks.FLOAT32_MAX:
+    """Check every array, and return the actions that load them."""
+    theirs: dict[str, dict[str, Array]] = {}
+    for key, array in arrays.items():
+        theirs.setdefault(key.partition("/")[0], {})[key.partition("/")[2]] = array
+    ours: dict[str, list[StateEntry]] = {"weight": [], "buffer": [], "average": []}
+    for entry in entries:
+        ours.setdefault(entry.group, []).append(entry)
+    for group, members in ours.items():
+        _check_group(group, members, theirs.pop(group, {}))
+    scale = arrays["scale/scale"]
+    if not checks.FLOAT32_TINY <= float(scale) <= checks.FLOAT32_MAX:
         raise CheckpointError(f"its loss scale is {scale}, which is not a positive finite number")
-    for index, (updater, rest) in enumerate(zip(step.updaters, header["optimizers"], strict=True)):
-        actions.append(updater.loader(sections.pop(f"optimizer{index}", {}), rest))
 
-    if step.window is not None:
-        saved = None if header.get("open_window") is None else sections.pop("window", {})
-        actions.append(_window_loader(step.window, saved))
-    if header.get("open_window") is not None:
-        copies = sections.pop("undo", {})
-        check_arrays({n: (c.shape, c.dtype) for n, c in step.undo.cells().items()}, copies, "undo entry")
-        actions.append(lambda: step.undo.load(copies))
-    if sections:
+    actions: list[Callable[[], None]] = [
+        functools.partial(_write, step.state, e, arrays[e.key]) for e in entries if e.saved != "never"
+    ]
+    for index, (updater, rest) in enumerate(zip(step.updaters, header["optimizers"], strict=True)):
+        actions.append(updater.loader(theirs.pop(f"optimizer{index}", {}), rest))
+    if theirs:
         raise CheckpointError(
-            f"it holds entries under {checks.shown(min(sections))}, which this run does not use"
+            f"it holds entries under {checks.shown(min(theirs))}, which this run does not use"
         )
     return actions
 
 
-def _window_state(window: Window) -> dict[str, Array]:
-    """Each entry has a first axis for the replicas that kept sums of their own."""
-    collect = window.apart.collect if window.apart else lambda cell: [cell.numpy()]
-    return {name: np.stack(collect(cell)) for name, cell in window.cells().items()}
-
-
-def _window_loader(window: Window, saved: Mapping[str, Array] | None) -> Callable[[], None]:
-    cells, ours = window.cells(), window.apart.count if window.apart else 1
-    theirs = ours
-    if saved is not None:
-        lengths = [len(array) for array in saved.values() if array.ndim]
-        theirs = max(1, statistics.mode(lengths or [1]))
-        shapes = {name: ((theirs, *cell.full_shape), "float32") for name, cell in cells.items()}
-        check_arrays({"position": ((), "int32"), **shapes}, saved, "window entry")
-
-    def load() -> None:
-        for name, cell in cells.items():
-            if saved is None:
-                values = [np.zeros(cell.full_shape, np.float32)] * ours
-            elif theirs == ours:
-                values = [np.asarray(value) for value in saved[name]]
-            else:  # Replicas are averaged in the end, so each can go on from the mean.
-                values = [np.asarray(saved[name].mean(axis=0))] * ours
-            if window.apart:
-                window.apart.distribute(cell, values)
-            else:
-                cell.load(values[0])
-        window.position.load(np.zeros((), np.int32) if saved is None else saved["position"])
-        window.recount()
-
-    return load
+def _check_group(group: str, entries: Sequence[StateEntry], arrays: Mapping[str, Array]) -> None:
+    lengths = [len(array) for array in arrays.values() if array.ndim]
+    replicas = (max(1, statistics.mode(lengths or [1])),)
+    expected = {e.name: (replicas * e.per_replica + e.cell.full_shape, e.cell.dtype) for e in entries}
+    check_arrays(expected, arrays, translating.entry_noun(group))

@@ -1,85 +1,74 @@
-"""The gradients of a micro-batch or of a window, with what the decision needs to know about them."""
+"""The gradients of a micro-batch or of a whole accumulation window, with what is known about them."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
-from ampbridge.backend import Fields, Ops, Tensor, Weight
+from ampbridge.backend import MicroBatch, Ops, Tensor, Weight
 
 
-class Totals:
+@dataclass(eq=False)
+class AccumulatedGradients:
     """The mean gradient is `gradients[w] / divisor`. Each stage returns a new one, or changes this one."""
 
-    def __init__(
-        self,
-        gradients: Mapping[Weight, Tensor],
-        divisor: Tensor,
-        *,
-        weight: Tensor | None,
-        marks: Tensor,
-        certain: Sequence[Weight],
-        bad_loss: Tensor,
-        spoiled: Tensor | None,
-        loss: Tensor,
-        due: Tensor,
-    ) -> None:
-        self.gradients, self.divisor = gradients, divisor
-        self.weight = weight
-        """Its share of a larger mean; None for 1."""
-        self.marks = marks
-        """For each trainable weight, above 0 if it has had a gradient."""
-        self.certain = certain
-        """The weights known to have had one without a look at `marks`."""
-        self.bad_loss = bad_loss
-        self.spoiled = spoiled
-        """For each trainable weight, above 0 if it overflowed before the user edited it."""
-        self.loss = loss
-        """The last micro-batch's, on this replica."""
-        self.due = due
-        """Whether the window ends now."""
-        self.reduced = False
-        """Whether the gradients are already the replicas' mean of weighted sums; see `Exchange`."""
+    gradients: Mapping[Weight, Tensor]
+    divisor: Tensor
+    weight: Tensor | None
+    """Its share of a larger mean, or None for 1."""
+    has_gradient: Tensor
+    """For each trainable weight, above 0 if it has had a gradient."""
+    surely_used: Sequence[Weight]
+    """The weights that are known to have had one without a look at `has_gradient`."""
+    bad_loss: Tensor
+    found_inf: Tensor | None
+    """For each trainable weight, above 0 if its gradient overflowed before the user edited it."""
+    loss: Tensor
+    """The last micro-batch's, on this replica."""
+    due: Tensor
+    """Whether the window ends now."""
+    reduced: bool = False
+    """Whether the gradients are already the replicas' mean of weighted sums. See `GradientSync`."""
 
-    def counts(self, ops: Ops) -> Tensor:
+    def has_any(self, ops: Ops) -> Tensor:
         """Whether there is anything to apply."""
         zero = ops.constant(0, "float32")
-        anything = ops.constant(True, "bool") if self.certain else ops.max(self.marks) > zero
+        anything = ops.constant(True, "bool") if self.surely_used else ops.max(self.has_gradient) > zero
         return anything if self.weight is None else ops.both(anything, self.weight > zero)
 
-    def doubts(self, ops: Ops, weights: Sequence[Weight]) -> dict[Weight, Tensor]:
-        """For each weight whose gradient may be mere zeros: whether it is real."""
-        certain = set(self.certain)
-        doubtful = [w for w in self.gradients if w not in certain]
-        if not doubtful:
+    def maybe_unused(self, ops: Ops, weights: Sequence[Weight]) -> dict[Weight, Tensor]:
+        """For each weight whose gradient may be mere zeros, a flag that holds if it is real."""
+        surely_used = set(self.surely_used)
+        unsure = [w for w in self.gradients if w not in surely_used]
+        if not unsure:
             return {}
-        marks = dict(zip(weights, ops.unpack(self.marks, [()] * len(weights)), strict=True))
-        return {w: marks[w] > ops.constant(0, "float32") for w in doubtful}
+        counts = dict(zip(weights, ops.unpack(self.has_gradient, [()] * len(weights)), strict=True))
+        return {w: counts[w] > ops.constant(0, "float32") for w in unsure}
 
 
-def present(weights: Sequence[Weight], batch: Fields) -> dict[Weight, Tensor]:
+def present(weights: Sequence[Weight], batch: MicroBatch) -> dict[Weight, Tensor]:
     return {w: g for w, g in zip(weights, batch["gradients"], strict=True) if g is not None}
 
 
-def of_micro_batch(ops: Ops, weights: Sequence[Weight], batch: Fields) -> Totals:
+def of_micro_batch(ops: Ops, weights: Sequence[Weight], batch: MicroBatch) -> AccumulatedGradients:
     gradients, share = present(weights, batch), batch["weight"]
-    used = batch.get("folded", gradients)
+    used = batch.get("reduced_in_backward", gradients)
     bad_loss = ops.negate(ops.isfinite(batch["loss"]))
     if share is not None:
-        # A micro-batch of weight 0 is left out whole: the mean loss over no items is NaN.
+        # A micro-batch of weight 0 is left out whole, because the mean loss over no items is NaN.
         zero = ops.constant(0, "float32")
         bad_share = ops.negate(ops.both(ops.isfinite(share), share >= zero))
         bad_loss = ops.either(ops.both(bad_loss, share > zero), bad_share)
-    totals = Totals(
+    return AccumulatedGradients(
         gradients,
         batch["divisor"],
         weight=share,
-        marks=ops.constant([float(w in used) for w in weights], "float32"),
-        certain=[w for w in gradients if w in used],
+        has_gradient=ops.constant([float(w in used) for w in weights], "float32"),
+        surely_used=[w for w in gradients if w in used],
         bad_loss=bad_loss,
-        spoiled=None if batch["spoiled"] is None else ops.cast(batch["spoiled"], "float32"),
+        found_inf=None if batch["found_inf"] is None else ops.cast(batch["found_inf"], "float32"),
         loss=batch["loss"],
         due=ops.constant(True, "bool"),
+        reduced="reduced_in_backward" in batch,
     )
-    totals.reduced = "folded" in batch
-    return totals
 
 
 def weighted(ops: Ops, share: Tensor | None, value: Tensor) -> Tensor:

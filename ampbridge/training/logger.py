@@ -10,10 +10,19 @@ from ampbridge.spec import checks
 
 
 class Logger:
-    """Prints the step, samples a second, each named loss, the rate and the scale every `every` steps.
+    """Prints the step, samples a second, each named loss, the learning rate and the loss scale.
 
-    Named losses are the scalar entries of a dict that the loss function returns as its extras. `start` is
-    the number of steps already taken, for a resumed run. Of several processes, only the first prints.
+    Named losses are the scalar entries of a dict that the loss function returns as its extras. Of several
+    processes, only the first prints.
+
+    Args:
+        every: The number of steps between two lines.
+        start: The number of steps already taken, for a resumed run.
+        file: Where to print, if not to standard output.
+
+    Example:
+        >>> Logger(every=1).log({"loss": 0.25, "lr": 1e-3, "scale": 1024}, samples=32)  # doctest: +ELLIPSIS
+        step 1  samples/s ...  loss 0.25  lr 0.001  scale 1024
     """
 
     def __init__(self, every: int = 100, *, start: int = 0, file: TextIO | None = None) -> None:
@@ -25,14 +34,26 @@ class Logger:
 
     @staticmethod
     def fetches(report: Report) -> dict[str, Tensor]:
-        """The tensors that a line shows. In a v1 graph or a program, fetch them and pass those to `log`."""
+        """Select what a line shows, so that a v1 graph or a Paddle program can fetch it for `log`.
+
+        Args:
+            report: A step's report.
+
+        Returns:
+            The tensors by name.
+        """
         extras = report.extras if isinstance(report.extras, Mapping) else {}
         own = {"loss": report.loss, "lr": report.lr, "scale": report.scale}
         named = {f"extras.{k}" if k in own else str(k): v for k, v in extras.items() if _is_scalar(v)}
         return {"loss": own.pop("loss"), **named, **own}
 
     def log(self, report: Report | Mapping[str, Any], samples: int) -> None:
-        """Count one step of `samples` items, and print if it is due."""
+        """Count one step, and print a line if one is due.
+
+        Args:
+            report: The step's report, or the values of its `fetches`.
+            samples: The number of items in the step's batch.
+        """
         self._samples += checks.integer("samples", samples, least=0)
         self._steps += 1
         if self._steps % self._every or (isinstance(report, Report) and not report.reader.is_first):

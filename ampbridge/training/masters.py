@@ -1,22 +1,13 @@
-"""Masters and working copies, however a backend stores them.
+"""Reading and writing the float32 value of each weight, by the storage rule that it follows."""
 
-stored float32, not half   the parameter is the master (O1, and normalisation layers at O2)
-stored float32, half       the parameter is the master; the forward pass sees its rounding
-stored half, with master   a separate master, and the parameter is its rounding
-without master_weights     the value is the rounded parameter, and is rounded again after each update
-"""
-
-import math
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-
-from ampbridge.backend import Array, Backend, Cell, Tensor, Weight
-from ampbridge.spec.ops import round_array
+from ampbridge.backend import Array, Backend, Cell, Shape, Storage, Tensor, Weight, bucketed
+from ampbridge.backend.storage import ArrayOps, HalfWithMaster, storage_rule
 from ampbridge.spec.policy import Policy
 
 
-class Bundle:
+class Bucket:
     """Weights stored alike, handled as one tensor: several small ones packed, or one large one as it is."""
 
     def __init__(self, backend: Backend, weights: Sequence[Weight]) -> None:
@@ -34,82 +25,83 @@ class Bundle:
         self._backend.write_all(cells, parts)
 
 
-def bundles(backend: Backend, weights: Iterable[Weight]) -> list[Bundle]:
-    """Group weights so that the number of operations follows their size rather than their count."""
-    groups: list[list[Weight]] = []
-    filling: dict[tuple[str, bool, bool], tuple[list[Weight], int]] = {}
-    for weight in weights:
-        size = math.prod(weight.stored.shape)
-        if size >= backend.pack_limit:
-            groups.append([weight])
-            continue
-        storage = (weight.stored.dtype, weight.half, weight.master is None)
-        group, used = filling.get(storage, ([], 0))
-        if not group or used + size > backend.pack_limit:
-            group, used = [], 0
-            groups.append(group)
-        group.append(weight)
-        filling[storage] = (group, used + size)
-    return [Bundle(backend, group) for group in groups]
+def buckets(backend: Backend, weights: Iterable[Weight]) -> list[Bucket]:
+    """Group weights, so that the number of operations follows their size rather than their count."""
+    return [Bucket(backend, group) for group in bucketed(weights, backend.pack_limit)]
 
 
 class Masters:
-    """Reads and writes the float32 value of each weight."""
+    """The master weights of a run. Without `Policy.master_weights` they are the rounded parameters."""
 
     def __init__(self, backend: Backend, policy: Policy) -> None:
-        self._backend = backend
-        self._dtype = policy.dtype
-        self._dropped = not policy.master_weights
-
-    def _needs_rounding(self, weight: Weight) -> bool:
-        return self._dropped and weight.half and weight.trainable and weight.stored.dtype == "float32"
+        self._backend, self._with_master = backend, HalfWithMaster(policy.dtype)
+        rules = {w: storage_rule(w, policy) for w in backend.weights}
+        shared = {rule: rule(policy.dtype) for rule in rules.values()}
+        self.storage: dict[Weight, Storage] = {w: shared[rule] for w, rule in rules.items()}
+        self.cells: dict[Weight, Cell] = {w: _Master(backend, w, self.storage[w]) for w in backend.weights}
 
     def reconcile(self, master: Tensor, stored: Tensor) -> Tensor:
-        """Where the parameter is no longer its master's rounding, the user has written to it."""
-        ops = self._backend.ops
-        stored, rounded = ops.cast(stored, "float32"), ops.round_half(master, self._dtype)
-        return ops.where(ops.either(rounded < stored, rounded > stored), stored, master)
+        return self._with_master.decode(self._backend.ops, (master, stored))
 
-    def read(self, bundle: Bundle) -> Tensor:
-        ops, stored = self._backend.ops, bundle.read([w.stored for w in bundle.weights])
-        if bundle.weights[0].master is not None:
-            return self.reconcile(
-                bundle.read([w.master for w in bundle.weights if w.master is not None]), stored
-            )
-        stored = ops.cast(stored, "float32")
-        return ops.round_half(stored, self._dtype) if self._needs_rounding(bundle.weights[0]) else stored
+    def _columns(self, bucket: Bucket) -> list[Sequence[Cell]]:
+        return list(zip(*[self.storage[w].cells(w) for w in bucket.weights], strict=True))
 
-    def write(self, bundle: Bundle, value: Tensor) -> None:
-        if bundle.weights[0].master is not None:
-            bundle.write([w.master for w in bundle.weights if w.master is not None], value)
-        elif self._needs_rounding(bundle.weights[0]):
-            value = self._backend.ops.round_half(value, self._dtype)
-        bundle.write([w.stored for w in bundle.weights], value)
+    def read(self, bucket: Bucket) -> Tensor:
+        held = [bucket.read(column) for column in self._columns(bucket)]
+        return self.storage[bucket.weights[0]].decode(self._backend.ops, held)
+
+    def write(self, bucket: Bucket, value: Tensor) -> None:
+        encoded = self.storage[bucket.weights[0]].encode(self._backend.ops, value)
+        for column, tensor in zip(self._columns(bucket), encoded, strict=True):
+            bucket.write(column, tensor)
 
     def before_foreign_update(self, weights: Sequence[Weight]) -> None:
-        """Bring up to date the cells that a framework's own kernel is about to update."""
+        """Put each weight's value into the cell that a framework's own optimizer is about to update."""
         written = self._backend.possibly_written([w for w in weights if w.master is not None])
-        for bundle in bundles(self._backend, [*written, *filter(self._needs_rounding, weights)]):
-            bundle.write([w.master or w.stored for w in bundle.weights], self.read(bundle))
+        for bucket in buckets(self._backend, [*written, *self._rounded(weights)]):
+            bucket.write(self._columns(bucket)[0], self.read(bucket))
 
     def after_foreign_update(self, weights: Sequence[Weight]) -> None:
-        """Refresh the working copies from those cells."""
+        """Store what that optimizer left in those cells as each weight's value."""
         if masters := {w.stored: w.master.read() for w in weights if w.master is not None}:
             self._backend.write_all(list(masters), list(masters.values()))
-        for bundle in bundles(self._backend, filter(self._needs_rounding, weights)):
-            bundle.write([w.stored for w in bundle.weights], self.read(bundle))
+        for bucket in buckets(self._backend, self._rounded(weights)):
+            self.write(bucket, bucket.read(self._columns(bucket)[0]))
 
-    def numpy(self, weight: Weight) -> Array:
-        """`read`, on the host."""
-        stored = weight.stored.numpy()
-        if weight.master is not None:
-            master = weight.master.numpy()
-            rounded = round_array(master, self._dtype)
-            return np.where((rounded < stored) | (rounded > stored), stored, master)
-        return round_array(stored, self._dtype) if self._needs_rounding(weight) else stored
+    def _rounded(self, weights: Sequence[Weight]) -> list[Weight]:
+        return [w for w in weights if self.storage[w].kind == "rounded"]
 
-    def load(self, weight: Weight, value: Array) -> None:
-        """`write`, from the host."""
-        if weight.master is not None:
-            weight.master.load(value)
-        weight.stored.load(value)
+
+class _Master(Cell):
+    """One weight's float32 value, as a view of the cells that store it."""
+
+    def __init__(self, backend: Backend, weight: Weight, storage: Storage) -> None:
+        self._ops, self._stored, self._storage = backend.ops, weight.stored, storage
+        self._cells = storage.cells(weight)
+
+    @property
+    def shape(self) -> Shape:
+        return self._stored.shape
+
+    @property
+    def full_shape(self) -> Shape:
+        return self._stored.full_shape
+
+    @property
+    def dtype(self) -> str:
+        return "float32"
+
+    def read(self) -> Tensor:
+        return self._storage.decode(self._ops, [cell.read() for cell in self._cells])
+
+    def write(self, value: Tensor) -> None:
+        for cell, tensor in zip(self._cells, self._storage.encode(self._ops, value), strict=True):
+            cell.write(tensor)
+
+    def numpy(self) -> Array:
+        value: Array = self._storage.decode(ArrayOps(), [cell.numpy() for cell in self._cells])
+        return value
+
+    def load(self, value: Array) -> None:
+        for cell, array in zip(self._cells, self._storage.encode(ArrayOps(), value), strict=True):
+            cell.load(array)

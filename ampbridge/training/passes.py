@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, Protocol
 
-from ampbridge.backend import Array, Fields, Report, Tensor, Weight
+from ampbridge.backend import Array, MicroBatch, Report, StepResult, Tensor
 from ampbridge.spec import checks
 from ampbridge.training import arguments
 from ampbridge.training.step import Step
@@ -16,7 +16,8 @@ class Observer(Protocol):
     def wants_outputs(self) -> bool:
         """Whether the next forward pass's layer outputs should go to `keep_output`."""
 
-    def keep_output(self, layer: str, output: Array) -> None: ...
+    def keep_output(self, layer: str, output: Array) -> None:
+        """Called with the output of each built-in layer, as it is made."""
 
     def stepped(self, report: Report) -> None:
         """Called with each report that holds values. Where a window ended, `fields` has its `gradients`."""
@@ -30,25 +31,20 @@ class Passes:
 
     def whole(
         self, loss_fn: Callable[..., Any], batch: tuple[Any, ...], weight: Tensor, scale: Tensor
-    ) -> Fields:
+    ) -> StepResult:
         """A whole step, traceable."""
         backend = self._backend
-        self._step.undo.remember(self._step.at_start())
-        with backend.recording() as tape, self.surroundings(), backend.autocast(self._casting):
-            loss, extras = arguments.split_loss(loss_fn(*batch))
+        self._step.rollback.remember(self._step.at_start())
+        with self.surroundings():
+            loss, extras, tape = backend.run_forward(arguments.with_extras(loss_fn), batch, self._casting)
         micro_batch = self.differentiate(loss, weight, scale, tape)
         backend.clear_gradients()
         return {**self.run_update(micro_batch), "extras": backend.detach(extras)}
 
-    def _closing(self) -> bool | None:
-        """Whether the next micro-batch ends its window, where the host knows and it matters."""
-        window, backend = self._step.window, self._backend
-        return window.closes_next() if window and backend.counts_on_host and not backend.tracing() else None
-
     def _reduces_in_backward(self) -> bool:
-        window, replicas = self._step.window, self._backend.replicas
+        accumulator, replicas = self._step.accumulator, self._backend.replicas
         overlaps = replicas is not None and replicas.overlaps
-        return overlaps and (window is None or window.apart is None or window.closes_next())
+        return overlaps and (accumulator is None or not self._step.syncs_at_end or accumulator.ends_next())
 
     def surroundings(self) -> AbstractContextManager[Any]:
         """What else must know of a forward pass."""
@@ -72,26 +68,30 @@ class Passes:
         *,
         retain_graph: bool = False,
         first: bool = True,
-    ) -> Fields:
+    ) -> MicroBatch:
         """One loss's scaled gradients, as the micro-batch that `Step.update` takes."""
         backend, step = self._backend, self._step
         value = step.f.take(backend.scalar(loss, "The loss"))
         scale = step.scale() if outside_scale is None else outside_scale
-        batch = {"divisor": scale, "loss": value, "weight": weight, "scale": outside_scale, "spoiled": None}
+        batch = MicroBatch(
+            gradients=[], divisor=scale, loss=value, weight=weight, scale=outside_scale, found_inf=None
+        )
         fold = None
-        if step.exchange is not None and self._reduces_in_backward():
-            batch["folded"] = set[Weight]()
-            window = step.window if step.window is not None and step.window.apart is not None else None
-            fold = step.exchange.fold(scale, weight, window, batch["folded"], first=first)
+        if step.sync is not None and self._reduces_in_backward():
+            used = batch["reduced_in_backward"] = set()
+            fold = step.sync.fold(
+                scale, weight, step.accumulator if step.syncs_at_end else None, used, first=first
+            )
         with nullcontext() if backend.replicas is None else backend.replicas.backward(fold):
             return {**batch, "gradients": backend.backward(loss, scale, self._casting, tape, retain_graph)}
 
-    def run_update(self, micro_batch: Fields) -> Fields:
-        closing = self._closing()
-        inputs = micro_batch if closing is None else {**micro_batch, "closing": closing}
+    def run_update(self, micro_batch: MicroBatch) -> StepResult:
+        accumulator, backend = self._step.accumulator, self._backend
+        if accumulator is not None and backend.counts_on_host and not backend.tracing():
+            micro_batch = {**micro_batch, "ends_window": accumulator.ends_next()}
         if self._step.editor is not None or self._step.shows_gradients:
-            return self._update(inputs)  # A backend's cached update would hold neither.
-        return self._backend.run_update(self._update, inputs)
+            return self._update(micro_batch)  # A backend's cached update would hold neither.
+        return backend.run_update(self._update, micro_batch)
 
     def weight(self, weight: Any) -> Tensor | None:
         if not arguments.is_plain(weight):

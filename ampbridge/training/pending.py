@@ -1,48 +1,50 @@
 """The gradients between `backward` and `update`, in a loop that calls the parts of a step itself."""
 
-from ampbridge.backend import Fields, Tensor
+from ampbridge.backend import MicroBatch, Tensor
 from ampbridge.training.gradients import present
 from ampbridge.training.step import Step
 
 
-class Pending:
+class PendingBackward:
     """One micro-batch. Its gradients stay scaled until a second loss or the user needs them unscaled."""
 
-    def __init__(self, step: Step, batch: Fields) -> None:
+    def __init__(self, step: Step, batch: MicroBatch) -> None:
         self._step, self._batch = step, batch
         self._unscaled: dict[str, Tensor] | None = None
 
-    def _unscale(self, batch: Fields) -> dict[str, Tensor]:
+    def _unscale(self, batch: MicroBatch) -> dict[str, Tensor]:
         """Overflows are noted first, since an edit such as a clamp can hide them."""
         step, gradients = self._step, present(self._step.weights, batch)
-        _, spoiled = step.measure(gradients, batch["divisor"])
-        earlier = self._batch["spoiled"]
-        self._batch["spoiled"] = spoiled if earlier is None else step.backend.ops.either(earlier, spoiled)
+        _, found_inf = step.measure(gradients, batch["divisor"])
+        earlier = self._batch["found_inf"]
+        self._batch["found_inf"] = (
+            found_inf if earlier is None else step.backend.ops.either(earlier, found_inf)
+        )
         return step.unscaled(gradients, batch["divisor"])
 
     def gradients(self) -> dict[str, Tensor]:
         """The same mapping on every call, so nothing is unscaled twice."""
         if self._unscaled is None:
             self._unscaled = self._unscale(self._batch)
-            self._batch["gradients"] = None
+            self._batch["gradients"] = []
         return self._unscaled
 
     @property
     def weight(self) -> Tensor | None:
         return self._batch["weight"]
 
-    def add(self, batch: Fields) -> None:
+    def add(self, batch: MicroBatch) -> None:
         """Another loss of the same micro-batch."""
         f, sums = self._step.f, self.gradients()
         for name, gradient in self._unscale(batch).items():
             sums[name] = gradient if sums.get(name) is None else f.add(f.take(sums[name]), gradient)
         self._batch["loss"] = f.add(self._batch["loss"], batch["loss"])
-        if "folded" in batch:
-            self._batch["folded"] |= batch["folded"]
+        if "reduced_in_backward" in batch:
+            self._batch["reduced_in_backward"] |= batch["reduced_in_backward"]
         if batch["scale"] is not None:
             self._batch["scale"] = batch["scale"]
 
-    def batch(self) -> Fields:
+    def batch(self) -> MicroBatch:
         if self._unscaled is None:
             return self._batch
         edited = self._step.edited(self._unscaled)

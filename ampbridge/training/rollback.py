@@ -1,4 +1,4 @@
-"""Putting running statistics back after a skipped window.
+"""Rolling back running statistics after a skipped step.
 
 The forward pass updates them before anyone knows whether the window will count, so a copy is taken when
 the window opens. One packed copy per type keeps the cost to a few operations.
@@ -6,32 +6,31 @@ the window opens. One packed copy per type keeps the cost to a few operations.
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
-from ampbridge.backend import Array, Backend, Cell, Shape, Tensor
+from ampbridge.backend import Array, Cell, Shape, Tensor
+from ampbridge.backend.state import StateEntry
+from ampbridge.training.state import RunState
 
 
-class _Copy:
-    def __init__(self, cell: Cell, shapes: dict[str, Shape]) -> None:
-        self.cell, self.shapes = cell, shapes
+class _Copy(NamedTuple):
+    cell: Cell
+    shapes: dict[str, Shape]
 
 
-class Undo:
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+class BufferRollback:
+    def __init__(self, state: RunState) -> None:
+        self._state, self._backend = state, state.backend
         self._copies: dict[str, _Copy] = {}
         self._made = 0
         for dtype, cells in self._groups().items():
             self._copy_for(dtype, cells)
 
-    def cells(self) -> dict[str, Cell]:
-        """The buffers that are put back, by name."""
-        return {buffer.name: buffer.cell for buffer in self._backend.buffers() if buffer.undo}
-
     def _groups(self) -> dict[str, dict[str, Cell]]:
         groups: dict[str, dict[str, Cell]] = {}
-        for name, cell in self.cells().items():
+        for name, cell in self._state.rolled_back().items():
             groups.setdefault(cell.dtype, {})[name] = cell
         return groups
 
@@ -43,15 +42,14 @@ class Undo:
         if not self._fits(dtype, cells):
             self._made += 1
             size = sum([math.prod(cell.shape) for cell in cells.values()])
-            self._copies[dtype] = _Copy(
-                self._backend.cell(f"undo/{self._made}", (size,), dtype), _shapes(cells)
-            )
+            cell = self._state.add(f"copy/{dtype}", (size,), dtype, label=f"undo/{self._made}", saved="never")
+            self._copies[dtype] = _Copy(cell, _shapes(cells))
         return self._copies[dtype].cell
 
     def remember(self, at_start: Tensor | None, *, again: bool = False) -> None:
         """Take the copy if the window is at its start.
 
-        `again` means that a region has already run since the last update. It may have been an evaluation
+        `again` means that an autocast block has already run since the last update. It may have been an evaluation
         or the first of two forward passes, so what it left is taken only where that is finite.
         """
         ops = self._backend.ops
@@ -96,20 +94,24 @@ class Undo:
                 continue
             cell.write(value if gate is None else ops.where(gate, value, now))
 
-    def state(self) -> dict[str, Array]:
-        arrays = {name: cell.numpy() for name, cell in self.cells().items()}
-        for copy in self._copies.values():
-            ends = np.cumsum([math.prod(shape) for shape in copy.shapes.values()])
-            for (name, shape), part in zip(
-                copy.shapes.items(), np.split(copy.cell.numpy(), ends[:-1]), strict=True
-            ):
+    def entries(self) -> list[StateEntry]:
+        """What `saved` returns, one entry for each buffer. Only `load` writes them, into the packed copies."""
+        cells = self._state.rolled_back()
+        return [StateEntry(f"undo/{n}", cell, transfer="buffer", saved="never") for n, cell in cells.items()]
+
+    def saved(self) -> dict[str, Array]:
+        """Host. Each buffer as it was when the window opened, for a checkpoint in mid-window."""
+        arrays = {name: cell.numpy() for name, cell in self._state.rolled_back().items()}
+        for cell, shapes in self._copies.values():
+            ends = np.cumsum([math.prod(shape) for shape in shapes.values()])
+            for (name, shape), part in zip(shapes.items(), np.split(cell.numpy(), ends[:-1]), strict=True):
                 if name in arrays and arrays[name].shape == shape:
                     arrays[name] = part.reshape(shape)
-        return arrays
+        return {f"undo/{name}": array for name, array in arrays.items()}
 
     def load(self, arrays: Mapping[str, Array]) -> None:
         for dtype, cells in self._groups().items():
-            self._copy_for(dtype, cells).load(np.concatenate([arrays[name].ravel() for name in cells]))
+            self._copy_for(dtype, cells).load(np.concatenate([arrays[f"undo/{n}"].ravel() for n in cells]))
 
 
 def _shapes(cells: Mapping[str, Cell]) -> dict[str, Shape]:

@@ -9,95 +9,83 @@ Everything selects instead of branching, so the same code runs eagerly and is tr
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
-from ampbridge.backend import Backend, Fields, Tensor, Weight
+from ampbridge.backend import MicroBatch, StepResult, Tensor, Weight
 from ampbridge.spec import checks
-from ampbridge.spec.arithmetic import Arithmetic
 from ampbridge.spec.clipping import CLIP_RULES
 from ampbridge.spec.errors import SettingError
 from ampbridge.spec.policy import Policy
-from ampbridge.training.accumulation import Window
+from ampbridge.training.accumulation import GradientAccumulator
 from ampbridge.training.alarms import Alarms
-from ampbridge.training.average import Average
-from ampbridge.training.gradients import Totals, of_micro_batch
-from ampbridge.training.masters import Masters
-from ampbridge.training.rollback import Undo
-from ampbridge.training.sync import Exchange
-from ampbridge.training.updaters import Change, Updater
+from ampbridge.training.average import MovingAverage
+from ampbridge.training.gradients import AccumulatedGradients, of_micro_batch
+from ampbridge.training.rollback import BufferRollback
+from ampbridge.training.state import RunState
+from ampbridge.training.sync import GradientSync
+from ampbridge.training.updaters import Update, Updater
 
 GradientEditor: TypeAlias = Callable[[dict[str, Tensor]], Mapping[str, Tensor] | None]
 
 
 class Step:
-    """A run's state, and the transition that a micro-batch's gradients cause.
+    """The transition that a micro-batch's gradients cause in a run's state."""
 
-    A micro-batch arrives as `gradients` (one or None for each trainable weight, still multiplied by
-    `divisor`), `loss`, `weight`, the outside `scale`, and `spoiled` (overflows seen before an edit).
-    The last three may be None. Eagerly it may also hold `closing` (whether the window ends, if the host
-    knows) and `folded` (the weights used here, if the engine has already reduced the gradients).
-    """
-
-    def __init__(
-        self,
-        backend: Backend,
-        policy: Policy,
-        f: Arithmetic,
-        masters: Masters,
-        updaters: Sequence[Updater],
-        editor: GradientEditor | None,
-    ) -> None:
-        self.backend, self.policy, self.f, self.masters = backend, policy, f, masters
-        self.updaters, self.editor = updaters, editor
-        self.weights = [w for w in backend.weights if w.trainable]
+    def __init__(self, state: RunState, updaters: Sequence[Updater], editor: GradientEditor | None) -> None:
+        self.state, self.updaters, self.editor = state, updaters, editor
+        self.backend, self.policy, self.f, self.weights = (
+            state.backend,
+            state.policy,
+            state.f,
+            state.trainable,
+        )
+        policy, replicas = state.policy, state.backend.replicas
         self.rule = policy.scale_rule
         self.scale_cells = {
-            name: backend.cell(f"scale/{name}", (), "int32" if isinstance(value, int) else "float32", value)
+            name: state.add(f"scale/{name}", (), "int32" if isinstance(value, int) else "float32", value)
             for name, value in _initial_state(policy).items()
         }
-        self.updates = backend.cell("updates", (), "int32")
+        self.updates = state.add("counter/updates", (), "int32", label="updates")
         for index, updater in enumerate(updaters):
-            updater.allocate(f"optimizer/{index}")
-        replicas = backend.replicas
-        self.exchange = None if replicas is None else Exchange(backend, f, replicas, self.weights)
-        self.window = None
-        if policy.accumulate > 1:
-            apart = replicas if policy.reduce_every == "window" else None
-            self.window = Window(backend, f, self.weights, policy.accumulate, apart)
+            updater.register(index)
+        self.sync = None if replicas is None else GradientSync(state, replicas)
+        self.accumulator = GradientAccumulator(state) if policy.accumulate > 1 else None
+        self.syncs_at_end = self.accumulator is not None and state.apart is not None
+        """Whether the replicas average their gradients only when a window ends."""
+        self.rollback = BufferRollback(state)
+        self.alarms = Alarms(state)
+        self.average = None if policy.ema_decay is None else MovingAverage(state, policy.ema_decay)
         self.shows_gradients = False
         """Whether reports carry the unscaled gradients, for an observer."""
-        self.undo = Undo(backend)
-        self.alarms = Alarms(backend, policy, self.weights)
-        self.average = None
-        if policy.ema_decay is not None:
-            self.average = Average(backend, f, masters, self.weights, policy.ema_decay)
+
+    def after_load(self) -> None:
+        """Forget what the host knew about the state that a checkpoint has replaced."""
+        self.alarms.forget()
+        if self.accumulator is not None:
+            self.accumulator.recount()
 
     def scale(self) -> Tensor:
         return self.scale_cells["scale"].read()
 
     def at_start(self) -> Tensor | None:
         """Whether no micro-batch is held; None if that is always so."""
-        return None if self.window is None else self.window.at_start()
+        return None if self.accumulator is None else self.accumulator.at_start()
 
-    def update(self, batch: Fields) -> Fields:
-        totals = of_micro_batch(self.backend.ops, self.weights, batch)
-        if self.exchange is not None and (self.window is None or self.window.apart is None):
-            totals = self.exchange.combine(totals, self._scale_in_use(batch["scale"]), None)
-        if self.window is not None:
-            totals = self.window.add(totals)
-        return self._finish(totals, batch["scale"], batch.get("closing"))
+    def update(self, batch: MicroBatch) -> StepResult:
+        grads = of_micro_batch(self.backend.ops, self.weights, batch)
+        if self.sync is not None and not self.syncs_at_end:
+            grads = self.sync.combine(grads, self._scale_in_use(batch["scale"]), None)
+        if self.accumulator is not None:
+            grads = self.accumulator.add(grads)
+        return self._finish(grads, batch["scale"], batch.get("ends_window"))
 
-    def flush(self) -> Fields:
-        if self.window is not None:
-            return self._finish(self.window.so_far(), None, None)
-        nothing = {
-            "gradients": [None] * len(self.weights),
-            "divisor": self.f.number(1),
-            "weight": None,
-            "spoiled": None,
-        }
-        totals = of_micro_batch(
-            self.backend.ops, self.weights, {**nothing, "loss": self.backend.ops.abs(self.f.number(0))}
+    def flush(self) -> StepResult:
+        if self.accumulator is not None:
+            return self._finish(self.accumulator.so_far(), None, None)
+        ops, unused = self.backend.ops, [None] * len(self.weights)
+        one, loss = self.f.number(1), ops.abs(self.f.number(0))
+        nothing = MicroBatch(
+            gradients=list(unused), divisor=one, loss=loss, weight=None, scale=None, found_inf=None
         )
-        return self._finish(totals, None, False)
+        return self._finish(of_micro_batch(ops, self.weights, nothing), None, False)
 
     def _scale_in_use(self, outside: Tensor | None) -> Tensor:
         return self.scale() if outside is None else outside
@@ -127,74 +115,72 @@ class Step:
                 )
         return {by_name[name]: self.f.take(g) for name, g in edits.items() if g is not None}
 
-    def _finish(self, totals: Totals, outside_scale: Tensor | None, closing: bool | None) -> Fields:
-        backend, ops, f, window = self.backend, self.backend.ops, self.f, self.window
+    def _finish(
+        self, grads: AccumulatedGradients, outside_scale: Tensor | None, ends_window: bool | None
+    ) -> StepResult:
+        backend, ops, f, accumulator = self.backend, self.backend.ops, self.f, self.accumulator
         updates = self.updates.read()
-        rate = self.updaters[0].rate(updates)
-        if closing is None and window is not None:
-            closing = backend.peek(totals.due)
-        if closing is False:
+        lr = self.updaters[0].lr(updates)
+        if ends_window is None and accumulator is not None:
+            ends_window = backend.peek(grads.due)
+        if ends_window is False:
             no, nothing = ops.constant(False, "bool"), ops.constant([False] * len(self.weights), "bool")
-            return self._fields(totals, no, no, f.number(0), nothing, rate, outside_scale)
-        if self.exchange is not None and window is not None and window.apart is not None:
-            totals = self.exchange.combine(
-                totals, self._scale_in_use(outside_scale), None if closing else totals.due
+            return self._result(grads, no, no, f.number(0), nothing, lr, outside_scale)
+        if self.sync is not None and self.syncs_at_end:
+            grads = self.sync.combine(
+                grads, self._scale_in_use(outside_scale), None if ends_window else grads.due
             )
 
-        norm, overflow, overflowed = self._inspect(totals)
-        live = ops.both(totals.due, totals.counts(ops))
-        skipped = ops.either(ops.both(live, overflow), ops.both(totals.due, totals.bad_loss))
+        norm, overflow, overflowed = self._inspect(grads)
+        live = ops.both(grads.due, grads.has_any(ops))
+        skipped = ops.either(ops.both(live, overflow), ops.both(grads.due, grads.bad_loss))
         applied = ops.both(live, ops.negate(skipped))
-        shown = self.unscaled(totals.gradients, totals.divisor) if self.shows_gradients else None
+        shown = self.unscaled(grads.gradients, grads.divisor) if self.shows_gradients else None
 
         if self.average is not None:
             backend.when(updates < ops.constant(1, "int32"), self.average.seed)
-        self._apply(totals, norm, updates, applied)
-        backend.when(skipped, self.undo.put_back)
+        self._apply(grads, norm, updates, applied)
+        backend.when(skipped, self.rollback.put_back)
         self.updates.write(updates + ops.cast(applied, "int32"))
-        self._next_scale(totals, applied, skipped, outside_scale)
+        self._next_scale(grads, applied, skipped, outside_scale)
 
         norm = ops.where(live, norm, f.number(0))
-        fields = self._fields(
-            totals, applied, skipped, norm, ops.both(overflowed, skipped), rate, outside_scale
-        )
+        result = self._result(grads, applied, skipped, norm, ops.both(overflowed, skipped), lr, outside_scale)
         if shown is not None:
-            fields["gradients"] = shown
-        if window is not None:
-            window.clear(totals.due)
-        return fields
+            result["gradients"] = shown
+        if accumulator is not None:
+            accumulator.clear(grads.due)
+        return result
 
-    def _inspect(self, totals: Totals) -> tuple[Tensor, Tensor, Tensor]:
+    def _inspect(self, grads: AccumulatedGradients) -> tuple[Tensor, Tensor, Tensor]:
         """The norm, whether anything overflowed, and which weights did. The user's edit happens here."""
-        ops, zero, spoiled = self.backend.ops, self.f.number(0), totals.spoiled
-        norm, overflowed = self.measure(totals.gradients, totals.divisor)
+        ops, zero, found_inf = self.backend.ops, self.f.number(0), grads.found_inf
+        norm, overflowed = self.measure(grads.gradients, grads.divisor)
         if self.editor is not None:
             # An edit such as a clamp can hide an overflow, so the first look counts too.
             seen = ops.cast(overflowed, "float32")
-            spoiled = seen if spoiled is None else spoiled + seen
-            shown = self.unscaled(totals.gradients, totals.divisor)
+            found_inf = seen if found_inf is None else found_inf + seen
+            shown = self.unscaled(grads.gradients, grads.divisor)
             returned = self.editor(shown)
             edited = self.edited(shown if returned is None else returned)
-            totals.certain = [*totals.certain, *(w for w in edited if w not in totals.gradients)]
-            totals.gradients, totals.divisor = edited, self.f.number(1)
-            norm, overflowed = self.measure(totals.gradients, totals.divisor)
+            grads.surely_used = [*grads.surely_used, *(w for w in edited if w not in grads.gradients)]
+            grads.gradients, grads.divisor = edited, self.f.number(1)
+            norm, overflowed = self.measure(grads.gradients, grads.divisor)
         overflow = ops.negate(ops.isfinite(norm))
-        if spoiled is not None:
-            overflow, overflowed = (
-                ops.either(overflow, ops.max(spoiled) > zero),
-                ops.either(overflowed, spoiled > zero),
-            )
+        if found_inf is not None:
+            overflow = ops.either(overflow, ops.max(found_inf) > zero)
+            overflowed = ops.either(overflowed, found_inf > zero)
         return norm, overflow, overflowed
 
-    def _apply(self, totals: Totals, norm: Tensor, updates: Tensor, applied: Tensor) -> None:
+    def _apply(self, grads: AccumulatedGradients, norm: Tensor, updates: Tensor, applied: Tensor) -> None:
         f, clip = self.f, self.f.number(1)
         if self.policy.clip_norm is not None:
             clip = CLIP_RULES[self.policy.clip_rule](f, norm, f.number(self.policy.clip_norm))
-        multiplier = f.div(clip, totals.divisor)
-        doubts = totals.doubts(f.ops, self.weights)
-        known = {w: self.backend.peek(flag) for w, flag in doubts.items()}
-        gradients = {w: g for w, g in totals.gradients.items() if known.get(w) is not False}
-        used = {w: flag for w, flag in doubts.items() if known[w] is None}
+        multiplier = f.div(clip, grads.divisor)
+        maybe_unused = grads.maybe_unused(f.ops, self.weights)
+        known = {w: self.backend.peek(flag) for w, flag in maybe_unused.items()}
+        gradients = {w: g for w, g in grads.gradients.items() if known.get(w) is not False}
+        used = {w: flag for w, flag in maybe_unused.items() if known[w] is None}
 
         def apply(gate: Tensor | None) -> None:
             for updater in self.updaters:
@@ -202,17 +188,17 @@ class Step:
                 last = (
                     updater is self.updaters[-1]
                     and self.editor is None
-                    and (self.window is None or gate is None)
+                    and (self.accumulator is None or gate is None)
                 )
-                updater.apply(
-                    Change(gradients, multiplier, used=used, updates=updates, gate=gate, disposable=last)
-                )
+                updater.apply(Update(gradients, multiplier, used, updates, gate, disposable=last))
             if self.average is not None:
                 self.average.follow(gate)
 
         self.backend.when(applied, apply)
 
-    def _next_scale(self, totals: Totals, applied: Tensor, skipped: Tensor, outside: Tensor | None) -> None:
+    def _next_scale(
+        self, grads: AccumulatedGradients, applied: Tensor, skipped: Tensor, outside: Tensor | None
+    ) -> None:
         ops = self.backend.ops
         old = {name: cell.read() for name, cell in self.scale_cells.items()}
         new: dict[str, Tensor] = {}
@@ -220,7 +206,7 @@ class Step:
         if outside is None:
             moves = ops.either(applied, skipped)
             if not self.rule.backoff_on_bad_loss:
-                moves = ops.both(moves, ops.negate(totals.bad_loss))
+                moves = ops.both(moves, ops.negate(grads.bad_loss))
             gave_up = ops.both(moves, self.rule.gives_up(ops, old, skipped))
             proposed = dict(self.rule.advance(ops, old, skipped))
             # Whatever the rule, the scale stays in float32's normal range.
@@ -231,33 +217,33 @@ class Step:
         self.alarms.advance(
             applied=applied,
             skipped=skipped,
-            bad_loss=ops.both(skipped, totals.bad_loss),
+            bad_loss=ops.both(skipped, grads.bad_loss),
             gave_up=gave_up,
             scale=old["scale"] if outside is None else outside,
         )
         for name, value in new.items():
             self.scale_cells[name].write(value)
 
-    def _fields(
+    def _result(
         self,
-        totals: Totals,
+        grads: AccumulatedGradients,
         applied: Tensor,
         skipped: Tensor,
         norm: Tensor,
         overflowed: Tensor,
-        rate: Tensor,
+        lr: Tensor,
         outside_scale: Tensor | None,
-    ) -> Fields:
-        """A report's values. None is a view of a cell or a shared constant: users keep and change them."""
+    ) -> StepResult:
+        """A report's values. Users keep and change them, so no value is a view of a cell or a shared constant."""
         ops = self.backend.ops
         return {
-            "loss": totals.loss,
-            "applied": ops.both(applied, totals.due),
-            "skipped": ops.both(skipped, totals.due),
-            "forward_fault": ops.both(skipped, totals.bad_loss),
+            "loss": grads.loss,
+            "applied": ops.both(applied, grads.due),
+            "skipped": ops.both(skipped, grads.due),
+            "forward_fault": ops.both(skipped, grads.bad_loss),
             "scale": ops.abs(self._scale_in_use(outside_scale)),
             "grad_norm": ops.abs(norm),
-            "lr": rate,
+            "lr": lr,
             "overflowed": overflowed,
             "alarms": self.alarms.vector(),
         }

@@ -6,58 +6,70 @@ An overflow anywhere makes that mean non-finite everywhere.
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from ampbridge.backend import Backend, Fold, Replicas, Tensor, Weight
-from ampbridge.spec.arithmetic import Arithmetic
+from ampbridge.backend import Fold, Replicas, Tensor, Weight
 from ampbridge.spec.checks import shown
 from ampbridge.spec.errors import SettingError
-from ampbridge.training.accumulation import Window
-from ampbridge.training.gradients import Totals, weighted
+from ampbridge.training.accumulation import GradientAccumulator
+from ampbridge.training.gradients import AccumulatedGradients, weighted
+from ampbridge.training.state import RunState
 
 
-class Exchange:
-    def __init__(
-        self, backend: Backend, f: Arithmetic, replicas: Replicas, weights: Sequence[Weight]
-    ) -> None:
-        self._backend, self._f, self._replicas, self._weights = backend, f, replicas, weights
+class GradientSync:
+    def __init__(self, state: RunState, replicas: Replicas) -> None:
+        self._backend, self._f, self._replicas, self._weights = (
+            state.backend,
+            state.f,
+            replicas,
+            state.trainable,
+        )
 
     def _zeros(self, weight: Weight) -> Tensor:
         return self._backend.ops.zeros(weight.stored.full_shape)
 
-    def combine(self, totals: Totals, scale: Tensor, when: Tensor | None) -> Totals:
-        """This replica's totals as all replicas'."""
+    def combine(
+        self, local: AccumulatedGradients, scale: Tensor, when: Tensor | None
+    ) -> AccumulatedGradients:
+        """Turn this replica's gradients into those of all replicas."""
         ops, f, count = self._backend.ops, self._f, len(self._weights)
-        zero, share = f.number(0), f.number(1) if totals.weight is None else totals.weight
-        gradients, divisor = totals.gradients, totals.divisor
-        if not totals.reduced:
+        zero, share = f.number(0), f.number(1) if local.weight is None else local.weight
+        gradients, divisor = local.gradients, local.divisor
+        if not local.reduced:
             factor = f.mul(f.div(share, divisor), scale)
             sent = {
-                w: weighted(ops, totals.weight, f.mul(f.take(gradients[w]), factor))
+                w: weighted(ops, local.weight, f.mul(f.take(gradients[w]), factor))
                 if w in gradients
                 else self._zeros(w)
                 for w in self._weights
             }
             gradients, divisor = self._replicas.mean_gradients(sent, when), scale
 
-        spoiled = ops.constant([0.0] * count, "float32") if totals.spoiled is None else totals.spoiled
-        own = ops.pack([share, ops.cast(totals.bad_loss, "float32"), totals.marks, spoiled])
-        share, bad, marks, spoiled = ops.unpack(self._replicas.mean(own, when), [(), (), (count,), (count,)])
-        return Totals(
+        found_inf = ops.constant([0.0] * count, "float32") if local.found_inf is None else local.found_inf
+        own = ops.pack([share, ops.cast(local.bad_loss, "float32"), local.has_gradient, found_inf])
+        mean = self._replicas.mean(own, when)
+        share, bad, has_gradient, found_inf = ops.unpack(mean, [(), (), (count,), (count,)])
+        return AccumulatedGradients(
             gradients,
             ops.where(share > zero, f.mul(divisor, share), f.number(1)),
             weight=share,
-            marks=marks,
-            certain=totals.certain,
+            has_gradient=has_gradient,
+            surely_used=local.surely_used,
             bad_loss=bad > zero,
-            spoiled=spoiled,
-            loss=totals.loss,
-            due=totals.due,
+            found_inf=found_inf,
+            loss=local.loss,
+            due=local.due,
         )
 
     def fold(
-        self, scale: Tensor, share: Tensor | None, window: Window | None, used: set[Weight], *, first: bool
+        self,
+        scale: Tensor,
+        share: Tensor | None,
+        accumulator: GradientAccumulator | None,
+        used: set[Weight],
+        *,
+        first: bool,
     ) -> Fold:
         """What `combine` would send, one weight at a time, for an engine that reduces as it goes.
 
@@ -70,14 +82,11 @@ class Exchange:
                 gradient = self._zeros(weight)
             else:
                 used.add(weight)
-            if window is None:
-                return (
-                    f.take(gradient)
-                    if share is None
-                    else weighted(f.ops, share, f.mul(f.take(gradient), share))
-                )
-            total = window.term(gradient, scale, share)
-            return f.mul(f.add(window.sums[weight].read(), total) if first else total, scale)
+            if accumulator is None:
+                gradient = f.take(gradient)
+                return gradient if share is None else weighted(f.ops, share, f.mul(gradient, share))
+            total = accumulator.term(gradient, scale, share)
+            return f.mul(f.add(accumulator.sums[weight].read(), total) if first else total, scale)
 
         return fold
 

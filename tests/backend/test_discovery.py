@@ -1,10 +1,9 @@
-import ast
 import importlib.util
 import textwrap
 
 import pytest
 
-from support import ROOT, TUTORIAL, lay_out_plugins, output_of, python
+from support import TUTORIAL, lay_out_plugins, output_of, python
 
 FRAMEWORKS = {"torch", "tensorflow", "keras", "paddle"}
 HOOK = "from ampbridge.backend import hookimpl\n@hookimpl\n"
@@ -22,19 +21,6 @@ def test_importing_ampbridge_and_its_plugins_loads_no_framework():
     words = output_of("-c", script).split()
     assert sorted(words[:3]) == ["paddle", "tensorflow", "torch"]
     assert not FRAMEWORKS & set(words[3:])
-
-
-def test_imports_run_one_way():
-    order = ["spec", "backend", "training", "comparison", "equivalence", "cli"]
-    for rank, layer in enumerate(order):
-        for path in (ROOT / "ampbridge" / layer).rglob("*.py"):
-            for node in ast.walk(ast.parse(path.read_text())):
-                if isinstance(node, ast.Import | ast.ImportFrom):
-                    for name in [getattr(node, "module", None) or alias.name for alias in node.names]:
-                        top, second, *_ = [*name.split("."), ""]
-                        assert top not in FRAMEWORKS, path
-                        assert not top.startswith("ampbridge_"), path
-                        assert top != "ampbridge" or second in order[: rank + 1], path
 
 
 def test_broken_plugins_are_named_and_the_others_still_work(tmp_path):

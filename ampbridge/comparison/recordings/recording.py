@@ -23,7 +23,7 @@ from ampbridge.comparison.recordings.fingerprints import FINGERPRINT
 from ampbridge.comparison.result import Curve
 from ampbridge.spec import checks
 from ampbridge.spec.errors import SettingError
-from ampbridge.spec.policy import DTYPES
+from ampbridge.spec.formats import FORMATS
 
 FORMAT = "ampbridge.recording"
 VERSION = 1
@@ -160,7 +160,7 @@ class Recording:
         with self._reading():
             self.framework = str(header["framework"])
             self.policy = dict(header["policy"])
-            self.dtype = checks.choice("dtype", self.policy["dtype"], DTYPES)
+            self.dtype = checks.choice("dtype", self.policy["dtype"], tuple(FORMATS))
             self.exact = self.policy["arithmetic"] == "exact"
             self.optimizers = [str(text) for text in header["optimizers"]]
             self.pieces = pieces_from_json(header["pieces"])

@@ -1,0 +1,150 @@
+"""Deciding what each layer and parameter is. A plugin lists them as plain records, and decides nothing."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from ampbridge.backend.state import Cell, Weight
+from ampbridge.spec.casting import Verdict
+from ampbridge.spec.errors import SettingError
+from ampbridge.spec.formats import HALF_TYPES
+from ampbridge.spec.policy import Policy
+
+_NORM = re.compile(r"(?<!Spectral)(?<!Weight)Norm(alization)?(\d[dD])?$")
+
+HalfStorage: TypeAlias = Literal["refused", "widened", "kept", "preferred"]
+"""What a backend does with half parameters.
+
+refused: it cannot train them.
+widened: it converts them to float32 for as long as the run lasts.
+kept: it trains them as they are, beside separate master weights if the policy has those.
+preferred: as `kept`, and in a run without master weights it also converts float32 parameters to half.
+"""
+
+
+def is_norm(layer_type: type) -> bool:
+    """Tell whether a class is a normalisation layer, by its name and those of its bases.
+
+    So a library's own `LlamaRMSNorm` counts. `ConvNormActivation` does not, and neither do `SpectralNorm`
+    and `WeightNorm`, which normalise another layer's weight.
+
+    Args:
+        layer_type: The layer's class.
+
+    Returns:
+        Whether its weights stay in float32 at O2.
+    """
+    return any(_NORM.search(base.__name__) for base in layer_type.__mro__)
+
+
+@dataclass(frozen=True, eq=False)
+class LayerRecord:
+    """One layer of the models.
+
+    Args:
+        paths: Each dotted name that leads to it, in the model's order. A shared layer has several.
+        layer_type: Its class.
+        aliases: Other names by which `allow_layers` and `deny_layers` may select it, such as Keras's.
+    """
+
+    paths: Sequence[str]
+    layer_type: type
+    aliases: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class ParameterRecord:
+    """One floating-point parameter, as the user handed it over.
+
+    Args:
+        name: Its dotted name.
+        layer: The layer that holds it.
+        dtype: The name of its type.
+        trainable: Whether it gets gradients.
+    """
+
+    name: str
+    layer: LayerRecord
+    dtype: str
+    trainable: bool
+
+
+@dataclass(frozen=True)
+class WeightPlan:
+    """How one parameter is to be held.
+
+    Args:
+        parameter: The parameter.
+        dtype: The type to store it in while the run lasts.
+        needs_master: Whether it needs a separate float32 master weight.
+        half: Whether the forward pass sees it rounded.
+        norm_or_bias: Whether it belongs to a normalisation layer, or is a bias.
+    """
+
+    parameter: ParameterRecord
+    dtype: str
+    needs_master: bool
+    half: bool
+    norm_or_bias: bool
+
+    def weight(self, stored: Cell, master: Cell | None = None) -> Weight:
+        """Return the weight, given the parameter's cell `stored`, and a `master` if it needs one."""
+        parameter = self.parameter
+        return Weight(parameter.name, stored, master, self.half, parameter.trainable, self.norm_or_bias)
+
+
+class Classifier:
+    """Applies a policy to the layers and parameters of a run's models.
+
+    Args:
+        layers: Every layer, the models themselves included.
+        policy: The run's policy.
+        half_storage: What the backend does with half parameters.
+
+    Raises:
+        SettingError: If the policy lists a layer that the models do not have.
+    """
+
+    def __init__(self, layers: Sequence[LayerRecord], policy: Policy, half_storage: HalfStorage) -> None:
+        self._policy, self._casting, self._half_storage = policy, policy.casting, half_storage
+        names = {path: {path} for layer in layers for own in layer.paths for path in _ancestry(own)[::-1]}
+        for layer in layers:
+            for path in layer.paths:
+                names[path] |= {*layer.paths, *layer.aliases}
+        self._casting.check_layers([*names, *(alias for layer in layers for alias in layer.aliases)])
+        self._listed = {path: self._casting.verdict(known_as) for path, known_as in names.items()}
+
+    def verdict(self, layer: LayerRecord) -> Verdict:
+        """Return what the policy's lists say of `layer`, or else of the nearest listed layer around it.
+
+        A shared layer that is not listed itself follows the last place where it appears.
+        """
+        return next(filter(None, map(self._listed.get, _ancestry(layer.paths[-1]))), None)
+
+    def plan(self, parameter: ParameterRecord) -> WeightPlan:
+        """Return how `parameter` is to be held, or refuse its type with a SettingError."""
+        policy, dtype, storage = self._policy, parameter.dtype, self._half_storage
+        may_be_half = dtype in HALF_TYPES and storage != "refused"
+        if dtype != "float32" and not (may_be_half and self._casting.half_weights and dtype == policy.dtype):
+            cure = f"use Policy({dtype!r}, level='O2'), or " if may_be_half else ""
+            raise SettingError(
+                f"The weight {parameter.name!r} is {dtype}, which {policy.dtype} at {policy.level} cannot "
+                f"train: {cure}convert the model to float32."
+            )
+        norm = is_norm(parameter.layer.layer_type)
+        half = may_be_half or self._casting.rounds_weight(in_norm=norm, layer=self.verdict(parameter.layer))
+        if storage == "widened":
+            dtype = "float32"
+        # A frozen weight stays as it is, since rounding it in place would change the user's model for good.
+        elif storage == "preferred" and half and parameter.trainable and not policy.master_weights:
+            dtype = policy.dtype
+        needs_master = dtype in HALF_TYPES and parameter.trainable and policy.master_weights
+        is_bias = "bias" in parameter.name.rpartition(".")[2]
+        return WeightPlan(parameter, dtype, needs_master, half, norm or is_bias)
+
+
+def _ancestry(path: str) -> list[str]:
+    """The path and those that hold it, innermost first."""
+    steps = path.split(".") if path else []
+    return [".".join(steps[:count]) for count in range(len(steps), -1, -1)]

@@ -1,0 +1,122 @@
+"""A backend's fourth job, which is optional: fast paths. Each default is the plain way to the same result."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from ampbridge.backend.optimizers import Gradients
+from ampbridge.backend.state import Cell, Weight
+from ampbridge.backend.storage import Storage, StorageKind
+from ampbridge.spec.ops import Ops, Tensor
+from ampbridge.spec.optim import Optimizer
+
+
+@dataclass(frozen=True)
+class KernelUpdate:
+    """One group of weights for a fused kernel to update.
+
+    Args:
+        gradients: The weights and their gradients.
+        slots: The optimizer's state, with one mapping for each of `Optimizer.slots`.
+        lr: The learning rate.
+        weight_decay: The group's weight decay.
+        count: This update's number, from 1, as int32.
+        gate: If it is given and false, nothing may change.
+        reconcile: Gives a weight's float32 value from its master and its half parameter, which the user
+            may have written to.
+        storage: The rule that all these weights are stored by.
+    """
+
+    gradients: Gradients
+    slots: Sequence[Mapping[Weight, Cell]]
+    lr: Tensor
+    weight_decay: float
+    count: Tensor
+    gate: Tensor | None
+    reconcile: Callable[[Tensor, Tensor], Tensor]
+    storage: Storage = Storage("float32")  # noqa: RUF009 - a rule never changes
+
+
+Kernel: TypeAlias = Callable[[KernelUpdate], Sequence[Weight]]
+"""Traced. Applies the optimizer's formula to the weights that it can, and returns the others.
+
+It starts from the value that the storage rule decodes, and leaves what that rule encodes.
+"""
+
+
+@dataclass(frozen=True)
+class KernelOffer:
+    """A kernel, and the cases that it serves. The core hands it only those.
+
+    Args:
+        kernel: The kernel.
+        storages: The kinds of weight storage that it can update.
+        formulas: The optimizer classes whose formula it computes. A subclass with a formula of its own does
+            not get it. None means that it runs any optimizer's `formula`.
+        exact: Whether it gives the formula's own bits, so that `arithmetic="exact"` may use it too.
+    """
+
+    kernel: Kernel
+    storages: Collection[StorageKind]
+    formulas: Collection[type[Optimizer]] | None = None
+    exact: bool = False
+
+    def serves(self, optimizer: Optimizer, *, exact: bool) -> bool:
+        """Return whether the kernel computes `optimizer`'s formula, with its very bits if `exact`."""
+        formula = type(optimizer).formula
+        is_known = self.formulas is None or any(formula is known.formula for known in self.formulas)
+        return is_known and (self.exact or not exact)
+
+
+class FastPaths:
+    """Operations on many tensors at once, which a framework may have one kernel for."""
+
+    ops: Ops
+
+    pack_limit: int = 2**18
+    """Small tensors are joined into vectors of at most this many elements, to save operations."""
+
+    exact_kernels: bool = False
+    """Whether `kernel` gives the formula's own bits, so that `exact` may use it too."""
+
+    def kernel(self, optimizer: Optimizer) -> Kernel | None:
+        """Return one fused kernel for a neutral `optimizer`, which checks the weights' storage itself."""
+        return None
+
+    def kernel_offers(self, optimizer: Optimizer) -> Sequence[KernelOffer]:
+        """Return the kernels for a neutral `optimizer`, best first. By default that is `kernel`, if any."""
+        kernel = self.kernel(optimizer)
+        storages: list[StorageKind] = ["float32", "rounded", "half", "half_with_master"]
+        return [] if kernel is None else [KernelOffer(kernel, storages, exact=self.exact_kernels)]
+
+    def write_all(self, cells: Sequence[Cell], values: Sequence[Tensor]) -> None:
+        """Traced. Write each of `values` to its cell."""
+        for cell, value in zip(cells, values, strict=True):
+            cell.write(value)
+
+    def clear_all(self, cells: Sequence[Cell]) -> None:
+        """Traced. Fill float32 `cells` with zeros."""
+        for cell in cells:
+            cell.write(self.ops.zeros(cell.shape))
+
+    def add_scaled(
+        self, sums: Mapping[Weight, Cell], gradients: Mapping[Weight, Tensor], factor: Tensor
+    ) -> Sequence[Weight]:
+        """Traced. Do a fused `sum += gradient * factor` under `native`, and return the weights left alone."""
+        return list(gradients)
+
+    def possibly_written(self, weights: Sequence[Weight]) -> Sequence[Weight]:
+        """Traced. Return `weights` without those whose parameter is known to be its master's rounding."""
+        return weights
+
+    def sums_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
+        """Traced. Return each tensor's sum of squares in a float64 vector, finite exactly where it is.
+
+        Under `exact` the whole sum must be formed in float64.
+        """
+        wide = (self.ops.cast(tensor, "float64") for tensor in tensors)
+        return self.ops.pack([self.ops.sum(x * x) for x in wide])
+
+    def peaks(self, tensors: Sequence[Tensor]) -> Tensor:
+        """Traced. Return each tensor's largest magnitude in a float32 vector."""
+        return self.ops.pack([self.ops.max(self.ops.abs(self.ops.cast(t, "float32"))) for t in tensors])

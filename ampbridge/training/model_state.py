@@ -1,0 +1,97 @@
+"""The models' tensors as NumPy arrays, for tools that follow a run or move weights."""
+
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+
+from ampbridge.backend import Array, Cell, Piece, Shape, Tensor
+from ampbridge.spec import checks
+from ampbridge.spec.errors import SettingError
+from ampbridge.training.state import RunState
+
+
+class ModelState:
+    """Reads and writes a run's master weights and buffers on the host. `MixedPrecision.model_state` is one.
+
+    Where weights are sharded, every replica must make the same calls.
+
+    Args:
+        state: The run's state.
+    """
+
+    def __init__(self, state: RunState) -> None:
+        self._state, self._backend = state, state.backend
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether this replica holds only a part of some weight."""
+        return any(w.stored.shape != w.stored.full_shape for w in self._backend.weights)
+
+    def _cells(self) -> dict[str, Cell]:
+        return {
+            entry.name: entry.cell for entry in self._state.entries() if entry.group in ("weight", "buffer")
+        }
+
+    def names(self) -> list[str]:
+        """List the tensors.
+
+        Returns:
+            The names of the weights and then of the buffers, in the model's own order.
+        """
+        return list(self._cells())
+
+    def pieces(self) -> Sequence[Piece]:
+        """Describe the tensors in terms that all frameworks share.
+
+        Returns:
+            One `ampbridge.backend.Piece` for each tensor of each layer.
+        """
+        return self._backend.pieces()
+
+    def counters(self) -> dict[str, Shape]:
+        """Find the whole-number buffers, such as torch's count of batches, but not a generator's state.
+
+        Returns:
+            Their shapes by name.
+        """
+        return {n: c.full_shape for n, c in self._state.rolled_back().items() if "float" not in c.dtype}
+
+    def read(self, names: Collection[str]) -> dict[str, Array]:
+        """Copy tensors to the host.
+
+        Args:
+            names: The weights and buffers to read.
+
+        Returns:
+            Their values by name, in the model's own order and layout. Half types come as float32.
+        """
+        with self._backend.outside():
+            return {n: np.asarray(c.numpy(), order="C") for n, c in self._cells().items() if n in names}
+
+    def write(self, values: Mapping[str, Array]) -> None:
+        """Replace tensors.
+
+        Args:
+            values: New values by name, as `read` gives them.
+        """
+        cells = self._cells()
+        checks.known_keys("The model", values, cells)
+        for name, value in values.items():
+            if np.shape(value) != cells[name].full_shape:
+                raise SettingError(f"{name!r} has the shape {cells[name].full_shape}, not {np.shape(value)}.")
+        with self._backend.outside():
+            for name, cell in cells.items():
+                if name in values:
+                    cell.load(values[name])
+
+    def to_numpy(self, tensor: Tensor) -> Array | None:
+        """Wait for the value of one of the framework's tensors.
+
+        Args:
+            tensor: The tensor, such as a field of a report.
+
+        Returns:
+            Its value, or None if it is part of a graph.
+        """
+        with self._backend.outside():
+            return self._backend.to_numpy(tensor)
