@@ -29,6 +29,20 @@ class MicroBatch(TypedDict):
     """Eagerly, if the engine has already averaged the gradients: the weights that this replica used."""
 
 
+def new_micro_batch(
+    gradients: list[Tensor | None], divisor: Tensor, loss: Tensor, weight: Tensor = None, scale: Tensor = None
+) -> MicroBatch:
+    """Make the record from a dict display, since torch.compile cannot trace a call of the class itself."""
+    return {
+        "gradients": gradients,
+        "divisor": divisor,
+        "loss": loss,
+        "weight": weight,
+        "scale": scale,
+        "found_inf": None,
+    }
+
+
 class StepResult(TypedDict):
     """What a step returns. `Report` describes most of the fields."""
 

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, Protocol
 
 from ampbridge.backend import Array, MicroBatch, Report, StepResult, Tensor
+from ampbridge.backend.records import new_micro_batch
 from ampbridge.spec import checks
 from ampbridge.training import arguments
 from ampbridge.training.step import Step
@@ -73,9 +74,7 @@ class Passes:
         backend, step = self._backend, self._step
         value = step.f.take(backend.scalar(loss, "The loss"))
         scale = step.scale() if outside_scale is None else outside_scale
-        batch = MicroBatch(
-            gradients=[], divisor=scale, loss=value, weight=weight, scale=outside_scale, found_inf=None
-        )
+        batch = new_micro_batch([], scale, value, weight, outside_scale)
         fold = None
         if step.sync is not None and self._reduces_in_backward():
             used = batch["reduced_in_backward"] = set()

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 from ampbridge.backend import MicroBatch, StepResult, Tensor, Weight
+from ampbridge.backend.records import new_micro_batch
 from ampbridge.spec import checks
 from ampbridge.spec.clipping import CLIP_RULES
 from ampbridge.spec.errors import SettingError
@@ -80,11 +81,8 @@ class Step:
     def flush(self) -> StepResult:
         if self.accumulator is not None:
             return self._finish(self.accumulator.so_far(), None, None)
-        ops, unused = self.backend.ops, [None] * len(self.weights)
-        one, loss = self.f.number(1), ops.abs(self.f.number(0))
-        nothing = MicroBatch(
-            gradients=list(unused), divisor=one, loss=loss, weight=None, scale=None, found_inf=None
-        )
+        ops = self.backend.ops
+        nothing = new_micro_batch([None] * len(self.weights), self.f.number(1), ops.abs(self.f.number(0)))
         return self._finish(of_micro_batch(ops, self.weights, nothing), None, False)
 
     def _scale_in_use(self, outside: Tensor | None) -> Tensor:
