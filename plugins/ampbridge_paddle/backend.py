@@ -16,12 +16,15 @@ from ampbridge.backend import (
     Buffer,
     Casting,
     Cell,
-    Fields,
+    CompiledFunction,
     Kernel,
+    MicroBatch,
     NativeOptimizer,
     Piece,
+    Record,
     Shape,
     StepFunction,
+    StepResult,
     Tensor,
     Weight,
 )
@@ -187,7 +190,7 @@ class PaddleBackend(Backend):
             self._dygraph.clear()
 
     def detach(self, extras: Any) -> Any:
-        if isinstance(extras, tuple) and hasattr(extras, "_fields"):
+        if isinstance(extras, tuple) and hasattr(extras, "_result"):
             return type(extras)(*[self.detach(item) for item in extras])
         return p.map_tensors(lambda tensor: p.detach(p.local(tensor)), extras)
 
@@ -214,20 +217,20 @@ class PaddleBackend(Backend):
     def peek(self, flag: Tensor) -> bool | None:
         return bool(flag.item()) if self._on_cpu and p.is_eager(flag) else None
 
-    def run(self, work: Callable[[], Fields]) -> Fields:
+    def run(self, work: Callable[[], Record]) -> Record:
         self._in_step = True
         try:
             return work()
         finally:
             self._in_step = False
 
-    def run_update(self, update: Callable[[Fields], Fields], inputs: Fields) -> Fields:
+    def run_update(self, update: Callable[[MicroBatch], StepResult], inputs: MicroBatch) -> StepResult:
         with ir.optimizer_role():
             return update(inputs)
 
     def compile(
         self, step: StepFunction, loss_fn: Callable[..., Any], mode: str | None, options: Mapping[str, Any]
-    ) -> Callable[[tuple[Any, ...], Tensor, Tensor], Fields]:
+    ) -> CompiledFunction:
         check_mode(mode, self._mode if self._models.in_program else "dygraph", options)
         if self._models.in_program:
             return lambda batch, weight, scale: step(loss_fn, batch, weight, scale)
@@ -237,16 +240,16 @@ class PaddleBackend(Backend):
             )
         compiled = CompiledStep(step, loss_fn, self._models, options)
 
-        def run(batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> Fields:
+        def run(batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> StepResult:
             self._dygraph.refuse_foreign_gradients()
             self._sync_schedulers()
             self._compiling = True
             try:
-                fields = compiled(batch, weight, scale)
+                result = compiled(batch, weight, scale)
             finally:
                 self._compiling = False
             self._sync_schedulers()
-            return fields
+            return result
 
         return run
 

@@ -5,12 +5,12 @@ can be appended. Only the loss function goes through its rewriting of Python; th
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import paddle
 
 from ampbridge import AmpError, SettingError
-from ampbridge.backend import Fields, StepFunction, Tensor
+from ampbridge.backend import StepFunction, StepResult, Tensor
 from ampbridge_paddle.model import Models
 from ampbridge_paddle.private import operators, tracing
 from ampbridge_paddle.private import primitives as p
@@ -55,7 +55,7 @@ class CompiledStep:
 
     def _function(self, rewrite: bool) -> Any:
         @paddle.jit.not_to_static
-        def whole_step(batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> Fields:
+        def whole_step(batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> Any:
             try:
                 if paddle.in_dynamic_mode():
                     raise AmpError(
@@ -63,25 +63,25 @@ class CompiledStep:
                         "paddle.jit.enable_to_static(True), or use amp.step."
                     )
                 loss_fn = tracing.converted(self._loss_fn) if rewrite else self._loss_fn
-                fields = self._step(loss_fn, batch, weight, scale)
+                result = self._step(loss_fn, batch, weight, scale)
             except Exception as error:
                 self._failure = error
                 raise
-            return dict(p.map_tensors(p.detach, fields))
+            return dict(p.map_tensors(p.detach, result))
 
         return paddle.jit.to_static(whole_step, **self._options)
 
-    def _call(self, function: Any, arguments: tuple[Any, ...]) -> Fields:
+    def _call(self, function: Any, arguments: tuple[Any, ...]) -> StepResult:
         self._failure = None
         try:
             with paddle.enable_grad(), tracing.without_cse():
-                return dict(function(*arguments))
+                return cast(StepResult, dict(function(*arguments)))
         except Exception:
             if isinstance(self._failure, AmpError):
                 raise self._failure from None  # to_static raises a copy with its own text in place of ours.
             raise
 
-    def __call__(self, batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> Fields:
+    def __call__(self, batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> StepResult:
         # to_static caches programs by their arguments alone, and would miss a change of mode or a freeze.
         key = (
             *(layer.training for layer in self._models.layers.values()),
@@ -97,10 +97,10 @@ class CompiledStep:
             # The rewriting rejects some ordinary Python, such as zip(strict=True), that traces as it is.
             plain = self._function(rewrite=False)
             try:
-                fields = self._call(plain, (batch, weight, scale))
+                result = self._call(plain, (batch, weight, scale))
             except AmpError:
                 raise
             except Exception:
                 raise first from None
             self._functions[key] = plain
-            return fields
+            return result
