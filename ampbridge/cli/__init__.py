@@ -3,8 +3,8 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 
+import ampbridge
 from ampbridge.cli import backends, compare, verify
 from ampbridge.comparison.report.verdict import printable
 from ampbridge.spec.errors import AmpError
@@ -23,7 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="ampbridge", description="Mixed-precision training that means the same thing everywhere."
     )
-    parser.add_argument("--version", action="version", version=f"ampbridge {version('ampbridge')}")
+    parser.add_argument("--version", action="version", version=f"ampbridge {ampbridge.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in (backends, verify, compare):
         name = command.__name__.rpartition(".")[2]

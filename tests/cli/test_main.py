@@ -1,0 +1,25 @@
+"""The command's version and exit status."""
+
+import pytest
+
+import ampbridge
+from ampbridge.cli import main
+
+
+def test_version(capsys, monkeypatch):
+    monkeypatch.setattr(ampbridge, "__version__", "7.8.9")
+    with pytest.raises(SystemExit) as stopped:
+        main(["--version"])
+    assert (stopped.value.code, capsys.readouterr().out) == (0, "ampbridge 7.8.9\n")
+
+
+@pytest.mark.parametrize(
+    "options", ["a missing", "a .", "a b --html a", "a b --tolerance -1", "a b --pair x"]
+)
+def test_a_wrong_call_of_compare_exits_with_2(tmp_path, monkeypatch, capsys, options):
+    monkeypatch.chdir(tmp_path)
+    for name in "ab":
+        (tmp_path / name).write_text("step,loss\n1,1\n")
+    assert main(["compare", *options.split()]) == 2
+    assert capsys.readouterr().err.startswith("ampbridge: ")
+    assert (tmp_path / "a").read_text() == "step,loss\n1,1\n"
