@@ -1,17 +1,20 @@
-"""The check can fail."""
+"""`ampbridge verify` catches wrong backends, and refuses runs that prove nothing."""
 
 import copy
 import json
 import math
 import re
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from ampbridge import SettingError
+from ampbridge.backend.discovery import plugins
+from ampbridge.cli import main
 from ampbridge.equivalence import text
-from ampbridge.equivalence.runs import Run
+from ampbridge.equivalence.runs import Run, train
 from ampbridge.equivalence.verdicts import compare_runs
 from ampbridge.equivalence.workloads import Case, make_workload
 from ampbridge.files.text import read_text
@@ -21,13 +24,37 @@ MISTAKES = ("no_rounding", "no_masters", "no_unscale", "late_growth", "updates_o
 
 
 @pytest.fixture
-def verify(tmp_path):
-    path = [lay_out_plugins(tmp_path / "site", wrong="wrong_backends"), TUTORIAL, Path(__file__).parent]
-    return lambda *options: python("-m", "ampbridge", "verify", *options, path=path, cwd=tmp_path)
+def search_path(tmp_path):
+    return [lay_out_plugins(tmp_path / "site", wrong="wrong_backends"), TUTORIAL, Path(__file__).parent]
+
+
+@pytest.fixture
+def verify(search_path, tmp_path, monkeypatch, capsys):
+    """Run the command with every job in this process, since starting Python takes longer than the training."""
+
+    def run_job(job, on_step):
+        return [train(job.backend, job.mode, case, text=job.text) for case in job.cases]
+
+    def run(*options):
+        try:
+            status = main(["verify", *options])
+        except SystemExit as stop:
+            status = stop.code
+        return subprocess.CompletedProcess(options, status, *capsys.readouterr())
+
+    for folder in search_path:
+        monkeypatch.syspath_prepend(folder)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("ampbridge.equivalence.verify.run_job", run_job)
+    monkeypatch.setattr("ampbridge.equivalence.verify._MOST_PROCESSES", 1)
+    plugins.cache_clear()
+    yield run
+    plugins.cache_clear()
 
 
 def test_each_wrong_backend_is_caught_with_step_and_both_values(verify, tmp_path):
-    done = verify("--backend", "wrong", "--workload", "mlp", "--json", "out.json")
+    options = ["--mode", "right", *MISTAKES, "--json", "out.json", "--html", "page"]
+    done = verify("--backend", "wrong", "--workload", "mlp", *options)
     assert done.returncode == 1
     for mistake in MISTAKES:
         found = re.search(
@@ -36,11 +63,22 @@ def test_each_wrong_backend_is_caught_with_step_and_both_values(verify, tmp_path
         assert found[1] != found[2]
     assert re.search("late_growth.*the scale", done.stdout)
     assert re.search("updates_on_overflow.*skipped is False, but True", done.stdout)
-    assert re.search("wrong raises.*ArithmeticError: no luck", done.stdout)
-    assert re.search("wrong crashes.*status 9", done.stdout)
     result = json.loads((tmp_path / "out.json").read_text())
     assert result["passed"] is False
     assert [run["mode"] for run in result["runs"] if run["fault"] is None] == ["right"]
+    page = (tmp_path / "page").read_text("utf-8")
+    assert re.search(r">wrong right, mlp[^<]*: match<", page)
+    assert re.search(r">First difference: step \d+, stage scale", page)
+
+
+def test_a_child_process_that_raises_or_crashes_fails_only_its_own_run(search_path, tmp_path):
+    options = "--backend wrong --workload mlp --mode right,raises,crashes --json out.json"
+    done = python("-m", "ampbridge", "verify", *options.split(), path=search_path, cwd=tmp_path)
+    assert done.returncode == 1
+    assert re.search("wrong raises.*ArithmeticError: no luck", done.stdout)
+    assert re.search("wrong crashes.*status 9", done.stdout)
+    runs = json.loads((tmp_path / "out.json").read_text())["runs"]
+    assert [run["mode"] for run in runs if run["fault"] is None] == ["right"]
 
 
 def test_the_native_bound_catches_the_gross_mistakes(verify):

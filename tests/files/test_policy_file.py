@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import pytest
@@ -90,10 +91,13 @@ def test_spellings(tmp_path, name, text, old, new):
     assert load_policy(tmp_path / name) == CLEAN
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_byte_order_marks(tmp_path, encoding):
-    (tmp_path / "p.toml").write_text(TOML, encoding)
-    assert load_policy(tmp_path / "p.toml") == CLEAN
+@pytest.mark.parametrize(
+    ("encoding", "comment"),
+    [("utf-8", "混合精度 🚀"), ("utf-8-sig", "réglé"), ("utf-16", "🚀"), ("cp1252", "réglé")],
+)
+def test_encodings(tmp_path, encoding, comment):
+    (tmp_path / "p.toml").write_text(f"deny_layers = ['tête']  # {comment}\n{TOML}", encoding)
+    assert load_policy(tmp_path / "p.toml") == dataclasses.replace(CLEAN, deny_layers=["tête"])
 
 
 def test_a_preset_by_name(tmp_path):
