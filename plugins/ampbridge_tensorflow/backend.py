@@ -6,7 +6,6 @@ loss function by way of `run`. The other large methods never branch on a tensor 
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, cast
@@ -23,31 +22,27 @@ from ampbridge.backend import (
     Buffer,
     Casting,
     Cell,
-    Fields,
+    CompiledFunction,
     Kernel,
+    MicroBatch,
     NativeOptimizer,
     Piece,
     Reader,
+    Record,
     Report,
     Shape,
     StepFunction,
+    StepResult,
     Tensor,
     Weight,
 )
 from ampbridge.optim import Optimizer
-from ampbridge_tensorflow import devices, gradients, layout
+from ampbridge_tensorflow import compiling, devices, gradients, layout
 from ampbridge_tensorflow.autocast import scope
 from ampbridge_tensorflow.autocast.context import AutocastContext
 from ampbridge_tensorflow.autocast.interception import PATCHES
 from ampbridge_tensorflow.autocast.layers import layer_patches
 from ampbridge_tensorflow.autocast.rounding import map_floating
-from ampbridge_tensorflow.compiling import (
-    GraphReport,
-    RetracingFunction,
-    compile_step,
-    in_v1_graph,
-    weight_or_one,
-)
 from ampbridge_tensorflow.kernels import fused
 from ampbridge_tensorflow.model import Models
 from ampbridge_tensorflow.ops import TensorFlowOps
@@ -55,7 +50,7 @@ from ampbridge_tensorflow.optimizers.base import TensorFlowOptimizer
 from ampbridge_tensorflow.optimizers.keras_optimizer import KerasOptimizer
 from ampbridge_tensorflow.optimizers.v1_optimizer import V1Optimizer
 from ampbridge_tensorflow.private import tapes
-from ampbridge_tensorflow.replicas import NO_XLA, TensorFlowReplicas
+from ampbridge_tensorflow.replicas import TensorFlowReplicas
 from ampbridge_tensorflow.state import sessions, strategies
 from ampbridge_tensorflow.state.cells import VariableCell, new_cell, unwrap
 
@@ -87,7 +82,7 @@ class TensorFlowBackend(Backend):
         self._patches = {**PATCHES, **layer_patches(policy.casting, self._models.modules)}
         self._optimizers: list[TensorFlowOptimizer] = []
         self._cells: list[Cell] = []
-        self._update: RetracingFunction | None = None
+        self._update: Callable[[MicroBatch], StepResult] | None = None
 
     # Set-up
 
@@ -212,72 +207,42 @@ class TensorFlowBackend(Backend):
     def when(self, flag: Tensor, action: Callable[[Tensor | None], None]) -> None:
         tf.cond(flag, lambda: action(None), lambda: None)
 
-    def run(self, work: Callable[[], Fields]) -> Fields:
+    def run(self, work: Callable[[], Record]) -> Record:
         if self.replicas is not None:
             return self.replicas.run(work)
         # In a v1 graph, a function call runs all its writes in order, whichever result is fetched.
-        fields: Fields = tf.function(work)() if in_v1_graph() else work()
-        return fields
+        return cast(Record, tf.function(work)()) if compiling.in_v1_graph() else work()
 
-    def run_step(
-        self,
-        work: Callable[[tuple[Any, ...], Any, Any], Fields],
-        batch: tuple[Any, ...],
-        weight: Any,
-        scale: Any,
-    ) -> Fields:
+    def run_step(self, work: CompiledFunction, batch: tuple[Any, ...], weight: Any, scale: Any) -> StepResult:
         if self.replicas is None:
             return self.run(lambda: work(batch, weight, scale))
-
-        def in_replica(batch: tuple[Any, ...], weight: Any, scale: Any) -> Fields:
-            return {**work(batch, weight, scale), "share": self._as_float(weight)}
-
-        return self.replicas.run(in_replica, batch, weight, scale)
+        return self.replicas.run_step(work, batch, weight, scale)
 
     @do_not_convert
-    def _as_float(self, value: Any) -> Tensor:
-        return None if value is None else tf.cast(tf.reshape(value, ()), tf.float32)
-
-    @do_not_convert
-    def run_update(self, update: Callable[[Fields], Fields], inputs: Fields) -> Fields:
+    def run_update(self, update: Callable[[MicroBatch], StepResult], inputs: MicroBatch) -> StepResult:
         if self._update is None:
-            self._update = RetracingFunction(
-                functools.partial(tf.function, update, autograph=False), self._settings
-            )
+            self._update = compiling.retracing(lambda: tf.function(update, autograph=False), self._settings)
         with tapes.not_recording():  # A tape that is still open must not differentiate the update.
             builtin = all(optimizer.is_builtin() for optimizer in self._optimizers)
             if self.tracing() or self.replicas is not None or not builtin:
                 return update(inputs)
-            return self._update({**inputs, "weight": weight_or_one(inputs["weight"])})
+            return self._update({**inputs, "weight": compiling.weight_or_one(inputs["weight"])})
 
     def _settings(self) -> Hashable:
         return self._models.frozen(), *(optimizer.settings() for optimizer in self._optimizers)
 
     def compile(
         self, step: StepFunction, loss_fn: Callable[..., Any], mode: str | None, options: Mapping[str, Any]
-    ) -> Callable[[tuple[Any, ...], Tensor, Tensor], Fields]:
-        replicated = self.replicas is not None
-        if replicated and mode == "xla":
-            raise SettingError(NO_XLA)
-
-        def everywhere(
-            loss_fn: Callable[..., Any], batch: tuple[Any, ...], weight: Any, scale: Any
-        ) -> Fields:
-            def work(batch: tuple[Any, ...], weight: Any, scale: Any) -> Fields:
-                return step(loss_fn, batch, self._as_float(weight), self._as_float(scale))
-
-            return self.run_step(work, batch, weight, scale)
-
-        whole = everywhere if replicated else step
-        compiled: Callable[..., Fields] = do_not_convert(
-            compile_step(whole, loss_fn, mode, options, self._settings, replicated=replicated)
-        )
-        return compiled
+    ) -> CompiledFunction:
+        if self.replicas is not None:
+            step = self.replicas.replicated(step, mode)
+        compiled = compiling.compile_step(step, loss_fn, mode, options, self._settings, bool(self.replicas))
+        return cast(CompiledFunction, do_not_convert(compiled))
 
     # Results
 
     def to_numpy(self, tensor: Tensor) -> Array | None:
         return None if tf.is_symbolic_tensor(tensor) else np.array(tensor)
 
-    def report(self, fields: Fields, reader: Reader) -> Report:
-        return GraphReport(fields, reader) if self.replicas is None else self.replicas.report(fields, reader)
+    def report(self, fields: StepResult, reader: Reader) -> Report:
+        return (compiling.GraphReport if self.replicas is None else self.replicas.report)(fields, reader)

@@ -1,12 +1,13 @@
 """Running the step as a `tf.function`, with or without XLA."""
 
+import functools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Self
 
 import tensorflow as tf
 
 from ampbridge import SettingError
-from ampbridge.backend import Fields, Report, StepFunction, Tensor
+from ampbridge.backend import CompiledFunction, Report, StepFunction, StepResult, Tensor
 from ampbridge_tensorflow.private import functions
 from ampbridge_tensorflow.state import strategies
 
@@ -18,25 +19,15 @@ def in_v1_graph() -> bool:
     return not tf.executing_eagerly() and not tf.inside_function()
 
 
-class RetracingFunction:
-    """A `tf.function` that is traced again when the Python state that it depends on changes.
+def retracing(make: Callable[[], Any], state: Callable[[], Hashable]) -> Callable[..., StepResult]:
+    """Return a `tf.function` that is made again whenever the Python state that it depends on changes.
 
     Args:
         make: Creates the `tf.function`.
         state: Returns the Python values that a trace would hold as constants.
     """
-
-    def __init__(self, make: Callable[[], Any], state: Callable[[], Hashable]) -> None:
-        self._make, self._state = make, state
-        self._made_for: Hashable = None
-        self._function: Any = None
-
-    def __call__(self, *args: Any) -> Fields:
-        state = self._state()
-        if self._function is None or state != self._made_for:
-            self._function, self._made_for = self._make(), state
-        fields: Fields = self._function(*args)
-        return fields
+    function_for = functools.lru_cache(maxsize=1)(lambda _: make())
+    return lambda *args: function_for(state())(*args)
 
 
 def weight_or_one(weight: Tensor | None) -> Tensor:
@@ -50,9 +41,8 @@ def compile_step(
     mode: str | None,
     options: Mapping[str, Any],
     state: Callable[[], Hashable],
-    *,
     replicated: bool,
-) -> Callable[[tuple[Any, ...], Tensor, Tensor], Fields]:
+) -> CompiledFunction:
     """Check the mode and options of `amp.compile`, and return a function of (batch, weight, scale)."""
     if mode == "eager":
         raise SettingError(
@@ -69,7 +59,7 @@ def compile_step(
     if options.get("autograph", True):
         loss_fn = functions.with_autograph(loss_fn, always=True)
 
-    def whole_step(batch: tuple[Any, ...], weight: Tensor, scale: Tensor | None) -> Fields:
+    def whole_step(batch: tuple[Any, ...], weight: Tensor, scale: Tensor | None) -> StepResult:
         return step(loss_fn, batch, weight, scale)
 
     def make() -> Any:
@@ -83,13 +73,12 @@ def compile_step(
         outside = tf.function(whole_step, input_signature=(specs, scalar, scalar), **settings)
         return lambda b, w, scale: inside(b, w) if scale is None else outside(b, w, scale)
 
-    traces = RetracingFunction(make, state)
+    traces = retracing(make, state)
 
-    def call(batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> Fields:
+    def call(batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> StepResult:
         # Replicas cannot synchronise inside a nested function, so there the step joins the caller's graph.
-        return (whole_step if replicated and strategies.in_replica() else traces)(
-            batch, weight_or_one(weight), scale
-        )
+        function = whole_step if replicated and strategies.in_replica() else traces
+        return function(batch, weight_or_one(weight), scale)
 
     return call
 

@@ -5,21 +5,34 @@ that decides whether anything is sent is built once, for all of this process's r
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.autograph.experimental import do_not_convert
 
-from ampbridge import AmpError, Policy
-from ampbridge.backend import Array, Cell, Fields, Reader, Replicas, Report, Shape, Tensor, Weight
+from ampbridge import AmpError, Policy, SettingError
+from ampbridge.backend import (
+    Array,
+    Cell,
+    CompiledFunction,
+    Reader,
+    Record,
+    Replicas,
+    Report,
+    Shape,
+    StepFunction,
+    StepResult,
+    Tensor,
+    Weight,
+)
 from ampbridge_tensorflow.compiling import GraphReport
 from ampbridge_tensorflow.private import compilers
 from ampbridge_tensorflow.private.variables import replica_index
 from ampbridge_tensorflow.state import strategies
 from ampbridge_tensorflow.state.cells import VariableCell, new_cell
 
-NO_XLA = (
+_NO_XLA = (
     "XLA cannot compile a step under a distribution strategy, because the replicas synchronise during it. "
     "Use mode='graph', or tf.function without jit_compile."
 )
@@ -31,6 +44,11 @@ def _parts(value: Any) -> Sequence[Any]:
 
 def _pick(structure: Any, index: int) -> Any:
     return tf.nest.map_structure(lambda v: v.values[index] if strategies.is_per_replica(v) else v, structure)
+
+
+@do_not_convert
+def _as_float(value: Any) -> Tensor:
+    return None if value is None else tf.cast(tf.reshape(value, ()), tf.float32)
 
 
 @do_not_convert
@@ -59,8 +77,7 @@ class SharedReport(GraphReport):
 
     @property
     def fields(self) -> Mapping[str, Any]:  # type: ignore[override]
-        fields: Fields = _local_fields(self._all)
-        return fields
+        return cast(Mapping[str, Any], _local_fields(self._all))
 
     def __tf_flatten__(self) -> tuple[Any, tuple[Any, ...]]:
         return self.reader, (dict(self.fields if strategies.in_replica() else self._all),)
@@ -84,31 +101,50 @@ class TensorFlowReplicas(Replicas):
 
     # Running
 
-    def run(self, work: Callable[..., Fields], *arguments: Any) -> Fields:
+    def run(self, work: Callable[..., Record], *arguments: Any) -> Record:
         """Run `work` in this replica. If called outside, run it in every replica on its part of the arguments."""
         if strategies.in_replica():
             return work(*arguments)
-        fields: Fields = _local_fields(self._strategy.run(work, args=arguments))
-        return fields
+        return cast(Record, _local_fields(self._strategy.run(work, args=arguments)))
+
+    def run_step(self, work: CompiledFunction, batch: tuple[Any, ...], weight: Any, scale: Any) -> StepResult:
+        """`run` a whole step. Its result also holds each replica's `share` of the reported loss."""
+
+        def in_replica(batch: tuple[Any, ...], weight: Any, scale: Any) -> StepResult:
+            return cast(StepResult, {**work(batch, weight, scale), "share": _as_float(weight)})
+
+        return self.run(in_replica, batch, weight, scale)
+
+    def replicated(self, step: StepFunction, mode: str | None) -> StepFunction:
+        """Return a step that runs in every replica, to be compiled in `mode`."""
+        if mode == "xla":
+            raise SettingError(_NO_XLA)
+
+        def everywhere(loss_fn: Callable[..., Any], *arguments: Any) -> StepResult:
+            return self.run_step(
+                lambda batch, *numbers: step(loss_fn, batch, *map(_as_float, numbers)), *arguments
+            )
+
+        return everywhere
 
     @do_not_convert
-    def report(self, fields: Fields, reader: Reader) -> Report:
+    def report(self, fields: StepResult, reader: Reader) -> Report:
+        """Return the user's report. Inside `strategy.run`, all of this process's replicas share one."""
         if not strategies.in_replica():
             return GraphReport(fields, reader)
 
-        def share(_: Any, everyones: Fields) -> Callable[[], Report]:
+        def share(_: Any, everyones: StepResult) -> Callable[[], Report]:
             shared = SharedReport(everyones, reader)
             return lambda: shared  # TensorFlow would take a bare report apart again.
 
-        report: Report = tf.distribute.get_replica_context().merge_call(share, args=(fields,))()
-        return report
+        return cast(Report, tf.distribute.get_replica_context().merge_call(share, args=(fields,))())
 
     # Reducing
 
     @do_not_convert
     def _means(self, tensors: Sequence[Tensor], wire: tf.DType, when: Tensor | None) -> list[Tensor]:
         if compilers.is_compiled_by_xla():
-            raise AmpError(NO_XLA)
+            raise AmpError(_NO_XLA)
         if not strategies.in_replica():
             raise AmpError("Under a strategy, call amp.backward and amp.update inside strategy.run.")
         # Divide before summing, so that a half-precision sum cannot overflow.
