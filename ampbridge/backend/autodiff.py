@@ -54,7 +54,10 @@ class Autodiff(ABC):
 
     @abstractmethod
     def scalar(self, value: object, what: str) -> Tensor:
-        """Traced. Return a one-element tensor as a scalar outside autodiff, or refuse it, naming `what`."""
+        """Traced. Return `value`, a one-element tensor, as a scalar outside autodiff.
+
+        Refuse anything else with a SettingError that calls it `what`.
+        """
 
     @abstractmethod
     def backward(

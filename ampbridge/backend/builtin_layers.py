@@ -36,14 +36,22 @@ class Description:
         self._padded = False
 
     def visit(self, layer: str) -> None:
-        """Note a layer's place in the order, which its bare tensors take."""
+        """Note where `layer` comes in the model, so that tensors which nothing describes keep that place."""
         self._places.setdefault(layer, len(self._pieces))
 
     def shape_of(self, tensor: Any) -> Shape | None:
+        """Return the shape of `tensor`, or None if it is not one of the run's."""
         return self._shapes.get(self._name_of(tensor) or "")
 
     def add(self, layer: str, kind: str, role: str, tensor: Any, view: Shape | None, **rest: Any) -> None:
-        """One piece; a vector if there is no `view`. A tensor that does not fit it stays bare."""
+        """Describe one piece. A tensor that does not fit the description is left to be listed as `other`.
+
+        Args:
+            layer: As in `Piece`, like `kind` and `role`.
+            tensor: The piece's source.
+            view: As in `Piece`. None means a vector.
+            **rest: The other fields of `Piece`.
+        """
         source, shape = self._name_of(tensor), self.shape_of(tensor)
         if source is not None and shape is not None:
             size, settings = math.prod(shape), rest.get("settings", {})
@@ -53,6 +61,10 @@ class Description:
                 self._pieces.append(piece)
 
     def matrix(self, layer: str, kind: str, role: str, tensor: Any, out_first: bool, **rest: Any) -> None:
+        """`add` a matrix, which is held as (out, in) if `out_first`.
+
+        `layer`, `kind`, `role`, `tensor` and `rest` are as in `add`.
+        """
         shape, parts = self.shape_of(tensor), rest.get("parts", 1)
         if shape is not None and len(shape) == 2:
             if out_first:
@@ -63,6 +75,7 @@ class Description:
     def linear(
         self, layer: str, weight: Any, bias: Any, *, out_first: bool, settings: Settings | None = None
     ) -> None:
+        """Describe a linear `layer` by its `weight`, `bias` and `settings`. `out_first` is as in `matrix`."""
         settings, shape = dict(settings or {}), self.shape_of(weight)
         if self._image is not None and shape is not None and len(shape) == 2:
             (channels, last), inputs = self._image, shape[out_first]
@@ -87,7 +100,20 @@ class Description:
         padding_mode: str = "zeros",
         window_first: Shape | None = None,
     ) -> None:
-        """The weight is in the common layout, or has the view `window_first`: the window, then axes 1, 0."""
+        """Describe a convolution.
+
+        Args:
+            layer: Its dotted name.
+            weight: Its kernel, in the common layout unless `window_first` is given.
+            bias: Its bias, or None.
+            transposed: Whether it is a transposed convolution.
+            stride: One for each spatial axis, like `dilation`.
+            padding: `same`, `valid`, or one size for each spatial axis.
+            groups: The number of channel groups.
+            channels_last: Whether its output has the channels last.
+            padding_mode: What it pads with.
+            window_first: The kernel's shape, if that is the window followed by axes 1 and 0, as in Keras.
+        """
         view = window_first or self.shape_of(weight)
         if view is None or len(view) != len(dilation) + 2:
             return
@@ -109,24 +135,39 @@ class Description:
         self._image, self._padded = (second * groups if transposed else first, channels_last), False
 
     def pads(self) -> None:
-        """A layer pads for the next convolution, whose own padding then says little."""
+        """Note a layer that pads for the next convolution, whose own padding is then not compared."""
         self._padded = True
 
     def reorders(self, channels_last: bool | None) -> None:
-        """A layer moves the last convolution's channels: last, first, or to a place that is not known."""
+        """Note a layer that moves the last convolution's channels.
+
+        `channels_last` says whether they end up last or first, and is None if that is not known.
+        """
         if self._image is not None:
             self._image = None if channels_last is None else (self._image[0], channels_last)
 
     def embedding(self, layer: str, table: Any) -> None:
+        """Describe an embedding `layer` by its `table`."""
         self.matrix(layer, "embedding", "weight", table, False)
 
     def norm(self, layer: str, kind: str, tensors: Sequence[Any], **settings: float | str | bool) -> None:
-        """Weight, bias, mean and variance, or the first of them. `momentum` is the old value's share."""
+        """Describe a normalisation layer.
+
+        Args:
+            layer: As in `Piece`, like `kind`.
+            tensors: Its weight, bias, mean and variance, or the first few of them.
+            **settings: As in `Piece`. `momentum` is the share that the old value keeps.
+        """
         for role, tensor in zip(("weight", "bias", "mean", "variance"), tensors, strict=False):
             self.add(layer, kind, role, tensor, None, settings=settings)
 
     def gate_rows(self, layer: str, kind: str, tensor_of: Callable[[str], Any], settings: Settings) -> None:
-        """A recurrent cell as torch and Paddle both hold it: `weight_ih` and the like, gate above gate."""
+        """Describe a recurrent cell as torch and Paddle hold it, with the gates stacked in rows.
+
+        Args:
+            layer: As in `Piece`, like `kind` and `settings`.
+            tensor_of: Gives the cell's `weight_ih`, `weight_hh`, `bias_ih` or `bias_hh` by name.
+        """
         gates = ("reset_", "update_", "new_") if kind == "gru" else ("",)
         for part, gate in enumerate(gates):
             rest: dict[str, Any] = {"part": part, "parts": len(gates), "settings": settings}
@@ -138,7 +179,14 @@ class Description:
     def recurrent_stack(
         self, layer: str, kind: str, owner: Any, depth: int, directions: int, settings: Settings
     ) -> None:
-        """Cells whose tensors are attributes such as `weight_ih_l1_reverse`. Each of several is a layer."""
+        """Describe stacked recurrent cells. If there are several, each counts as a layer.
+
+        Args:
+            layer: As in `Piece`, like `kind` and `settings`.
+            owner: The object that has their tensors as attributes, such as `weight_ih_l1_reverse`.
+            depth: The number of levels.
+            directions: 2 if it is bidirectional, and otherwise 1.
+        """
         cells = [f"l{level}{way}" for level in range(depth) for way in ("", "_reverse")[:directions]]
         for cell in cells:
 
@@ -149,7 +197,7 @@ class Description:
             self.gate_rows(name, kind, tensor_of, settings)
 
     def pieces(self) -> list[Piece]:
-        """What was described, and all other tensors as `other`."""
+        """Return the pieces that were described, and all other tensors as `other`."""
         described = {piece.source for piece in self._pieces}
         placed = [(place + 0.5, piece) for place, piece in enumerate(self._pieces)]
         for name, shape in self._shapes.items():

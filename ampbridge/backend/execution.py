@@ -23,7 +23,7 @@ class Execution(ABC):
 
     @abstractmethod
     def peek(self, flag: Tensor) -> bool | None:
-        """Traced. Return a bool scalar's value if reading it costs nothing, as eagerly on a CPU, or else None."""
+        """Traced. Return the value of `flag` if reading it costs nothing, as eagerly on a CPU, or else None."""
 
     def when(self, flag: Tensor, action: Callable[[Tensor | None], None]) -> None:
         """Traced. Either branch and call `action(None)` if `flag` holds, or call `action(flag)`, which selects."""
@@ -38,7 +38,10 @@ class Execution(ABC):
         return work()
 
     def run_step(self, work: CompiledFunction, batch: tuple[Any, ...], weight: Any, scale: Any) -> StepResult:
-        """`run` a whole step. A backend that drives several replicas gives each its part of the values."""
+        """`run` a whole step, which is `work(batch, weight, scale)`, and return its result.
+
+        A backend that drives several replicas gives each its part of the values.
+        """
         return self.run(lambda: work(batch, weight, scale))
 
     def run_update(self, update: Callable[[MicroBatch], StepResult], inputs: MicroBatch) -> StepResult:
@@ -60,10 +63,13 @@ class Execution(ABC):
         """Wait for a tensor's value and return it. A symbolic tensor gives None."""
 
     def report(self, fields: StepResult, reader: Reader) -> Report:
-        """Traced. Return the user's report. Override it for a subclass that graphs can pass around."""
+        """Traced. Return `Report(fields, reader)`. Override it for a subclass that graphs can pass around."""
         return Report(fields, reader)
 
     def watch(self, tensor: Tensor, on_read: Callable[[], None]) -> Tensor:
-        """Return a report's field for the user. `on_read` waits for the device, so call it only as they read."""
+        """Return `tensor`, a report's field, for the user.
+
+        `on_read` waits for the device, so call it only when they read the value.
+        """
         on_read()
         return tensor

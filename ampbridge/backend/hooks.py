@@ -33,22 +33,35 @@ class Framework(ABC):
     """The eager mode first."""
 
     @abstractmethod
-    def is_model(self, candidate: object) -> bool: ...
+    def is_model(self, candidate: object) -> bool:
+        """Return whether `candidate` is a model of this framework."""
 
     @abstractmethod
-    def is_optimizer(self, candidate: object) -> bool: ...
+    def is_optimizer(self, candidate: object) -> bool:
+        """Return whether `candidate` is one of this framework's own optimizers."""
 
     @abstractmethod
     def backend(self, models: Sequence[object], policy: Policy) -> Backend:
-        """Inspect the models, or refuse them with an AmpError. With several, names start `0.`, `1.`."""
+        """Inspect the models of a new run, and change nothing yet.
+
+        Args:
+            models: One model or several. With several, the names of their weights start with `0.`, `1.`.
+            policy: The run's policy.
+
+        Returns:
+            The run's backend.
+
+        Raises:
+            AmpError: If the models cannot be trained under the policy.
+        """
 
     @abstractmethod
     def version(self) -> str:
-        """Import the framework and the rest of the plugin; return the framework's version."""
+        """Import the framework and the rest of the plugin, and return the framework's version."""
 
     @abstractmethod
     def has_half_kernels(self, dtype: str) -> bool:
-        """Whether `native` products in this type use the default device's kernels, not emulation."""
+        """Return whether `native` products in `dtype` use the default device's kernels, not emulation."""
 
 
 class Workloads(ABC):
@@ -61,10 +74,19 @@ class Workloads(ABC):
 
     @abstractmethod
     def trainer(self, workload: Workload, mode: str, thorough: bool) -> AbstractContextManager[Trainer]:
-        """Build the model. `thorough` asks for the optimising compiler, however long it takes."""
+        """Build a workload's model.
+
+        Args:
+            workload: The starting weights and the settings.
+            mode: One of `Framework.modes`.
+            thorough: Whether to use the optimising compiler, however long it takes.
+
+        Returns:
+            A context that yields the trainer, and undoes whatever the mode set up.
+        """
 
     def kit(self, mode: str) -> AbstractContextManager[Kit] | None:
-        """The models for the conformance tests. Without a kit, only the workloads can be tested."""
+        """Return the conformance tests' models in `mode`. With None, only the workloads can be tested."""
         return None
 
 

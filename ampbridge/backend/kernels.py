@@ -90,7 +90,7 @@ class FastPaths:
         return [] if kernel is None else [KernelOffer(kernel, storages, exact=self.exact_kernels)]
 
     def write_all(self, cells: Sequence[Cell], values: Sequence[Tensor]) -> None:
-        """Traced. Write each of `values` to its cell."""
+        """Traced. Write each of `values` to its place among `cells`."""
         for cell, value in zip(cells, values, strict=True):
             cell.write(value)
 
@@ -102,7 +102,7 @@ class FastPaths:
     def add_scaled(
         self, sums: Mapping[Weight, Cell], gradients: Mapping[Weight, Tensor], factor: Tensor
     ) -> Sequence[Weight]:
-        """Traced. Do a fused `sum += gradient * factor` under `native`, and return the weights left alone."""
+        """Traced. Under `native`, add `gradients` times `factor` to `sums`. Return the weights left alone."""
         return list(gradients)
 
     def possibly_written(self, weights: Sequence[Weight]) -> Sequence[Weight]:
@@ -110,13 +110,13 @@ class FastPaths:
         return weights
 
     def sums_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
-        """Traced. Return each tensor's sum of squares in a float64 vector, finite exactly where it is.
+        """Traced. Return a float64 vector with the sum of squares of each of `tensors`.
 
-        Under `exact` the whole sum must be formed in float64.
+        A sum is finite exactly where its tensor is. Under `exact` the whole sum must be formed in float64.
         """
         wide = (self.ops.cast(tensor, "float64") for tensor in tensors)
         return self.ops.pack([self.ops.sum(x * x) for x in wide])
 
     def peaks(self, tensors: Sequence[Tensor]) -> Tensor:
-        """Traced. Return each tensor's largest magnitude in a float32 vector."""
+        """Traced. Return a float32 vector with the largest magnitude in each of `tensors`."""
         return self.ops.pack([self.ops.max(self.ops.abs(self.ops.cast(t, "float32"))) for t in tensors])

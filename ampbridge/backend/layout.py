@@ -1,4 +1,4 @@
-"""How a framework holds its stock layers' tensors, in terms that all frameworks share.
+"""How a framework holds its built-in layers' tensors, in terms that all frameworks share.
 
 It is plain data, so checkpoints and recordings carry it and can be read without their framework.
 """
@@ -21,44 +21,49 @@ class Piece:
     (in, out / groups, *window) for a transposed one's, and a vector for biases and for a norm's tensors.
     Attention is four linear layers: query, key, value and output. A recurrent layer's weights are (in, out),
     with an LSTM's gates side by side as input, forget, cell, output, and a GRU's as separate pieces.
+
+    Args:
+        layer: The layer's dotted name.
+        kind: `linear`, `conv`, `conv_transpose`, `embedding`, `layer_norm`, `batch_norm` and the like, or
+            `other` if the layer is not built in.
+        role: `weight`, `bias`, `mean` or `variance`. In an `other` layer it is the attribute's name.
+        source: The `Weight.name` or `Buffer.name` that holds it. A tied weight is the source of several pieces.
+        view: The shape that its share of the source is given first.
+        axes: The order that the view's axes are then put in.
+        part: Which of the source's equal shares it is, as in a packed projection.
+        parts: How many such shares there are.
+        settings: The layer's settings that change results, by common names such as `epsilon`.
+        columns: Whether each row is divided into shares, as with Keras's gates, and not the whole source.
     """
 
     layer: str
-    """A dotted name."""
     kind: str
-    """linear, conv, conv_transpose, embedding, layer_norm, batch_norm, ...; `other` if it is not stock."""
     role: str
-    """weight, bias, mean or variance; in an `other` layer, the attribute's name."""
     source: str
-    """The `Weight.name` or `Buffer.name` that holds it. A tied weight is the source of several pieces."""
     view: Shape
-    """The shape that its share of the source is given first."""
     axes: tuple[int, ...] | None = None
-    """The order that the view's axes are then put in."""
     part: int = 0
     parts: int = 1
-    """Its share is this one of so many equal runs of the source's elements, as in a packed projection."""
     settings: Mapping[str, float | str | bool] = field(default_factory=dict)
-    """The layer's settings that change results, by common names such as `epsilon`."""
     columns: bool = False
-    """Whether the runs are those of each row, as with Keras's gates, and not of the whole source."""
 
     @property
     def name(self) -> str:
-        """Unique among a model's pieces."""
+        """A name that is unique among a model's pieces."""
         return f"{self.layer}.{self.role}" if self.layer else self.role
 
     @property
     def source_size(self) -> int:
+        """The number of elements in the whole source."""
         return self.parts * math.prod(self.view)
 
     @property
     def shape(self) -> Shape:
-        """In the common layout."""
+        """The shape in the common layout."""
         return self.view if self.axes is None else tuple(self.view[axis] for axis in self.axes)
 
     def view_of(self, source: Array) -> Array:
-        """The piece in the common layout. Of a C-contiguous source it is a view, and can be written to."""
+        """Return the piece in the common layout. If `source` is C-contiguous, writing to it writes there."""
         if self.columns:
             share = np.reshape(source, (*self.view[:-1], self.parts, self.view[-1]))[..., self.part, :]
         else:

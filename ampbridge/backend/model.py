@@ -29,14 +29,14 @@ class ModelAccess(ABC):
 
     @abstractmethod
     def cell(self, name: str, shape: Shape, dtype: str, fill: float = 0) -> Cell:
-        """Return new state that is filled with `fill`. `name` is unique in the run, and may be any text."""
+        """Return new state of this `shape` and `dtype`, filled with `fill`. `name` is any unique text."""
 
     def cell_like(self, name: str, weight: Weight) -> Cell:
-        """Return new float32 zeros, shaped and sharded as `weight` is."""
+        """Return new float32 zeros under `name`, shaped and sharded as `weight` is."""
         return self.cell(name, weight.stored.shape, "float32")
 
     def attach_state(self, cells: Callable[[], Mapping[str, Cell]]) -> None:  # noqa: B027 - it is optional
-        """Receive the function that lists every cell of the run by key, the models' own included.
+        """Receive `cells`, a function that lists every cell of the run by key, the models' own included.
 
         Override it if the framework handles all state at once, to fetch it in one call or to pass it
         through a compiled function.

@@ -80,7 +80,7 @@ class NativeOptimizer(ABC):
 
     @abstractmethod
     def loader(self, arrays: Mapping[str, Array], rest: Any) -> Callable[[], None]:
-        """Host. Check the two parts of a saved `state`, and return the action that loads them.
+        """Host. Check `arrays` and `rest`, as `state` gave them, and return the action that loads them.
 
         Raises:
             CheckpointError: If they do not fit this optimizer.

@@ -27,45 +27,50 @@ class Replicas(ABC):
 
     @abstractmethod
     def mean(self, vector: Tensor, when: Tensor | None) -> Tensor:
-        """Traced. A float32 vector's mean over the replicas, with the same bits on each.
+        """Traced. Return a float32 `vector`'s mean over the replicas, with the same bits on each.
 
         Where `when` is given and false, nothing should cross the network, and the result is not used.
         """
 
     @abstractmethod
     def mean_gradients(self, gradients: Mapping[Weight, Tensor], when: Tensor | None) -> dict[Weight, Tensor]:
-        """Traced. Like `mean`, in the half type on the wire if the policy says so.
+        """Traced. Return the means of whole float32 `gradients`. `when` is as in `mean`.
 
-        It takes whole float32 gradients, and returns this replica's shard where weights are sharded.
+        They travel in the half type if the policy says so. Where weights are sharded, the result is this
+        replica's shard.
         """
 
     def across_shards(self, vector: Tensor) -> Tensor:
-        """Traced. The sum over the shards of figures that were taken from this replica's shard."""
+        """Traced. Return the sum over all shards of a `vector` that was computed from this replica's."""
         return vector
 
     def forward(self, reducing: bool) -> AbstractContextManager[None]:
-        """If it `overlaps`: surrounds a forward pass, and says whether its backward pass will reduce."""
+        """Return the context of a forward pass. `reducing` says whether its backward pass will reduce.
+
+        Only an engine that `overlaps` needs it.
+        """
         return nullcontext()
 
     def backward(self, fold: Fold | None) -> AbstractContextManager[None]:
-        """If it `overlaps`: surrounds `Backend.backward`, which without a fold returns whole local gradients.
+        """Return the context of `Backend.backward`. Only an engine that `overlaps` needs it.
 
-        With one, the fold is called once for each trainable weight, and the results' means are returned.
+        Without a `fold`, that pass returns this replica's whole gradients. With one, it calls the fold once for
+        each trainable weight, and returns the means of the results.
         """
         return nullcontext()
 
     @abstractmethod
     def own_cell(self, name: str, shape: Shape, dtype: str) -> Cell:
-        """New state of zeros, whose value differs from replica to replica."""
+        """Return zeros of this `name`, `shape` and `dtype`, in a cell that each replica keeps for itself."""
 
     @abstractmethod
     def collect(self, cell: Cell) -> list[Array]:
-        """Host. Every replica's value of an `own_cell`, in order."""
+        """Host. Return every replica's value of `cell`, which is an `own_cell`, in order."""
 
     @abstractmethod
     def distribute(self, cell: Cell, values: Sequence[Array]) -> None:
-        """Host. The inverse of `collect`."""
+        """Host. Undo `collect`: give `cell` on each replica its entry of `values`."""
 
     @abstractmethod
     def share_text(self, text: str) -> list[str]:
-        """Host. Every process's text, in order. Nothing is pickled."""
+        """Host. Return every process's `text`, in order. Nothing is pickled."""

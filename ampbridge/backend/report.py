@@ -17,7 +17,7 @@ class Reader(Protocol):
         """Wait for a tensor's value and return it. A symbolic tensor gives None."""
 
     def deliver(self, tensor: Tensor, alarms: Tensor) -> Tensor:
-        """Hand a field to the user, so that reading it raises the alarms."""
+        """Return `tensor`, a report's field, in such a way that reading it raises the step's `alarms`."""
 
 
 class Report:

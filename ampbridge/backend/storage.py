@@ -53,6 +53,8 @@ class Storage:
     """
 
     kind: ClassVar[StorageKind] = "float32"
+    rounds: ClassVar[bool] = False
+    """Whether `encode` changes the value, so that it must follow a framework's own optimizer too."""
 
     def __init__(self, dtype: str) -> None:
         self.dtype = dtype
@@ -62,11 +64,14 @@ class Storage:
         return (weight.stored,)
 
     def decode(self, ops: RoundingOps, held: Sequence[Tensor]) -> Tensor:
-        """Return the float32 value, from what is `held` in each of `cells`."""
+        """Return the float32 value, computed with `ops` from what is `held` in each of `cells`."""
         return ops.cast(held[0], "float32")
 
     def encode(self, ops: RoundingOps, value: Tensor) -> Sequence[Tensor]:
-        """Return what to write to each of `cells` for a float32 `value`. A write casts to the cell's type."""
+        """Return what to write to each of `cells` for a float32 `value`, computed with `ops`.
+
+        A write casts to the cell's type.
+        """
         return (value,)
 
 
@@ -80,6 +85,7 @@ class Rounded(Storage):
     """A float32 parameter that stands in for a half one with no master weight, and so is kept rounded."""
 
     kind = "rounded"
+    rounds = True
 
     def decode(self, ops: RoundingOps, held: Sequence[Tensor]) -> Tensor:
         return ops.round_half(held[0], self.dtype)

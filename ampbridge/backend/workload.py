@@ -11,13 +11,21 @@ from ampbridge.spec.policy import Policy
 
 @dataclass(frozen=True)
 class Workload:
-    """All that one run starts from."""
+    """All that one run starts from.
+
+    Args:
+        name: Which model to build, such as `bert`.
+        settings: What the shapes do not tell, such as the number of attention heads.
+        state: Weights and running statistics. Linear weights are (in, out), and convolution kernels are
+            (out, in, height, width).
+        batches: The data of each step.
+        policy: The policy to train under.
+        optimizer: The neutral optimizer to train with.
+    """
 
     name: str
     settings: Mapping[str, float]
-    """What the shapes do not tell, such as the number of attention heads."""
     state: Mapping[str, Array]
-    """Weights and running statistics. Linear weights are (in, out), kernels (out, in, height, width)."""
     batches: Sequence[tuple[Array, ...]]
     policy: Policy
     optimizer: Optimizer
@@ -31,8 +39,8 @@ class Trainer(ABC):
 
     @abstractmethod
     def step(self, batch: tuple[Array, ...]) -> tuple[float, bool, float]:
-        """Train on one batch; return the report's loss, skipped and scale."""
+        """Train on one `batch`, and return the report's loss, skipped and scale."""
 
     @abstractmethod
     def state(self) -> dict[str, Array]:
-        """Masters and running statistics, named and laid out as in `Workload.state`."""
+        """Return the master weights and running statistics, named and laid out as in `Workload.state`."""

@@ -101,7 +101,7 @@ class Harness:
         keyword: str | None = None,
         **settings: Any,
     ) -> Dictated:
-        """By default one weight `w` of 1, under plain SGD at rate 0.1.
+        """By default one weight `w` of 1, under plain SGD at a learning rate of 0.1.
 
         `optimizer` may also be a function of the model that returns (optimizer, scheduler).
         """

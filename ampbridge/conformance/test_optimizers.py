@@ -1,4 +1,4 @@
-"""The neutral formulas, rates that change, and several optimizers."""
+"""The neutral formulas, learning rates that change, and several optimizers."""
 
 import math
 

@@ -1,12 +1,13 @@
-"""Which tensor of one model is which of another. Pure: it sees pieces, and no values and no framework.
+"""Deciding which tensor of one model is which of another. It sees only pieces: no values and no framework.
 
-In order:
-    what the mapping says
-    stock layers whose names agree
-    stock layers of one kind and shape, in their order, if both sides have equally many
-    bare tensors by name, then by role and order, then by order
-A shape never decides a layout: a bare matrix meets a stock one only through the mapping, and a square one
-meets another only under its own name.
+Tensors are paired in this order:
+    as the user's mapping says
+    built-in layers whose names agree
+    built-in layers of one kind and shape, in their order, if both models have equally many
+    bare tensors, which are those outside built-in layers: by name, then by role and order, then by order
+
+A shape never decides a layout. So a bare matrix is paired with one of a built-in layer only through the mapping,
+and a square bare matrix, which could be transposed without changing shape, is paired by name only.
 """
 
 import re

@@ -49,10 +49,15 @@ class Casting:
         return bool(lists) or not self.promote
 
     def precision(self, kind: str, layer: Verdict = None) -> Precision:
-        """How an operation of this kind runs, given the verdict on the innermost listed layer around it.
+        """Decide in which precision an operation runs.
 
-        half: operands and result are rounded. full: float32, or float64 under `exact`.
-        inputs: as its operands come, and in the wider type where they are mixed.
+        Args:
+            kind: One of `OPERATIONS`, such as `linear`.
+            layer: The verdict on the innermost listed layer around the operation.
+
+        Returns:
+            `half` if its operands and result are rounded, and `full` for float32, or float64 under `exact`.
+            `inputs` means the type of its operands, and the wider one where they are mixed.
         """
         if self.dtype == "float32" or layer == "deny" or (layer is None and kind in self.deny_ops):
             return "full"
@@ -63,17 +68,25 @@ class Casting:
         return "half" if not self.promote and kind in ("activation", "elementwise") else "inputs"
 
     def rounds_weight(self, *, in_norm: bool, layer: Verdict) -> bool:
-        """Whether a weight has a half working copy, which every use of it then sees."""
+        """Tell whether a weight has a half working copy.
+
+        Args:
+            in_norm: Whether it belongs to a normalisation layer.
+            layer: The verdict on its layer.
+
+        Returns:
+            True if the forward pass sees it rounded.
+        """
         return self.half_weights and not in_norm and layer != "deny"
 
     def verdict(self, names: Collection[str]) -> Verdict:
-        """What the lists say of one layer, known by any of these names. Deny wins."""
+        """Return what the lists say of a layer that is known by any of these `names`. Deny wins."""
         if any(matching(pattern, names) for pattern in self.deny_layers):
             return "deny"
         return "allow" if any(matching(pattern, names) for pattern in self.allow_layers) else None
 
     def check_layers(self, names: Collection[str]) -> None:
-        """Refuse a pattern that names none of the model's layers."""
+        """Raise a SettingError if a listed pattern matches none of the layers' `names`."""
         require_matches("allow_layers", self.allow_layers, names)
         require_matches("deny_layers", self.deny_layers, names)
 

@@ -29,87 +29,93 @@ class Ops(ABC):
 
     @abstractmethod
     def constant(self, value: float | Sequence[float], dtype: str) -> Tensor:
-        """A scalar or a vector, with no detour through a narrower type. The core never writes to it."""
+        """Return `value` as a scalar or a vector of type `dtype`. The core never writes to it.
+
+        The value must not pass through a narrower type on the way.
+        """
 
     @abstractmethod
     def cast(self, x: Tensor, dtype: str) -> Tensor:
-        """`x` in another type. The core asks for half types only through `round_half`."""
+        """Return `x` converted to `dtype`. The core asks for half types only through `round_half`."""
 
     @abstractmethod
     def round_half(self, x: Tensor, dtype: str) -> Tensor:
-        """float32 `x` rounded to nearest-even in a half type, as float32. No compiler may drop it."""
+        """Return float32 `x` rounded to nearest-even in `dtype`, as float32. No compiler may drop it."""
 
     @abstractmethod
     def where(self, condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
-        """A new tensor, chosen elementwise. Any argument may be a scalar; the values are not bool."""
+        """Return a new tensor that has `yes` where `condition` holds, and `no` elsewhere.
+
+        Any argument may be a scalar. `yes` and `no` are never bool.
+        """
 
     @abstractmethod
     def both(self, a: Tensor, b: Tensor) -> Tensor:
-        """Logical and."""
+        """Return the logical and of `a` and `b`."""
 
     @abstractmethod
     def either(self, a: Tensor, b: Tensor) -> Tensor:
-        """Logical or."""
+        """Return the logical or of `a` and `b`."""
 
     @abstractmethod
     def negate(self, a: Tensor) -> Tensor:
-        """Logical not."""
+        """Return the logical not of `a`."""
 
     @abstractmethod
     def isfinite(self, x: Tensor) -> Tensor:
-        """Elementwise: neither infinite nor NaN."""
+        """Return for each element of `x` whether it is neither infinite nor NaN."""
 
     @abstractmethod
     def abs(self, x: Tensor) -> Tensor:
-        """Elementwise magnitude."""
+        """Return the elementwise magnitude of `x`."""
 
     @abstractmethod
     def sqrt(self, x: Tensor) -> Tensor:
-        """Elementwise square root."""
+        """Return the elementwise square root of `x`."""
 
     @abstractmethod
     def exp(self, x: Tensor) -> Tensor:
-        """Elementwise exponential."""
+        """Return the elementwise exponential of `x`."""
 
     @abstractmethod
     def log(self, x: Tensor) -> Tensor:
-        """Elementwise natural logarithm."""
+        """Return the elementwise natural logarithm of `x`."""
 
     @abstractmethod
     def cos(self, x: Tensor) -> Tensor:
-        """Elementwise cosine."""
+        """Return the elementwise cosine of `x`."""
 
     @abstractmethod
     def sum(self, x: Tensor) -> Tensor:
-        """The sum of all elements, as a scalar."""
+        """Return the sum of all elements of `x`, as a scalar."""
 
     @abstractmethod
     def max(self, x: Tensor) -> Tensor:
-        """The largest element, as a scalar."""
+        """Return the largest element of `x`, as a scalar."""
 
     @abstractmethod
     def pack(self, tensors: Sequence[Tensor]) -> Tensor:
-        """Tensors of one type, flattened and joined into a new vector."""
+        """Return `tensors`, which are of one type, flattened and joined into a new vector."""
 
     @abstractmethod
     def unpack(self, vector: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
-        """The inverse of `pack`."""
+        """Undo `pack`: return `vector` split into tensors of these `shapes`."""
 
     def zeros(self, shape: Shape) -> Tensor:
-        """float32 zeros. Only a run with replicas asks for them."""
+        """Return float32 zeros of this `shape`. Only a run with replicas asks for them."""
         return self.unpack(self.constant([0.0] * math.prod(shape), "float32"), [shape])[0]
 
     def narrow(self, x: Tensor) -> Tensor:
-        """float64 `x` rounded to float32, with subnormals flushed. No compiler may drop it."""
+        """Return float64 `x` rounded to float32, with subnormals flushed. No compiler may drop it."""
         tiny = self.abs(x) < self.constant(FLOAT32_TINY, "float64")
         return self.cast(self.where(tiny, self.constant(0, "float64"), x), "float32")
 
     def at_least(self, x: Tensor, floor: Tensor) -> Tensor:
-        """The larger of the two; NaN in `x` stays."""
+        """Return the larger of `x` and `floor`. A NaN in `x` stays."""
         return self.where(x < floor, floor, x)
 
     def at_most(self, x: Tensor, ceiling: Tensor) -> Tensor:
-        """The smaller of the two; NaN in `x` stays."""
+        """Return the smaller of `x` and `ceiling`. A NaN in `x` stays."""
         return self.where(x > ceiling, ceiling, x)
 
 

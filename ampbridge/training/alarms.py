@@ -95,7 +95,7 @@ class Alarms:
         self.ring(np.array([cell.numpy() for cell in self.cells.values()]))
 
     def forget(self) -> None:
-        """Start afresh after a checkpoint is loaded: what it had latched was told when it was saved."""
+        """Start afresh after a checkpoint is loaded, whose warnings were given when it was saved."""
         self._unheard = None
         self._told = {name: int(self.cells[name].numpy()) for name in self._told}
 

@@ -69,7 +69,7 @@ class Masters:
             self.write(bucket, bucket.read(self._columns(bucket)[0]))
 
     def _rounded(self, weights: Sequence[Weight]) -> list[Weight]:
-        return [w for w in weights if self.storage[w].kind == "rounded"]
+        return [w for w in weights if self.storage[w].rounds]
 
 
 class _Master(Cell):
