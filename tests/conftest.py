@@ -19,6 +19,17 @@ def harness():
     plugins.cache_clear()
 
 
+@pytest.fixture
+def mix_in(harness, monkeypatch):
+    """A class decorator. The tutorial's backend takes that class's methods, for the runs of this test."""
+    from ampbridge_tiny import backend
+
+    def decorate(methods):
+        monkeypatch.setattr(backend, "TinyBackend", type("Changed", (methods, backend.TinyBackend), {}))
+
+    return decorate
+
+
 def pytest_collection_modifyitems(config, items):
     if not THOROUGH:
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("long")])

@@ -14,6 +14,10 @@ class Tensor:
     def __init__(self, value: Any, parents: Sequence[tuple["Tensor", Callable[[Any], Any]]] = ()) -> None:
         self.value, self.parents = np.asarray(value), parents
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.value.shape
+
     def __add__(self, other: "Tensor") -> "Tensor":
         return _dispatch("add", "", _add, self, other)
 
@@ -89,11 +93,23 @@ def gradients(output: Tensor, seed: Any) -> dict[Tensor, Any]:
     return found
 
 
+class Layer:
+    """A layer's parameters and statistics are those whose names start with its own."""
+
+
+class BatchNorm(Layer):
+    """A layer that has running statistics."""
+
+
 class Model:
     """Parameters and statistics by dotted name, and the layers that use them."""
 
     def __init__(self, parameters: dict[str, Parameter], statistics: dict[str, Tensor] | None = None) -> None:
         self.parameters, self.statistics = parameters, statistics or {}
+
+    def layers(self) -> dict[str, type[Layer]]:
+        names = [name.rpartition(".")[0] for name in self.parameters]
+        return {name: BatchNorm if f"{name}.mean" in self.statistics else Layer for name in names}
 
     def _affine_of(self, layer: str) -> tuple[Parameter, Parameter]:
         return self.parameters[f"{layer}.weight"], self.parameters[f"{layer}.bias"]

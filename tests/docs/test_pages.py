@@ -5,7 +5,7 @@ import pytest
 from ampbridge import DynamicScale, load_policy, presets
 from support import ROOT, run_page
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def test_the_page_on_scalers_runs(tmp_path):
@@ -33,3 +33,11 @@ def test_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", path.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
+def test_the_files_that_the_architecture_names_exist():
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    named = [path for path in re.findall(r"`([\w/]+(?:\.py|/))`", page) if "NAME" not in path]
+    files = [path.as_posix() for top in ("ampbridge", "plugins") for path in (ROOT / top).rglob("*.py")]
+    assert len(named) > 40
+    assert [path for path in named if not any(f"/{path}" in file for file in files)] == []

@@ -10,7 +10,7 @@ import tinynet
 from ampbridge.backend import hookimpl
 from ampbridge_tiny import Tiny, TinyWorkloads
 from ampbridge_tiny.backend import TinyBackend
-from ampbridge_tiny.models import TinyTrainer
+from ampbridge_tiny.testing import TinyTrainer
 
 
 class NoRounding(TinyBackend):

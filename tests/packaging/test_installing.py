@@ -40,6 +40,12 @@ def test_a_wheel_a_git_url_and_the_tutorials_backend(source, tmp_path):
     assert "ampbridge/equivalence/data/opticks.txt" in files
 
     run(pip, "install", wheel, source / "examples" / "tutorial_backend", "pytest", cwd=tmp_path)
+    version = wheel.name.split("-")[1]
+    assert run(ampbridge, "--version", cwd=tmp_path).split() == ["ampbridge", version]
+    assert (
+        run(pip.with_name("python"), "-c", "import ampbridge as a; print(a.__version__)", cwd=tmp_path)
+        == f"{version}\n"
+    )
     assert "Match: 2 runs in 2 modes" in run(ampbridge, "verify", cwd=tmp_path)
     summary = run(
         pytest_, "-q", "--pyargs", "ampbridge.conformance", "--ampbridge-backend", "tiny", cwd=tmp_path

@@ -41,12 +41,12 @@ class TinyWorkloads(Workloads):
     names = ("linear", "mlp")
 
     def trainer(self, workload: Workload, mode: str, thorough: bool) -> AbstractContextManager[Trainer]:
-        from ampbridge_tiny.models import TinyTrainer
+        from ampbridge_tiny.testing import TinyTrainer
 
         return nullcontext(TinyTrainer(workload, mode))
 
     def kit(self, mode: str) -> AbstractContextManager[Kit]:
-        from ampbridge_tiny.models import TinyKit
+        from ampbridge_tiny.testing import TinyKit
 
         return nullcontext(TinyKit(mode))
 

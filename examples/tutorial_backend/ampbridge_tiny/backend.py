@@ -7,22 +7,28 @@ from typing import Any
 import numpy as np
 
 import tinynet
-from ampbridge import AmpError, Policy, SettingError
+from ampbridge import Policy, SettingError
 from ampbridge.backend import (
     Array,
     Backend,
     Buffer,
     Casting,
     Cell,
-    Fields,
+    Classifier,
+    CompiledFunction,
+    LayerRecord,
     NativeOptimizer,
+    ParameterRecord,
     Shape,
     StepFunction,
+    StepResult,
     Tensor,
     Weight,
     join_names,
+    map_nested,
+    refusals,
 )
-from ampbridge_tiny.region import Region
+from ampbridge_tiny.autocast import AutocastContext
 from ampbridge_tiny.tensors import NumpyOps, TinyCell
 
 
@@ -33,24 +39,17 @@ class TinyBackend(Backend):
         self.parameters: dict[Weight, tinynet.Parameter] = {}
         self.statistics: list[Buffer] = []
         self.selecting = False
-        casting = policy.casting
-        casting.check_layers([name.rpartition(".")[0] for model in models for name in model.parameters])
+        layers = [{name: LayerRecord([name], kind) for name, kind in m.layers().items()} for m in models]
+        records = [layer for of_model in layers for layer in of_model.values()]
+        # tinynet stores only float32, so each parameter is its own master weight.
+        classifier = Classifier(records, policy, half_storage="refused")
+        self.verdicts = {layer.paths[0]: classifier.verdict(layer) for layer in records}
         for index, model in enumerate(models):
             prefix = str(index) if len(models) > 1 else ""
             for name, parameter in model.parameters.items():
-                layer, _, leaf = name.rpartition(".")
-                norm = f"{layer}.mean" in model.statistics
-                half = casting.rounds_weight(in_norm=norm, layer=casting.verdict([layer]))
-                # tinynet stores only float32, so the parameter is its own master.
-                weight = Weight(
-                    join_names(prefix, name),
-                    TinyCell(parameter),
-                    None,
-                    half,
-                    parameter.trainable,
-                    norm or leaf == "bias",
-                )
-                self.parameters[weight] = parameter
+                layer, cell = layers[index][name.rpartition(".")[0]], TinyCell(parameter)
+                record = ParameterRecord(join_names(prefix, name), layer, cell.dtype, parameter.trainable)
+                self.parameters[classifier.plan(record).weight(cell)] = parameter
             self.statistics += [
                 Buffer(join_names(prefix, n), TinyCell(t), True) for n, t in model.statistics.items()
             ]
@@ -75,11 +74,11 @@ class TinyBackend(Backend):
     def check_models(self) -> None:
         for weight, parameter in self.parameters.items():
             if parameter.trainable and not weight.trainable:
-                raise AmpError(f"{weight.name!r} was unfrozen after set-up. Make a new MixedPrecision.")
+                raise refusals.unfrozen(weight.name)
 
     @contextlib.contextmanager
-    def _intercepting(self, region: Region | None) -> Iterator[None]:
-        token = tinynet.interceptor.set(region)
+    def _intercepting(self, context: AutocastContext | None) -> Iterator[None]:
+        token = tinynet.interceptor.set(context)
         try:
             with np.errstate(all="ignore"):  # overflows are expected
                 yield
@@ -89,16 +88,16 @@ class TinyBackend(Backend):
                 outer.copies.clear()
 
     def autocast(self, casting: Casting) -> contextlib.AbstractContextManager[None]:
-        return self._intercepting(Region(casting, {p for w, p in self.parameters.items() if w.half}))
+        halved = {parameter for weight, parameter in self.parameters.items() if weight.half}
+        return self._intercepting(AutocastContext(casting, halved, self.verdicts))
 
     def outside(self) -> contextlib.AbstractContextManager[None]:
         return self._intercepting(None)
 
     def scalar(self, value: object, what: str) -> Tensor:
-        if not isinstance(value, tinynet.Tensor) or value.value.size != 1:
-            raise SettingError(
-                f"{what} must be a tinynet tensor of one element; got a {type(value).__name__}."
-            )
+        is_tensor = isinstance(value, tinynet.Tensor)
+        if not is_tensor or value.value.size != 1:
+            raise refusals.not_a_scalar(what, "tinynet", value, is_tensor=is_tensor)
         return value.value.reshape(())
 
     def backward(
@@ -110,9 +109,7 @@ class TinyBackend(Backend):
         ]
 
     def detach(self, extras: Any) -> Any:
-        if isinstance(extras, dict):
-            return {name: self.detach(value) for name, value in extras.items()}
-        return extras.value if isinstance(extras, tinynet.Tensor) else extras
+        return map_nested(lambda x: x.value if isinstance(x, tinynet.Tensor) else x, extras)
 
     def tracing(self) -> bool:
         return False
@@ -122,12 +119,12 @@ class TinyBackend(Backend):
 
     def compile(
         self, step: StepFunction, loss_fn: Callable[..., Any], mode: str | None, options: Mapping[str, Any]
-    ) -> Callable[[tuple[Any, ...], Tensor, Tensor], Fields]:
+    ) -> CompiledFunction:
         """tinynet has no compiler. `select` runs the step as a graph would: without reading a flag."""
         if mode not in (None, "select") or options:
             raise SettingError(f"tiny has the modes eager and select, and no options; got {mode!r}.")
 
-        def run(batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> Fields:
+        def run(batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> StepResult:
             self.selecting = True
             try:
                 return step(loss_fn, batch, weight, scale)

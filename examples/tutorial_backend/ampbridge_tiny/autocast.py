@@ -1,20 +1,20 @@
-"""The autocast region. `Casting` decides what is half; the region recognises operations and rounds."""
+"""The autocast context. `Casting` decides what is half, and the context recognises operations and rounds."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ampbridge.backend import Casting, round_array
+from ampbridge.backend import Casting, Verdict, round_array
 from ampbridge_tiny.tensors import NumpyOps
 from tinynet import Parameter, Tensor
 
 KINDS = {"matmul": "matmul", "batch_norm": "norm", "add": "elementwise", "multiply": "elementwise"}
 
 
-class Region:
-    def __init__(self, casting: Casting, halved: Collection[Tensor]) -> None:
-        self.casting, self.halved = casting, halved
+class AutocastContext:
+    def __init__(self, casting: Casting, halved: Collection[Tensor], verdicts: Mapping[str, Verdict]) -> None:
+        self.casting, self.halved, self.verdicts = casting, halved, verdicts
         self.wide = np.float64 if casting.exact else np.float32
         self.copies: dict[Tensor, Tensor] = {}
 
@@ -25,7 +25,7 @@ class Region:
         return Tensor(once(x.value), [(x, once if gradient_too else lambda gradient: gradient)])
 
     def working(self, x: Tensor) -> Tensor:
-        """A weight has one copy in a region, so its gradient is summed over all uses and rounded once."""
+        """A weight has one copy in a context, so its gradient is summed over all uses and rounded once."""
         if not isinstance(x, Parameter):
             return Tensor(x.value.astype(self.wide), [(x, lambda gradient: gradient)])
         if x not in self.copies:
@@ -40,7 +40,7 @@ class Region:
         if kind == "matmul" and any(weights):
             kind = "linear"
         operands = [self.working(x) for x in operands]
-        if casting.precision(kind, casting.verdict([layer])) != "half":
+        if casting.precision(kind, self.verdicts.get(layer)) != "half":
             return function(*operands)
         # Under `exact`, the gradient that leaves a projection's input is not rounded.
         halves = [
