@@ -11,13 +11,14 @@ import paddle
 
 from ampbridge import AmpError, Policy, SettingError, optim
 from ampbridge.backend import (
+    HALF_TYPES,
     Array,
     Backend,
     Buffer,
     Casting,
     Cell,
     CompiledFunction,
-    Kernel,
+    KernelOffer,
     MicroBatch,
     NativeOptimizer,
     Piece,
@@ -27,14 +28,15 @@ from ampbridge.backend import (
     StepResult,
     Tensor,
     Weight,
+    map_nested,
+    refusals,
 )
 from ampbridge_paddle import gradients, layout
 from ampbridge_paddle.autocast import interception
 from ampbridge_paddle.autocast.context import AutocastContext
 from ampbridge_paddle.compiling import CompiledStep, check_mode, current_mode
 from ampbridge_paddle.devices import has_half_kernels, on_cpu
-from ampbridge_paddle.kernels import numpy_kernels
-from ampbridge_paddle.kernels.fused import PaddleKernel, add_scaled
+from ampbridge_paddle.kernels import fused, numpy_kernels
 from ampbridge_paddle.model import Models
 from ampbridge_paddle.ops import PaddleOps
 from ampbridge_paddle.optimizers import PaddleOptimizer
@@ -48,7 +50,6 @@ VERSION = str(paddle.__version__)
 
 class PaddleBackend(Backend):
     replicas: PaddleReplicas | None
-    exact_kernels = True
 
     def __init__(self, models: Sequence[object], policy: Policy) -> None:
         self._models = Models(models, policy)
@@ -60,7 +61,7 @@ class PaddleBackend(Backend):
             )
         self._on_cpu = on_cpu()
         self._half_kernels = policy.arithmetic == "native" and has_half_kernels(policy.dtype)
-        self._policy, self._exact = policy, policy.arithmetic == "exact"
+        self._exact = policy.arithmetic == "exact"
         self.ops = PaddleOps()
         self._wrappers = find_wrappers(self._models)
         self.replicas = PaddleReplicas(self._wrappers, policy, self.ops) if self._wrappers else None
@@ -99,16 +100,15 @@ class PaddleBackend(Backend):
             optimizer.sync_scheduler()
 
     def cell(self, name: str, shape: Shape, dtype: str, fill: float = 0) -> Cell:
-        dtype = "float32" if dtype in p.HALF_TYPES else dtype
+        dtype = "float32" if dtype in HALF_TYPES else dtype
         if not self._models.in_program:
             return TensorCell(p.full(shape, fill, dtype))
         # Paddle saves a variable under its name, and the core's name may hold any character.
         name = f"{self._prefix}.{name.partition('/')[0]}_{next(self._numbers)}"
         return TensorCell(ir.create_state(name, shape, dtype, fill))
 
-    def kernel(self, optimizer: optim.Optimizer) -> Kernel | None:
-        is_builtin = type(optimizer) in (optim.SGD, optim.Adam, optim.AdamW)
-        return PaddleKernel(optimizer, self._policy, self.ops) if is_builtin and self._on_cpu else None
+    def kernel_offers(self, optimizer: optim.Optimizer) -> Sequence[KernelOffer]:
+        return fused.offers(optimizer, self.ops, self._exact) if self._on_cpu else []
 
     def clear_all(self, cells: Sequence[Cell]) -> None:
         if self._is_on_host():
@@ -120,7 +120,7 @@ class PaddleBackend(Backend):
     def add_scaled(
         self, sums: Mapping[Weight, Cell], gradients: Mapping[Weight, Tensor], factor: Tensor
     ) -> Sequence[Weight]:
-        return add_scaled(sums, gradients, factor) if self._is_on_host() else list(gradients)
+        return fused.add_scaled(sums, gradients, factor) if self._is_on_host() else list(gradients)
 
     def pieces(self) -> Sequence[Piece]:
         return layout.pieces(self._models)
@@ -171,8 +171,7 @@ class PaddleBackend(Backend):
 
     def scalar(self, value: Any, what: str) -> Tensor:
         if not p.is_tensor(value) or any(size != 1 for size in value.shape):
-            got = f"shape {tuple(value.shape)}" if p.is_tensor(value) else f"a {type(value).__name__}"
-            raise SettingError(f"{what} must be a Paddle tensor of one element, such as a mean; got {got}.")
+            raise refusals.not_a_scalar(what, "Paddle", value, is_tensor=p.is_tensor(value))
         return p.reshape(p.detach(p.local(value)), ())
 
     def backward(
@@ -190,9 +189,7 @@ class PaddleBackend(Backend):
             self._dygraph.clear()
 
     def detach(self, extras: Any) -> Any:
-        if isinstance(extras, tuple) and hasattr(extras, "_result"):
-            return type(extras)(*[self.detach(item) for item in extras])
-        return p.map_tensors(lambda tensor: p.detach(p.local(tensor)), extras)
+        return map_nested(lambda x: p.detach(p.local(x)) if p.is_tensor(x) else x, extras, named=True)
 
     def _is_on_host(self, tensors: Sequence[Tensor] = ()) -> bool:
         return self._on_cpu and paddle.in_dynamic_mode() and all(p.dtype_of(t) == "float32" for t in tensors)

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 
 import paddle
 
-from ampbridge import AmpError
-from ampbridge.backend import Tensor
+from ampbridge.backend import Tensor, refusals
 from ampbridge_paddle.autocast import interception
 from ampbridge_paddle.autocast.context import AutocastContext
 from ampbridge_paddle.kernels import numpy_kernels
@@ -72,10 +71,7 @@ class DygraphBackward:
     def refuse_foreign_gradients(self) -> None:
         for name, gradient in self._take().items():
             if gradient is not None and gradient.numpy().any():  # Optimizer.clear_grad leaves zeros.
-                raise AmpError(
-                    f"{name!r} has a gradient from a loss that was never scaled. Use amp.backward(loss) in "
-                    "place of loss.backward(). The gradients have been cleared."
-                )
+                raise refusals.foreign_gradient(name)
 
     def clear(self) -> None:
         exposed = self._exposed
@@ -90,11 +86,7 @@ class DygraphBackward:
                     bool(numpy_kernels.read(now).any()) and numpy_kernels.fingerprint(now) != fingerprint
                 )
             if changed:
-                raise AmpError(
-                    f"The scaled gradient of {name!r} was changed after amp.backward, so this micro-batch is "
-                    "dropped. Add losses with amp.backward, clip with Policy(clip_norm=...), edit "
-                    "amp.gradients(), and expose the clearing to amp.update."
-                )
+                raise refusals.changed_gradient(name)
 
 
 def scaled_loss(loss: Tensor, scale: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ def _layers(models: Models) -> Iterator[tuple[str, Any, dict[str, float]]]:
     """
     projections: dict[int, tuple[str, dict[str, float]]] = {}
     inner: set[int] = set()
-    for key, path in models.paths().items():
+    for key, (path, *_) in models.paths.items():
         layer = models.layers[key]
         if isinstance(layer, nn.MultiHeadAttention):
             for attribute, which in _PROJECTIONS.items():
@@ -53,7 +53,7 @@ def _layers(models: Models) -> Iterator[tuple[str, Any, dict[str, float]]]:
 
 def pieces(models: Models) -> Sequence[Piece]:
     names: dict[int, str] = {}
-    for key, path in models.paths().items():
+    for key, (path, *_) in models.paths.items():
         for leaf, tensor in eager.own_parameters(models.layers[key]).items():
             names.setdefault(id(tensor), join_names(path, leaf))
     found = Description(list(models.parameters), models.buffers, lambda tensor: names.get(id(tensor)))

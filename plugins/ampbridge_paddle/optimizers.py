@@ -5,7 +5,6 @@ Between runs of the program, the scheduler is stepped that many times and the ne
 """
 
 import functools
-import inspect
 import json
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,8 +13,18 @@ import numpy as np
 import paddle
 from paddle.optimizer.lr import LRScheduler, ReduceOnPlateau
 
-from ampbridge import AmpError, CheckpointError, SettingError
-from ampbridge.backend import Array, Cell, Gradients, NativeOptimizer, Shape, Tensor, Weight, cells_loader
+from ampbridge import SettingError
+from ampbridge.backend import (
+    Array,
+    Cell,
+    Gradients,
+    NativeOptimizer,
+    Shape,
+    Tensor,
+    Weight,
+    cells_loader,
+    refusals,
+)
 from ampbridge_paddle.kernels import numpy_kernels
 from ampbridge_paddle.model import Models, identity
 from ampbridge_paddle.private import eager, ir
@@ -35,10 +44,7 @@ class PaddleOptimizer(NativeOptimizer):
         for held, settings in self._param_groups():
             for parameter in held:
                 if identity(parameter) not in known and not parameter.stop_gradient:
-                    raise SettingError(
-                        f"The optimizer holds a parameter of shape {tuple(parameter.shape)} that is not in the "
-                        "model. Make it from this model's parameters, or pass every layer: [model, other]."
-                    )
+                    raise refusals.foreign_parameter(parameter)
             weights = dict.fromkeys(known[identity(t)] for t in held if identity(t) in known)
             self._groups.append(([weight for weight in weights if weight.trainable], settings))
         self.weights = [weight for weights, _ in self._groups for weight in weights]
@@ -72,10 +78,7 @@ class PaddleOptimizer(NativeOptimizer):
 
     def check(self) -> None:
         if sum(len(held) for held, _ in self._param_groups()) != self._count:
-            raise AmpError(
-                "Parameters were added to the optimizer after set-up. Call amp.export() before such a "
-                "change, and make a new MixedPrecision after it."
-            )
+            raise refusals.optimizer_changed()
 
     def sync_scheduler(self) -> float:
         """Step the scheduler for the updates that a program applied, and store the next learning rate."""
@@ -164,7 +167,7 @@ class PaddleOptimizer(NativeOptimizer):
             applied = p.full((), 1, "int32") if gate is None else p.cast(gate, "int32")
             self._pending_steps.write(p.add(self._pending_steps.read(), applied))
 
-    def _cells(self) -> dict[str, Cell]:
+    def state_cells(self) -> dict[str, Cell]:
         return {f"{kind}/{w.name}": cell for w, slots in self._slots.items() for kind, cell in slots.items()}
 
     def _schedulers(self) -> list[Any]:
@@ -179,17 +182,15 @@ class PaddleOptimizer(NativeOptimizer):
         self.sync_scheduler()
         schedulers = [[type(s).__name__, _scheduler_state(s)] for s in self._schedulers()]
         rest = {"rate": float(self._optimizer.get_lr()), "schedulers": schedulers}
-        return {name: cell.numpy() for name, cell in self._cells().items()}, json.loads(json.dumps(rest))
+        return {name: cell.numpy() for name, cell in self.state_cells().items()}, json.loads(json.dumps(rest))
 
     def loader(self, arrays: Mapping[str, Array], rest: Any) -> Callable[[], None]:
-        load_slots, ours = cells_loader(self._cells(), arrays, "optimizer state"), self._schedulers()
+        load_slots, ours = cells_loader(self.state_cells(), arrays, "optimizer state"), self._schedulers()
+        our_kinds = [type(scheduler).__name__ for scheduler in ours]
         try:
             rate, kinds = float(rest["rate"]), [kind for kind, _ in rest["schedulers"]]
-            if kinds != [type(s).__name__ for s in ours]:
-                raise CheckpointError(
-                    f"it was saved with the scheduler {' of '.join(kinds) or 'none'}, and this run has "
-                    f"{' of '.join(type(s).__name__ for s in ours) or 'none'}"
-                )
+            if kinds != our_kinds:
+                raise refusals.other_scheduler(" of ".join(kinds) or "none", " of ".join(our_kinds) or "none")
             saved = [
                 {key: state[key] for key in _scheduler_state(s)}
                 for s, (_, state) in zip(ours, rest["schedulers"], strict=True)
@@ -199,7 +200,7 @@ class PaddleOptimizer(NativeOptimizer):
             ):
                 raise ValueError("the learning rate or the scheduler's state is not a usable number")
         except (LookupError, TypeError, ValueError) as error:
-            raise CheckpointError(f"its optimizer state does not fit this optimizer ({error!r})") from error
+            raise refusals.unfit_optimizer_state(error) from error
 
         def load() -> None:
             load_slots()
@@ -221,14 +222,8 @@ def _scheduler_state(scheduler: Any) -> dict[str, Any]:
 
 def _check(optimizer: Any, scheduler: Any) -> None:
     name = type(optimizer).__name__
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-    if isinstance(optimizer, paddle.optimizer.LBFGS) or (
-        closure and closure.default is inspect.Parameter.empty
-    ):
-        raise SettingError(
-            f"{name} needs a closure that recomputes the loss, which one scaled backward pass a step cannot "
-            "give it. Use an optimizer that needs only the gradients."
-        )
+    if isinstance(optimizer, paddle.optimizer.LBFGS) or refusals.requires_closure(optimizer):
+        raise refusals.closure_optimizer(optimizer)
     if internals.optimizer_clips(optimizer):
         raise SettingError(
             f"This {name} clips gradients itself (grad_clip). Make it without that, and use "
@@ -239,14 +234,9 @@ def _check(optimizer: Any, scheduler: Any) -> None:
     if scheduler is None:
         return
     if isinstance(scheduler, ReduceOnPlateau):
-        raise SettingError(
-            "ReduceOnPlateau follows a metric, not updates. Leave it out and step it yourself."
-        )
+        raise refusals.metric_scheduler(scheduler)
     if not isinstance(scheduler, LRScheduler):
-        raise SettingError(
-            f"scheduler must be a Paddle LRScheduler or a schedule from ampbridge.optim; got a "
-            f"{type(scheduler).__name__}."
-        )
+        raise refusals.not_a_scheduler("Paddle", scheduler)
     if internals.learning_rate_of(optimizer) is not scheduler:
         raise SettingError(
             f"The scheduler does not drive this {name}. Pass it as the optimizer's learning_rate too."

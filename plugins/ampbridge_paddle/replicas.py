@@ -12,11 +12,10 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import paddle.distributed as dist
 
 from ampbridge import Policy, SettingError
-from ampbridge.backend import Array, Cell, Ops, Replicas, Shape, Tensor, Weight
+from ampbridge.backend import Array, Cell, Ops, Replicas, Shape, Tensor, Weight, gather_text
 from ampbridge_paddle.model import Models, is_replicated
 from ampbridge_paddle.private import eager
 from ampbridge_paddle.private import primitives as p
@@ -127,12 +126,7 @@ class PaddleReplicas(Replicas):
         cell.load(values[self._group.rank])
 
     def share_text(self, text: str) -> list[str]:
-        data = text.encode(errors="backslashreplace")
-        sizes = [int(size[0]) for size in self._gather(np.array([len(data)], np.int64))]
-        padded = np.frombuffer(data.ljust(4 * (max(sizes) // 4 + 1)), np.int32).copy()
-        return [
-            part.tobytes()[:size].decode() for part, size in zip(self._gather(padded), sizes, strict=True)
-        ]
+        return gather_text(text, self._gather)
 
 
 def _buckets(weights: Sequence[Weight]) -> list[list[Weight]]:

@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 
 from ampbridge import AmpError
-from ampbridge.backend import Array, Cell, Shape, Tensor
+from ampbridge.backend import HALF_TYPES, Array, Cell, Shape, Tensor
 from ampbridge_paddle.private import eager, ir
 from ampbridge_paddle.private import primitives as p
 
@@ -39,10 +39,10 @@ class TensorCell(Cell):
 
     def read(self) -> Tensor:
         value = self.tensor.detach() if paddle.in_dynamic_mode() else p.viewable(p.local(self.tensor))
-        return p.cast(value, "float32") if p.dtype_of(value) in p.HALF_TYPES else value
+        return p.cast(value, "float32") if p.dtype_of(value) in HALF_TYPES else value
 
     def write(self, value: Tensor) -> None:
-        if self.dtype in p.HALF_TYPES:
+        if self.dtype in HALF_TYPES:
             value = p.to_half(p.cast(value, "float32"), self.dtype)
         p.assign(p.local(self.tensor), value)
 
@@ -52,7 +52,7 @@ class TensorCell(Cell):
         return np.array(self._scope_value()).reshape(self.shape)
 
     def load(self, value: Array) -> None:
-        value = np.array(value, "float32" if self.dtype in p.HALF_TYPES else self.dtype, order="C")
+        value = np.array(value, "float32" if self.dtype in HALF_TYPES else self.dtype, order="C")
         if self._program is None:
             self.write(eager.from_array(value))
         else:

@@ -10,7 +10,7 @@ from typing import Any
 import paddle
 
 from ampbridge import AmpError
-from ampbridge.backend import Casting, Tensor, Verdict
+from ampbridge.backend import HALF_TYPES, Casting, Tensor, Verdict
 from ampbridge_paddle.autocast import exact, native, operations
 from ampbridge_paddle.autocast.rounding import hookable, round_value, rounded
 from ampbridge_paddle.model import Models, identity
@@ -211,7 +211,7 @@ class AutocastContext:
         """Apply a model's own cast: one to float32 gives the compute dtype, and one to a half dtype rounds."""
         x, wanted = args[0], args[1] if len(args) > 1 else kwargs["dtype"]
         dtype = operators.type_name(wanted)
-        if dtype in p.HALF_TYPES:
+        if dtype in HALF_TYPES:
             result = hookable(rounded(self.widen(x), dtype, self.compute_dtype))
         elif dtype == "float32":
             result = p.cast(x, self.compute_dtype)

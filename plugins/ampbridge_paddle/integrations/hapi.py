@@ -12,7 +12,6 @@ from paddle.callbacks import Callback, LRScheduler, ModelCheckpoint, ProgBarLogg
 
 from ampbridge import AmpError, MixedPrecision, Policy, Report, SettingError, optim
 from ampbridge.backend import Tensor
-from ampbridge_paddle.model import INSTALLED
 from ampbridge_paddle.private import hapi
 
 _SUFFIX = ".safetensors"
@@ -109,7 +108,7 @@ class Model(paddle.Model):
 
     def _is_running(self) -> bool:
         """False before `prepare` and after `amp.export()`, when this is a plain `paddle.Model`."""
-        return self._run is not None and any(id(self.network) in run.layers for run in INSTALLED)
+        return self._run is not None and self._run.is_running
 
     def eval_batch(self, inputs: Any, labels: Any = None) -> Any:
         with self.amp.autocast() if self._is_running() else contextlib.nullcontext():

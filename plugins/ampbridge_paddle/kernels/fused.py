@@ -5,15 +5,16 @@ chunk, with the bits that it gives on whole tensors. Small parameters, and all t
 left to the core.
 """
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import paddle
 
-from ampbridge import Policy, optim
-from ampbridge.backend import Arithmetic, Array, Cell, KernelUpdate, Ops, Tensor, Weight
+from ampbridge import optim
+from ampbridge.backend import Arithmetic, Array, Cell, KernelOffer, KernelUpdate, Ops, Tensor, Weight
 from ampbridge_paddle.kernels import numpy_kernels
 from ampbridge_paddle.private import eager, operators
 from ampbridge_paddle.private import primitives as p
@@ -58,49 +59,51 @@ class _NumpyArithmetic(Arithmetic):
         return self._apply(np.sqrt, x)
 
 
-class PaddleKernel:
-    def __init__(self, rule: optim.Optimizer, policy: Policy, ops: Ops) -> None:
-        self._rule, self._policy = rule, policy
-        self._f = _NumpyArithmetic(ops, policy.arithmetic == "exact")
-        self._adam = None
-        # The kernel holds the betas in float32, which is too coarse for values nearer to 1.
-        if isinstance(rule, optim.Adam) and policy.arithmetic == "native" and max(rule.betas) <= 0.9999:
-            self._adam = rule
+class _ChunkOps:
+    """The operations that a storage rule is written in, on chunks."""
 
-    def __call__(self, update: KernelUpdate) -> Sequence[Weight]:
-        if not paddle.in_dynamic_mode() or update.gate is not None:
-            return list(update.gradients)
-        state = {
-            w: [cell.read() for cell in (w.stored, *(slot[w] for slot in update.slots))]
-            for w in update.gradients
-            if math.prod(w.stored.shape) >= numpy_kernels.MIN_SIZE
-        }
-        state = {w: tensors for w, tensors in state.items() if all(map(numpy_kernels.is_viewable, tensors))}
-        fused = {w: state[w] for w in state if self._adam is not None and not self._is_rounded(w)}
-        with np.errstate(all="ignore"):
-            if self._adam is not None and fused:
-                _adam(self._adam, update, fused)
-            if len(fused) < len(state):
-                self._by_formula(update, {w: state[w] for w in state if w not in fused})
-        return [w for w in update.gradients if w not in state]
+    cast: Any = staticmethod(np.asarray)
+    round_half: Any = staticmethod(numpy_kernels.round_chunk)
+    where: Any = staticmethod(np.where)
+    either: Any = staticmethod(np.logical_or)
 
-    def _is_rounded(self, weight: Weight) -> bool:
-        return weight.half and not self._policy.master_weights
 
-    def _by_formula(self, update: KernelUpdate, state: dict[Weight, list[Tensor]]) -> None:
-        f, dtype = self._f, self._policy.dtype
-        formula = self._rule.formula(f, update.lr, update.weight_decay, update.count)
-        multiplier = np.float32(update.gradients.multiplier.item())
-        for weight, tensors in state.items():
-            rounds = self._is_rounded(weight)
-            for g, w, *slots in numpy_kernels.chunks(
-                _gradient(update, weight), *map(numpy_kernels.view, tensors)
-            ):
-                old = numpy_kernels.round_chunk(w, dtype) if rounds else w
-                new, moved = formula(old, f.mul(f.take(g), multiplier), slots)
-                w[:] = numpy_kernels.round_chunk(new, dtype) if rounds else new
-                for slot, value in zip(slots, moved, strict=True):
-                    slot[:] = value
+def offers(rule: optim.Optimizer, ops: Ops, exact: bool) -> list[KernelOffer]:
+    """Return the kernels, best first. A formula of the user's own may need more than `_NumpyArithmetic` has."""
+    by_formula = functools.partial(_by_formula, rule, _NumpyArithmetic(ops, exact))
+    return [
+        KernelOffer(functools.partial(_adam, rule), ["float32"], [optim.Adam]),
+        KernelOffer(by_formula, ["float32", "rounded"], [optim.SGD, optim.Adam], exact=True),
+    ]
+
+
+def _large_state(update: KernelUpdate) -> dict[Weight, list[Tensor]]:
+    """Return the weights that a kernel can update, each with its storage's tensors and then its slots."""
+    if not paddle.in_dynamic_mode() or update.gate is not None:
+        return {}
+    state = {
+        w: [cell.read() for cell in (*update.storage.cells(w), *(slot[w] for slot in update.slots))]
+        for w in update.gradients
+        if math.prod(w.stored.shape) >= numpy_kernels.MIN_SIZE
+    }
+    return {w: tensors for w, tensors in state.items() if all(map(numpy_kernels.is_viewable, tensors))}
+
+
+@np.errstate(all="ignore")
+def _by_formula(rule: optim.Optimizer, f: _NumpyArithmetic, update: KernelUpdate) -> list[Weight]:
+    state, storage, ops = _large_state(update), update.storage, _ChunkOps()
+    if not state:
+        return list(update.gradients)
+    formula = rule.formula(f, update.lr, update.weight_decay, update.count)
+    multiplier = np.float32(update.gradients.multiplier.item())
+    for weight, tensors in state.items():
+        for g, w, *slots in numpy_kernels.chunks(
+            _gradient(update, weight), *map(numpy_kernels.view, tensors)
+        ):
+            new, new_slots = formula(storage.decode(ops, [w]), f.mul(f.take(g), multiplier), slots)
+            for target, value in zip((w, *slots), (*storage.encode(ops, new), *new_slots), strict=True):
+                target[:] = value
+    return [w for w in update.gradients if w not in state]
 
 
 def add_scaled(
@@ -127,10 +130,14 @@ def _step_size_and_epsilon(rule: optim.Adam, lr: float, count: int) -> tuple[flo
     return lr * k1 / c1 * math.sqrt(c2 / k2), max(epsilon, numpy_kernels.TINY)
 
 
-def _adam(rule: optim.Adam, update: KernelUpdate, state: dict[Weight, list[Tensor]]) -> None:
+@np.errstate(all="ignore")
+def _adam(rule: Any, update: KernelUpdate) -> list[Weight]:
+    # The kernel holds the betas in float32, which is too coarse for values nearer to 1.
+    if max(rule.betas) > 0.9999 or not (state := _large_state(update)):
+        return list(update.gradients)
     lr, decay = update.lr.item(), update.weight_decay
-    rate, epsilon = _step_size_and_epsilon(rule, lr, update.count.item())
-    step_size, zero = p.full((1,), rate, "float32"), p.full((1,), 0, "float32")
+    size, epsilon = _step_size_and_epsilon(rule, lr, update.count.item())
+    step_size, zero = p.full((1,), size, "float32"), p.full((1,), 0, "float32")
     decay_factor = p.full((1,), lr * decay if rule.decoupled else -decay, "float32")
     multiplier = np.float32(update.gradients.multiplier.item())
     scratch = p.empty([_ADAM_CHUNK_SIZE], "float32", operators.place())
@@ -144,3 +151,4 @@ def _adam(rule: optim.Adam, update: KernelUpdate, state: dict[Weight, list[Tenso
             if decay:
                 p.subtract_scaled_(w if rule.decoupled else g, decay_factor, w)
             p.adam_(w, g, m, v, step_size, zero, (*rule.betas, epsilon))
+    return [w for w in update.gradients if w not in state]

@@ -9,16 +9,15 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from ampbridge.backend import Array, Tensor
+from ampbridge.backend import FORMATS, Array, Tensor
 from ampbridge_paddle.private import primitives as p
 
 CHUNK_SIZE = 2**15
 MIN_SIZE = 2**12
 """Below this many elements, Paddle's own operators are faster."""
-TINY = 2.0**-126
+TINY = FORMATS["float32"].smallest_normal
 _PROBE = np.random.default_rng(0).uniform(1, 2, CHUNK_SIZE).astype(np.float32) / CHUNK_SIZE
 
 
@@ -76,7 +75,7 @@ def round_chunk(x: Array, dtype: str) -> Array:
     if x.dtype == np.float64:
         single = x.astype(np.float32)
         x = single if np.abs(single).min() > TINY else narrow(x)
-    return x if dtype == "float32" else x.astype(ml_dtypes.bfloat16).astype(np.float32)
+    return x if dtype == "float32" else x.astype(FORMATS[dtype].dtype).astype(np.float32)
 
 
 def _round_float16(x: Array) -> Array:

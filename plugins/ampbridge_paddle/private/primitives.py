@@ -10,21 +10,20 @@ from typing import Any
 import paddle
 
 from ampbridge import AmpError
-from ampbridge.backend import Tensor
+from ampbridge.backend import HALF_TYPES, Tensor, map_nested
 from ampbridge_paddle.private import ir, operators, tracing
 from ampbridge_paddle.private.operators import in_legacy_ir, raw
 
-HALF_TYPES = ("float16", "bfloat16")
 FLOATING_TYPES = (*HALF_TYPES, "float32", "float64")
 # The CPU's cast to float16 returns garbage for 2^-89 <= |x| < 2^-77. No sum with this number lies in that
 # range, and adding it changes no value that float16 can tell from 0.
 NUDGE = 2.0**-50
-TENSOR_TYPES = (paddle.Tensor, paddle.pir.Value, paddle.static.Variable)
+TENSOR_TYPES = frozenset([paddle.Tensor, paddle.pir.Value, paddle.static.Variable])
 
 
 def is_tensor(value: object) -> bool:
     # Not isinstance: Paddle makes its three tensor classes pass for each other there.
-    return any(cls in TENSOR_TYPES for cls in type(value).__mro__)
+    return not TENSOR_TYPES.isdisjoint(type(value).__mro__)
 
 
 def is_eager(value: object) -> bool:
@@ -43,15 +42,11 @@ def is_floating(value: Any) -> bool:
 
 def map_tensors(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
     """Apply `convert` to every tensor in nested lists, tuples and dicts."""
-    if type(value) in (list, tuple):
-        return type(value)([map_tensors(convert, item) for item in value])
-    if type(value) is dict:
-        return {key: map_tensors(convert, item) for key, item in value.items()}
-    return convert(value) if is_tensor(value) else value
+    return map_nested(lambda leaf: convert(leaf) if is_tensor(leaf) else leaf, value)
 
 
 def map_floating(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
-    return map_tensors(lambda tensor: convert(tensor) if is_floating(tensor) else tensor, value)
+    return map_nested(lambda leaf: convert(leaf) if is_floating(leaf) else leaf, value)
 
 
 def floating_tensors(value: Any) -> list[Tensor]:

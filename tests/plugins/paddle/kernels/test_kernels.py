@@ -62,7 +62,7 @@ def trained(optimizer, **settings):
 
 def both_ways(monkeypatch, name, **settings):
     fast = trained(lambda _: OPTIMIZERS[name](), **settings)
-    monkeypatch.setattr(PaddleBackend, "kernel", lambda *_: None)
+    monkeypatch.setattr(PaddleBackend, "kernel_offers", lambda *_: [])
     plain = trained(lambda _: OPTIMIZERS[name](), **settings)
     return [(fast[key], plain[key]) for key in plain]
 
