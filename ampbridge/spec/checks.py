@@ -89,11 +89,11 @@ def words(name: str, value: object) -> tuple[str, ...]:
     raise SettingError(f"{name} must be a string or a list of strings; got {shown(value)}.")
 
 
-def known_keys(where: str, given: Iterable[object], known: Collection[str]) -> None:
+def known_keys(where: str, given: Iterable[object], known: Collection[str], noun: str = "setting") -> None:
     for key in given:
         if key not in known:
-            hint = suggestion(key, known) or f" The settings are {', '.join(known)}."
-            raise SettingError(f"{where} has no setting {shown(key)}.{hint}")
+            hint = suggestion(key, known) or f" The {noun}s are {', '.join(known)}."
+            raise SettingError(f"{where} has no {noun} {shown(key)}.{hint}")
 
 
 def settle(frozen: object, **values: object) -> None:

@@ -11,11 +11,11 @@ from ampbridge.spec.formats import FORMATS
 from ampbridge.training.state import RunState
 
 _NAMES = ("gave_up", "times_stuck", "low_scale", "out_of_range", "skips_in_a_row", "bad_losses_in_a_row")
-_LATCHES = 4
+_PROBLEMS = 4  # The first four record a problem, and the others only count.
 
 
 class Alarms:
-    """The device's side (`advance`, `vector`) and the host's (`ring`). Reports read through it."""
+    """`advance` records problems on the device. Reading a report, `poll` and `check` raise them on the host."""
 
     def __init__(self, state: RunState) -> None:
         backend = self._backend = state.backend
@@ -31,8 +31,8 @@ class Alarms:
             )
         # In a format with float32's range, the check of the gradients is enough.
         self._watched = [w for w in state.trainable if w.half and self._format.has_narrow_range]
-        self._told = {"times_stuck": 0, "low_scale": 0}
-        self._unheard: Tensor | None = None
+        self._warned = {"times_stuck": 0, "low_scale": 0}
+        self._unread: Tensor | None = None
 
     def advance(
         self, *, applied: Tensor, skipped: Tensor, bad_loss: Tensor, gave_up: Tensor, scale: Tensor
@@ -78,28 +78,28 @@ class Alarms:
     def deliver(self, tensor: Tensor, alarms: Tensor) -> Tensor:
         if self._backend.tracing():
             return tensor
-        return self._backend.watch(tensor, lambda: self.ring(self._backend.to_numpy(alarms)))
+        return self._backend.watch(tensor, lambda: self._announce(self._backend.to_numpy(alarms)))
 
     def remember(self, alarms: Tensor) -> None:
-        self._unheard = alarms
+        self._unread = alarms
 
     def poll(self) -> None:
-        """Ring for the step before, if that costs no wait, in case nobody reads the reports."""
-        ops, alarms, self._unheard = self._backend.ops, self._unheard, None
+        """Raise what the step before recorded, if that costs no wait, in case nobody reads the reports."""
+        ops, alarms, self._unread = self._backend.ops, self._unread, None
         if alarms is not None:
-            latches = ops.unpack(alarms, [(_LATCHES,), (len(_NAMES) - _LATCHES,)])[0]
-            if self._backend.peek(ops.max(latches) > ops.constant(0, "float32")):
-                self.ring(self._backend.to_numpy(alarms))
+            problems = ops.unpack(alarms, [(_PROBLEMS,), (len(_NAMES) - _PROBLEMS,)])[0]
+            if self._backend.peek(ops.max(problems) > ops.constant(0, "float32")):
+                self._announce(self._backend.to_numpy(alarms))
 
     def check(self) -> None:
-        self.ring(np.array([cell.numpy() for cell in self.cells.values()]))
+        self._announce(np.array([cell.numpy() for cell in self.cells.values()]))
 
     def forget(self) -> None:
         """Start afresh after a checkpoint is loaded, whose warnings were given when it was saved."""
-        self._unheard = None
-        self._told = {name: int(self.cells[name].numpy()) for name in self._told}
+        self._unread = None
+        self._warned = {name: int(self.cells[name].numpy()) for name in self._warned}
 
-    def ring(self, values: Array | None) -> None:
+    def _announce(self, values: Array | None) -> None:
         if values is None:
             return
         state = dict(zip(_NAMES, map(int, values), strict=True))
@@ -117,11 +117,11 @@ class Alarms:
             )
         if state["times_stuck"] and self._policy.on_stuck == "raise":
             raise TrainingAborted(self._stuck(state))
-        if state["times_stuck"] > self._told["times_stuck"]:
-            self._told["times_stuck"] = state["times_stuck"]
+        if state["times_stuck"] > self._warned["times_stuck"]:
+            self._warned["times_stuck"] = state["times_stuck"]
             warnings.warn(self._stuck(state), AmpWarning, stacklevel=5)
-        if state["low_scale"] > self._told["low_scale"]:
-            self._told["low_scale"] = state["low_scale"]
+        if state["low_scale"] > self._warned["low_scale"]:
+            self._warned["low_scale"] = state["low_scale"]
             warnings.warn(
                 "An update was applied at a loss scale below 1, so small gradients are rounding to 0. "
                 "amp.inspect_gradients shows which layers overflow; bfloat16 has the range for them.",

@@ -75,7 +75,7 @@ class ModelState:
             values: New values by name, as `read` gives them.
         """
         cells = self._cells()
-        checks.known_keys("The model", values, cells)
+        checks.known_keys("The model", values, cells, "tensor")
         for name, value in values.items():
             if np.shape(value) != cells[name].full_shape:
                 raise SettingError(f"{name!r} has the shape {cells[name].full_shape}, not {np.shape(value)}.")

@@ -32,12 +32,8 @@ class Step:
 
     def __init__(self, state: RunState, updaters: Sequence[Updater], editor: GradientEditor | None) -> None:
         self.state, self.updaters, self.editor = state, updaters, editor
-        self.backend, self.policy, self.f, self.weights = (
-            state.backend,
-            state.policy,
-            state.f,
-            state.trainable,
-        )
+        self.backend, self.policy = state.backend, state.policy
+        self.f, self.weights = state.f, state.trainable
         policy, replicas = state.policy, state.backend.replicas
         self.rule = policy.scale_rule
         self.scale_cells = {

@@ -19,12 +19,8 @@ from ampbridge.training.state import RunState
 
 class GradientSync:
     def __init__(self, state: RunState, replicas: Replicas) -> None:
-        self._backend, self._f, self._replicas, self._weights = (
-            state.backend,
-            state.f,
-            replicas,
-            state.trainable,
-        )
+        self._backend, self._f, self._weights = state.backend, state.f, state.trainable
+        self._replicas = replicas
 
     def _zeros(self, weight: Weight) -> Tensor:
         return self._backend.ops.zeros(weight.stored.full_shape)
