@@ -45,9 +45,9 @@ class TensorFlow(Framework):
         return TensorFlowBackend(models, policy)
 
     def version(self) -> str:
-        from ampbridge_tensorflow.backend import VERSION
+        import tensorflow as tf
 
-        return VERSION
+        return str(tf.__version__)
 
     def has_half_kernels(self, dtype: str) -> bool:
         from ampbridge_tensorflow.devices import has_half_kernels

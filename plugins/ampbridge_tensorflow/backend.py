@@ -23,7 +23,7 @@ from ampbridge.backend import (
     Casting,
     Cell,
     CompiledFunction,
-    Kernel,
+    KernelOffer,
     MicroBatch,
     NativeOptimizer,
     Piece,
@@ -35,6 +35,7 @@ from ampbridge.backend import (
     StepResult,
     Tensor,
     Weight,
+    refusals,
 )
 from ampbridge.optim import Optimizer
 from ampbridge_tensorflow import compiling, devices, gradients, layout
@@ -52,9 +53,7 @@ from ampbridge_tensorflow.optimizers.v1_optimizer import V1Optimizer
 from ampbridge_tensorflow.private import tapes
 from ampbridge_tensorflow.replicas import TensorFlowReplicas
 from ampbridge_tensorflow.state import sessions, strategies
-from ampbridge_tensorflow.state.cells import VariableCell, new_cell, unwrap
-
-VERSION = str(tf.__version__)
+from ampbridge_tensorflow.state.cells import new_cell, unwrap, variable_of
 
 
 class TensorFlowBackend(Backend):
@@ -66,7 +65,6 @@ class TensorFlowBackend(Backend):
     """
 
     replicas: TensorFlowReplicas | None
-    exact_kernels = True
 
     def __init__(self, models: Sequence[object], policy: Policy) -> None:
         with scope.suspended():
@@ -79,9 +77,11 @@ class TensorFlowBackend(Backend):
         self._trainable = [variable for w, variable in self._models.variables.items() if w.trainable]
         self._has_half_kernels = devices.has_half_kernels(policy.dtype)
         self._fuses = strategy is not None or devices.are_on_default_device(map(unwrap, self._trainable))
-        self._patches = {**PATCHES, **layer_patches(policy.casting, self._models.modules)}
+        self._patches = {
+            **PATCHES,
+            **layer_patches(policy.casting, (layer for _, layer in self._models.layers)),
+        }
         self._optimizers: list[TensorFlowOptimizer] = []
-        self._cells: list[Cell] = []
         self._update: Callable[[MicroBatch], StepResult] | None = None
 
     # Set-up
@@ -110,25 +110,13 @@ class TensorFlowBackend(Backend):
             weight.stored.load(value)
 
     def cell(self, name: str, shape: Shape, dtype: str, fill: float = 0) -> Cell:
-        self._cells.append(new_cell(shape, dtype, fill, self._models.strategy))
-        return self._cells[-1]
+        return new_cell(shape, dtype, fill, self._models.strategy)
+
+    def attach_state(self, cells: Callable[[], Mapping[str, Cell]]) -> None:
+        self._state = cells
 
     def _variables(self) -> list[tf.Variable]:
-        """Return every variable that a checkpoint may read."""
-        cells = [*self._cells, *(b.cell for b in self.buffers())]
-        cells += [cell for w in self.weights for cell in (w.stored, w.master) if cell is not None]
-        cells += [cell for optimizer in self._optimizers for cell in optimizer.cells().values()]
-        return [cell.variable for cell in cells if isinstance(cell, VariableCell)]
-
-    def kernel(self, optimizer: Optimizer) -> Kernel | None:
-        kernel: Kernel = do_not_convert(fused.FusedUpdate(optimizer, self._policy).__call__)
-        return kernel if self._fuses else None
-
-    @do_not_convert
-    def add_scaled(
-        self, sums: Mapping[Weight, Cell], gradients: Mapping[Weight, Tensor], factor: Tensor
-    ) -> Sequence[Weight]:
-        return fused.add_scaled(sums, gradients, factor)
+        return [variable_of(cell) for cell in self._state().values()]
 
     def pieces(self) -> Sequence[Piece]:
         return layout.pieces(self._models)
@@ -164,12 +152,10 @@ class TensorFlowBackend(Backend):
         if strategies.is_per_replica(value) and not strategies.in_replica():
             return value
         if not isinstance(value, tf.Tensor | tf.Variable | keras.Variable):
-            got = f"a {type(value).__name__}"
-        elif any(size not in (1, None) for size in (value.shape if value.shape.rank is not None else ())):
-            got = f"shape {tuple(value.shape)}"
-        else:
-            return tf.stop_gradient(tf.reshape(value, ()))
-        raise SettingError(f"{what} must be a TensorFlow tensor of one element, such as a mean; got {got}.")
+            raise refusals.not_a_scalar(what, "TensorFlow", value, is_tensor=False)
+        if value.shape.rank is not None and any(size not in (1, None) for size in value.shape):
+            raise refusals.not_a_scalar(what, "TensorFlow", value, is_tensor=True)
+        return tf.stop_gradient(tf.reshape(value, ()))
 
     @do_not_convert
     def backward(
@@ -187,13 +173,18 @@ class TensorFlowBackend(Backend):
     def detach(self, extras: Any) -> Any:
         return extras if extras is None else map_floating(tf.stop_gradient, extras)
 
+    # Fast paths
+
+    add_scaled = staticmethod(do_not_convert(fused.add_scaled))
+    peaks = staticmethod(do_not_convert(fused.peaks))
+
+    def kernel_offers(self, optimizer: Optimizer) -> Sequence[KernelOffer]:
+        kernel = do_not_convert(fused.update_kernel(optimizer, exact=self._policy.arithmetic == "exact"))
+        return [KernelOffer(kernel, storages=["float32"], exact=True)] if self._fuses else []
+
     @do_not_convert
     def sums_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
         return fused.sums_of_squares(tensors, exact=self._policy.arithmetic == "exact")
-
-    @do_not_convert
-    def peaks(self, tensors: Sequence[Tensor]) -> Tensor:
-        return tf.stack([fused.peak(tensor) for tensor in tensors])
 
     # Running the step
 

@@ -28,7 +28,7 @@ _PADS = (layers.ZeroPadding1D, layers.ZeroPadding2D, layers.ZeroPadding3D)
 
 def _layers(models: Models) -> Iterator[tuple[str, Any, dict[str, float]]]:
     """Yield each layer with its name and its attention's settings. A recurrent cell takes its layer's name."""
-    by_path = models.by_path()
+    by_path = dict(models.layers)
     for path, layer in by_path.items():
         above, _, leaf = path.rpartition(".")
         holder = by_path.get(above) if path else None

@@ -25,6 +25,7 @@ from ampbridge.backend import (
     StepResult,
     Tensor,
     Weight,
+    gather_text,
 )
 from ampbridge_tensorflow.compiling import GraphReport
 from ampbridge_tensorflow.private import compilers
@@ -186,10 +187,8 @@ class TensorFlowReplicas(Replicas):
             copy.load(values[index])
 
     def share_text(self, text: str) -> list[str]:
-        codes = np.array([*text.encode(errors="backslashreplace"), -1], np.int64)
-        joined = self._gather([codes] * len(self._devices))
-        texts = np.split(joined, np.flatnonzero(joined < 0) + 1)[: self.count : len(self._devices)]
-        return [part[:-1].astype(np.uint8).tobytes().decode() for part in texts]
+        devices = len(self._devices)
+        return gather_text(text, lambda vector: list(self._gather([vector[None]] * devices)[::devices]))
 
 
 def _copies(cell: Cell) -> list[VariableCell]:

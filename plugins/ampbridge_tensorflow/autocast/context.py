@@ -17,7 +17,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ampbridge.backend import Casting, Verdict
+from ampbridge.backend import HALF_TYPES, Casting, Verdict
 from ampbridge_tensorflow.autocast import exact, native, operations, products
 from ampbridge_tensorflow.autocast.rounding import (
     is_floating,
@@ -32,10 +32,10 @@ from ampbridge_tensorflow.private import Function, compilers
 from ampbridge_tensorflow.private.dispatch import Signature
 from ampbridge_tensorflow.private.variables import DistributedVariable, ResourceVariable, read_directly
 from ampbridge_tensorflow.state import strategies
-from ampbridge_tensorflow.state.cells import HALF_TYPES
 
 _TAG = "_ampbridge_tag"
-_NUMPY_TYPES = {np.dtype(t.as_numpy_dtype): t for t in (*HALF_TYPES, tf.float32)}
+_HALF_DTYPES = tuple(map(tf.as_dtype, HALF_TYPES))
+_NUMPY_TYPES = {np.dtype(t.as_numpy_dtype): t for t in (*_HALF_DTYPES, tf.float32)}
 
 
 class WeightTag(NamedTuple):
@@ -89,7 +89,7 @@ class AutocastContext:
     def __post_init__(self) -> None:
         self.half = tf.as_dtype(self.casting.dtype)
         self.wide = tf.float64 if self.casting.exact else tf.float32
-        self.narrow_types = (*HALF_TYPES, tf.float32) if self.casting.exact else HALF_TYPES
+        self.narrow_types = (*_HALF_DTYPES, tf.float32) if self.casting.exact else _HALF_DTYPES
         self._latest: _Projection | None = None
 
     # Operands

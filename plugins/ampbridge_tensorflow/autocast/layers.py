@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ampbridge.backend import Casting
+from ampbridge.backend import HALF_TYPES, Casting, is_norm
 from ampbridge_tensorflow.autocast import scope
 from ampbridge_tensorflow.autocast.context import AutocastContext
 from ampbridge_tensorflow.autocast.patching import Patches
@@ -17,8 +17,6 @@ from ampbridge_tensorflow.autocast.rounding import map_floating
 from ampbridge_tensorflow.autocast.scope import call_in, under_autocast
 from ampbridge_tensorflow.private import Function, Target, functions, keras_models
 
-# By name, so that libraries' own layers such as LlamaLayerNorm count, but not the wrappers of other layers.
-_NORM = re.compile(r"(?<!Spectral)(?<!Weight)Norm(alization)?(\d[dD])?$")
 _PROJECTION = re.compile(r"(Einsum)?Dense|(Depthwise|Separable)?Conv\dD(Transpose)?")
 _SETTINGS = (
     (keras.layers.BatchNormalization, "epsilon"),
@@ -29,10 +27,6 @@ _SETTINGS = (
     (keras.layers.ELU, "alpha"),
 )
 """Other frameworks store these settings in float32, so `exact` rounds them to float32 too."""
-
-
-def is_norm(layer: object) -> bool:
-    return any(_NORM.search(cls.__name__) for cls in type(layer).__mro__)
 
 
 def _is_projection(layer: object) -> bool:
@@ -62,7 +56,7 @@ def _call_layer(
     )
     if isinstance(layer, tf.Module):
         original = functions.with_autograph(original)
-    if is_norm(layer):
+    if is_norm(type(layer)):
         return _as_one(inner, "norm", original, (layer, *args), kwargs)
     return call_in(inner, original, layer, *args, **kwargs)
 
@@ -87,7 +81,7 @@ def _compute_dtype(original: property) -> property:
 
     def get(layer: keras.Layer) -> Any:
         dtype = original.__get__(layer)
-        return "float32" if scope.thread.context is not None and dtype in ("float16", "bfloat16") else dtype
+        return "float32" if scope.thread.context is not None and dtype in HALF_TYPES else dtype
 
     return property(get)
 
@@ -106,8 +100,8 @@ def _float32_setting(name: str) -> Callable[[Any], property]:
     return lambda _: property(get, set_)
 
 
-def layer_patches(casting: Casting, modules: Iterable[tf.Module]) -> Patches:
-    """Return the layer patches that these casting rules need. `modules` are the model's `tf.Module`s."""
+def layer_patches(casting: Casting, layers: Iterable[object]) -> Patches:
+    """Return the layer patches that these casting rules need. `layers` are those of the run's models."""
     patches: dict[Target, Callable[[Any], Any]] = {
         (keras.Layer, "__call__"): _call_layer,
         (keras.Layer, "compute_dtype"): _compute_dtype,
@@ -115,7 +109,8 @@ def layer_patches(casting: Casting, modules: Iterable[tf.Module]) -> Patches:
     if casting.exact:
         patches |= {(cls, name): _float32_setting(name) for cls, name in _SETTINGS}
     if casting.has_lists:
-        patches |= {(type(module), "__call__"): _call_module for module in modules if callable(module)}
+        modules = {type(layer) for layer in layers if isinstance(layer, tf.Module) and callable(layer)}
+        patches |= {(module, "__call__"): _call_module for module in modules}
         patches |= {(tf.nn, name): _composite("activation") for name in ("gelu", "silu", "swish")}
         patches[tf.nn, "batch_normalization"] = _composite("norm")
         patches[keras.losses.Loss, "__call__"] = _composite(None)

@@ -5,10 +5,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from ampbridge.backend import FORMATS
 from ampbridge_tensorflow import devices
 from ampbridge_tensorflow.private import compilers, tapes
 
-_TINY = 2.0**-126
+_SMALLEST_NORMAL = FORMATS["float32"].smallest_normal
 
 
 def is_floating(value: object) -> bool:
@@ -29,13 +30,13 @@ def _pinned_cast(x: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
 
 def narrow(x: tf.Tensor) -> tf.Tensor:
     """Cast float64 to float32, flushing subnormal results to zero."""
-    return _pinned_cast(tf.where(tf.abs(x) < _TINY, tf.zeros((), x.dtype), x), tf.float32)
+    return _pinned_cast(tf.where(tf.abs(x) < _SMALLEST_NORMAL, tf.zeros((), x.dtype), x), tf.float32)
 
 
 def _round(x: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     single = x
-    if x.dtype == tf.float64:  # In float16, float32's subnormals become zero without a flush.
-        single = _pinned_cast(x, tf.float32) if dtype == tf.float16 else narrow(x)
+    if x.dtype == tf.float64:  # In a type of narrow range, float32's subnormals become zero without a flush.
+        single = _pinned_cast(x, tf.float32) if FORMATS[dtype.name].has_narrow_range else narrow(x)
     return tf.cast(single if dtype == tf.float32 else _pinned_cast(single, dtype), x.dtype)
 
 

@@ -5,11 +5,11 @@ fuses the core's formula into loops that write in place, whatever mode the rest 
 """
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import tensorflow as tf
 
-from ampbridge import Policy
-from ampbridge.backend import Arithmetic, Cell, ExactArithmetic, KernelUpdate, Tensor, Weight
+from ampbridge.backend import Arithmetic, Cell, ExactArithmetic, Kernel, KernelUpdate, Storage, Tensor, Weight
 from ampbridge.optim import Optimizer
 from ampbridge_tensorflow import devices
 from ampbridge_tensorflow.ops import TensorFlowOps
@@ -44,59 +44,58 @@ def sums_of_squares(tensors: Sequence[Tensor], *, exact: bool) -> Tensor:
     return tf.stack([found[i] if i in found else _wide_sum(tensor) for i, tensor in enumerate(tensors)])
 
 
-def peak(tensor: Tensor) -> Tensor:
-    """Return the largest magnitude, without the temporary that `tf.abs` would need."""
-    return tf.cast(tf.maximum(tf.reduce_max(tensor), -tf.reduce_min(tensor)), tf.float32)
+def peaks(tensors: Sequence[Tensor]) -> Tensor:
+    """Return each tensor's largest magnitude, without the temporary that `tf.abs` would need."""
+    return tf.stack([tf.cast(tf.maximum(tf.reduce_max(t), -tf.reduce_min(t)), tf.float32) for t in tensors])
+
+
+def _large(gradients: Mapping[Weight, Tensor]) -> dict[Weight, Tensor]:
+    return {w: gradient for w, gradient in gradients.items() if devices.is_worth_fusing(w.stored.shape)}
 
 
 def add_scaled(
     sums: Mapping[Weight, Cell], gradients: Mapping[Weight, Tensor], factor: Tensor
 ) -> list[Weight]:
     """Do `sum += gradient * factor` in place with the kernel of plain SGD. Return the weights left undone."""
-    large = {w: g for w, g in gradients.items() if devices.is_worth_fusing(w.stored.shape)}
+    large = _large(gradients)
     for weight, gradient in large.items():
         handle, wide = variable_of(sums[weight]).handle, tf.cast(gradient, tf.float32)
         tf.raw_ops.ResourceApplyGradientDescent(var=handle, alpha=-factor, delta=wide)
     return [weight for weight in gradients if weight not in large]
 
 
-class FusedUpdate:
-    """A neutral optimizer's own formula, compiled by XLA once for each shape.
+def update_kernel(optimizer: Optimizer, *, exact: bool) -> Kernel:
+    """Compile a neutral optimizer's own formula with XLA, once for each shape.
 
     Args:
         optimizer: The optimizer whose formula is compiled.
-        policy: The run's policy, which chooses the arithmetic.
+        exact: Whether to compute in `exact` arithmetic.
+
+    Returns:
+        A kernel that updates the large weights, and returns the small ones.
     """
+    f = (ExactArithmetic if exact else Arithmetic)(TensorFlowOps())
 
-    def __init__(self, optimizer: Optimizer, policy: Policy) -> None:
-        self._optimizer, self._keeps_masters = optimizer, policy.master_weights
-        self._f = (ExactArithmetic if policy.arithmetic == "exact" else Arithmetic)(TensorFlowOps())
-        self._compiled = compilers.xla_function(self._update)
-
-    def __call__(self, job: KernelUpdate) -> Sequence[Weight]:
-        rest, numbers = [], (job.gradients.multiplier, job.lr, job.weight_decay, job.count, job.gate)
-        for weight, gradient in job.gradients.scaled.items():
-            is_master = weight.stored.dtype == "float32" and (self._keeps_masters or not weight.half)
-            if not is_master or not devices.is_worth_fusing(weight.stored.shape):
-                rest.append(weight)
-                continue
-            variables = [variable_of(cell) for cell in (weight.stored, *(slot[weight] for slot in job.slots))]
-            with tapes.not_recording():
-                self._compiled(variables, gradient, *numbers)
-        return rest
-
-    def _update(
-        self,
-        variables: list[tf.Variable],
-        gradient: Tensor,
-        multiplier: Tensor,
-        lr: Tensor,
-        decay: float,
-        count: Tensor,
-        gate: Tensor | None,
-    ) -> None:
-        f, old = self._f, [variable.read_value() for variable in variables]
-        formula = self._optimizer.formula(f, lr, decay, count)
-        weight, slots = formula(old[0], f.mul(f.take(gradient), multiplier), old[1:])
-        for variable, before, after in zip(variables, old, (weight, *slots), strict=True):
+    @compilers.xla_function
+    def update(storage: Storage, held: list[Any], slots: list[Any], gradient: Tensor, numbers: Any) -> None:
+        multiplier, lr, weight_decay, count, gate = numbers
+        old = [variable.read_value() for variable in held + slots]
+        value, new_slots = optimizer.formula(f, lr, weight_decay, count)(
+            storage.decode(f.ops, old[: len(held)]), f.mul(f.take(gradient), multiplier), old[len(held) :]
+        )
+        new = [*storage.encode(f.ops, value), *new_slots]
+        for variable, before, after in zip(held + slots, old, new, strict=True):
             variable.assign(after if gate is None else tf.where(gate, after, before), read_value=False)
+
+    def kernel(job: KernelUpdate) -> list[Weight]:
+        numbers = job.gradients.multiplier, job.lr, job.weight_decay, job.count, job.gate
+        large = _large(job.gradients.scaled)
+        for weight, gradient in large.items():
+            held = [variable_of(cell) for cell in job.storage.cells(weight)]
+            with tapes.not_recording():
+                update(
+                    job.storage, held, [variable_of(slot[weight]) for slot in job.slots], gradient, numbers
+                )
+        return [weight for weight in job.gradients if weight not in large]
+
+    return kernel

@@ -34,7 +34,7 @@ class TensorFlowOptimizer(NativeOptimizer):
         """Whether it is all the framework's code. A user's code may read Python state that a trace would freeze."""
 
     @abstractmethod
-    def cells(self) -> dict[str, Cell]:
+    def state_cells(self) -> dict[str, Cell]:
         """Return all its state, under names that are the same in a second copy of the model."""
 
     @abstractmethod
@@ -86,7 +86,7 @@ class TensorFlowOptimizer(NativeOptimizer):
             weight.stored.write(cell.read())
 
     def state(self) -> tuple[dict[str, Array], Any]:
-        return {name: cell.numpy() for name, cell in self.cells().items()}, None
+        return {name: cell.numpy() for name, cell in self.state_cells().items()}, None
 
     def loader(self, arrays: Mapping[str, Array], rest: Any) -> Callable[[], None]:
-        return cells_loader(self.cells(), arrays, "optimizer state")
+        return cells_loader(self.state_cells(), arrays, "optimizer state")

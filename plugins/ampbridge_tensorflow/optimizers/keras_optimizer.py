@@ -142,7 +142,7 @@ class KerasOptimizer(TensorFlowOptimizer):
             slots[weight] = {slot: v for slot, v in found.items() if isinstance(v, keras.Variable)}
         return slots
 
-    def cells(self) -> dict[str, Cell]:
+    def state_cells(self) -> dict[str, Cell]:
         names = {id(value): attribute.lstrip("_") for attribute, value in vars(self.optimizer).items()}
         for weight, slots in self._slots().items():
             names |= {id(variable): f"{slot}/{weight.name}" for slot, variable in slots.items()}

@@ -70,7 +70,7 @@ class V1Optimizer(TensorFlowOptimizer):
             w: {name: self.optimizer.get_slot(v, name) for name in names} for w, v in self._targets.items()
         }
 
-    def cells(self) -> dict[str, Cell]:
+    def state_cells(self) -> dict[str, Cell]:
         found = {f"{name}/{w.name}": v for w, slots in self._slots().items() for name, v in slots.items()}
         found |= optimizer_state.v1_shared_state(self.optimizer)
         if self._global_step is not None:

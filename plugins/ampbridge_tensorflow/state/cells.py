@@ -7,10 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from ampbridge import AmpError, SettingError
-from ampbridge.backend import Array, Cell, Shape, Tensor
+from ampbridge.backend import HALF_TYPES, Array, Cell, Shape, Tensor
 from ampbridge_tensorflow.state import sessions, strategies
-
-HALF_TYPES = (tf.float16, tf.bfloat16)
 
 
 def unwrap(variable: Any) -> tf.Variable:
@@ -51,7 +49,7 @@ class VariableCell(Cell):
     def numpy(self) -> Array:
         variable = strategies.local(self.variable)
         value = sessions.fetch(variable) if self._in_session() else variable.numpy()
-        return np.array(value, "float32" if self._dtype in ("float16", "bfloat16") else self._dtype)
+        return np.array(value, "float32" if self._dtype in HALF_TYPES else self._dtype)
 
     def load(self, value: Array) -> None:
         value = np.array(value, self.variable.dtype.as_numpy_dtype)

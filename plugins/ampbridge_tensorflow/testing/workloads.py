@@ -11,7 +11,7 @@ from keras import layers, ops
 
 import ampbridge
 from ampbridge.backend import Array, Trainer, Workload
-from ampbridge_tensorflow.model import structure_of
+from ampbridge_tensorflow.model import Structure
 from ampbridge_tensorflow.state.cells import VariableCell
 from ampbridge_tensorflow.testing.kit import session_for
 
@@ -134,7 +134,7 @@ class TensorFlowTrainer(Trainer):
         if session is not None:
             session.run(tf.compat.v1.global_variables_initializer())
 
-        named = {found.name: found.variable for found in structure_of([model]).variables.values()}
+        named = {found.name: found.variable for found in Structure([model]).variables.values()}
         self._cells = {n: VariableCell(v) for n, v in named.items() if _in_workload(n) in self._shapes}
         for name, cell in self._cells.items():
             value = workload.state[_in_workload(name)]

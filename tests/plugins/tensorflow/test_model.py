@@ -96,7 +96,7 @@ def test_a_half_model_trains_at_o2(optimizer, masters, end):
         (lambda: keras.Sequential([layers.Dense(2)]), "not built"),
         (Subclassed, "not built"),
         (lambda: mlp(dtype="float16"), "level='O2'"),
-        (lambda: mlp(dtype="float64"), "in float32"),
+        (lambda: mlp(dtype="float64"), "to float32"),
         (lambda: mlp(dtype="mixed_bfloat16"), "mixed_bfloat16"),
     ],
 )
@@ -131,7 +131,7 @@ def test_a_layer_added_after_set_up_is_refused():
 def test_a_layer_that_builds_during_the_step_is_refused():
     model = tf.Module()
     model.body, model.late = mlp(), layers.Dense(2)
-    with pytest.raises(ampbridge.AmpError, match=r"'late\.kernel' was added, built"):
+    with pytest.raises(ampbridge.AmpError, match=r"'late\.kernel' was added"):
         run(model).step(lambda: tf.reduce_sum(model.late(model.body(X))))
 
 

@@ -261,3 +261,18 @@ def test_a_layer_is_listed_by_its_keras_name_too():
             assert not is_half(model(X))
     with pytest.raises(ampbridge.SettingError, match="matches nothing"):
         run(model, deny_layers=["absent"])
+
+
+@pytest.mark.parametrize(("denied", "half"), [("first", False), ("second", True)])
+def test_a_shared_layer_follows_the_first_layer_that_holds_it(denied, half):
+    model, shared = tf.Module(), mlp()
+    model.first, model.second = [shared], [shared]
+    with run(model, deny_layers=[denied]).autocast():
+        assert is_half(shared(X)) == half
+
+
+def test_a_shared_layer_is_listed_by_any_of_its_paths():
+    model = tf.Module()
+    model.first = model.second = Plain()
+    with run(model, deny_layers=["second"]).autocast():
+        assert not is_half(model.first(X))
