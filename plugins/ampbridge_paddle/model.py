@@ -18,7 +18,7 @@ from ampbridge.backend import (
     join_names,
     refusals,
 )
-from ampbridge_paddle.private import eager, ir, operators, tracing
+from ampbridge_paddle.private import eager, ir, tracing
 from ampbridge_paddle.private import primitives as p
 from ampbridge_paddle.state import BufferCell, ParameterCell, TensorCell
 
@@ -51,7 +51,7 @@ class Models:
         """The DataParallel layers among them, which add nothing to a name."""
         for index, root in enumerate(models):
             self._visit(root, str(index) if len(models) > 1 else "")
-        self.in_program = not all(map(p.is_eager, self._current_parameters()))
+        self.in_program = not all(map(p.is_eager, eager.all_parameters(*self._roots)))
         records = {key: LayerRecord(self.paths[key], type(layer)) for key, layer in self.layers.items()}
         self._classifier = Classifier(
             [*records.values()], policy, "refused" if self.in_program else "widened"
@@ -73,6 +73,7 @@ class Models:
         self._ours = self._keys(self.parameters)
         self._rounded = self._keys(weight for weight in self.parameters if weight.half)
         self._signature = self._current_signature()
+        self._met: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def _visit(self, layer: Any, path: str) -> None:
         if type(layer).__name__.endswith("TranslatedLayer"):
@@ -120,9 +121,15 @@ class Models:
     def is_parameter(self, tensor: Tensor) -> bool:
         """Return whether it is any model's parameter, as a GAN's loss runs through another run's model."""
         if type(tensor) is not paddle.pir.Value:
-            return issubclass(type(tensor), operators.PARAMETER_TYPES)
+            return eager.is_parameter(tensor)
         name = ir.state_name(tensor)
         return name is not None and (name in self._ours or tracing.is_parameter(tensor))
+
+    def meet(self, layer: Any) -> None:
+        """Learn which tensors are a layer's parameters. It may be outside the run, as a teacher is."""
+        if id(layer) not in self.layers and id(layer) not in self._met:
+            self._met[id(layer)] = layer
+            eager.mark_parameters(layer)
 
     def require_known(self, wrapper: Any) -> None:
         """Refuse a DataParallel that set-up did not see, since it would reduce the gradients a second time."""
@@ -135,6 +142,7 @@ class Models:
         return identity(parameter) in self._rounded
 
     def install(self) -> None:
+        eager.mark_parameters(*self._roots)
         for weight, parameter in self.parameters.items():
             if p.is_eager(parameter):
                 eager.take_gradient(parameter)
@@ -155,12 +163,8 @@ class Models:
             if isinstance(buffer.cell, BufferCell):
                 buffer.cell.keep_type()
 
-    def _current_parameters(self) -> list[Tensor]:
-        layers = (layer for root in self._roots for layer in root.sublayers(include_self=True))
-        return [parameter for layer in layers for parameter in eager.own_parameters(layer).values()]
-
     def _current_signature(self) -> list[tuple[int, str]]:
-        return [(id(parameter), p.dtype_of(parameter)) for parameter in self._current_parameters()]
+        return [(id(parameter), p.dtype_of(parameter)) for parameter in eager.all_parameters(*self._roots)]
 
     def check(self) -> None:
         if self._current_signature() != self._signature:

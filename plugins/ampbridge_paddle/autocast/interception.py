@@ -90,6 +90,7 @@ def _uncast(context: AutocastContext, original: Function, /, *args: Any, **kwarg
 def _layer_call(
     context: AutocastContext, original: Function, layer: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
+    context.models.meet(layer)
     if tracing.in_to_static() and "forward" not in vars(layer):  # The caller was a lambda, say.
         rewritten = tracing.converted(layer)
         if rewritten is not layer:

@@ -7,7 +7,9 @@ from typing import Any
 import paddle
 
 from ampbridge.backend import Array, Tensor
-from ampbridge_paddle.private.operators import DTYPES, place, raw
+from ampbridge_paddle.private.operators import DTYPES, PARAMETER_TYPES, place, raw
+
+_PARAMETER_MARK = "_ampbridge_parameter"
 
 
 def from_array(array: Array) -> Tensor:
@@ -68,6 +70,24 @@ def is_built(parameter: Tensor) -> bool:
 
 def own_parameters(layer: Any) -> dict[str, Tensor]:
     return {name: p for name, p in layer._parameters.items() if p is not None}
+
+
+def all_parameters(*roots: Any) -> list[Tensor]:
+    """Return the parameters of these layers and their sublayers. A tied one is listed for each layer."""
+    layers = (layer for root in roots for layer in root.sublayers(include_self=True))
+    return [parameter for layer in layers for parameter in own_parameters(layer).values()]
+
+
+def mark_parameters(*roots: Any) -> None:
+    """Make `is_parameter` know the parameters of these layers, which unpickling leaves as plain tensors."""
+    for parameter in all_parameters(*roots):
+        if type(parameter) is paddle.Tensor:
+            setattr(parameter, _PARAMETER_MARK, True)
+
+
+def is_parameter(tensor: Tensor) -> bool:
+    """Return whether an eager tensor, or a variable of the legacy IR, is some layer's parameter."""
+    return issubclass(type(tensor), PARAMETER_TYPES) or _PARAMETER_MARK in vars(tensor)
 
 
 def layer_setting(layer: Any, name: str) -> Any:

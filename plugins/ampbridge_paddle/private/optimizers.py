@@ -77,7 +77,9 @@ def using_learning_rate(optimizer: Any, lr: Tensor) -> AbstractContextManager[No
 
 def for_update(parameter: Tensor, value: Tensor) -> Tensor:
     """Give a parameter's value in a program the learning rate and regularizer that to_static leaves off."""
-    value.optimize_attr, value.regularizer = parameter.optimize_attr, parameter.regularizer
+    # An unpickled parameter has lost both.
+    value.optimize_attr = getattr(parameter, "optimize_attr", {"learning_rate": 1.0})
+    value.regularizer = getattr(parameter, "regularizer", None)
     return value
 
 

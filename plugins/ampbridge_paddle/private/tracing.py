@@ -14,6 +14,7 @@ from paddle.jit.dy2static.parameter_recorder import _global_parameter_recorder
 from paddle.jit.dy2static.program_translator import convert_to_static
 
 from ampbridge.backend import Tensor
+from ampbridge_paddle.private import eager
 
 
 def in_to_static() -> bool:
@@ -46,7 +47,7 @@ def is_parameter(state: Tensor) -> bool:
     if not in_to_static():
         return bool(state.get_defining_op().name() == "builtin.parameter")
     met = _global_parameter_recorder.params_dict.get(id(paddle.static.default_main_program()), ())
-    return any(type(tensor) is framework.EagerParamBase and tensor.name == state.name for tensor in met)
+    return any(eager.is_parameter(tensor) and tensor.name == state.name for tensor in met)
 
 
 def converted(function: Callable[..., Any]) -> Any:

@@ -1,6 +1,7 @@
 """The model stays an ordinary one, and changes that a run cannot follow are refused."""
 
 import copy
+import pickle
 
 import numpy as np
 import paddle
@@ -45,6 +46,42 @@ def test_the_model_predicts_copies_saves_and_loads(tmp_path, how, export):
     model.first.weight.set_value(normal(4, 4))
     np.testing.assert_array_equal(twin(x).numpy(), expected)
     np.testing.assert_array_equal(fresh(x).numpy(), expected)
+
+
+def unpickled(layer):
+    """Paddle's pickles bring a layer's parameters back as plain tensors."""
+    return pickle.loads(pickle.dumps(layer))
+
+
+@pytest.mark.parametrize(
+    ("how", "arithmetic", "level", "own"),
+    [
+        ("dygraph", "exact", "O1", False),
+        ("dygraph", "exact", "O2", True),
+        ("dygraph", "native", "O2", False),
+        ("to_static", "exact", "O2", True),
+    ],
+)
+def test_an_unpickled_model_trains_with_the_same_bits(how, arithmetic, level, own):
+    def trained(model):
+        def loss_fn(x):
+            return paddle.mean((model(x) @ model.first.weight.T + model.first.bias) ** 3)
+
+        optimizer = paddle.optimizer.AdamW(0.1, parameters=model.parameters()) if own else None
+        run = Run(how, model, loss_fn, Policy("bfloat16", level=level, arithmetic=arithmetic), optimizer)
+        return [run.step(X)["loss"] for _ in range(2)], run.amp.master_weights()
+
+    np.testing.assert_equal(trained(unpickled(Net())), trained(Net()))
+
+
+@pytest.mark.parametrize("how", ["dygraph", "to_static"])
+def test_an_unpickled_teacher_outside_the_run_gives_the_same_bits(how):
+    def loss_with(teacher):
+        model, policy = nn.Linear(4, 4), Policy("bfloat16", arithmetic="exact", deny_ops=["matmul"])
+        return Run(how, model, lambda x: paddle.mean(model(x) * teacher(x)), policy).step(X)["loss"]
+
+    teacher = nn.Sequential(nn.Linear(4, 4))
+    assert loss_with(unpickled(teacher)) == loss_with(teacher)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
