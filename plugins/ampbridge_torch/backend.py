@@ -52,8 +52,9 @@ class TorchBackend(Backend):
 
     def __init__(self, models: Sequence[object], policy: Policy) -> None:
         wrappers = find_wrappers(models)
-        # Halving a weight that DDP or FSDP2 already holds would silently stop its all-reduce.
-        self._models = Models(models, policy, may_halve=not wrappers)
+        # A float32 parameter is its own master, so only a run without masters converts it to half.
+        # Converting one that DDP or FSDP2 already holds would silently stop its all-reduce.
+        self._models = Models(models, policy, may_halve=not (policy.master_weights or wrappers))
         self._policy = policy
         self._exact = policy.arithmetic == "exact"
         self._device = self._models.device

@@ -139,7 +139,7 @@ class Models:
             gc.collect()  # The earlier run may be unreachable, and only not collected yet.
         if names := held():
             raise SettingError(
-                f"Another MixedPrecision holds the master of {names[0]!r}. Call its export() first."
+                f"Another MixedPrecision is using {names[0]!r} at O2. Call its export() first."
             )
 
     def install(self) -> None:

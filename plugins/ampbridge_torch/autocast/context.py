@@ -3,6 +3,10 @@
 `torch.autocast` is enabled inside it too. Besides doing its usual work, its flag tells the context whether to
 cast: a model may disable it around a float32 island, a denied layer does the same, and activation
 checkpointing restores it for the pass that it recomputes.
+
+At O2 a float32 parameter is its own master. Operations read a rounded working copy of it, which lives no longer
+than the context and the autograd graph, and in-place operations write to the parameter itself. The master is
+read in the model's own float32 islands, through `.data`, and by whatever is written into a weight.
 """
 
 import contextlib
@@ -29,6 +33,8 @@ from ampbridge_torch.private import compiler
 from ampbridge_torch.private.tensors import base_of, function_modes
 
 _MARK = "_ampbridge_weight"
+_MASTER_MARK = "_ampbridge_master_view"
+_UNROUNDED = "_ampbridge_unrounded"
 _ATTENTION = compiler.traceable_attention()
 
 
@@ -47,6 +53,20 @@ def _as_weight(tensor: torch.Tensor) -> torch.Tensor:
     if not isinstance(tensor, torch.nn.Parameter):
         setattr(tensor, _MARK, True)
     return tensor
+
+
+def _as_master_view(tensor: torch.Tensor) -> torch.Tensor:
+    if not isinstance(tensor, torch.nn.Parameter):
+        setattr(tensor, _MASTER_MARK, True)
+    return _as_weight(tensor)
+
+
+def _unrounded(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a result as the masters would have given it, apart from elements that were changed since."""
+    if not hasattr(tensor, _UNROUNDED):
+        return tensor
+    seen, value = getattr(tensor, _UNROUNDED)
+    return torch.where(tensor == seen, value, tensor).float()
 
 
 def active_contexts() -> "list[AutocastContext]":
@@ -95,8 +115,8 @@ class AutocastContext(TorchFunctionMode):
         self.has_half_kernels = has_half_kernels
         self.suspended = False
         self.in_backward = False
-        self.allowed = False
-        """Whether a layer from `allow_layers` is running."""
+        self.layer: Verdict = None
+        """What the policy's lists say of the innermost listed layer that is running."""
         self.copies: dict[torch.Tensor, torch.Tensor] = {}
         self._traced_copies: dict[torch.Tensor, None] = {}
 
@@ -106,14 +126,26 @@ class AutocastContext(TorchFunctionMode):
     def compute(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
         raise NotImplementedError
 
+    def derivative(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        """Run a call that a hook or a custom autograd function makes during the backward pass."""
+        return func(*args, **kwargs)
+
+    def _is_master(self, tensor: torch.Tensor) -> bool:
+        """Whether the tensor is read rounded but shares its memory with a float32 master."""
+        return tensor in self.rounded or (hasattr(tensor, _MASTER_MARK) and bool(self.rounded))
+
     def widen(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor if tensor.dtype in (self.wide, torch.float64) else tensor.to(self.wide)
 
     def casts(self) -> bool:
         return bool(torch.is_autocast_enabled(self.device_type))
 
+    def _in_island(self) -> bool:
+        """Whether the model has turned autocast off. A denied layer is no island, as in other frameworks."""
+        return not self.casts() and self.layer != "deny"
+
     def precision(self, kind: str, args: Arguments, kwargs: Keywords) -> str:
-        layer: Verdict = "deny" if not self.casts() else "allow" if self.allowed else None
+        layer: Verdict = "deny" if not self.casts() else "allow" if self.layer == "allow" else None
         tells_apart = self.casting.exact or self.casting.deny_ops
         if kind == "matmul" and tells_apart and any(is_weight(t) for t in floating_tensors(args, kwargs)):
             kind = "linear"
@@ -121,8 +153,11 @@ class AutocastContext(TorchFunctionMode):
 
     def working(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return a parameter's working copy. It is cached, so a tied weight's gradient is rounded once."""
-        if not isinstance(tensor, torch.nn.Parameter):
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        if not is_parameter and not (hasattr(tensor, _MASTER_MARK) and self.rounded):
             return tensor
+        if not is_parameter or (tensor in self.rounded and self._in_island()):
+            return _as_weight(self.working_copy(tensor, not self._in_island()))
         if tensor in self.copies:
             return self.copies[tensor]
         copy = _as_weight(self.working_copy(tensor, tensor in self.rounded))
@@ -137,12 +172,14 @@ class AutocastContext(TorchFunctionMode):
         name = _name_of(func)
         if self.suspended or name in operations.INSPECTING:
             return func(*args, **kwargs)
+        if name == "__set__":
+            return self._assign(func, *args)
         if name == "__get__":
             return self._attribute(func, args[0])
         if name in operations.BACKWARD:
             return self._backward(func, types, args, kwargs)
         if self.in_backward and not self.casts() and not torch.is_grad_enabled():
-            return func(*args, **kwargs)  # A derivative, not a recomputed forward pass.
+            return self.derivative(name, func, args, kwargs)  # not a recomputed forward pass
         if torch.compiler.is_compiling() or self.casting.exact:
             args, kwargs = map_floating(self._redirect_view, (args, kwargs))
         if torch.compiler.is_compiling():
@@ -157,23 +194,56 @@ class AutocastContext(TorchFunctionMode):
                 return redispatch_function(func, types, args, kwargs)
         if name in operations.VIEWS:
             return self._view(name, func, args, kwargs)
-        if args and (
-            name in operations.IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
-        ):
-            return self._in_place(name, func, args, kwargs)
+        if is_floating(kwargs.get("out")):
+            out, kwargs = kwargs["out"], {key: value for key, value in kwargs.items() if key != "out"}
+            result = self.__torch_function__(func, types, args, kwargs)
+            out = out if out.shape == result.shape else out.resize_(result.shape)
+            return self._in_place("copy_", torch.Tensor.copy_, (out, result), {})
         if kwargs.get("out") is not None:
-            return self._into(name, func, args, kwargs)
-        if name in operations.SPARSE_FLAGS and argument(
-            args, kwargs, operations.SPARSE_FLAGS[name], "sparse"
-        ):
-            # A sparse gradient cannot flow back through a cast, and the step needs it dense in any case.
-            args, kwargs = with_argument(args, kwargs, operations.SPARSE_FLAGS[name], "sparse", False)
-        result = self.compute(
-            name, func, map_floating(self.working, args), map_floating(self.working, kwargs)
-        )
+            return func(*args, **kwargs)
+        if name in operations.WEIGHT_ARITHMETIC and self._may_compute_weight(name, args, kwargs):
+            # Evaluation computes such values too, and must see the weights rounded. Only a later write tells
+            # the two apart, so the result carries a second value for that write, computed from the masters.
+            operands, settings = map_floating(lambda tensor: _unrounded(tensor).float(), (args, kwargs))
+            value, result = func(*operands, **settings), self._call(name, func, args, kwargs)
+            setattr(result, _UNROUNDED, (result.clone(), value))
+            return result
+        return self._call(name, func, args, kwargs)
+
+    def _call(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        if _is_in_place(name):
+            return self._in_place(name, func, args, kwargs)
+        if name in operations.SPARSE_FLAGS:
+            args, kwargs = self._prepare_embedding(operations.SPARSE_FLAGS[name], args, kwargs)
+        result = self.compute(name, func, *map_floating(self.working, (args, kwargs)))
         if name in operations.CASTS and is_floating(result) and is_floating(args[0]) and is_weight(args[0]):
             _as_weight(result)
         return result
+
+    def _may_compute_weight(self, name: str, args: Arguments, kwargs: Keywords) -> bool:
+        """Whether a call could be part of a weight's next value, as in `0.999 * teacher + 0.001 * student`."""
+        if not self.rounded or _needs_gradient(args, kwargs):
+            return False
+        if _is_in_place(name):
+            return hasattr(args[0], _UNROUNDED)
+        operands = floating_tensors(args, kwargs)
+        weights = [tensor for tensor in operands if self._is_master(tensor) or hasattr(tensor, _UNROUNDED)]
+        return bool(weights) and all(
+            t.layout == torch.strided and t.numel() <= weights[0].numel() for t in operands
+        )
+
+    def _prepare_embedding(
+        self, sparse: int, args: Arguments, kwargs: Keywords
+    ) -> tuple[Arguments, Keywords]:
+        table, max_norm = argument(args, kwargs, 1, "weight"), argument(args, kwargs, 3, "max_norm")
+        if max_norm is not None and table in self.rounded and not self.casting.exact:
+            # The lookup renormalises its rows in place, which would reach only the working copy.
+            ids, order = argument(args, kwargs, 0, "input"), argument(args, kwargs, 4, "norm_type")
+            torch.embedding_renorm_(table.detach(), ids, max_norm, order or 2.0)
+        if argument(args, kwargs, sparse, "sparse"):
+            # A sparse gradient cannot flow back through a cast, and the step needs it dense in any case.
+            return with_argument(args, kwargs, sparse, "sparse", False)
+        return args, kwargs
 
     def _with_own_context(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Give a function a context of its own, because a subgraph of dynamo's may not mutate this one."""
@@ -182,7 +252,7 @@ class AutocastContext(TorchFunctionMode):
             inner = type(self)(
                 self.casting, self.device_type, self.parameters, self.rounded, self.has_half_kernels
             )
-            inner.allowed, inner.copies = self.allowed, dict(self.copies)
+            inner.layer, inner.copies = self.layer, dict(self.copies)
             with inner:
                 return function(*args, **kwargs)
 
@@ -202,7 +272,7 @@ class AutocastContext(TorchFunctionMode):
         parameter = self.parameters[base]
         if tensor.numel() == parameter.numel() and 0 not in tensor.stride():
             return _as_weight(self.working(parameter).as_strided(tensor.size(), tensor.stride()))
-        return _as_weight(self.working_copy(tensor, parameter in self.rounded))
+        return _as_weight(self.working_copy(tensor, parameter in self.rounded and not self._in_island()))
 
     def _attribute(self, getter: Any, tensor: torch.Tensor) -> Any:
         name = getattr(getter.__self__, "__name__", "")
@@ -212,6 +282,23 @@ class AutocastContext(TorchFunctionMode):
             # Recurrent layers compare this with their input's type, and models cast their inputs to it.
             return self.wide if tensor.dtype in (*HALF_TYPES, torch.float32) else tensor.dtype
         return getter(tensor)
+
+    def _assign(self, setter: Any, tensor: torch.Tensor, value: Any) -> Any:
+        if tensor in self.rounded and getattr(setter.__self__, "__name__", "") == "data":
+            self.copies.pop(tensor, None)
+            value = self._merged(tensor, _unrounded(value))
+        return setter(tensor, value)
+
+    def _merged(self, master: torch.Tensor, value: Any) -> Any:
+        """Return the float32 value to store when `value` is written over a master.
+
+        A value that was computed from the working copy, such as `weight.tril()`, mostly repeats the
+        master's rounding. Those elements keep the master, or every step would erase its small updates.
+        """
+        if not is_floating(value) or value.dtype == master.dtype or value.shape != master.shape:
+            return value
+        master = master.detach().to(value.device)
+        return torch.where(value == master.to(self.half), master, value.float())
 
     def _backward(self, func: Any, types: Any, args: Arguments, kwargs: Keywords) -> Any:
         """Stay on the stack, so that blocks recomputed during the backward pass are cast as before."""
@@ -227,39 +314,48 @@ class AutocastContext(TorchFunctionMode):
     def _view(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
         if not args or not is_floating(args[0]) or not is_weight(args[0]):
             return func(*args, **kwargs)
-        source = args[0]
-        # Outside autograd a view may be taken to write through it, which a copy would lose.
-        if name == "data" or not torch.is_grad_enabled():
+        source, gathers = args[0], name == "__getitem__" and _gathers(args[1])
+        # Outside autograd a view may be taken to write through it, which a view of a copy would lose.
+        may_write = name == "data" or not torch.is_grad_enabled()
+        if may_write:
             self.copies.pop(source, None)
-            if name != "data" and source in self.rounded:
-                source = self.working(source)
-        else:
+        if name != "data" and self._is_master(source):
+            trains = source in self.rounded and source.requires_grad and name != "detach"
+            if not gathers and (may_write or not trains):
+                return map_floating(_as_master_view, func(*args, **kwargs))
             source = self.working(source)
-        if name == "__getitem__" and _gathers(args[1]):
+        elif not may_write:
+            source = self.working(source)
+        if gathers:
             return func(self.widen(source) if self.casting.exact else source, *args[1:])
         return map_floating(_as_weight, func(source, *args[1:], **kwargs))
 
     def _in_place(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
-        target = args[0]
-        if isinstance(target, list | tuple) or (is_floating(target) and is_weight(target)):
+        if not args:  # The functions of `nn.init` pass their target by keyword.
             self.copies.clear()
-        rest, kwargs = map_floating(self.working, args[1:]), map_floating(self.working, kwargs)
+            return func(**kwargs)
+        target = args[0]
+        read = self.working
+        if any(map(is_weight, floating_tensors(args[:1], {}))):
+            self.copies.clear()
+            read = _unrounded if self.rounded and not _needs_gradient(args, kwargs) else read
+        rest, kwargs = map_floating(read, (args[1:], kwargs))
         if is_floating(target):
+            if name == "copy_" and rest and self._is_master(target):
+                rest = (self._merged(target, rest[0]), *rest[1:])
             if name not in operations.MIXES_IN_PLACE:
                 rest, kwargs = map_floating(lambda tensor: tensor.to(target.dtype), (rest, kwargs))
             if target.dtype == torch.float16 and name in operations.TAKES_SCALAR:
                 rest = tuple([min(max(v, -65504), 65504) if beyond_float16(v) else v for v in rest])
         return func(target, *rest, **kwargs)
 
-    def _into(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
-        out = kwargs["out"]
-        if not is_floating(out):
-            return func(*args, **kwargs)
-        others = {key: value for key, value in kwargs.items() if key != "out"}
-        result = self.compute(
-            name, func, map_floating(self.working, args), map_floating(self.working, others)
-        )
-        return out.resize_(result.shape).copy_(result)
+
+def _is_in_place(name: str) -> bool:
+    return name in operations.IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+
+
+def _needs_gradient(args: Arguments, kwargs: Keywords) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in floating_tensors(args, kwargs))
 
 
 def _gathers(index: object) -> bool:

@@ -45,15 +45,15 @@ class Forward:
         context = contexts[-1]
         if self.verdict is None or context.half == torch.float32:
             return self._call(args, kwargs)
-        if self.verdict == "deny":
-            with torch.autocast(context.device_type, enabled=False):
-                return self._call(*map_floating(context.widen, (args, kwargs)))
-        before, context.allowed = context.allowed, True
+        allows = self.verdict == "allow"
+        if not allows:
+            args, kwargs = map_floating(context.widen, (args, kwargs))
+        before, context.layer = context.layer, self.verdict
         try:
-            with torch.autocast(context.device_type, context.half, cache_enabled=False):
+            with torch.autocast(context.device_type, context.half, enabled=allows, cache_enabled=False):
                 return self._call(args, kwargs)
         finally:
-            context.allowed = before
+            context.layer = before
 
 
 def was_halved(module: torch.nn.Module) -> bool:

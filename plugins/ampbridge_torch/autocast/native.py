@@ -27,7 +27,16 @@ class NativeContext(AutocastContext):
     def working_copy(self, weight: torch.Tensor, rounds: bool) -> torch.Tensor:
         if self.half == torch.float32:
             return self.widen(weight)
+        if rounds and self.in_backward:
+            # Free the copies of recomputed blocks that are done, or they would pile up beside the gradients.
+            self.copies = {p: copy for p, copy in self.copies.items() if p.grad is None}
         return weight.to(self.half) if rounds else weight
+
+    def derivative(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        """A custom function saves the master itself, and then multiplies it by a half gradient."""
+        if operations.KINDS.get(name) == "matmul" and _has_mixed_types(args, kwargs):
+            args, kwargs = map_floating(self._halve, (args, kwargs))
+        return func(*args, **kwargs)
 
     def _halve(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.half)
@@ -44,7 +53,7 @@ class NativeContext(AutocastContext):
             return self._in_float32(func, args, kwargs)
         if name == "embedding" and func is F.embedding:
             return self._embedding(*args, **kwargs)
-        if name in operations.ONE_TYPE and len({t.dtype for t in floating_tensors(args, kwargs)}) > 1:
+        if name in operations.ONE_TYPE and _has_mixed_types(args, kwargs):
             return self._in_float32(func, args, kwargs)
         return func(*args, **kwargs)
 
@@ -95,6 +104,10 @@ class NativeContext(AutocastContext):
         if self.device_type == "cpu" and table.dtype in HALF_TYPES and trains and not renormalises:
             return F.embedding(ids, table.float(), *args, **kwargs).to(table.dtype)
         return F.embedding(ids, table, *args, **kwargs)
+
+
+def _has_mixed_types(args: Arguments, kwargs: Keywords) -> bool:
+    return len({tensor.dtype for tensor in floating_tensors(args, kwargs)}) > 1
 
 
 def _with_finite_mask(args: Arguments, kwargs: Keywords, least: float) -> tuple[Arguments, Keywords]:

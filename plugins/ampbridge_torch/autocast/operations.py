@@ -64,7 +64,7 @@ TAKES_SCALAR = _names(
 VIEWS = _names(
     """T mT H mH t transpose swapaxes swapdims permute movedim moveaxis view view_as reshape reshape_as
     flatten unflatten squeeze unsqueeze expand expand_as broadcast_to narrow select __getitem__ chunk split
-    split_with_sizes tensor_split unbind diagonal as_strided contiguous detach data"""
+    split_with_sizes tensor_split unbind diagonal as_strided contiguous cpu detach data"""
 )
 
 CASTS = _names("to type type_as float double half bfloat16")
@@ -73,7 +73,7 @@ INSPECTING = _names(
     """size dim ndimension numel nelement stride storage_offset element_size is_contiguous is_floating_point
     is_complex data_ptr untyped_storage get_device register_hook retain_grad item tolist numpy __array__
     __len__ __hash__ __repr__ __format__ __bool__ __float__ __int__ __index__ __deepcopy__ __reduce_ex__
-    __set__ __delete__ as_subclass collective"""
+    __delete__ as_subclass collective"""
 )
 """They must see the tensor itself, not a working copy."""
 
@@ -81,6 +81,12 @@ IN_PLACE_OPERATORS = _names("__setitem__ __iadd__ __isub__ __imul__ __itruediv__
 
 MIXES_IN_PLACE = _names("add_ sub_ mul_ div_ copy_ __iadd__ __isub__ __imul__ __itruediv__ __idiv__")
 """In-place functions that accept operands wider than their target."""
+
+WEIGHT_ARITHMETIC = _names(
+    """add sub mul div add_ sub_ mul_ div_ __add__ __radd__ __iadd__ __sub__ __rsub__ __isub__ __mul__ __rmul__
+    __imul__ __truediv__ __itruediv__ neg lerp lerp_ addcmul addcdiv clamp clamp_ clip clone normalize"""
+)
+"""New weights are computed from old ones with these. None draws random numbers, so each may run twice."""
 
 SPARSE_FLAGS = {"embedding": 6, "embedding_bag": 7}
 """The position of the argument `sparse`."""

@@ -158,7 +158,7 @@ class AmpPrecision(Precision):
             self._held = int(arrays.get("window/position", 0))
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Put the masters in the module's place, so that `load_from_checkpoint` gets them unrounded."""
+        """Put the masters in the place of half parameters, so that `load_from_checkpoint` gets them."""
         state, first_names = checkpoint.get(type(self).__qualname__, {}), dict[Any, str]()
         if self.amp is not None and self._trains:
             for name, parameter in self._module.named_parameters(remove_duplicate=False):
@@ -167,7 +167,7 @@ class AmpPrecision(Precision):
                     checkpoint["state_dict"][name] = state[key]
 
     def teardown(self) -> None:
-        """Leave the module in float32, and keep the state for a `save_checkpoint` after `fit`."""
+        """End the run, and keep the state for a `save_checkpoint` after `fit`."""
         if self.amp is not None and self._module is not None:
             self._finish()
             if self._trains and not self._held:

@@ -13,6 +13,7 @@ from torch import nn
 from ampbridge import AmpError, Logger, MixedPrecision, Policy, SettingError, optim
 
 O2 = Policy("float16", level="O2", loss_scale=8)
+NO_MASTERS = Policy("float16", level="O2", loss_scale=8, master_weights=False)
 
 
 def net():
@@ -23,12 +24,13 @@ def loss_of(model):
     return lambda: model(torch.arange(6.0).view(2, 3)).square().mean()
 
 
-def test_o2_stores_half_weights_and_export_undoes_it():
+@pytest.mark.parametrize(("policy", "dtype"), [(O2, torch.float32), (NO_MASTERS, torch.float16)])
+def test_only_a_run_without_masters_stores_half_weights_and_export_undoes_it(policy, dtype):
     model = net()
     parameters, attributes = list(model.parameters()), [set(vars(m)) for m in model.modules()]
     optimizer = torch.optim.Adam(model.parameters())
-    amp = MixedPrecision(model, optimizer, O2)
-    assert [p.dtype for p in parameters] == [torch.float16] * 2 + [torch.float32] * 2 + [torch.float16] * 2
+    amp = MixedPrecision(model, optimizer, policy)
+    assert [p.dtype for p in parameters] == [dtype] * 2 + [torch.float32] * 2 + [dtype] * 2
     assert list(inspect.signature(model.forward).parameters) == ["input"]
     amp.step(loss_of(model))
     masters = amp.master_weights()
@@ -48,9 +50,10 @@ def saved_whole(model):
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_whole])
-def test_a_copy_works_and_does_not_follow_the_original(duplicate):
+@pytest.mark.parametrize("policy", [O2, NO_MASTERS], ids=["masters", "no masters"])
+def test_a_copy_works_and_does_not_follow_the_original(policy, duplicate):
     model = net()
-    amp = MixedPrecision(model, optim.SGD(0.1), O2)
+    amp = MixedPrecision(model, optim.SGD(0.1), policy)
     twin, before = duplicate(model), loss_of(model)().item()
     amp.step(loss_of(model))
     assert loss_of(twin)().item() == before != loss_of(model)().item()
@@ -93,7 +96,7 @@ def test_a_model_that_is_already_half(master_weights):
 def test_a_refused_set_up_leaves_the_model_alone(make, cause):
     model = net()
     with pytest.raises(SettingError, match=cause):
-        MixedPrecision(*make(model), O2)
+        MixedPrecision(*make(model), NO_MASTERS)
     assert model[0].weight.dtype == torch.float32
     assert "forward" not in vars(model)
 
@@ -114,7 +117,7 @@ def test_a_second_run_needs_the_first_to_end():
         (lambda m, o: m.append(nn.Linear(1, 1)), "added"),
         (lambda m, o: m.__setitem__(2, nn.Linear(3, 1)), "replaced"),
         (lambda m, o: setattr(m[2], "bias", nn.Parameter(torch.ones(1))), "replaced"),
-        (lambda m, o: m.float(), "converted"),
+        (lambda m, o: m.half(), "converted"),
         (lambda m, o: o.add_param_group({"params": m[0].parameters()}), "added to the optimizer"),
     ],
 )

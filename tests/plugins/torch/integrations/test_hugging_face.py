@@ -21,8 +21,8 @@ def test_a_language_model_trains_with_recomputation_then_generates_and_saves(kin
     for _ in range(40):
         amp.step(lambda: model(ids, labels=ids).loss)
     assert model.eval().generate(ids[:, :3], max_new_tokens=9, do_sample=False).tolist() == ids.tolist()
+    model.save_pretrained(tmp_path)  # In mid-run, it writes the float32 masters.
     amp.export()
-    model.save_pretrained(tmp_path)
     torch.testing.assert_close(
         AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), model.state_dict()
     )

@@ -125,6 +125,13 @@ def test_lightnings_checkpoints_carry_the_run(tmp_path):
         assert_same_weights(resumed, by_hand(POLICY)[0])
 
 
+def test_a_half_modules_checkpoint_holds_the_float32_masters(tmp_path):
+    fitter = trainer(POLICY, tmp_path, max_epochs=1)
+    fitter.fit(Net().half(), loader(DATA[:3]))
+    saved = Net.load_from_checkpoint(fitter.checkpoint_callback.best_model_path, weights_only=True)
+    assert not torch.equal(saved.layers[0].weight, saved.layers[0].weight.half().float())
+
+
 def test_clipping_by_value_hides_no_overflow(tmp_path):
     class Plain(Net):
         def configure_optimizers(self):

@@ -35,15 +35,24 @@ def test_the_fused_kernel_on_large_tensors_agrees_with_the_formula(layout, setti
     assert abs(ends[0][7] - 0.5).max() < 0.011
 
 
-@pytest.mark.parametrize("settings", [{}, {"level": "O2"}, {"level": "O2", "master_weights": False}], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "settings"),
+    [
+        (torch.float32, {}),
+        (torch.float32, {"level": "O2"}),
+        (torch.bfloat16, {"level": "O2"}),
+        (torch.float32, {"level": "O2", "master_weights": False}),
+    ],
+    ids=["O1", "O2", "separate masters", "no masters"],
+)
 @pytest.mark.parametrize("optimizer", [optim.AdamW(0.01), optim.SGD(0.1, 0.9)], ids=["AdamW", "SGD"])
-def test_exact_piece_by_piece_gives_the_formulas_own_bits(optimizer, settings, monkeypatch):
+def test_exact_in_chunks_gives_the_formulas_own_bits(optimizer, dtype, settings, monkeypatch):
     """Gradients span so many sizes that their squares pass through the subnormals."""
     model, slope = nn.Linear(400, 400, bias=False), torch.randn(400, 400) * 10 ** (-30 * torch.rand(400, 400))
     ends = []
     for on_host in (backend.on_host, lambda device: False):
         monkeypatch.setattr(backend, "on_host", on_host)
-        twin = copy.deepcopy(model)
+        twin = copy.deepcopy(model).to(dtype)
         amp = MixedPrecision(twin, optimizer, Policy("bfloat16", arithmetic="exact", **settings))
         for size in (1, -2, 3):
             amp.step(lambda m=twin, size=size: (m.weight * slope * size).sum())
@@ -53,12 +62,13 @@ def test_exact_piece_by_piece_gives_the_formulas_own_bits(optimizer, settings, m
 
 @pytest.mark.parametrize("accumulate", [1, 2])
 @pytest.mark.parametrize("own", [False, True], ids=["neutral", "torch's"])
-def test_masters_of_every_size_follow_plain_adamw_and_the_users_writes(own, accumulate):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["own master", "separate master"])
+def test_masters_of_every_size_follow_plain_adamw_and_the_users_writes(dtype, own, accumulate):
     """Chunks end inside tensors and between them. One is a scalar, one empty and one transposed."""
     shapes = [(3,), (), (2 * CHUNK_SIZE + 7,), (5, 1), (0,), (CHUNK_SIZE - 13,), (11,), (700, 800)]
-    values = [torch.randn(shape) for shape in shapes]
+    values = [torch.randn(shape).to(dtype) for shape in shapes]
     values[-1] = values[-1].T
-    model, plain = (nn.ParameterList([value.clone() for value in values]) for _ in range(2))
+    model, plain = (nn.ParameterList([v.to(t, copy=True) for v in values]) for t in (dtype, torch.float32))
     reference = torch.optim.AdamW(plain, 0.01, foreach=False)
     optimizer = torch.optim.AdamW(model, 0.01, fused=True) if own else optim.AdamW(0.01)
     amp = MixedPrecision(model, optimizer, Policy("float16", level="O2", loss_scale=8, accumulate=accumulate))
@@ -71,14 +81,15 @@ def test_masters_of_every_size_follow_plain_adamw_and_the_users_writes(own, accu
         for weight, slope in zip(plain, slopes, strict=True):
             weight.grad = slope
         reference.step()
-    for master, half, weight in zip(amp.master_weights().values(), model, plain, strict=True):
+    for master, stored, weight in zip(amp.master_weights().values(), model, plain, strict=True):
         np.testing.assert_allclose(master, weight.detach().cpu(), rtol=1e-6, atol=1e-6)
-        assert torch.equal(half.cpu(), torch.from_numpy(master).half())
+        assert torch.equal(stored.cpu(), torch.from_numpy(master).to(dtype))
 
 
-def test_a_master_keeps_its_digits_when_the_layout_changes_after_set_up():
-    model = nn.Conv2d(128, 128, 3, bias=False)
-    start, slope = model.weight.detach().clone(), torch.randint(1, 9, model.weight.shape).float()
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["own master", "separate master"])
+def test_a_master_keeps_its_digits_when_the_layout_changes_after_set_up(dtype):
+    model = nn.Conv2d(128, 128, 3, bias=False).to(dtype)
+    start, slope = model.weight.detach().float().clone(), torch.randint(1, 9, model.weight.shape).float()
     amp = MixedPrecision(model, optim.SGD(2**-20), Policy("bfloat16", level="O2"))
     model.to(memory_format=torch.channels_last)
     amp.step(lambda: (model.weight * slope).sum())
