@@ -7,6 +7,7 @@ straight on to the original. A module's own name for an entry point, as after
 
 import contextlib
 import functools
+import operator
 import sys
 import threading
 import types
@@ -204,7 +205,8 @@ class _Patches:
         self._users = 0
         self._functions = _functions()
         self._methods: list[tuple[type, str, Any, Any]] = []
-        self._names: list[tuple[dict[str, Any], str, Function, Function]] = []
+        self._modules: dict[int, tuple[dict[str, Any], dict[str, Function], dict[str, Function]]] = {}
+        """Each namespace that holds entry points, with their originals and their wrappers by name."""
         self._searched: dict[str, object] = {}
 
     def search(self) -> None:
@@ -212,7 +214,6 @@ class _Patches:
         with self._lock:
             if not self._users:
                 self._methods = _methods()
-            known = {(id(names), name) for names, name, _, _ in self._names}
             for title, module in list(sys.modules.items()):
                 if not isinstance(module, types.ModuleType) or self._searched.get(title) is module:
                     continue
@@ -221,9 +222,10 @@ class _Patches:
                     continue
                 if title.partition(".")[0] == "paddle":
                     self._searched[title] = module
-                for name, value in list(names.items()):
-                    if id(value) in self._functions and (id(names), name) not in known:
-                        self._names.append((names, name, *self._functions[id(value)]))
+                for name, value in names.copy().items():
+                    if id(value) in self._functions:
+                        _, originals, wrappers = self._modules.setdefault(id(names), (names, {}, {}))
+                        originals[name], wrappers[name] = self._functions[id(value)]
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -241,9 +243,11 @@ class _Patches:
 
     def _swap(self, on: bool) -> None:
         """Install or remove the wrappers. An entry point that someone else has replaced is left alone."""
-        for names, name, original, wrapper in self._names:
-            if names.get(name) is (original if on else wrapper):
-                names[name] = wrapper if on else original
+        for names, originals, wrappers in self._modules.values():
+            old, new = (originals, wrappers) if on else (wrappers, originals)
+            # Every step swaps thousands of names, so the usual case has no loop in Python.
+            untouched = all(map(operator.is_, map(names.get, old), old.values()))
+            names.update(new if untouched else {key: new[key] for key in old if names.get(key) is old[key]})
         for cls, name, original, wrapper in self._methods:
             if vars(cls).get(name) is (original if on else wrapper):
                 setattr(cls, name, wrapper if on else original)

@@ -27,22 +27,13 @@ DIFFERENTIATE_PROGRAM = ir_backward.calc_gradient_helper
 RECOMPUTE = _recompute.recompute
 PARAMETER_TYPES = (framework.EagerParamBase, framework.Parameter)
 
-_TYPES = {
-    "bool": ("BOOL", "BOOL"),
-    "uint8": ("UINT8", "UINT8"),
-    "int8": ("INT8", "INT8"),
-    "int16": ("INT16", "INT16"),
-    "int32": ("INT32", "INT32"),
-    "int64": ("INT64", "INT64"),
-    "float16": ("FLOAT16", "FP16"),
-    "bfloat16": ("BFLOAT16", "BF16"),
-    "float32": ("FLOAT32", "FP32"),
-    "float64": ("FLOAT64", "FP64"),
-}
-DTYPES = {name: getattr(core.DataType, new) for name, (new, _) in _TYPES.items()}
-LEGACY_DTYPES = {name: getattr(core.VarDesc.VarType, legacy) for name, (_, legacy) in _TYPES.items()}
+_WHOLE_TYPES = {name: name.upper() for name in ("bool", "uint8", "int8", "int16", "int32", "int64")}
+_LEGACY_SPELLINGS = _WHOLE_TYPES | {"float16": "FP16", "bfloat16": "BF16", "float32": "FP32", "float64": "FP64"}
+DTYPES = {name: getattr(core.DataType, name.upper()) for name in _LEGACY_SPELLINGS}
+LEGACY_DTYPES = {name: getattr(core.VarDesc.VarType, word) for name, word in _LEGACY_SPELLINGS.items()}
 _NAMES = {int(dtype): name for name, dtype in DTYPES.items()}
 _LEGACY_NAMES = {int(dtype): name for name, dtype in LEGACY_DTYPES.items()}
+_ENUMERATIONS = (core.DataType, core.VarDesc.VarType, int)
 
 
 def type_name(dtype: Any) -> str:
@@ -50,7 +41,7 @@ def type_name(dtype: Any) -> str:
 
     Paddle has two enumerations of dtypes, and `paddle.float32` changes between them with the mode.
     """
-    if not isinstance(dtype, core.DataType | core.VarDesc.VarType | int):
+    if not isinstance(dtype, _ENUMERATIONS):
         dtype = framework.convert_np_dtype_to_dtype_(dtype)
     return (_NAMES if isinstance(dtype, core.DataType) else _LEGACY_NAMES).get(int(dtype)) or str(dtype)
 

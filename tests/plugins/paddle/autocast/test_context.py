@@ -228,6 +228,16 @@ def test_nothing_stays_patched_after_an_exception():
     assert not fits_half(model(paddle.to_tensor(X)).numpy())
 
 
+def test_an_entry_point_that_someone_else_replaced_is_left_alone(monkeypatch):
+    model, amp = set_up()
+    original = matmul
+    monkeypatch.setitem(globals(), "linear", theirs := object())
+    with amp.autocast():
+        assert linear is theirs
+        assert fits_half(linalg_matmul(paddle.to_tensor(X), model.weight).numpy())
+    assert (linear, matmul) == (theirs, original)
+
+
 @arithmetics
 def test_a_weight_written_inside_the_region_is_seen(arithmetic):
     model, amp = set_up(level="O2", arithmetic=arithmetic)
