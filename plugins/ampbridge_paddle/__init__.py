@@ -41,9 +41,9 @@ class Paddle(Framework):
         return PaddleBackend(models, policy)
 
     def version(self) -> str:
-        from ampbridge_paddle.backend import VERSION
+        import paddle
 
-        return VERSION
+        return str(paddle.__version__)
 
     def has_half_kernels(self, dtype: str) -> bool:
         from ampbridge_paddle.devices import has_half_kernels

@@ -36,6 +36,7 @@ from ampbridge_paddle.autocast import interception
 from ampbridge_paddle.autocast.context import AutocastContext
 from ampbridge_paddle.compiling import CompiledStep, check_mode, current_mode
 from ampbridge_paddle.devices import has_half_kernels, on_cpu
+from ampbridge_paddle.helpers import overriding
 from ampbridge_paddle.kernels import fused, numpy_kernels
 from ampbridge_paddle.model import Models
 from ampbridge_paddle.ops import PaddleOps
@@ -45,11 +46,10 @@ from ampbridge_paddle.private import primitives as p
 from ampbridge_paddle.replicas import PaddleReplicas, find_wrappers
 from ampbridge_paddle.state import TensorCell, to_numpy
 
-VERSION = str(paddle.__version__)
-
 
 class PaddleBackend(Backend):
     replicas: PaddleReplicas | None
+    _in_step = _compiling = False
 
     def __init__(self, models: Sequence[object], policy: Policy) -> None:
         self._models = Models(models, policy)
@@ -72,7 +72,6 @@ class PaddleBackend(Backend):
         self._optimizers: list[PaddleOptimizer] = []
         self._prefix = paddle.utils.unique_name.generate("ampbridge")
         self._numbers = itertools.count()
-        self._in_step = self._compiling = False
 
     # Set-up
 
@@ -138,12 +137,8 @@ class PaddleBackend(Backend):
             optimizer.check()
 
     def _check_same_mode(self) -> None:
-        if self._compiling:
-            return
-        if current_mode() != self._mode:
-            raise AmpError(
-                f"This run was set up in {self._mode} mode, and Paddle is now in {current_mode()} mode. Switch back."
-            )
+        if not self._compiling and (now := current_mode()) != self._mode:
+            raise AmpError(f"This run was set up in {self._mode} mode, but Paddle is in {now}. Switch back.")
 
     # Forward and backward
 
@@ -197,9 +192,8 @@ class PaddleBackend(Backend):
     def sums_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
         if not self._is_on_host(tensors):
             return super().sums_of_squares(tensors)
-        return eager.from_array(
-            np.array([numpy_kernels.sum_of_squares(t, self._exact) for t in tensors], np.float64)
-        )
+        sums = [numpy_kernels.sum_of_squares(tensor, self._exact) for tensor in tensors]
+        return eager.from_array(np.array(sums, np.float64))
 
     def peaks(self, tensors: Sequence[Tensor]) -> Tensor:
         if not self._is_on_host(tensors):
@@ -215,11 +209,12 @@ class PaddleBackend(Backend):
         return bool(flag.item()) if self._on_cpu and p.is_eager(flag) else None
 
     def run(self, work: Callable[[], Record]) -> Record:
-        self._in_step = True
-        try:
+        with overriding(self, _in_step=True):
             return work()
-        finally:
-            self._in_step = False
+
+    def run_step(self, work: CompiledFunction, batch: tuple[Any, ...], weight: Any, scale: Any) -> StepResult:
+        with interception.wrappers_in_place():  # Installed once, for both the forward and the backward pass.
+            return super().run_step(work, batch, weight, scale)
 
     def run_update(self, update: Callable[[MicroBatch], StepResult], inputs: MicroBatch) -> StepResult:
         with ir.optimizer_role():
@@ -240,11 +235,8 @@ class PaddleBackend(Backend):
         def run(batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> StepResult:
             self._dygraph.refuse_foreign_gradients()
             self._sync_schedulers()
-            self._compiling = True
-            try:
+            with overriding(self, _compiling=True):
                 result = compiled(batch, weight, scale)
-            finally:
-                self._compiling = False
             self._sync_schedulers()
             return result
 

@@ -37,15 +37,9 @@ class CompiledStep:
     def __init__(
         self, step: StepFunction, loss_fn: Callable[..., Any], models: Models, options: Mapping[str, Any]
     ) -> None:
-        unknown = sorted(
-            key
-            for key, value in options.items()
-            if key not in _OPTIONS and (key, value) != ("full_graph", True)
-        )
-        if unknown:
-            raise SettingError(
-                f"to_static takes the options {' and '.join(_OPTIONS)} here, not {unknown[0]!r}."
-            )
+        for key, value in sorted(options.items()):
+            if key not in _OPTIONS and (key, value) != ("full_graph", True):
+                raise SettingError(f"to_static takes the options {' and '.join(_OPTIONS)} here, not {key!r}.")
         self._step, self._loss_fn, self._models = step, loss_fn, models
         # CINN, the default backend where Paddle has it, may fuse a pair of casts away.
         self._options = {"backend": None, **options, "full_graph": True}

@@ -57,10 +57,9 @@ class DygraphBackward:
                 if gradient is not None:
                     eager.give_gradient(parameter, gradient)
         if expose:
-            self._exposed = {
-                name: (g, numpy_kernels.fingerprint(g)) for name, g in gradients.items() if g is not None
-            }
-            for name, (gradient, _) in self._exposed.items():
+            present = {name: gradient for name, gradient in gradients.items() if gradient is not None}
+            self._exposed = {name: (g, numpy_kernels.fingerprint(g)) for name, g in present.items()}
+            for name, gradient in present.items():
                 eager.give_gradient(self._parameters[name], gradient)
         return list(gradients.values())
 
@@ -81,11 +80,9 @@ class DygraphBackward:
         for name, now in self._take().items():
             ours, fingerprint = exposed.get(name, (None, None))
             changed = ours is not None and numpy_kernels.fingerprint(ours) != fingerprint
-            if now is not None and (ours is None or now.data_ptr() != ours.data_ptr()):
-                changed = changed or (
-                    bool(numpy_kernels.read(now).any()) and numpy_kernels.fingerprint(now) != fingerprint
-                )
-            if changed:
+            is_replaced = now is not None and (ours is None or now.data_ptr() != ours.data_ptr())
+            is_new = is_replaced and numpy_kernels.read(now).any()  # Optimizer.clear_grad leaves zeros.
+            if changed or (is_new and numpy_kernels.fingerprint(now) != fingerprint):
                 raise refusals.changed_gradient(name)
 
 

@@ -12,7 +12,7 @@ from paddle import nn
 from ampbridge.backend import Array, Description, Piece, join_names
 from ampbridge_paddle.autocast import interception
 from ampbridge_paddle.model import Models
-from ampbridge_paddle.private import eager
+from ampbridge_paddle.private.eager import layer_setting, own_parameters
 from ampbridge_paddle.state import to_numpy
 
 _TRANSPOSED = (nn.Conv1DTranspose, nn.Conv2DTranspose, nn.Conv3DTranspose)
@@ -26,9 +26,7 @@ _PROJECTIONS = {"q_proj": "query", "k_proj": "key", "v_proj": "value", "out_proj
 
 
 def _channels_last(layer: Any) -> bool:
-    return str(
-        eager.layer_setting(layer, "data_format") or eager.layer_setting(layer, "data_layout")
-    ).endswith("C")
+    return str(layer_setting(layer, "data_format") or layer_setting(layer, "data_layout")).endswith("C")
 
 
 def _layers(models: Models) -> Iterator[tuple[str, Any, dict[str, float]]]:
@@ -54,7 +52,7 @@ def _layers(models: Models) -> Iterator[tuple[str, Any, dict[str, float]]]:
 def pieces(models: Models) -> Sequence[Piece]:
     names: dict[int, str] = {}
     for key, (path, *_) in models.paths.items():
-        for leaf, tensor in eager.own_parameters(models.layers[key]).items():
+        for leaf, tensor in own_parameters(models.layers[key]).items():
             names.setdefault(id(tensor), join_names(path, leaf))
     found = Description(list(models.parameters), models.buffers, lambda tensor: names.get(id(tensor)))
     for name, layer, settings in _layers(models):
@@ -76,35 +74,32 @@ def pieces(models: Models) -> Sequence[Piece]:
 
 
 def _convolution(found: Description, name: str, layer: Any) -> None:
-    padding = eager.layer_setting(layer, "padding")
+    padding = layer_setting(layer, "padding")
     found.convolution(
         name,
         layer.weight,
         layer.bias,
         transposed=isinstance(layer, _TRANSPOSED),
-        stride=eager.layer_setting(layer, "stride"),
-        dilation=eager.layer_setting(layer, "dilation"),
+        stride=layer_setting(layer, "stride"),
+        dilation=layer_setting(layer, "dilation"),
         padding=padding if isinstance(padding, str) else np.ravel(padding).tolist(),
-        padding_mode=eager.layer_setting(layer, "padding_mode"),
-        groups=eager.layer_setting(layer, "groups"),
+        padding_mode=layer_setting(layer, "padding_mode"),
+        groups=layer_setting(layer, "groups"),
         channels_last=_channels_last(layer),
     )
 
 
 def _norm(found: Description, name: str, layer: Any, weight: Any, bias: Any) -> None:
-    epsilon = eager.layer_setting(layer, "epsilon")
+    epsilon = layer_setting(layer, "epsilon")
     if isinstance(layer, _BATCH_NORMS):
-        tensors = (weight, bias, eager.layer_setting(layer, "mean"), eager.layer_setting(layer, "variance"))
-        found.norm(
-            name, "batch_norm", tensors, epsilon=epsilon, momentum=eager.layer_setting(layer, "momentum")
-        )
+        tensors = (weight, bias, layer_setting(layer, "mean"), layer_setting(layer, "variance"))
+        found.norm(name, "batch_norm", tensors, epsilon=epsilon, momentum=layer_setting(layer, "momentum"))
     elif isinstance(layer, nn.LayerNorm):
         found.norm(name, "layer_norm", (weight, bias), epsilon=epsilon)
     else:
-        groups = eager.layer_setting(layer, "num_groups") or eager.layer_setting(layer, "num_features")
-        found.norm(
-            name, "group_norm", (getattr(layer, "scale", weight), bias), epsilon=epsilon, groups=groups
-        )
+        groups = layer_setting(layer, "num_groups") or layer_setting(layer, "num_features")
+        scale = getattr(layer, "scale", weight)
+        found.norm(name, "group_norm", (scale, bias), epsilon=epsilon, groups=groups)
 
 
 def _recurrent(found: Description, name: str, layer: Any) -> None:

@@ -53,9 +53,8 @@ class Models:
             self._visit(root, str(index) if len(models) > 1 else "")
         self.in_program = not all(map(p.is_eager, eager.all_parameters(*self._roots)))
         records = {key: LayerRecord(self.paths[key], type(layer)) for key, layer in self.layers.items()}
-        self._classifier = Classifier(
-            [*records.values()], policy, "refused" if self.in_program else "widened"
-        )
+        layers = list(records.values())
+        self._classifier = Classifier(layers, policy, "refused" if self.in_program else "widened")
         self.verdicts = {key: self._classifier.verdict(record) for key, record in records.items()}
 
         self.parameters: dict[Weight, Tensor] = {}
@@ -72,7 +71,6 @@ class Models:
                 self._add_buffer(layer, name, buffer)
         self._ours = self._keys(self.parameters)
         self._rounded = self._keys(weight for weight in self.parameters if weight.half)
-        self._signature = self._current_signature()
         self._met: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def _visit(self, layer: Any, path: str) -> None:
@@ -91,9 +89,7 @@ class Models:
 
     def _add_parameter(self, layer: LayerRecord, name: str, parameter: Tensor) -> None:
         if not eager.is_built(parameter):
-            raise refusals.not_built(
-                name, "Call initialize() on each parameter that was made under LazyGuard."
-            )
+            raise refusals.not_built(name, "Call initialize() on each parameter made under LazyGuard.")
         dtype = p.dtype_of(parameter)
         is_statistic = name.rpartition(".")[2] in _STATISTICS and parameter.stop_gradient
         if is_statistic or dtype.startswith(("int", "uint", "bool")):

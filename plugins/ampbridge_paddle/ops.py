@@ -75,9 +75,8 @@ class PaddleOps(Ops):
         if paddle.in_dynamic_mode() and not len(condition.shape) and is_large(like):
             # Paddle would first broadcast each scalar over a whole tensor.
             chosen = yes if condition.item() else no
-            return (
-                p.copy(chosen) if len(chosen.shape) else p.full(like.shape, chosen.item(), p.dtype_of(like))
-            )
+            is_scalar = not len(chosen.shape)
+            return p.full(like.shape, chosen.item(), p.dtype_of(like)) if is_scalar else p.copy(chosen)
         return p.where(condition, yes, no)
 
     def max(self, x: Tensor) -> Tensor:

@@ -58,21 +58,14 @@ class PaddleOptimizer(NativeOptimizer):
         """Create the optimizer's state now. Paddle would wait for the first update, too late to load or save."""
         parameters = self._models.parameters
         for weights, settings in self._groups:
-            internals.create_accumulators(
-                self._optimizer, [p.local(parameters[w]) for w in weights], settings
-            )
-        kinds = internals.accumulators(self._optimizer)
+            group = [p.local(parameters[weight]) for weight in weights]
+            internals.create_accumulators(self._optimizer, group, settings)
+        kinds = internals.accumulators(self._optimizer).items()
         for weight in self.weights:
             name = parameters[weight].name
-            self._slots[weight] = {
-                kind: TensorCell(held[name]) for kind, held in kinds.items() if name in held
-            }
-        rate = float(self._optimizer.get_lr())
-        self._lr = TensorCell(
-            ir.create_learning_rate(paddle.utils.unique_name.generate("ampbridge.rate"), rate)
-            if self._models.in_program
-            else p.full((), rate, "float32")
-        )
+            self._slots[weight] = {kind: TensorCell(held[name]) for kind, held in kinds if name in held}
+        lr, in_program = float(self._optimizer.get_lr()), self._models.in_program
+        self._lr = TensorCell(ir.create_learning_rate(lr) if in_program else p.full((), lr, "float32"))
         self._pending_steps = make("owed", (), "int32", 0)
         """The number of updates that a program has applied, and the scheduler has not yet been stepped for."""
 
@@ -82,13 +75,13 @@ class PaddleOptimizer(NativeOptimizer):
 
     def sync_scheduler(self) -> float:
         """Step the scheduler for the updates that a program applied, and store the next learning rate."""
-        if self._scheduler is not None and (owed := int(self._pending_steps.numpy())):
-            for _ in range(owed):
+        if self._scheduler is not None and (pending := int(self._pending_steps.numpy())):
+            for _ in range(pending):
                 self._scheduler.step()
             self._pending_steps.load(np.zeros((), np.int32))
-        rate = float(self._optimizer.get_lr())
-        self._lr.load(np.asarray(rate, np.float32))
-        return rate
+        lr = float(self._optimizer.get_lr())
+        self._lr.load(np.asarray(lr, np.float32))
+        return lr
 
     def rate(self) -> Tensor:
         if paddle.in_dynamic_mode():
@@ -98,14 +91,10 @@ class PaddleOptimizer(NativeOptimizer):
         return self._lr.read()
 
     def apply(
-        self,
-        gradients: Gradients,
-        factor: Tensor | None,
-        gate: Tensor | None,
-        used: Mapping[Weight, Tensor],
+        self, gradients: Gradients, factor: Tensor | None, gate: Tensor | None, used: Mapping[Weight, Tensor]
     ) -> None:
-        rate = self.rate() if factor is None else p.multiply(self.rate(), factor)
-        with internals.using_learning_rate(self._optimizer, rate):
+        lr = self.rate() if factor is None else p.multiply(self.rate(), factor)
+        with internals.using_learning_rate(self._optimizer, lr):
             if not paddle.in_dynamic_mode():
                 self._append_update(gradients, gate, used)
             elif gate is None or bool(gate):
@@ -143,23 +132,16 @@ class PaddleOptimizer(NativeOptimizer):
         """
         parameters = self._models.parameters
         before = []
-        for weight in gradients:
-            flags = [flag for flag in (gate, used.get(weight)) if flag is not None]
-            if flags:
-                keep = functools.reduce(p.logical_and, flags)
-                before += [
-                    (c, keep, p.copy(c.read())) for c in (weight.stored, *self._slots[weight].values())
-                ]
         state: dict[str, dict[str, Tensor]] = {}
         for weight in gradients:
-            for kind, slot in self._slots[weight].items():
+            slots = self._slots[weight]
+            if flags := [flag for flag in (gate, used.get(weight)) if flag is not None]:
+                keep = functools.reduce(p.logical_and, flags)
+                before += [(cell, keep, p.copy(cell.read())) for cell in (weight.stored, *slots.values())]
+            for kind, slot in slots.items():
                 state.setdefault(kind, {})[parameters[weight].name] = p.local(slot.tensor)
         for weights, settings in self._groups:
-            pairs = [
-                (internals.for_update(parameters[w], p.local(parameters[w])), gradients[w])
-                for w in weights
-                if w in gradients
-            ]
+            pairs = [(internals.for_update(parameters[w]), gradients[w]) for w in weights if w in gradients]
             internals.append_update(self._optimizer, pairs, settings, state)
         for cell, keep, value in before:
             cell.write(p.where(keep, cell.read(), value))
@@ -188,16 +170,15 @@ class PaddleOptimizer(NativeOptimizer):
         load_slots, ours = cells_loader(self.state_cells(), arrays, "optimizer state"), self._schedulers()
         our_kinds = [type(scheduler).__name__ for scheduler in ours]
         try:
-            rate, kinds = float(rest["rate"]), [kind for kind, _ in rest["schedulers"]]
+            lr, kinds = float(rest["rate"]), [kind for kind, _ in rest["schedulers"]]
             if kinds != our_kinds:
                 raise refusals.other_scheduler(" of ".join(kinds) or "none", " of ".join(our_kinds) or "none")
             saved = [
                 {key: state[key] for key in _scheduler_state(s)}
                 for s, (_, state) in zip(ours, rest["schedulers"], strict=True)
             ]
-            if not 0 <= rate < np.inf or not all(
-                isinstance(v, int | float | None) for s in saved for v in s.values()
-            ):
+            are_numbers = all(isinstance(v, int | float | None) for state in saved for v in state.values())
+            if not 0 <= lr < np.inf or not are_numbers:
                 raise ValueError("the learning rate or the scheduler's state is not a usable number")
         except (LookupError, TypeError, ValueError) as error:
             raise refusals.unfit_optimizer_state(error) from error
@@ -208,7 +189,7 @@ class PaddleOptimizer(NativeOptimizer):
             for scheduler, state in zip(ours, saved, strict=True):
                 vars(scheduler).update(state)
             if not ours:
-                internals.set_learning_rate(self._optimizer, rate)
+                internals.set_learning_rate(self._optimizer, lr)
 
         return load
 

@@ -50,9 +50,7 @@ def find_wrappers(models: Models) -> list[Any]:
             "trains, and mark no weight no_sync."
         )
     if len({tuple(wrapper.group.ranks) for wrapper in wrappers}) > 1:
-        raise SettingError(
-            "The layers are wrapped in DataParallel with different groups. Give all one group."
-        )
+        raise SettingError("The DataParallel wrappers have different groups. Give them all one group.")
     return wrappers
 
 
@@ -130,6 +128,10 @@ class PaddleReplicas(Replicas):
 
 
 def _buckets(weights: Sequence[Weight]) -> list[list[Weight]]:
+    """Group weights for all-reduce.
+
+    `bucketed` groups them differently, and over three or more replicas the order of a sum can depend on that.
+    """
     buckets: list[list[Weight]] = []
     filling: list[Weight] = []
     used = 0

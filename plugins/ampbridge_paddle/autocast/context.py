@@ -85,33 +85,27 @@ class AutocastContext:
         # to_static refuses a program that takes a view of a parameter and later updates it.
         if unchanged and not tracing.in_to_static():
             return tensor
-        key = (
-            identity(tensor),
-            paddle.is_grad_enabled(),
-            None if p.is_eager(tensor) else ir.program_of(tensor),
-        )
+        program = None if p.is_eager(tensor) else ir.program_of(tensor)
+        key = identity(tensor), paddle.is_grad_enabled(), program
         if key in self.weight_cache:
             return self.weight_cache[key][1]
         dtype = self.casting.dtype if half else "float32"
-        copy = self.tags.tag(
-            p.copy(tensor) if unchanged else rounded(tensor, dtype, self.compute_dtype), half
-        )
+        copy = p.copy(tensor) if unchanged else rounded(tensor, dtype, self.compute_dtype)
+        self.tags.tag(copy, half)
         # A recomputed block has a backward pass of its own, which frees the graph of any copy that it uses.
         if not self.in_backward and ir.is_at_top_level(copy):
             self.weight_cache[key] = tensor, copy
         return copy
 
-    def _round(self, tensor: Tensor) -> Tensor:
-        return rounded(tensor, self.casting.dtype, self.compute_dtype)
+    def _round(self, tensor: Tensor, round_gradient: bool = True) -> Tensor:
+        return rounded(tensor, self.casting.dtype, self.compute_dtype, round_gradient)
 
     def _round_result(self, tensor: Tensor) -> Tensor:
         return hookable(self._round(tensor))
 
     def _round_operand(self, tensor: Tensor) -> Tensor:
         if self.casting.exact:
-            return rounded(
-                tensor, self.casting.dtype, self.compute_dtype, round_gradient=self.is_weight(tensor)
-            )
+            return self._round(tensor, round_gradient=self.is_weight(tensor))
         return tensor if self.tags.of(tensor) else self._round(tensor)
 
     # Operators
@@ -248,6 +242,5 @@ def _map_outputs(convert: Callable[[Tensor], Tensor], result: Any) -> Any:
 
 def _gathers(index: object) -> bool:
     """Return whether indexing copies rows, as an embedding does, instead of making a view."""
-    return any(
-        p.is_tensor(i) or isinstance(i, list) for i in (index if isinstance(index, tuple) else (index,))
-    )
+    parts = index if isinstance(index, tuple) else (index,)
+    return any(p.is_tensor(part) or isinstance(part, list) for part in parts)

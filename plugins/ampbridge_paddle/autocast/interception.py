@@ -1,17 +1,18 @@
 """How autocast gets to see operators. Paddle has no hook for that, so its entry points are wrapped.
 
-The wrappers are in place only while some thread is inside an autocast block, and they pass every other thread
-straight on to the original. A module's own name for an entry point, as after
+The wrappers are in place only while some thread is inside an autocast block or a step. Outside autocast they
+pass calls straight on to the original. A module's own name for an entry point, as after
 `from paddle.linalg import matmul`, is wrapped too.
 """
 
 import contextlib
 import functools
+import inspect
 import operator
 import sys
 import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import paddle
@@ -57,8 +58,8 @@ def activated(context: AutocastContext | None) -> Iterator[None]:
         _thread.context = _thread.enclosing.pop()
 
 
-def _wrap(original: Function, handle: Callable[..., Any]) -> Function:
-    """Return a wrapper that calls `handle(context, ...)`, with autocast suspended, in place of `original`."""
+def _wrap(original: Function, handle: Function) -> Function:
+    """Return a stand-in for `original` that calls `handle(context, original, ...)` with autocast suspended."""
 
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -68,7 +69,7 @@ def _wrap(original: Function, handle: Callable[..., Any]) -> Function:
             return original(*args, **kwargs)
         _thread.context = None
         try:
-            return handle(context, *args, **kwargs)
+            return handle(context, original, *args, **kwargs)
         finally:
             _thread.context = context
 
@@ -77,11 +78,7 @@ def _wrap(original: Function, handle: Callable[..., Any]) -> Function:
 
 
 def _operator(name: str, original: Function) -> Function:
-    return _wrap(original, lambda context, /, *args, **kwargs: context.call(name, original, args, kwargs))
-
-
-def _with_handler(original: Function, handle: Callable[..., Any]) -> Function:
-    return _wrap(original, lambda context, /, *args, **kwargs: handle(context, original, *args, **kwargs))
+    return _wrap(original, lambda context, _, /, *args, **kwargs: context.call(name, original, args, kwargs))
 
 
 def _uncast(context: AutocastContext, original: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -114,20 +111,12 @@ def _static_call(context: AutocastContext, original: Function, /, *args: Any, **
     return (original if tracing.in_to_static() else tracing.call_undecorated)(*args, **kwargs)
 
 
-def _loop(
-    context: AutocastContext,
-    original: Function,
-    /,
-    cond: Any,
-    body: Any,
-    loop_vars: Any,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
+def _loop(context: AutocastContext, original: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Cast a loop's variables to the compute dtype first, because their dtype cannot change in the loop."""
-    loop_vars = p.map_floating(context.operand, loop_vars)
+    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    given["loop_vars"] = p.map_floating(context.operand, given["loop_vars"])
     _thread.context = context
-    return original(cond, body, loop_vars, *args, **kwargs)
+    return original(**given)
 
 
 def _recompute(
@@ -147,34 +136,29 @@ def _recompute(
     return original(block, *args, **kwargs)
 
 
+_FUNCTION_HANDLERS: dict[Function, Function] = {
+    paddle.static.nn.while_loop: _loop,
+    operators.RECOMPUTE: _recompute,
+    operators.DIFFERENTIATE_PROGRAM: _uncast,
+}
+
+
 def _functions() -> dict[int, tuple[Function, Function]]:
     """Return each function that modules refer to by name, with its wrapper, keyed by identity."""
-    pairs = [
-        (function, _operator(name, function))
+    named: list[tuple[str, Function]] = [
+        (name, function)
         for module in operators.OPERATOR_MODULES
         for name, function in vars(module).items()
         if isinstance(function, types.BuiltinFunctionType) and name not in operations.INSPECTING
     ]
     # A projection is rounded once, after its bias, so these are taken whole and not operator by operator.
-    convolutions = (
-        operators.CONVOLUTION,
-        F.conv1d,
-        F.conv1d_transpose,
-        F.conv2d_transpose,
-        F.conv3d_transpose,
-    )
-    pairs += [(function, _operator("conv", function)) for function in convolutions]
+    transposed = F.conv1d_transpose, F.conv2d_transpose, F.conv3d_transpose
+    named += [("conv", function) for function in (operators.CONVOLUTION, F.conv1d, *transposed)]
+    named += [("linear", F.linear), ("einsum", paddle.einsum)]
     # In a program these compare their operands' types before they reach an operator.
-    pairs += [
-        (f, _operator(f.__name__, f)) for f in (paddle.concat, paddle.stack, paddle.add_n, paddle.where)
-    ]
-    pairs += [
-        (paddle.static.nn.while_loop, _with_handler(paddle.static.nn.while_loop, _loop)),
-        (F.linear, _operator("linear", F.linear)),
-        (paddle.einsum, _operator("einsum", paddle.einsum)),
-        (operators.RECOMPUTE, _with_handler(operators.RECOMPUTE, _recompute)),
-        (operators.DIFFERENTIATE_PROGRAM, _with_handler(operators.DIFFERENTIATE_PROGRAM, _uncast)),
-    ]
+    named += [(f.__name__, f) for f in (paddle.concat, paddle.stack, paddle.add_n, paddle.where)]
+    pairs = [(function, _operator(name, function)) for name, function in named]
+    pairs += [(function, _wrap(function, handle)) for function, handle in _FUNCTION_HANDLERS.items()]
     return {id(pair[0]): pair for pair in pairs}
 
 
@@ -187,14 +171,12 @@ def _methods() -> list[tuple[type, str, Any, Any]]:
                 found.append((cls, name, method, property(_operator(name, method.fget))))
             elif not isinstance(method, types.BuiltinFunctionType):
                 found.append((cls, name, method, _operator(name, method)))
-    handlers: list[tuple[type, str, Callable[..., Any]]] = [
+    handlers: list[tuple[type, str, Function]] = [
         (paddle.nn.Layer, "__call__", _layer_call),
         (operators.STATIC_FUNCTION, "__call__", _static_call),
         (operators.Block, "append_op", legacy_ir.append_op),
     ]
-    return found + [
-        (cls, name, vars(cls)[name], _with_handler(vars(cls)[name], how)) for cls, name, how in handlers
-    ]
+    return found + [(cls, name, vars(cls)[name], _wrap(vars(cls)[name], how)) for cls, name, how in handlers]
 
 
 class _Patches:
@@ -254,4 +236,4 @@ class _Patches:
 
 
 _PATCHES = _Patches()
-search_modules = _PATCHES.search
+search_modules, wrappers_in_place = _PATCHES.search, _PATCHES.applied

@@ -3,12 +3,12 @@
 In the legacy IR the caller creates the output variables, and passes them with named inputs and attributes.
 """
 
-from collections.abc import Callable, Mapping
 from typing import Any
 
 from ampbridge.backend import Tensor
 from ampbridge_paddle.autocast import operations
-from ampbridge_paddle.autocast.context import AutocastContext
+from ampbridge_paddle.autocast.context import AutocastContext, Function, Keywords
+from ampbridge_paddle.helpers import listed
 from ampbridge_paddle.private import ir
 from ampbridge_paddle.private import primitives as p
 
@@ -34,13 +34,7 @@ _RESULTS = ["Out", "Output", "Y"]
 _IN_PLACE = {"MeanOut": "Mean", "VarianceOut": "Variance"}
 
 
-def _listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value]
-
-
-def append_op(
-    context: AutocastContext, original: Callable[..., Any], block: Any, *args: Any, **call: Any
-) -> Any:
+def append_op(context: AutocastContext, original: Function, block: Any, *args: Any, **call: Any) -> Any:
     """Stand in for `Block.append_op` inside an autocast block."""
     kind, inputs, outputs = call.get("type", ""), call.get("inputs") or {}, call.get("outputs") or {}
     attrs = call.get("attrs") or {}
@@ -63,13 +57,9 @@ def append_op(
 
 
 def _dispatch(
-    context: AutocastContext,
-    name: str,
-    kind: str,
-    inputs: dict[str, Any],
-    outputs: dict[str, Any],
-    attrs: Mapping[str, Any],
+    context: AutocastContext, name: str, kind: str, inputs: Keywords, outputs: Keywords, attrs: Keywords
 ) -> Any:
+    """Call the operator `kind` through autocast, which knows it as `name`, and bind its results to `outputs`."""
     if name in _SIGNATURES:
         takes, gives = (text.split() for text in _SIGNATURES[name])
     else:
@@ -102,9 +92,9 @@ def _dispatch(
     result = context.call(name, operator, tuple(known.get(slot) for slot in takes), {})
     for slot, values in zip(gives, [result] if len(gives) == 1 else result, strict=True):
         if slot not in _IN_PLACE:
-            for target, value in zip(_listed(outputs[slot]), _listed(values), strict=True):
+            for target, value in zip(listed(outputs[slot]), listed(values), strict=True):
                 _bind(context, target, value)
-    return next(t.op for values in outputs.values() for t in _listed(values) if t.op is not None)
+    return next(t.op for values in outputs.values() for t in listed(values) if t.op is not None)
 
 
 def _bind(context: AutocastContext, target: Tensor, value: Tensor) -> None:

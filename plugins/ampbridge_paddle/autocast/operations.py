@@ -28,15 +28,9 @@ VIEWS = word_set(
 
 IN_PLACE_METHODS = word_set("__setitem__ set_value copy_")
 
-METHODS = (
-    ARITHMETIC
-    | POWERS
-    | COMPARISONS
-    | IN_PLACE_METHODS
-    | word_set(
-        "__matmul__ __rmatmul__ __mod__ __floordiv__ __neg__ __getitem__ T astype detach contiguous clone"
-    )
-)
+METHODS = ARITHMETIC | POWERS | COMPARISONS | IN_PLACE_METHODS
+METHODS |= word_set("__matmul__ __rmatmul__ __mod__ __floordiv__ __neg__ __getitem__")
+METHODS |= word_set("T astype detach contiguous clone")
 """Tensor methods that reach a kernel without going through Paddle's operator modules."""
 
 INSPECTING = word_set(

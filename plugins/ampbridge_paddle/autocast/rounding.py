@@ -26,11 +26,8 @@ def flush_to_float32(x: Tensor, tiny: Tensor) -> Tensor:
 
 def round_value(x: Tensor, dtype: str, compute_dtype: str = "float32") -> Tensor:
     """Round `x` to `dtype` by way of float32. From float64, subnormals are flushed to zero first."""
-    if (
-        paddle.in_dynamic_mode()
-        and (dtype, p.dtype_of(x)) != ("float32", "float32")
-        and numpy_kernels.is_large(x)
-    ):
+    changes = (dtype, p.dtype_of(x)) != ("float32", "float32")
+    if paddle.in_dynamic_mode() and changes and numpy_kernels.is_large(x):
         return numpy_kernels.rounded(x, dtype, compute_dtype)
     if p.dtype_of(x) == "float64" and dtype != "float16":  # float16 has nothing that small.
         x = flush_to_float32(x, p.full((), TINY, "float64"))

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,18 +12,11 @@ from paddle.callbacks import Callback, LRScheduler, ModelCheckpoint, ProgBarLogg
 
 from ampbridge import AmpError, MixedPrecision, Policy, Report, SettingError, optim
 from ampbridge.backend import Tensor
+from ampbridge_paddle.helpers import listed, overriding
 from ampbridge_paddle.private import hapi
 
 _SUFFIX = ".safetensors"
 _LOGGED = ("scale", "skipped")
-
-
-def _listed(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
-
-
-def _tensors(values: Any) -> list[Tensor]:
-    return [paddle.to_tensor(value) for value in _listed(values)]
 
 
 class Model(paddle.Model):
@@ -32,6 +25,8 @@ class Model(paddle.Model):
     report: Report | None = None
     """The last training batch's."""
     _run: MixedPrecision | None = None
+    _flushes = False
+    """Whether `update=True` ends an unfinished accumulation window, as it does at the end of an epoch."""
 
     @property
     def amp(self) -> MixedPrecision:
@@ -63,20 +58,17 @@ class Model(paddle.Model):
             )
         if loss is not None and not callable(loss):
             raise SettingError(f"loss must be a layer or a function; got a {type(loss).__name__}.")
-        if not all(isinstance(metric, paddle.metric.Metric) for metric in _listed(metrics)):
+        if not all(isinstance(metric, paddle.metric.Metric) for metric in listed(metrics)):
             raise SettingError("metrics must be a paddle.metric.Metric or a list of them.")
         if isinstance(optimizer, list | tuple):
             raise SettingError("paddle.Model takes one optimizer. For several, call MixedPrecision.step.")
         rule = optim.SGD() if optimizer is None else optimizer  # Evaluation needs a run too.
         run = MixedPrecision(self.network, rule, policy, scheduler=scheduler, edit_gradients=edit_gradients)
-        known: Any = (
-            hapi.NeutralOptimizerAdapter(optimizer) if isinstance(optimizer, optim.Optimizer) else optimizer
-        )
-        super().prepare(known, loss, metrics)
-        self._run, self._criterion, self._measures = run, loss, _listed(metrics)
+        is_neutral = isinstance(optimizer, optim.Optimizer)
+        super().prepare(hapi.NeutralOptimizerAdapter(optimizer) if is_neutral else optimizer, loss, metrics)
+        self._run, self._criterion, self._measures = run, loss, listed(metrics)
         self._trains = optimizer is not None and loss is not None
         self._run_schedules = isinstance(scheduler, paddle.optimizer.lr.LRScheduler)
-        self._flushes = False
 
     def train_batch(self, inputs: Any, labels: Any = None, update: bool = True) -> Any:
         """One micro-batch. The policy's `accumulate` says when the weights change."""
@@ -87,7 +79,7 @@ class Model(paddle.Model):
             raise SettingError("update=False asks for accumulation. Set Policy(accumulate=...) for that.")
         self.network.train()
         self.mode = "train"
-        inputs, labels = _tensors(inputs), _tensors(labels)
+        inputs, labels = ([paddle.to_tensor(value) for value in listed(part)] for part in (inputs, labels))
         hapi.record_input_shapes(self, inputs)
         self.report = amp.step(self._forward, inputs, labels)
         outputs, losses = self.report.extras
@@ -96,14 +88,14 @@ class Model(paddle.Model):
             self.report = amp.flush()
         values = [loss.numpy().astype(np.float32) for loss in losses]
         found = [
-            metric.update(*[x.numpy() for x in _listed(metric.compute(*outputs, *labels))])
+            metric.update(*[x.numpy() for x in listed(metric.compute(*outputs, *labels))])
             for metric in self._measures
         ]
         return (values, found) if found else values
 
     def _forward(self, inputs: Sequence[Tensor], labels: Sequence[Tensor]) -> tuple[Tensor, Any]:
-        outputs = _listed(self.network(*inputs))
-        losses = _listed(self._criterion(*outputs, *labels))
+        outputs = listed(self.network(*inputs))
+        losses = listed(self._criterion(*outputs, *labels))
         return losses[0] if len(losses) == 1 else paddle.add_n(losses), (outputs, losses)
 
     def _is_running(self) -> bool:
@@ -129,22 +121,21 @@ class Model(paddle.Model):
                 f"accumulate_grad_batches is {asked!r}, and the policy's accumulate is {window}. The policy "
                 "does the accumulating: set it there, and leave this one out or equal."
             )
-        callbacks = _listed(given["callbacks"])
+        callbacks = listed(given["callbacks"])
         if not any(isinstance(callback, LRScheduler) for callback in callbacks):
             callbacks.append(LRScheduler())
         if not any(isinstance(callback, ModelCheckpoint) for callback in callbacks):
             callbacks.append(ModelCheckpoint(given["save_freq"], given["save_dir"]))
         if given["verbose"] and not any(isinstance(callback, ProgBarLogger) for callback in callbacks):
             callbacks.insert(0, ProgBarLogger(given["log_freq"], given["verbose"]))
-        follower = _ReportCallback(self, callbacks, self._run_schedules)
-        given["callbacks"] = [follower, *callbacks]
+        reporter = _ReportCallback(self, callbacks, self._run_schedules)
+        given["callbacks"] = [reporter, *callbacks]
         with contextlib.ExitStack() as stack:
-            stack.enter_context(follower.following())
+            stack.callback(reporter.restore)
             for callback in callbacks:
                 if isinstance(callback, ModelCheckpoint):
                     stack.enter_context(hapi.saving_on_every_replica(callback))
-            self._flushes = asked > 1
-            stack.callback(setattr, self, "_flushes", False)
+            stack.enter_context(overriding(self, _flushes=asked > 1))
             super().fit(**given)
 
     def save(self, path: Any, training: bool = True) -> None:
@@ -182,15 +173,12 @@ class _ReportCallback(Callback):
         self._logs: dict[str, Any] = {}
         self._skipped = 0
 
-    @contextlib.contextmanager
-    def following(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            for callback in self._by_step:
-                callback.by_step = True
-            for name in _LOGGED:  # Paddle has one dict of logs for all its models.
-                self._logs.pop(name, None)
+    def restore(self) -> None:
+        """Undo this callback's changes to the other callbacks and to the logs."""
+        for callback in self._by_step:
+            callback.by_step = True
+        for name in _LOGGED:  # Paddle has one dict of logs for all its models.
+            self._logs.pop(name, None)
 
     def set_params(self, params: Any) -> None:
         super().set_params(params)

@@ -7,6 +7,7 @@ left to the core.
 
 import functools
 import math
+import types
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,6 +21,8 @@ from ampbridge_paddle.private import eager, operators
 from ampbridge_paddle.private import primitives as p
 
 _ADAM_CHUNK_SIZE = 2**18
+_CHUNK_OPS: Any = types.SimpleNamespace(cast=np.asarray, round_half=numpy_kernels.round_chunk)
+"""The operations that the rules for float32 and rounded storage are written in."""
 
 
 class _NumpyArithmetic(Arithmetic):
@@ -43,29 +46,11 @@ class _NumpyArithmetic(Arithmetic):
     def take(self, x: Any) -> Any:
         return self._apply(np.positive, x) if self._exact else x
 
-    def add(self, a: Any, b: Any) -> Any:
-        return self._apply(np.add, a, b)
-
-    def sub(self, a: Any, b: Any) -> Any:
-        return self._apply(np.subtract, a, b)
-
-    def mul(self, a: Any, b: Any) -> Any:
-        return self._apply(np.multiply, a, b)
-
-    def div(self, a: Any, b: Any) -> Any:
-        return self._apply(np.divide, a, b)
-
-    def sqrt(self, x: Any) -> Any:
-        return self._apply(np.sqrt, x)
-
-
-class _ChunkOps:
-    """The operations that a storage rule is written in, on chunks."""
-
-    cast: Any = staticmethod(np.asarray)
-    round_half: Any = staticmethod(numpy_kernels.round_chunk)
-    where: Any = staticmethod(np.where)
-    either: Any = staticmethod(np.logical_or)
+    add: Any = functools.partialmethod(_apply, np.add)
+    sub: Any = functools.partialmethod(_apply, np.subtract)
+    mul: Any = functools.partialmethod(_apply, np.multiply)
+    div: Any = functools.partialmethod(_apply, np.divide)
+    sqrt: Any = functools.partialmethod(_apply, np.sqrt)
 
 
 def offers(rule: optim.Optimizer, ops: Ops, exact: bool) -> list[KernelOffer]:
@@ -91,18 +76,17 @@ def _large_state(update: KernelUpdate) -> dict[Weight, list[Tensor]]:
 
 @np.errstate(all="ignore")
 def _by_formula(rule: optim.Optimizer, f: _NumpyArithmetic, update: KernelUpdate) -> list[Weight]:
-    state, storage, ops = _large_state(update), update.storage, _ChunkOps()
-    if not state:
+    if not (state := _large_state(update)):
         return list(update.gradients)
-    formula = rule.formula(f, update.lr, update.weight_decay, update.count)
+    formula, storage = rule.formula(f, update.lr, update.weight_decay, update.count), update.storage
     multiplier = np.float32(update.gradients.multiplier.item())
     for weight, tensors in state.items():
-        for g, w, *slots in numpy_kernels.chunks(
-            _gradient(update, weight), *map(numpy_kernels.view, tensors)
-        ):
-            new, new_slots = formula(storage.decode(ops, [w]), f.mul(f.take(g), multiplier), slots)
-            for target, value in zip((w, *slots), (*storage.encode(ops, new), *new_slots), strict=True):
-                target[:] = value
+        views = map(numpy_kernels.view, tensors)
+        for g, w, *slots in numpy_kernels.chunks(_gradient(update, weight), *views):
+            new, new_slots = formula(storage.decode(_CHUNK_OPS, [w]), f.mul(f.take(g), multiplier), slots)
+            (w[:],) = storage.encode(_CHUNK_OPS, new)
+            for slot, value in zip(slots, new_slots, strict=True):
+                slot[:] = value
     return [w for w in update.gradients if w not in state]
 
 
@@ -143,9 +127,8 @@ def _adam(rule: Any, update: KernelUpdate) -> list[Weight]:
     scratch = p.empty([_ADAM_CHUNK_SIZE], "float32", operators.place())
     for weight, tensors in state.items():
         gradients = numpy_kernels.chunks(_gradient(update, weight), length=_ADAM_CHUNK_SIZE)
-        for (scaled,), w, m, v in zip(
-            gradients, *(eager.chunks_of(t, _ADAM_CHUNK_SIZE) for t in tensors), strict=True
-        ):
+        chunks = (eager.chunks_of(tensor, _ADAM_CHUNK_SIZE) for tensor in tensors)
+        for (scaled,), w, m, v in zip(gradients, *chunks, strict=True):
             g = eager.slice_of(scratch, 0, len(scaled))
             np.multiply(scaled, multiplier, out=numpy_kernels.view(g))
             if decay:

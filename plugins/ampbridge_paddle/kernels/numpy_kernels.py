@@ -113,9 +113,8 @@ def sum_of_squares(tensor: Tensor, exact: bool) -> float:
 
 
 def max_abs(tensor: Tensor) -> Any:
-    return np.max(
-        [(chunk.max(), -chunk.min()) for (chunk,) in chunks(read(tensor), length=4 * CHUNK_SIZE)], initial=0
-    )
+    parts = chunks(read(tensor), length=4 * CHUNK_SIZE)
+    return np.max([(chunk.max(), -chunk.min()) for (chunk,) in parts], initial=0)
 
 
 def fingerprint(tensor: Tensor) -> bytes:

@@ -8,7 +8,7 @@ from paddle.hapi.model import _update_input_info
 
 from ampbridge import optim
 from ampbridge.backend import Tensor
-from ampbridge_paddle.private.optimizers import overriding
+from ampbridge_paddle.helpers import overriding
 
 
 class NeutralOptimizerAdapter:
@@ -17,19 +17,13 @@ class NeutralOptimizerAdapter:
     def __init__(self, optimizer: optim.Optimizer) -> None:
         self._neutral = optimizer
 
-    @property
-    def _learning_rate(self) -> float:
-        return self._neutral.lr
-
-    @_learning_rate.setter
-    def _learning_rate(self, lr: float) -> None:
-        self._neutral.lr = lr
-
     def get_lr(self) -> float:
         return self._neutral.lr
 
     def set_lr(self, lr: float) -> None:
         self._neutral.lr = lr
+
+    _learning_rate = property(get_lr, set_lr)
 
     def state_dict(self) -> dict[str, Any]:
         """Return no state, because the moments are saved in ampbridge's own checkpoint."""

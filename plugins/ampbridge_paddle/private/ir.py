@@ -1,7 +1,7 @@
 """Variables, state and gradients in Paddle's two kinds of static program, PIR and the legacy IR."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -21,15 +21,11 @@ def _is_legacy(tensor: Tensor) -> bool:
 
 
 def new_variable(dtype: str) -> Tensor:
-    block = framework.default_main_program().current_block()
-    return block.create_var(
-        name=paddle.utils.unique_name.generate("ampbridge.tmp"), dtype=LEGACY_DTYPES[dtype]
-    )
+    name = paddle.utils.unique_name.generate("ampbridge.tmp")
+    return framework.default_main_program().current_block().create_var(name=name, dtype=LEGACY_DTYPES[dtype])
 
 
-def append_op(
-    kind: str, inputs: Mapping[str, Any], outputs: Mapping[str, Any], attrs: Mapping[str, Any]
-) -> Any:
+def append_op(kind: str, inputs: dict[str, Any], outputs: dict[str, Any], attrs: dict[str, Any]) -> Any:
     """Append an operator to a program of the legacy IR, bypassing autocast."""
     block = framework.default_main_program().current_block()
     return _append_op(block, type=kind, inputs=dict(inputs), outputs=dict(outputs), attrs=dict(attrs))
@@ -80,9 +76,8 @@ def state_name(tensor: Tensor) -> str | None:
     if operator is None:
         return None
     kind = operator.name()
-    return (
-        tensor.name if kind == "builtin.parameter" or (kind == "pd_op.data" and tensor.persistable) else None
-    )
+    is_state = kind == "builtin.parameter" or (kind == "pd_op.data" and tensor.persistable)
+    return tensor.name if is_state else None
 
 
 def declare(state: Tensor, name: str) -> Tensor:
@@ -140,8 +135,9 @@ def set_scope_array(name: str, value: Array) -> None:
     paddle.static.global_scope().var(name).get_tensor().set(value, where)
 
 
-def create_learning_rate(name: str, fill: float) -> Tensor:
+def create_learning_rate(fill: float) -> Tensor:
     """Create the state for `before_each_run`. In PIR the executor looks for it among the parameters."""
+    name = paddle.utils.unique_name.generate("ampbridge.rate")  # Saved programs hold this name.
     if in_legacy_ir():
         return create_state(name, (), "float32", fill)
     initializer = paddle.nn.initializer.Constant(fill)

@@ -6,13 +6,10 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import paddle
-from paddle import _C_ops, _legacy_C_ops
+from paddle import _C_ops, _legacy_C_ops, pir_utils
 from paddle.autograd import ir_backward
 from paddle.base import core, framework
 from paddle.jit.dy2static.program_translator import StaticFunction
-
-_recompute = importlib.import_module("paddle.distributed.fleet.recompute.recompute")
-
 
 OPERATOR_MODULES = (_C_ops, _legacy_C_ops)
 """In dygraph and PIR, Paddle's functions look their operators up in these on every call."""
@@ -24,11 +21,11 @@ STATIC_FUNCTION = StaticFunction
 CONVOLUTION = paddle.nn.functional.conv._conv_nd
 """The function that the convolution layers call. It applies the convolution and adds the bias."""
 DIFFERENTIATE_PROGRAM = ir_backward.calc_gradient_helper
-RECOMPUTE = _recompute.recompute
+RECOMPUTE = importlib.import_module("paddle.distributed.fleet.recompute.recompute").recompute
 PARAMETER_TYPES = (framework.EagerParamBase, framework.Parameter)
 
-_WHOLE_TYPES = {name: name.upper() for name in ("bool", "uint8", "int8", "int16", "int32", "int64")}
-_LEGACY_SPELLINGS = _WHOLE_TYPES | {"float16": "FP16", "bfloat16": "BF16", "float32": "FP32", "float64": "FP64"}
+_LEGACY_SPELLINGS = {"float16": "FP16", "bfloat16": "BF16", "float32": "FP32", "float64": "FP64"}
+_LEGACY_SPELLINGS |= {name: name.upper() for name in ("bool", "uint8", "int8", "int16", "int32", "int64")}
 DTYPES = {name: getattr(core.DataType, name.upper()) for name in _LEGACY_SPELLINGS}
 LEGACY_DTYPES = {name: getattr(core.VarDesc.VarType, word) for name, word in _LEGACY_SPELLINGS.items()}
 _NAMES = {int(dtype): name for name, dtype in DTYPES.items()}
@@ -53,9 +50,7 @@ def in_legacy_ir() -> bool:
 
 def program_mode(legacy: bool) -> AbstractContextManager[Any]:
     """Return a guard that enters static graph mode, with the legacy IR or with PIR."""
-    guard: AbstractContextManager[Any] = (
-        paddle.pir_utils.OldIrGuard() if legacy else paddle.pir_utils.IrGuard()
-    )
+    guard: AbstractContextManager[Any] = pir_utils.OldIrGuard() if legacy else pir_utils.IrGuard()
     return guard
 
 

@@ -1,7 +1,7 @@
 """The settings, accumulators and update operators of Paddle's optimizers."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -9,7 +9,9 @@ import paddle
 from paddle.base.layer_helper import LayerHelper
 
 from ampbridge.backend import Tensor
+from ampbridge_paddle.helpers import overriding
 from ampbridge_paddle.private.operators import in_legacy_ir
+from ampbridge_paddle.private.primitives import local
 
 
 def optimizer_groups(optimizer: Any) -> list[tuple[list[Tensor], dict[str, Any] | None]] | None:
@@ -55,19 +57,6 @@ def accumulators(optimizer: Any) -> dict[str, dict[str, Tensor]]:
     return dict(optimizer._accumulators)
 
 
-@contextlib.contextmanager
-def overriding(owner: Any, **values: Any) -> Iterator[None]:
-    """Set attributes on one object for the length of the block."""
-    before = {name: vars(owner)[name] for name in values if name in vars(owner)}
-    vars(owner).update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            del vars(owner)[name]
-        vars(owner).update(before)
-
-
 def using_learning_rate(optimizer: Any, lr: Tensor) -> AbstractContextManager[None]:
     """Make the optimizer read its learning rate from this tensor for the length of the block."""
     return overriding(
@@ -75,8 +64,9 @@ def using_learning_rate(optimizer: Any, lr: Tensor) -> AbstractContextManager[No
     )
 
 
-def for_update(parameter: Tensor, value: Tensor) -> Tensor:
-    """Give a parameter's value in a program the learning rate and regularizer that to_static leaves off."""
+def for_update(parameter: Tensor) -> Tensor:
+    """Return a parameter's value in a program, with the learning rate and regularizer that to_static drops."""
+    value = local(parameter)
     # An unpickled parameter has lost both.
     value.optimize_attr = getattr(parameter, "optimize_attr", {"learning_rate": 1.0})
     value.regularizer = getattr(parameter, "regularizer", None)

@@ -92,26 +92,20 @@ def append(
     return result
 
 
-def _unary(name: str, legacy_name: str = "", dtype: str | None = None) -> Callable[..., Tensor]:
-    operator = getattr(raw, name)
-    return lambda x: append(legacy_name or name, {"X": x}, dtype) if in_legacy_ir() else operator(x)
-
-
-def _binary(name: str, legacy_name: str = "", dtype: str | None = None) -> Callable[..., Tensor]:
-    operator = getattr(raw, name)
-    return lambda x, y: (
-        append(legacy_name or name, {"X": x, "Y": y}, dtype) if in_legacy_ir() else operator(x, y)
+def _elementwise(name: str, legacy_name: str = "", dtype: str | None = None) -> Callable[..., Tensor]:
+    """Return an operator of one or two operands, which the legacy IR calls X and Y."""
+    operator, kind = getattr(raw, name), legacy_name or name
+    return lambda *x: (
+        append(kind, dict(zip("XY", x, strict=False)), dtype) if in_legacy_ir() else operator(*x)
     )
 
 
-absolute, sqrt, exp, log, cos = map(_unary, ("abs", "sqrt", "exp", "log", "cos"))
-copy = _unary("assign")
-isfinite = _unary("isfinite", "isfinite_v2", "bool")
-logical_not = _unary("logical_not")
-logical_and, logical_or = _binary("logical_and"), _binary("logical_or")
-greater_equal, not_equal = _binary("greater_equal", dtype="bool"), _binary("not_equal", dtype="bool")
-add, subtract = _binary("add", "elementwise_add"), _binary("subtract", "elementwise_sub")
-multiply, divide = _binary("multiply", "elementwise_mul"), _binary("divide", "elementwise_div")
+absolute, sqrt, exp, log, cos, copy = map(_elementwise, ("abs", "sqrt", "exp", "log", "cos", "assign"))
+logical_not, logical_and, logical_or = map(_elementwise, ("logical_not", "logical_and", "logical_or"))
+isfinite = _elementwise("isfinite", "isfinite_v2", "bool")
+greater_equal, not_equal = (_elementwise(name, dtype="bool") for name in ("greater_equal", "not_equal"))
+add, subtract = _elementwise("add", "elementwise_add"), _elementwise("subtract", "elementwise_sub")
+multiply, divide = _elementwise("multiply", "elementwise_mul"), _elementwise("divide", "elementwise_div")
 
 
 def full(shape: Sequence[int], value: float, dtype: str) -> Tensor:
@@ -119,12 +113,7 @@ def full(shape: Sequence[int], value: float, dtype: str) -> Tensor:
         return raw.full(list(shape), float(value), operators.DTYPES[dtype], operators.place())
     text = repr(float(value)) if dtype in FLOATING_TYPES else str(int(value))
     result = ir.new_variable(dtype)
-    attrs = {
-        "shape": list(shape),
-        "dtype": operators.LEGACY_DTYPES[dtype],
-        "value": float(value),
-        "str_value": text,
-    }
+    attrs = {"shape": list(shape), "dtype": result.dtype, "value": float(value), "str_value": text}
     ir.append_op("fill_constant", {}, {"Out": result}, attrs)
     result.stop_gradient = True
     return result
@@ -244,6 +233,8 @@ def overwrite(target: Tensor, value: Tensor) -> Tensor:
 
 # The rest is for eager tensors only.
 
+clip_ = raw.clip_
+
 
 def empty(shape: Sequence[int], dtype: str, place: Any) -> Tensor:
     return raw.empty(shape, operators.DTYPES[dtype], place)
@@ -251,10 +242,6 @@ def empty(shape: Sequence[int], dtype: str, place: Any) -> Tensor:
 
 def view(x: Tensor) -> Tensor:
     return raw.reshape(x, x.shape)
-
-
-def clip_(x: Tensor, low: float, high: float) -> Tensor:
-    return raw.clip_(x, low, high)
 
 
 def scale_(x: Tensor, factor: float) -> Tensor:

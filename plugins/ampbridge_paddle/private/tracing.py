@@ -52,11 +52,8 @@ def is_parameter(state: Tensor) -> bool:
 
 def converted(function: Callable[..., Any]) -> Any:
     """Rewrite a function or layer, so that its branches and loops on tensors become a program's."""
-    if (
-        inspect.isfunction(function)
-        and "<locals>" in function.__qualname__
-        and function.__name__ != "<lambda>"
-    ):
+    is_local = inspect.isfunction(function) and "<locals>" in function.__qualname__
+    if is_local and function.__name__ != "<lambda>":
         with contextlib.suppress(OSError):  # It has no source.
             return convert_to_static(function)  # convert_call takes global functions only.
     return convert_call(function)

@@ -6,12 +6,15 @@ from typing import Any
 
 import paddle
 from paddle import nn
+from paddle.optimizer import SGD, AdamW, Momentum
 
 from ampbridge.backend import Array, Kit, Tensor
 from ampbridge_paddle.private import optimizers
 from ampbridge_paddle.private.primitives import local
 from ampbridge_paddle.state import TensorCell
 from ampbridge_paddle.testing import legacy_ops, programs
+
+_OPTIMIZERS = {"sgd": SGD, "momentum": Momentum, "adamw": AdamW}
 
 
 def _starting_at(value: Array, trainable: bool = True) -> paddle.ParamAttr:
@@ -46,9 +49,9 @@ class PaddleKit(Kit):
             paddle.static.global_scope().find_var(parameter.name).get_tensor().set(value, paddle.CPUPlace())
 
     def network(self, state: Mapping[str, Array]) -> Any:
-        norm = nn.BatchNorm1D(len(state["first.bias"]))
+        first, head = _linear(state, "first"), _linear(state, "head")
         return nn.Sequential(
-            ("first", _linear(state, "first")), ("norm", norm), ("head", _linear(state, "head"))
+            ("first", first), ("norm", nn.BatchNorm1D(len(state["first.bias"]))), ("head", head)
         )
 
     def forward(self, network: Any, x: Tensor) -> Tensor:
@@ -65,12 +68,7 @@ class PaddleKit(Kit):
         return legacy_ops.reduce_sum(a * b) if self.mode == "static" else paddle.sum(a * b)
 
     def optimizer(self, kind: str, model: Any, lr: Any) -> Any:
-        kinds = {
-            "sgd": paddle.optimizer.SGD,
-            "momentum": paddle.optimizer.Momentum,
-            "adamw": paddle.optimizer.AdamW,
-        }
-        return kinds[kind](float(lr) if isinstance(lr, int) else lr, parameters=model.parameters())
+        return _OPTIMIZERS[kind](float(lr) if isinstance(lr, int) else lr, parameters=model.parameters())
 
     def halving(self, model: Any, lr: float) -> tuple[Any, Any]:
         scheduler = paddle.optimizer.lr.ExponentialDecay(lr, 0.5)

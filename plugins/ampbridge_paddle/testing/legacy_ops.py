@@ -1,5 +1,6 @@
 """Operators that the test models need, and that Paddle's own functions no longer build in the legacy IR."""
 
+import functools
 from typing import Any
 
 import paddle
@@ -16,16 +17,9 @@ def _append(kind: str, x: Tensor, **attrs: Any) -> Tensor:
     return result
 
 
-def tanh(x: Tensor) -> Tensor:
-    return _append("tanh", x)
-
-
-def gelu(x: Tensor) -> Tensor:
-    return _append("gelu", x, approximate=False)
-
-
-def reduce_sum(x: Tensor) -> Tensor:
-    return _append("reduce_sum", x, dim=[], reduce_all=True)
+tanh = functools.partial(_append, "tanh")
+gelu = functools.partial(_append, "gelu", approximate=False)
+reduce_sum = functools.partial(_append, "reduce_sum", dim=[], reduce_all=True)
 
 
 class EncoderLayer(nn.TransformerEncoderLayer):
@@ -35,9 +29,8 @@ class EncoderLayer(nn.TransformerEncoderLayer):
         attention = self.self_attn
 
         def heads(projected: Tensor, order: list[int]) -> Tensor:
-            return paddle.transpose(
-                paddle.reshape(projected, [0, 0, attention.num_heads, attention.head_dim]), order
-            )
+            split = paddle.reshape(projected, [0, 0, attention.num_heads, attention.head_dim])
+            return paddle.transpose(split, order)
 
         queries = heads(attention.q_proj(x), [0, 2, 1, 3]) * attention.head_dim**-0.5
         weights = F.softmax(queries @ heads(attention.k_proj(x), [0, 2, 3, 1]) + mask)

@@ -73,13 +73,10 @@ class Bert(nn.Layer):
             nn.Embedding(*state[f"{name}.weight"].shape) for name in ("words", "positions", "segments")
         )
         self.embedding_norm = nn.LayerNorm(width, eps)
-        layer, heads = (
-            legacy_ops.EncoderLayer if legacy else nn.TransformerEncoderLayer,
-            int(workload.settings["heads"]),
-        )
+        layer = legacy_ops.EncoderLayer if legacy else nn.TransformerEncoderLayer
+        heads, depth = (int(workload.settings[name]) for name in ("heads", "layers"))
         self.layers = nn.LayerList(
-            layer(width, heads, inner, 0.0, "gelu", layer_norm_eps=eps)
-            for _ in range(int(workload.settings["layers"]))
+            layer(width, heads, inner, 0.0, "gelu", layer_norm_eps=eps) for _ in range(depth)
         )
         self.transform, self.transform_norm = _linear(state, "transform"), nn.LayerNorm(width, eps)
         self.decoder = Decoder(vocabulary)
@@ -88,15 +85,8 @@ class Bert(nn.Layer):
         self.tanh = legacy_ops.tanh if legacy else paddle.tanh
         self.sum = legacy_ops.reduce_sum if legacy else paddle.sum
 
-    def forward(
-        self,
-        tokens: Tensor,
-        segments: Tensor,
-        present: Tensor,
-        labels: Tensor,
-        masked: Tensor,
-        follows: Tensor,
-    ) -> Tensor:
+    def forward(self, *batch: Tensor) -> Tensor:
+        tokens, segments, present, labels, masked, follows = batch
         places = paddle.arange(tokens.shape[1])
         x = self.embedding_norm(self.words(tokens) + self.positions(places) + self.segments(segments))
         mask = paddle.unsqueeze((present - 1) * 1e9, [1, 2])

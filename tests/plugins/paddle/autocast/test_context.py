@@ -201,6 +201,24 @@ def test_a_gradient_penalty(graph, arithmetic):
         assert run.amp.master_weights()["weight"] == np.float32(1.8)
 
 
+def test_a_loop_in_a_program_carries_the_compute_dtype():
+    with programs.entered("pir"):
+        model, amp = set_up(arithmetic="exact")
+        paddle.static.Executor().run(paddle.static.default_startup_program())
+
+        def build(x):
+            with amp.autocast():
+                unrolled = model(model(x))
+                _, looped = paddle.static.nn.while_loop(
+                    lambda i, _: i < 2,
+                    lambda i, y: (i + 1, model(y)),
+                    loop_vars=[paddle.zeros([], "int64"), x],
+                )
+                return {"looped": looped, "unrolled": unrolled}
+
+        np.testing.assert_array_equal(*programs.function(build)(X).values())
+
+
 def test_another_thread_is_unaffected():
     model, amp = set_up(level="O2")
     x, seen = paddle.to_tensor(X), []

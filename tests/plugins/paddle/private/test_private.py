@@ -80,7 +80,7 @@ def test_state_is_shared_between_programs_by_name(program_mode):
 
 
 def test_the_executor_calls_back_before_each_run(program_mode):
-    rate, rates = ir.create_learning_rate("rate", 0), iter([1.0, 2.0])
+    rate, rates = ir.create_learning_rate(0), iter([1.0, 2.0])
     static.Executor().run(static.default_startup_program())
 
     def build():
