@@ -38,6 +38,8 @@ def test_links_lead_somewhere(page):
 def test_the_files_that_the_architecture_names_exist():
     page = (ROOT / "docs" / "architecture.md").read_text()
     named = [path for path in re.findall(r"`([\w/]+(?:\.py|/))`", page) if "NAME" not in path]
-    files = [path.as_posix() for top in ("ampbridge", "plugins") for path in (ROOT / top).rglob("*.py")]
+    files = [
+        path.as_posix() for top in ("ampbridge", "plugins", "tests") for path in (ROOT / top).rglob("*.py")
+    ]
     assert len(named) > 40
     assert [path for path in named if not any(f"/{path}" in file for file in files)] == []
