@@ -65,9 +65,9 @@ class TensorFlowWorkloads(Workloads):
         return trainer(workload, mode)
 
     def kit(self, mode: str) -> AbstractContextManager[Kit]:
-        from ampbridge_tensorflow.testing.kit import kit
+        from ampbridge_tensorflow.testing.kit import open_kit
 
-        return kit(mode)
+        return open_kit(mode)
 
 
 @hookimpl

@@ -113,10 +113,7 @@ class TensorFlowBackend(Backend):
         return new_cell(shape, dtype, fill, self._models.strategy)
 
     def attach_state(self, cells: Callable[[], Mapping[str, Cell]]) -> None:
-        self._state = cells
-
-    def _variables(self) -> list[tf.Variable]:
-        return [variable_of(cell) for cell in self._state().values()]
+        self._variables = lambda: [variable_of(cell) for cell in cells().values()]
 
     def pieces(self) -> Sequence[Piece]:
         return layout.pieces(self._models)

@@ -19,15 +19,12 @@ def has_gpu() -> bool:
     return bool(tf.config.get_visible_devices("GPU"))
 
 
-@functools.cache
-def has_xla() -> bool:
-    """Whether XLA supports the default device. It does not support a pluggable GPU, such as Apple's."""
-    return not has_gpu() or bool(tf.test.is_built_with_gpu_support())
-
-
 def is_worth_fusing(shape: Sequence[int] | tf.TensorShape) -> bool:
     """Whether a tensor of this shape is large enough to gain from an XLA kernel."""
-    return (tf.TensorShape(shape).num_elements() or 0) >= LARGE and has_xla()
+    has_xla = (
+        not has_gpu() or tf.test.is_built_with_gpu_support()
+    )  # A pluggable GPU, such as Apple's, has none.
+    return bool(has_xla and (tf.TensorShape(shape).num_elements() or 0) >= LARGE)
 
 
 def are_on_default_device(variables: Iterable[tf.Variable]) -> bool:

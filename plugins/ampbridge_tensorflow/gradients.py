@@ -35,7 +35,7 @@ def check_tape(tape: Any, retain_graph: bool) -> None:
             "A v1 graph would run the parts of a step in no order, or not at all. Use amp.step, or put "
             "autocast, backward and update in one tf.function."
         )
-    if tapes.is_spent(tape) or (retain_graph and not tapes.is_persistent(tape)):
+    if not tapes.has_gradients(tape, repeatedly=retain_graph):
         raise AmpError(
             "This tape gives gradients only once, and only after it has recorded. For several losses from "
             "one forward pass use tf.GradientTape(persistent=True)."

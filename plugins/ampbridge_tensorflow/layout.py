@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
@@ -13,6 +14,7 @@ from keras import layers
 from ampbridge.backend import Array, Description, Piece, Shape, join_names
 from ampbridge_tensorflow.autocast import scope
 from ampbridge_tensorflow.model import Models
+from ampbridge_tensorflow.private import swapped
 from ampbridge_tensorflow.state.cells import unwrap
 
 _TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose)
@@ -21,6 +23,7 @@ _SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
 _CONVOLUTIONS = (layers.Conv1D, layers.Conv2D, layers.Conv3D, *_TRANSPOSED, *_DEPTHWISE, *_SEPARABLE)
 _CHANNEL_NORMS = (layers.BatchNormalization, layers.GroupNormalization)
 _NORMS = (*_CHANNEL_NORMS, layers.LayerNormalization, layers.RMSNormalization)
+_RECORDED = (layers.Dense, layers.EinsumDense, layers.Embedding, *_CONVOLUTIONS, *_NORMS)
 _ATTENTION = (layers.MultiHeadAttention, layers.GroupQueryAttention)
 _CELLS = {layers.LSTMCell: "lstm", layers.GRUCell: "gru", layers.SimpleRNNCell: "rnn"}
 _PADS = (layers.ZeroPadding1D, layers.ZeroPadding2D, layers.ZeroPadding3D)
@@ -159,8 +162,7 @@ def _channels_first(layer: Any, output: Array) -> Array:
     return output
 
 
-@contextlib.contextmanager
-def _watching(name: str, layer: Any, keep: Callable[[str, Array], None]) -> Iterator[None]:
+def _watching(name: str, layer: Any, keep: Callable[[str, Array], None]) -> AbstractContextManager[None]:
     """Wrap a layer to report its output, since Keras has no forward hooks.
 
     The output is taken before the layer's activation, which is a separate layer in other frameworks.
@@ -172,20 +174,10 @@ def _watching(name: str, layer: Any, keep: Callable[[str, Array], None]) -> Iter
             scope.call_in(None, keep, name, _channels_first(layer, value))
         return output
 
-    attribute = "call" if getattr(layer, "activation", None) is None else "activation"
-    original, attributes = getattr(layer, attribute), vars(layer)
-    was_own = attribute in attributes
-    if attribute == "activation":
-        attributes[attribute] = lambda x: original(show(x))
-    else:
-        attributes[attribute] = lambda *args, **kwargs: show(original(*args, **kwargs))
-    try:
-        yield
-    finally:
-        if was_own:
-            attributes[attribute] = original
-        else:
-            del attributes[attribute]
+    call, activation = layer.call, getattr(layer, "activation", None)
+    if activation is None:
+        return swapped(layer, "call", lambda *args, **kwargs: show(call(*args, **kwargs)))
+    return swapped(layer, "activation", lambda x: activation(show(x)))
 
 
 @contextlib.contextmanager
@@ -193,9 +185,7 @@ def capture(models: Models, keep: Callable[[str, Array], None]) -> Iterator[None
     """Inside the block, pass each built-in layer's name and output to `keep`, with channels first."""
     with contextlib.ExitStack() as watches:
         for name, layer, _ in _layers(models):
-            if isinstance(
-                layer, (layers.Dense, layers.EinsumDense, layers.Embedding, *_CONVOLUTIONS, *_NORMS)
-            ):
+            if isinstance(layer, _RECORDED):
                 seen_as = join_names(name, "pointwise") if isinstance(layer, _SEPARABLE) else name
                 watches.enter_context(_watching(seen_as, layer, keep))
         yield

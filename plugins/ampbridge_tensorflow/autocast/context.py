@@ -18,15 +18,8 @@ import numpy as np
 import tensorflow as tf
 
 from ampbridge.backend import HALF_TYPES, Casting, Verdict
-from ampbridge_tensorflow.autocast import exact, native, operations, products
-from ampbridge_tensorflow.autocast.rounding import (
-    is_floating,
-    map_floating,
-    quickly_rounded,
-    round_values,
-    rounded,
-    widened,
-)
+from ampbridge_tensorflow.autocast import exact, native, operations, products, rounding
+from ampbridge_tensorflow.autocast.rounding import is_floating, map_floating
 from ampbridge_tensorflow.autocast.weight_cache import WeightCache
 from ampbridge_tensorflow.private import Function, compilers
 from ampbridge_tensorflow.private.dispatch import Signature
@@ -124,7 +117,7 @@ class AutocastContext:
 
         def make() -> tf.Tensor:
             wide = self.widen(read_directly(variable))
-            return _tagged(rounded(wide, self.half if tag.half else tf.float32, is_weight=True), tag)
+            return _tagged(rounding.rounded(wide, self.half if tag.half else tf.float32, is_weight=True), tag)
 
         return self.cache.get(variable, make)
 
@@ -144,13 +137,17 @@ class AutocastContext:
         return self.widen(result)
 
     def to_half(self, tensor: tf.Tensor) -> tf.Tensor:
-        """Round a tensor and its gradient to the half type."""
-        return quickly_rounded(tensor, self.half)
+        """Round a tensor and its gradient to the half type. The gradient must be dense."""
+        if tensor.dtype != tf.float32 or compilers.in_xla():
+            return rounding.rounded(tensor, self.half)
+        return tf.cast(
+            tf.cast(tensor, self.half), tf.float32
+        )  # Here two plain casts are enough, and quicker.
 
     def _operand(self, tensor: tf.Tensor) -> tf.Tensor:
         tag = _tag_of(tensor)
         if self.casting.exact:
-            return rounded(tensor, self.half, tag is not None, is_weight=tag is not None)
+            return rounding.rounded(tensor, self.half, tag is not None, is_weight=tag is not None)
         return tensor if tag is not None and tag.half else self.to_half(tensor)
 
     def is_half(self, kind: str) -> bool:
@@ -198,7 +195,7 @@ class AutocastContext:
         if dtype not in self.narrow_types:
             return run([x], attributes)
         wide = tf.cast(x, self.wide)
-        return wide if dtype == tf.float32 else rounded(wide, dtype)
+        return wide if dtype == tf.float32 else rounding.rounded(wide, dtype)
 
     def _bits_of(self, x: Any, target: tf.DType) -> Any:
         """Give a real float32 to code that reads a float32's bits, as Keras's argmax does."""
@@ -237,7 +234,7 @@ class AutocastContext:
             run = products.as_one_product
         if direct:
             output = run(map_floating(lambda x: tf.cast(x, self.half), inputs), attributes)
-            unrounded = map_floating(widened, output)
+            unrounded = map_floating(rounding.widened, output)
             result = map_floating(self.to_half, unrounded) if in_xla else unrounded
         else:
             unrounded = run(map_floating(self._operand, inputs), attributes)
@@ -263,9 +260,8 @@ class AutocastContext:
 
     def for_variable(self, variable: tf.Variable, value: Any) -> Any:
         """Convert a value that is about to be written to a variable to that variable's dtype."""
-        if not isinstance(value, tf.Tensor | tf.IndexedSlices) or value.dtype != self.wide:
+        is_wide = isinstance(value, tf.Tensor | tf.IndexedSlices) and value.dtype == self.wide
+        if not is_wide or variable.dtype not in self.narrow_types:
             return value
-        if variable.dtype not in self.narrow_types:
-            return value
-        kept = round_values(value, variable.dtype) if isinstance(value, tf.Tensor) else value
+        kept = rounding.round_values(value, variable.dtype) if isinstance(value, tf.Tensor) else value
         return tf.cast(kept, variable.dtype)

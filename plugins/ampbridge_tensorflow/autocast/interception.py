@@ -1,36 +1,53 @@
 """The patches through which autocast sees TensorFlow's operations, variables, tapes and functions."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from ampbridge import AmpError
+from ampbridge.backend import word_set
 from ampbridge_tensorflow.autocast import operations, scope
 from ampbridge_tensorflow.autocast.context import AutocastContext
-from ampbridge_tensorflow.autocast.patching import Patches
 from ampbridge_tensorflow.autocast.rounding import is_floating
 from ampbridge_tensorflow.autocast.scope import call_in, under_autocast
-from ampbridge_tensorflow.private import Function, dispatch, functions, targets
+from ampbridge_tensorflow.private import Function, Target, dispatch, functions, swapped, targets
 from ampbridge_tensorflow.private.variables import DistributedVariable, ResourceVariable
 from ampbridge_tensorflow.state import strategies
 from ampbridge_tensorflow.state.cells import unwrap
 
+PATCHES: dict[Target, Callable[[Any], Any]] = {targets.RECORD_OPERATION: dispatch.record_once}
+"""What every autocast block replaces. The functions of this module add themselves to it."""
+
+_VARIABLES = (ResourceVariable, keras.Variable, DistributedVariable)
+_ASSIGNMENTS = [(cls, name) for cls in _VARIABLES for name in ("assign", "assign_add", "assign_sub")]
+_SCATTERS = word_set(
+    """scatter_add scatter_sub scatter_mul scatter_div scatter_min scatter_max scatter_update
+    batch_scatter_update scatter_nd_add scatter_nd_sub scatter_nd_update"""
+)
+
+
+def _replaces(*attributes: Target) -> Callable[[Function], None]:
+    """Make `action(context, original, *arguments)` stand in for these attributes under autocast."""
+    return lambda action: PATCHES.update(dict.fromkeys(attributes, under_autocast(action)))
+
+
 # Operations
 
 
-@under_autocast
+@_replaces(targets.RUN_EAGER_OPERATION)
 def _run_eagerly(context: AutocastContext, original: Function, /, *args: Any) -> Any:
     return dispatch.handle_eagerly(context.handle, original, *args)
 
 
-@under_autocast
+@_replaces(targets.ADD_GRAPH_OPERATION)
 def _add_to_graph(context: AutocastContext, original: Function, /, *args: Any, **kwargs: Any) -> Any:
     return dispatch.handle_in_graph(context.handle, original, *args, **kwargs)
 
 
-@under_autocast
+@_replaces(targets.CONVERT)
 def _convert(
     context: AutocastContext,
     original: Function,
@@ -50,19 +67,26 @@ def _convert(
     return context.convert(convert, value, dtype, preferred_dtype)
 
 
-@under_autocast
+@_replaces(
+    (ResourceVariable, "numpy"),
+    # A backward pass rounds where its forward pass did, and nowhere else.
+    *((tf.GradientTape, name) for name in ("gradient", "jacobian", "batch_jacobian")),
+    targets.SYMBOLIC_GRADIENTS,
+    targets.TRACE_FUNCTION,
+    targets.VECTORIZE,
+)
 def _untouched(context: AutocastContext, original: Function, /, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
-@under_autocast
+@_replaces((tf.TensorArray, "__init__"))
 def _new_array(
     context: AutocastContext, original: Function, array: Any, dtype: Any, *args: Any, **kwargs: Any
 ) -> None:
     original(array, context.wide if tf.as_dtype(dtype) in context.narrow_types else dtype, *args, **kwargs)
 
 
-@under_autocast
+@_replaces(targets.KERAS_MATMUL, (keras.ops, "matmul"))
 def _keras_matmul(context: AutocastContext, original: Function, x1: Any, x2: Any) -> Any:
     """Use a real product for a sparse matrix. Keras uses a look-up and a sum, which would not be cast."""
     if isinstance(x1, tf.SparseTensor) and x1.shape.rank == 2 and x1.dtype.is_floating:
@@ -75,20 +99,18 @@ def _keras_matmul(context: AutocastContext, original: Function, x1: Any, x2: Any
 # Variables
 
 
-@under_autocast
+@_replaces(targets.READ_VARIABLE)
 def _read(context: AutocastContext, original: Function, variable: tf.Variable, no_copy: bool = False) -> Any:
     return context.working_copy(variable)
 
 
-def _read_part(gather: Function) -> Function:
-    return under_autocast(
-        lambda context, _, variable, indices, name=None: gather(
-            context.working_copy(variable), indices, name=name
-        )
-    )
+@_replaces((ResourceVariable, "sparse_read"), (ResourceVariable, "gather_nd"))
+def _gather(context: AutocastContext, original: Function, source: Any, indices: Any, name: Any = None) -> Any:
+    gather = tf.gather_nd if original.__name__ == "gather_nd" else tf.gather
+    return gather(context.working_copy(source), indices, name=name)
 
 
-@under_autocast
+@_replaces(*_ASSIGNMENTS, *((ResourceVariable, name) for name in _SCATTERS), targets.ASSIGN_SLICE)
 def _write(context: AutocastContext, original: Function, variable: Any, /, *args: Any, **kwargs: Any) -> Any:
     stored = unwrap(variable)
     narrow = functools.partial(context.for_variable, stored)
@@ -97,7 +119,7 @@ def _write(context: AutocastContext, original: Function, variable: Any, /, *args
     return original(variable, *map(narrow, args), **{key: narrow(value) for key, value in kwargs.items()})
 
 
-@under_autocast
+@_replaces(targets.NEW_VARIABLE, targets.NEW_VARIABLE_IN_FUNCTION)
 def _new_variable(context: AutocastContext, original: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Give state that is created on first use, such as a metric's, the dtype it would have without autocast."""
     start = kwargs.get("initial_value")
@@ -109,7 +131,7 @@ def _new_variable(context: AutocastContext, original: Function, /, *args: Any, *
 # Gradients
 
 
-@under_autocast
+@_replaces(targets.PUSH_TAPE)
 def _push_tape(context: AutocastContext, original: Function, tape: tf.GradientTape) -> None:
     original(tape)
     context.cache.tape_started(tape)
@@ -124,7 +146,10 @@ def _pop_tape(original: Function) -> Function:
     return pop
 
 
-@under_autocast
+PATCHES[targets.POP_TAPE] = _pop_tape
+
+
+@_replaces(*targets.CUSTOM_GRADIENTS)
 def _custom_gradient(
     context: AutocastContext, original: Function, function: Function, args: Any, kwargs: Any
 ) -> Any:
@@ -155,7 +180,7 @@ def _widened(context: AutocastContext, structure: Any) -> Any:
 # Functions and control flow
 
 
-@under_autocast
+@_replaces(targets.CALL_FUNCTION)
 def _call_function(
     context: AutocastContext, original: Function, function: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
@@ -164,28 +189,23 @@ def _call_function(
     A trace made outside autocast would stay float32, and a trace made here would be reused outside.
     """
     if functions.needs_graph(function) and tf.executing_eagerly():
-        once = tf.function(
-            lambda: call_in(context, function.python_function, *args, **kwargs), autograph=False
-        )
-        return once()
+        source = function.python_function
+        return tf.function(lambda: call_in(context, source, *args, **kwargs), autograph=False)()
     specs = function.input_signature or ()
     typed = [
         tf.convert_to_tensor(x, spec.dtype) if isinstance(spec, tf.TensorSpec) and not tf.is_tensor(x) else x
         for x, spec in zip(args, specs, strict=False)
     ]
     args, kwargs = tf.nest.map_structure(_array_as_tensor, ((*typed, *args[len(typed) :]), kwargs))
-    before, context.jit = context.jit, context.jit or functions.is_jit_compiled(function)
-    try:
+    with swapped(context, "jit", context.jit or functions.is_jit_compiled(function)):
         return call_in(context, functions.source_of(function), *args, **kwargs)
-    finally:
-        context.jit = before
 
 
 def _array_as_tensor(value: Any) -> Any:
     return tf.constant(value) if hasattr(value, "__array_interface__") and not tf.is_tensor(value) else value
 
 
-@under_autocast
+@_replaces(targets.CALL_TRACE)
 def _call_trace(
     context: AutocastContext, original: Function, trace: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
@@ -202,51 +222,46 @@ def _call_trace(
 
 def _branch(context: AutocastContext, function: Function) -> Function:
     """Wrap the user's branch or loop body to run under autocast, while TensorFlow's plumbing runs without."""
-    return lambda *args: tf.nest.map_structure(
-        functools.partial(_carried, context), call_in(context, function, *args)
+    return lambda *args: _carried(context, call_in(context, function, *args))
+
+
+def _carried(context: AutocastContext, values: Any) -> Any:
+    """Widen the values that enter or leave a branch or a loop, so that each has one dtype on every path."""
+    return tf.nest.map_structure(
+        lambda value: tf.constant(value, context.wide) if isinstance(value, float) else context.widen(value),
+        values,
     )
 
 
-def _carried(context: AutocastContext, value: Any) -> Any:
-    """Widen a value that enters or leaves a branch or a loop, so that it has one dtype on every path."""
-    return tf.constant(value, context.wide) if isinstance(value, float) else context.widen(value)
-
-
-@under_autocast
+@_replaces(targets.COND)
 def _cond(
     context: AutocastContext, original: Function, pred: Any, yes: Function, no: Function, *rest: Any
 ) -> Any:
     return original(pred, _branch(context, yes), _branch(context, no), *rest)
 
 
-@under_autocast
+@_replaces(targets.CASE)
 def _case(
     context: AutocastContext, original: Function, index: Any, branches: Any, *rest: Any, **kwargs: Any
 ) -> Any:
     return original(index, [_branch(context, branch) for branch in branches], *rest, **kwargs)
 
 
-@under_autocast
+@_replaces(targets.WHILE)
 def _while(
-    context: AutocastContext,
-    original: Function,
-    cond: Function,
-    body: Function,
-    loop_vars: Any,
-    **kwargs: Any,
+    context: AutocastContext, original: Function, cond: Any, body: Any, loop_vars: Any, **kwargs: Any
 ) -> Any:
-    start = tf.nest.map_structure(functools.partial(_carried, context), loop_vars)
-    return original(_branch(context, cond), _branch(context, body), start, **kwargs)
+    return original(_branch(context, cond), _branch(context, body), _carried(context, loop_vars), **kwargs)
 
 
-@under_autocast
+@_replaces(targets.CHECK_BRANCHES)
 def _check_branches(context: AutocastContext, original: Function, name: str, *values: Any) -> None:
     """Let floating dtypes differ, because AutoGraph compares them before `_branch` has widened them."""
     if not all(is_floating(x) and x.dtype in (context.wide, *context.narrow_types) for x in values):
         original(name, *values)
 
 
-@under_autocast
+@_replaces(targets.CHECK_LOOP)
 def _check_loop(context: AutocastContext, original: Function, /, *args: Any) -> None:
     name, check_shape, start, entry, exit_, invariant = args
     original(name, check_shape, start, entry, _carried(context, exit_), invariant)
@@ -255,7 +270,7 @@ def _check_loop(context: AutocastContext, original: Function, /, *args: Any) -> 
 # Strategies
 
 
-@under_autocast
+@_replaces(targets.RUN_REPLICAS)
 def _run_replicas(
     context: AutocastContext, original: Function, extended: Any, fn: Function, *args: Any, **kwargs: Any
 ) -> Any:
@@ -269,57 +284,15 @@ def _run_replicas(
     return original(extended, inside, *args, **kwargs)
 
 
-@under_autocast
+@_replaces(*targets.KERAS_LOSS_SCALING)
 def _whole_loss(context: AutocastContext, original: Function, value: Any) -> Any:
     """Stop Keras from dividing a loss by the number of replicas, because the step averages the gradients."""
     return value
 
 
-@under_autocast
+@_replaces((tf.nn, "compute_average_loss"), (tf.nn, "scale_regularization_loss"))
 def _whole_average(context: AutocastContext, original: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Undo the same division in TensorFlow's loss helpers."""
     count = tf.distribute.get_strategy().num_replicas_in_sync
     share = call_in(context, original, *args, **kwargs)
     return share if count == 1 else share * count
-
-
-_WRITES = """assign assign_add assign_sub scatter_add scatter_sub scatter_mul scatter_div
-    scatter_min scatter_max scatter_update batch_scatter_update scatter_nd_add scatter_nd_sub
-    scatter_nd_update"""
-
-PATCHES: Patches = {
-    targets.RUN_EAGER_OPERATION: _run_eagerly,
-    targets.ADD_GRAPH_OPERATION: _add_to_graph,
-    targets.RECORD_OPERATION: dispatch.record_once,
-    targets.CONVERT: _convert,
-    (tf.TensorArray, "__init__"): _new_array,
-    **dict.fromkeys([targets.KERAS_MATMUL, (keras.ops, "matmul")], _keras_matmul),
-    targets.NEW_VARIABLE: _new_variable,
-    targets.NEW_VARIABLE_IN_FUNCTION: _new_variable,
-    targets.READ_VARIABLE: _read,
-    (ResourceVariable, "sparse_read"): _read_part(tf.gather),
-    (ResourceVariable, "gather_nd"): _read_part(tf.gather_nd),
-    (ResourceVariable, "numpy"): _untouched,
-    **{(ResourceVariable, name): _write for name in _WRITES.split()},
-    **{(keras.Variable, name): _write for name in ("assign", "assign_add", "assign_sub")},
-    **{(DistributedVariable, name): _write for name in ("assign", "assign_add", "assign_sub")},
-    targets.ASSIGN_SLICE: _write,
-    targets.PUSH_TAPE: _push_tape,
-    targets.POP_TAPE: _pop_tape,
-    # A backward pass rounds where its forward pass did, and nowhere else.
-    **{(tf.GradientTape, name): _untouched for name in ("gradient", "jacobian", "batch_jacobian")},
-    targets.SYMBOLIC_GRADIENTS: _untouched,
-    **dict.fromkeys(targets.CUSTOM_GRADIENTS, _custom_gradient),
-    targets.CALL_FUNCTION: _call_function,
-    targets.TRACE_FUNCTION: _untouched,
-    targets.CALL_TRACE: _call_trace,
-    targets.COND: _cond,
-    targets.CASE: _case,
-    targets.WHILE: _while,
-    targets.CHECK_BRANCHES: _check_branches,
-    targets.CHECK_LOOP: _check_loop,
-    targets.VECTORIZE: _untouched,
-    targets.RUN_REPLICAS: _run_replicas,
-    **dict.fromkeys(targets.KERAS_LOSS_SCALING, _whole_loss),
-    **{(tf.nn, name): _whole_average for name in ("compute_average_loss", "scale_regularization_loss")},
-}

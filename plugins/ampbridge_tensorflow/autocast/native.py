@@ -28,10 +28,8 @@ def has_kernel(name: str, inputs: list[Any], attributes: dict[str, Any], *, in_x
     if name == "Conv2D":
         padding, order = (tf.compat.as_str(attributes.get(key) or "") for key in ("padding", "data_format"))
         plain = padding != "EXPLICIT" and order != "NCHW"
-        dense = set(attributes.get("dilations") or ()) <= {1} and _match(
-            inputs[0].shape[3:], inputs[1].shape[2:3]
-        )
-        return plain and dense
+        dilated = not set(attributes.get("dilations") or ()) <= {1}
+        return plain and not dilated and _match(inputs[0].shape[3:], inputs[1].shape[2:3])
     return False
 
 

@@ -12,28 +12,26 @@ Patches: TypeAlias = Mapping[Target, Callable[[Any], Any]]
 
 _ABSENT = object()
 _lock = threading.RLock()
-_users: dict[Target, int] = {}
-_originals: dict[Target, Any] = {}
+_applied: dict[Target, tuple[Any, int]] = {}
+"""For each patched attribute, its owner's own value from before, and the number of blocks that use the patch."""
 
 
 def _acquire(target: Target, replace: Callable[[Any], Any]) -> None:
-    if target not in _users:
-        owner, name = target
-        own = vars(owner).get(name, _ABSENT)
+    owner, name = target
+    original, users = _applied.get(target) or (vars(owner).get(name, _ABSENT), 0)
+    if not users:
         setattr(owner, name, replace(getattr(owner, name, None)))
-        _originals[target] = own
-    _users[target] = _users.get(target, 0) + 1
+    _applied[target] = original, users + 1
 
 
 def _release(target: Target) -> None:
-    _users[target] -= 1
-    if not _users[target]:
-        del _users[target]
-        original = _originals.pop(target)
-        if original is _ABSENT:
-            delattr(*target)
-        else:
-            setattr(*target, original)
+    original, users = _applied.pop(target)
+    if users > 1:
+        _applied[target] = original, users - 1
+    elif original is _ABSENT:
+        delattr(*target)
+    else:
+        setattr(*target, original)
 
 
 @contextlib.contextmanager

@@ -49,10 +49,8 @@ def round_values(x: tf.Tensor, dtype: tf.DType, *, is_weight: bool = False) -> t
     Only a large weight is rounded by one XLA kernel. An activation is not, because its shape may change from
     batch to batch, and because `tf.vectorized_map` cannot rewrite an XLA barrier.
     """
-    fuses = (
-        is_weight and x.dtype == tf.float64 and devices.is_worth_fusing(x.shape) and not compilers.in_xla()
-    )
-    return (_round_in_one_pass if fuses else _round)(x, dtype)
+    is_large = is_weight and x.dtype == tf.float64 and devices.is_worth_fusing(x.shape)
+    return (_round_in_one_pass if is_large and not compilers.in_xla() else _round)(x, dtype)
 
 
 def dense(gradient: tf.Tensor | tf.IndexedSlices) -> tf.Tensor:
@@ -78,10 +76,3 @@ def widened(half: tf.Tensor) -> tf.Tensor:
     return tapes.with_gradient(
         lambda value: tf.cast(value, tf.float32), lambda gradient: tf.cast(dense(gradient), half.dtype), half
     )
-
-
-def quickly_rounded(x: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-    """Like `rounded`, but by two plain casts where those are enough. The gradient of `x` must be dense."""
-    if x.dtype != tf.float32 or compilers.in_xla():
-        return rounded(x, dtype)
-    return tf.cast(tf.cast(x, dtype), tf.float32)

@@ -13,7 +13,7 @@ from typing import Any
 from ampbridge_tensorflow.autocast.context import AutocastContext
 from ampbridge_tensorflow.autocast.patching import Patches, patched
 from ampbridge_tensorflow.autocast.weight_cache import WeightCache
-from ampbridge_tensorflow.private import Function, functions
+from ampbridge_tensorflow.private import Function, functions, swapped
 
 
 class _Thread(threading.local):
@@ -38,14 +38,9 @@ def call_in(context: AutocastContext | None, function: Function, /, *args: Any, 
 @contextlib.contextmanager
 def opened(context: AutocastContext, patches: Patches) -> Iterator[None]:
     """Apply the patches, and make a context the active one inside the block."""
-    with patched(patches):
-        before, thread.context = thread.context, context
-        thread.open.append((context, patches))
-        try:
-            yield
-        finally:
-            thread.open.pop()
-            thread.context = before
+    stack = [*thread.open, (context, patches)]
+    with patched(patches), swapped(thread, "context", context), swapped(thread, "open", stack):
+        yield
 
 
 def reopener(context: AutocastContext) -> Function:

@@ -8,6 +8,7 @@ the body of a loop captures them from there.
 
 import contextlib
 from collections.abc import Callable
+from typing import Any
 
 import tensorflow as tf
 
@@ -15,42 +16,38 @@ from ampbridge_tensorflow.private import functions, tapes
 from ampbridge_tensorflow.state.cells import current_graph
 
 
-class _Frame:
-    def __init__(self, tape: tf.GradientTape | None) -> None:
-        self.tape, self.graph = tape, current_graph()
-        self.copies: dict[object, tf.Tensor] = {}
-
-
 class WeightCache:
     """One set of copies for the block itself, and one for each tape that is open inside it."""
 
     def __init__(self) -> None:
-        self._frames = [_Frame(None)]
+        self._frames: list[tuple[Any, Any, dict[object, tf.Tensor]]] = [(None, current_graph(), {})]
+        """Each tape, with the graph where it started and its copies."""
 
     def get(self, variable: tf.Variable, make: Callable[[], tf.Tensor]) -> tf.Tensor:
         """Return the variable's copy for the innermost tape. If there is none, `make` creates it."""
-        frame, graph = self._frames[-1], current_graph()
-        if not tapes.is_recording() or not functions.is_within(graph, frame.graph):
+        (_, home, copies), graph = self._frames[-1], current_graph()
+        if not tapes.is_recording() or not functions.is_within(graph, home):
             return make()
         key = variable.ref()
-        if key in frame.copies:
+        if key in copies:
             tapes.note_access(variable)
         else:
-            home = None if frame.graph is graph else frame.graph
-            with contextlib.nullcontext() if home is None else home.as_default():
-                frame.copies[key] = make()
-        return frame.copies[key]
+            with contextlib.nullcontext() if home in (graph, None) else home.as_default():
+                copies[key] = make()
+        return copies[key]
 
     def tape_started(self, tape: tf.GradientTape) -> None:
-        self._frames.append(_Frame(tape))
+        """Begin a new set of copies, which this tape will record."""
+        self._frames.append((tape, current_graph(), {}))
 
     def tape_stopped(self, tape: tf.GradientTape) -> None:
-        self._frames = [frame for frame in self._frames if frame.tape is not tape]
+        """Forget the copies that were made for this tape."""
+        self._frames = [frame for frame in self._frames if frame[0] is not tape]
 
     def drop(self, variable: tf.Variable | None = None) -> None:
         """Forget the copies of one variable, or of all variables."""
-        for frame in self._frames:
+        for _, _, copies in self._frames:
             if variable is None:
-                frame.copies.clear()
+                copies.clear()
             else:
-                frame.copies.pop(variable.ref(), None)
+                copies.pop(variable.ref(), None)

@@ -2,17 +2,19 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import tensorflow as tf
 
-from ampbridge.backend import Array, Cell, NativeOptimizer, Tensor, Weight, cells_loader
+from ampbridge.backend import Array, Cell, Gradients, NativeOptimizer, Tensor, Weight, cells_loader
 from ampbridge_tensorflow.state import strategies
 from ampbridge_tensorflow.state.cells import VariableCell, new_cell
 
 
 class TensorFlowOptimizer(NativeOptimizer):
     """One of TensorFlow's own optimizers, which always updates float32 variables.
+
+    A subclass lists all its state in `state_cells`, under names that are the same in a second copy of the model.
 
     Args:
         optimizer: The user's optimizer.
@@ -34,10 +36,6 @@ class TensorFlowOptimizer(NativeOptimizer):
         """Whether it is all the framework's code. A user's code may read Python state that a trace would freeze."""
 
     @abstractmethod
-    def state_cells(self) -> dict[str, Cell]:
-        """Return all its state, under names that are the same in a second copy of the model."""
-
-    @abstractmethod
     def _build(self) -> None: ...
 
     @abstractmethod
@@ -50,21 +48,14 @@ class TensorFlowOptimizer(NativeOptimizer):
         for weight in self.weights:
             if weight.stored.dtype == "float32":
                 continue
-            cell = weight.master
-            if not isinstance(cell, VariableCell):  # Keras gives the moments their variable's type.
-                cell = self._float32_copies[weight] = new_cell(
-                    weight.stored.shape, "float32", 0, self._strategy
-                )
-            self._targets[weight] = cell.variable
+            if weight.master is None:  # Keras gives the moments their variable's type.
+                self._float32_copies[weight] = new_cell(weight.stored.shape, "float32", 0, self._strategy)
+            self._targets[weight] = cast(VariableCell, weight.master or self._float32_copies[weight]).variable
         with tf.init_scope(), strategies.scope_of(self._strategy):
             self._build()
 
     def apply(
-        self,
-        gradients: Mapping[Weight, Tensor],
-        factor: Tensor | None,
-        gate: Tensor | None,
-        used: Mapping[Weight, Tensor],
+        self, gradients: Gradients, factor: Tensor | None, gate: Tensor | None, used: Mapping[Weight, Tensor]
     ) -> None:
         if gate is not None:
             tf.cond(gate, lambda: self.apply(gradients, factor, None, used), lambda: None)

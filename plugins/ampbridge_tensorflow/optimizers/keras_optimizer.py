@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Hashable, Mapping
-from contextlib import AbstractContextManager
 from typing import Any
 
 import keras
@@ -78,10 +77,10 @@ class KerasOptimizer(TensorFlowOptimizer):
             self.optimizer.build(list(self._targets.values()))
 
     def settings(self) -> Hashable:
-        rate = optimizer_state.lr_setting(self.optimizer)
-        schedule = {} if isinstance(rate, keras.Variable) else vars(rate)
+        lr = optimizer_state.lr_setting(self.optimizer)
+        schedule = {} if isinstance(lr, keras.Variable) else vars(lr)
         attributes = [*vars(self.optimizer).items(), *schedule.items()]
-        return id(rate), *((name, value) for name, value in attributes if isinstance(value, int | float))
+        return id(lr), *((name, value) for name, value in attributes if isinstance(value, int | float))
 
     def is_builtin(self) -> bool:
         parts = (self.optimizer, optimizer_state.lr_setting(self.optimizer))
@@ -108,23 +107,15 @@ class KerasOptimizer(TensorFlowOptimizer):
         return large and self.is_builtin() and not constrained
 
     def _apply(self, gradients: Mapping[Weight, Tensor], factor: Tensor | None) -> None:
-        setting = optimizer_state.lr_setting(self.optimizer)
-        try:
+        optimizer, targets = self.optimizer, [strategies.local(self._targets[w]) for w in gradients]
+        with contextlib.ExitStack() as stack:
             if factor is not None:
-                optimizer_state.set_lr_setting(self.optimizer, self.rate() * factor)
-            targets = [strategies.local(self._targets[w]) for w in gradients]
-            with self._in_this_replica():
-                self.optimizer.apply(list(gradients.values()), targets)
-        finally:
-            optimizer_state.set_lr_setting(self.optimizer, setting)
-
-    def _in_this_replica(self) -> AbstractContextManager[None]:
-        if self._strategy is None:
-            return contextlib.nullcontext()
-        held = [
-            v for v in (*self.optimizer.variables, *self._targets.values()) if isinstance(v, keras.Variable)
-        ]
-        return optimizer_state.on_one_device(self.optimizer, [(v, strategies.local(v.value)) for v in held])
+                stack.enter_context(optimizer_state.using_lr(optimizer, self.rate() * factor))
+            if self._strategy is not None:
+                held = (*optimizer.variables, *self._targets.values())
+                copies = [(v, strategies.local(v.value)) for v in held if isinstance(v, keras.Variable)]
+                stack.enter_context(optimizer_state.on_one_device(optimizer, copies))
+            optimizer.apply(list(gradients.values()), targets)
 
     def _slots(self) -> dict[Weight, dict[str, keras.Variable]]:
         """Find each weight's slots by position. A slot's own name holds a layer name that Keras generated."""

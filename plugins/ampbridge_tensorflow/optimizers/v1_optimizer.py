@@ -24,51 +24,45 @@ class V1Optimizer(TensorFlowOptimizer):
     """
 
     def __init__(self, optimizer: Any, scheduler: object | None, variables: Mapping[Weight, Any]) -> None:
-        name, attribute = type(optimizer).__name__, optimizer_state.v1_lr_attribute(optimizer)
-        if attribute is None or any(strategies.strategy_of(unwrap(v)) for v in variables.values()):
+        name, lr = type(optimizer).__name__, optimizer_state.lr_setting(optimizer)
+        if lr is None or any(strategies.strategy_of(unwrap(v)) for v in variables.values()):
             raise SettingError(
                 f"{name} cannot be used: only the plain optimizers of tf.compat.v1.train can, and not under a "
                 "strategy. Use one from keras.optimizers or ampbridge.optim."
             )
-        if scheduler is not None and not (
-            isinstance(scheduler, ResourceVariable) and scheduler.dtype.is_integer
-        ):
+        is_counter = isinstance(scheduler, ResourceVariable) and scheduler.dtype.is_integer
+        if scheduler is not None and not is_counter:
             raise SettingError(
                 f"With {name}, scheduler= takes the global step variable or a schedule from ampbridge.optim; "
                 f"got a {type(scheduler).__name__}."
             )
         super().__init__(optimizer, {w: unwrap(v) for w, v in variables.items() if w.trainable}, None)
-        self.kind, self._attribute, self._global_step = f"tf.compat.v1.train.{name}", attribute, scheduler
+        self.kind, self._global_step = f"tf.compat.v1.train.{name}", scheduler
 
     def _build(self) -> None:
         optimizer_state.v1_create_slots(self.optimizer, list(self._targets.values()))
 
     def settings(self) -> Hashable:
-        rate = getattr(self.optimizer, self._attribute)
-        return rate if isinstance(rate, int | float) else id(rate)
+        lr = optimizer_state.lr_setting(self.optimizer)
+        return lr if isinstance(lr, int | float) else id(lr)
 
     def is_builtin(self) -> bool:
         own = type(self.optimizer).__module__.startswith("tensorflow.")
-        return own and not callable(getattr(self.optimizer, self._attribute))
+        return own and not callable(optimizer_state.lr_setting(self.optimizer))
 
     def rate(self) -> Tensor:
-        rate = getattr(self.optimizer, self._attribute)
-        return tf.cast(tf.convert_to_tensor(rate() if callable(rate) else rate), tf.float32)
+        lr = optimizer_state.lr_setting(self.optimizer)
+        return tf.cast(tf.convert_to_tensor(lr() if callable(lr) else lr), tf.float32)
 
     def _update(self, gradients: Mapping[Weight, Tensor], factor: Tensor | None) -> None:
-        setting, rate = getattr(self.optimizer, self._attribute), self.rate()
         pairs = [(gradient, self._targets[w]) for w, gradient in gradients.items()]
-        try:
-            setattr(self.optimizer, self._attribute, rate if factor is None else rate * factor)
+        lr = self.rate() if factor is None else self.rate() * factor
+        with optimizer_state.using_lr(self.optimizer, lr):
             self.optimizer.apply_gradients(pairs, global_step=self._global_step)
-        finally:
-            setattr(self.optimizer, self._attribute, setting)
 
     def _slots(self) -> dict[Weight, dict[str, Any]]:
-        names = self.optimizer.get_slot_names()
-        return {
-            w: {name: self.optimizer.get_slot(v, name) for name in names} for w, v in self._targets.items()
-        }
+        names, slot = self.optimizer.get_slot_names(), self.optimizer.get_slot
+        return {w: {name: slot(v, name) for name in names} for w, v in self._targets.items()}
 
     def state_cells(self) -> dict[str, Cell]:
         found = {f"{name}/{w.name}": v for w, slots in self._slots().items() for name, v in slots.items()}

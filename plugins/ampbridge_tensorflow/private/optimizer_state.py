@@ -7,15 +7,22 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.distribute import distribute_lib
 
+from ampbridge_tensorflow.private import swapped
+
+
+def _lr_attribute(optimizer: Any) -> str:
+    is_v1 = isinstance(optimizer, tf.compat.v1.train.Optimizer)
+    return "_lr" if is_v1 and "_lr" in vars(optimizer) else "_learning_rate"
+
 
 def lr_setting(optimizer: Any) -> Any:
-    """Return the variable, schedule or function behind a Keras optimizer's current `learning_rate`."""
-    return optimizer._learning_rate
+    """Return the number, tensor, variable, schedule or function behind the learning rate, or None."""
+    return vars(optimizer).get(_lr_attribute(optimizer))
 
 
-def set_lr_setting(optimizer: Any, setting: Any) -> None:
-    """Replace what `lr_setting` returns, without Keras tracking the new value."""
-    vars(optimizer)["_learning_rate"] = setting
+def using_lr(optimizer: Any, lr: tf.Tensor) -> contextlib.AbstractContextManager[None]:
+    """Make an optimizer use this learning rate inside the block."""
+    return swapped(optimizer, _lr_attribute(optimizer), lr)
 
 
 def built_for(optimizer: Any) -> list[Any]:
@@ -30,23 +37,13 @@ def on_one_device(optimizer: Any, copies: Sequence[tuple[Any, tf.Variable]]) -> 
     The optimizer would otherwise sum the gradients across replicas a second time. Replica threads run one at
     a time, so no other replica sees the swap.
     """
-    strategy, mirrored = optimizer._distribution_strategy, [(v, v._value) for v, _ in copies]
-    distribute_lib._push_per_thread_mode(distribute_lib._DefaultReplicaThreadMode())
-    try:
-        vars(optimizer)["_distribution_strategy"] = tf.distribute.get_strategy()
+    with contextlib.ExitStack() as stack:
+        distribute_lib._push_per_thread_mode(distribute_lib._DefaultReplicaThreadMode())
+        stack.callback(distribute_lib._pop_per_thread_mode)
+        stack.enter_context(swapped(optimizer, "_distribution_strategy", tf.distribute.get_strategy()))
         for variable, copy in copies:
-            variable._value = copy
+            stack.enter_context(swapped(variable, "_value", copy))
         yield
-    finally:
-        for variable, value in mirrored:
-            variable._value = value
-        vars(optimizer)["_distribution_strategy"] = strategy
-        distribute_lib._pop_per_thread_mode()
-
-
-def v1_lr_attribute(optimizer: Any) -> str | None:
-    """Return the name of the attribute that holds a v1 optimizer's learning rate, if it has one."""
-    return next((name for name in ("_lr", "_learning_rate") if name in vars(optimizer)), None)
 
 
 def v1_create_slots(optimizer: Any, variables: list[tf.Variable]) -> None:

@@ -35,14 +35,9 @@ def with_gradient(forward: Function, backward: Function, x: tf.Tensor) -> tf.Ten
     return result
 
 
-def is_persistent(tape: tf.GradientTape) -> bool:
-    """Whether the tape was made with `persistent=True`."""
-    return bool(tape._persistent)
-
-
-def is_spent(tape: tf.GradientTape) -> bool:
-    """Whether the tape has never recorded, or has already given its only set of gradients."""
-    return tape._tape is None
+def has_gradients(tape: tf.GradientTape, *, repeatedly: bool) -> bool:
+    """Whether the tape has recorded and is not used up. Only a persistent one gives gradients repeatedly."""
+    return tape._tape is not None and (bool(tape._persistent) or not repeatedly)
 
 
 def note_access(variable: tf.Variable) -> None:

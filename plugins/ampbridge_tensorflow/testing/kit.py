@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, cast
 
 import keras
 import numpy as np
@@ -18,6 +18,8 @@ def _start(value: Array) -> Callable[..., tf.Tensor]:
 
 
 class Weights(keras.Layer):
+    """A layer that is only these parameters."""
+
     def __init__(self, values: Mapping[str, Array], frozen: Collection[str]) -> None:
         super().__init__()
         for name, value in values.items():
@@ -81,8 +83,7 @@ class TensorFlowKit(Kit):
         return run
 
     def recording(self) -> AbstractContextManager[Any]:
-        tape: AbstractContextManager[Any] = tf.GradientTape(persistent=True)
-        return tape
+        return cast(AbstractContextManager[Any], tf.GradientTape(persistent=True))
 
 
 class SessionKit(TensorFlowKit):
@@ -118,13 +119,8 @@ class SessionKit(TensorFlowKit):
         return run
 
 
-def session_for(mode: str) -> AbstractContextManager[Any]:
-    """Return a session with a new graph for the mode `v1`. In other modes, entering the result gives None."""
-    return tf.compat.v1.Session(graph=tf.Graph()) if mode == "v1" else contextlib.nullcontext()
-
-
 @contextlib.contextmanager
-def kit(mode: str) -> Iterator[Kit]:
-    """Open the kit for one test."""
-    with session_for(mode) as session:
+def open_kit(mode: str) -> Iterator[Kit]:
+    """Open the kit for one test or one run. In the mode `v1` it has a new graph and a session of its own."""
+    with tf.compat.v1.Session(graph=tf.Graph()) if mode == "v1" else contextlib.nullcontext() as session:
         yield TensorFlowKit(mode) if session is None else SessionKit(session)

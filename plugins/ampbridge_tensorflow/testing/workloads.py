@@ -1,6 +1,7 @@
 """The models of `ampbridge verify`, in Keras's built-in layers. docs/verify.md defines them."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,18 +11,16 @@ import tensorflow as tf
 from keras import layers, ops
 
 import ampbridge
-from ampbridge.backend import Array, Trainer, Workload
+from ampbridge.backend import Array, Kit, Trainer, Workload
 from ampbridge_tensorflow.model import Structure
 from ampbridge_tensorflow.state.cells import VariableCell
-from ampbridge_tensorflow.testing.kit import session_for
+from ampbridge_tensorflow.testing.kit import open_kit
+
+_cross_entropy = functools.partial(keras.losses.sparse_categorical_crossentropy, from_logits=True)
 
 
 def _dense(state: Mapping[str, Array], name: str, activation: str | None = None) -> layers.Dense:
     return layers.Dense(len(state[f"{name}.bias"]), activation)
-
-
-def _cross_entropy(labels: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
-    return keras.losses.sparse_categorical_crossentropy(labels, logits, from_logits=True)
 
 
 class Linear(keras.Model):
@@ -55,9 +54,8 @@ class Conv(keras.Model):
         self.norm2, self.head = layers.BatchNormalization(**norm), _dense(state, "head")
 
     def call(self, images: tf.Tensor, labels: tf.Tensor, training: bool = False) -> tf.Tensor:
-        x = self.pool(
-            ops.relu(self.norm1(self.conv1(ops.transpose(images, (0, 2, 3, 1))), training=training))
-        )
+        x = self.conv1(ops.transpose(images, (0, 2, 3, 1)))
+        x = self.pool(ops.relu(self.norm1(x, training=training)))
         x = ops.relu(self.norm2(self.conv2(x), training=training))
         return ops.mean(_cross_entropy(labels, self.head(ops.mean(x, (1, 2)))))
 
@@ -122,17 +120,19 @@ def _in_workload(name: str) -> str:
 
 
 class TensorFlowTrainer(Trainer):
-    """Trains one workload in one mode. `session` is None unless the mode is `v1`."""
+    """Trains one workload in one mode.
 
-    def __init__(self, workload: Workload, mode: str, session: Any) -> None:
-        self._session, self._shapes = session, {name: value.shape for name, value in workload.state.items()}
+    Args:
+        workload: The model's name and first weights, the batches, the policy and the optimizer.
+        kit: The open kit of the mode.
+    """
+
+    def __init__(self, workload: Workload, kit: Kit) -> None:
+        self._shapes = {name: value.shape for name, value in workload.state.items()}
         model = MODELS[workload.name](workload)
-        make = tf.constant if session is None else lambda a: tf.compat.v1.placeholder(a.dtype, a.shape)
-        self._inputs = [make(array) for array in workload.batches[0]]
-        model(*self._inputs)
+        model(*map(tf.constant, workload.batches[0]))
         self._amp = ampbridge.MixedPrecision(model, workload.optimizer, workload.policy)
-        if session is not None:
-            session.run(tf.compat.v1.global_variables_initializer())
+        kit.initialise()
 
         named = {found.name: found.variable for found in Structure([model]).variables.values()}
         self._cells = {n: VariableCell(v) for n, v in named.items() if _in_workload(n) in self._shapes}
@@ -140,30 +140,28 @@ class TensorFlowTrainer(Trainer):
             value = workload.state[_in_workload(name)]
             cell.load(value.transpose(2, 3, 1, 0) if value.ndim == 4 else value.reshape(cell.shape))
 
-        self._step = self._amp.compile(lambda *batch: model(*batch, training=True), mode)
-        if session is not None:
-            report = self._step(*self._inputs)
-            self._fetches = report.loss, report.skipped, report.scale
+        step = kit.step(self._amp, lambda *batch: model(*batch, training=True))
+
+        def fields(*batch: tf.Tensor) -> dict[str, Any]:
+            report = step(*batch)
+            return {"loss": report.loss, "skipped": report.skipped, "scale": report.scale}
+
+        self._step = kit.function(fields)
 
     def step(self, batch: tuple[Array, ...]) -> tuple[float, bool, float]:
-        if self._session is None:
-            report = self._step(*map(tf.constant, batch))
-            return float(report.loss), bool(report.skipped), float(report.scale)
-        loss, skipped, scale = self._session.run(self._fetches, dict(zip(self._inputs, batch, strict=True)))
-        return float(loss), bool(skipped), float(scale)
+        report = self._step(*batch)
+        return float(report["loss"]), bool(report["skipped"]), float(report["scale"])
 
     def state(self) -> dict[str, Array]:
         masters, state = self._amp.master_weights(), {}
         for name, cell in self._cells.items():
-            value, ours = masters[name] if name in masters else cell.numpy(), _in_workload(name)
-            state[ours] = (
-                value.transpose(3, 2, 0, 1) if value.ndim == 4 else value.reshape(self._shapes[ours])
-            )
+            value, key = masters[name] if name in masters else cell.numpy(), _in_workload(name)
+            state[key] = value.transpose(3, 2, 0, 1) if value.ndim == 4 else value.reshape(self._shapes[key])
         return state
 
 
 @contextlib.contextmanager
 def trainer(workload: Workload, mode: str) -> Iterator[Trainer]:
     """Open the trainer for one run of `ampbridge verify`."""
-    with session_for(mode) as session:
-        yield TensorFlowTrainer(workload, mode, session)
+    with open_kit(mode) as kit:
+        yield TensorFlowTrainer(workload, kit)

@@ -10,8 +10,9 @@ def test_a_keras_optimizers_rate_and_variables():
     schedule, variable = keras.optimizers.schedules.CosineDecay(1.0, 4), tf.Variable(1.0)
     optimizer = keras.optimizers.SGD(schedule)
     assert optimizer_state.lr_setting(optimizer) is schedule
-    optimizer_state.set_lr_setting(optimizer, tf.constant(0.25))
-    optimizer.apply([tf.ones(())], [variable])
+    with optimizer_state.using_lr(optimizer, tf.constant(0.25)):
+        optimizer.apply([tf.ones(())], [variable])
+    assert optimizer_state.lr_setting(optimizer) is schedule
     assert float(variable) == 0.75
     assert optimizer_state.built_for(optimizer)[0] is variable
 
@@ -36,6 +37,7 @@ def test_a_keras_optimizer_can_be_shown_one_replicas_copies():
 def test_the_state_of_a_v1_optimizer():
     optimizer, variable = tf.compat.v1.train.AdamOptimizer(0.5), tf.Variable(1.0)
     optimizer_state.v1_create_slots(optimizer, [variable])
-    assert getattr(optimizer, optimizer_state.v1_lr_attribute(optimizer)) == 0.5
+    assert optimizer_state.lr_setting(optimizer) == 0.5
+    assert optimizer_state.lr_setting(tf.compat.v1.train.RMSPropOptimizer(0.25)) == 0.25
     assert optimizer.get_slot(variable, "m") is not None
     assert sorted(optimizer_state.v1_shared_state(optimizer)) == ["beta1_power", "beta2_power"]

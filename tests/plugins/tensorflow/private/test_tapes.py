@@ -15,10 +15,10 @@ def test_the_state_of_a_tape():
         tapes.note_access(variable)
         assert len(tape.watched_variables()) == 1
         value = variables.read_directly(variable)
-    assert not tapes.is_persistent(tape)
-    assert not tapes.is_spent(tape)
+    assert not tapes.has_gradients(tape, repeatedly=True)
+    assert tapes.has_gradients(tape, repeatedly=False)
     assert tape.gradient(value, variable) == 1
-    assert tapes.is_spent(tape)
+    assert not tapes.has_gradients(tape, repeatedly=False)
 
 
 def test_a_gradient_of_ones_own():
