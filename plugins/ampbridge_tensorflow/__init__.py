@@ -21,6 +21,8 @@ def __getattr__(name: str) -> Any:
 
 
 class TensorFlow(Framework):
+    """How the core recognises TensorFlow's models and optimizers, and gets a backend for them."""
+
     name = "tensorflow"
     module = "tensorflow"
     install = "pip install tensorflow"
@@ -56,6 +58,8 @@ class TensorFlow(Framework):
 
 
 class TensorFlowWorkloads(Workloads):
+    """TensorFlow's part in `ampbridge verify` and in the conformance tests."""
+
     backend = "tensorflow"
     names = ("bert", "conv", "linear", "mlp")
 
@@ -72,9 +76,19 @@ class TensorFlowWorkloads(Workloads):
 
 @hookimpl
 def ampbridge_framework() -> Framework:
+    """Register TensorFlow as a framework.
+
+    Returns:
+        Its description. Making that does not import TensorFlow.
+    """
     return TensorFlow()
 
 
 @hookimpl
 def ampbridge_workloads() -> Workloads:
+    """Register the models that test the plugin.
+
+    Returns:
+        The workloads and the conformance kit.
+    """
     return TensorFlowWorkloads()

@@ -77,10 +77,7 @@ class TensorFlowBackend(Backend):
         self._trainable = [variable for w, variable in self._models.variables.items() if w.trainable]
         self._has_half_kernels = devices.has_half_kernels(policy.dtype)
         self._fuses = strategy is not None or devices.are_on_default_device(map(unwrap, self._trainable))
-        self._patches = {
-            **PATCHES,
-            **layer_patches(policy.casting, (layer for _, layer in self._models.layers)),
-        }
+        self._patches = {**PATCHES, **layer_patches(policy.casting, self._models.layers)}
         self._optimizers: list[TensorFlowOptimizer] = []
         self._update: Callable[[MicroBatch], StepResult] | None = None
 

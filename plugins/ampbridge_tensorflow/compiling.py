@@ -43,7 +43,19 @@ def compile_step(
     state: Callable[[], Hashable],
     replicated: bool,
 ) -> CompiledFunction:
-    """Check the mode and options of `amp.compile`, and return a function of (batch, weight, scale)."""
+    """Check the mode and options of `amp.compile`, and compile the step for one loss function.
+
+    Args:
+        step: The core's whole step.
+        loss_fn: The user's loss function.
+        mode: As in `amp.compile`.
+        options: The `tf.function` options that the user gave.
+        state: Returns the Python values that a trace would hold as constants.
+        replicated: Whether the model was built under a distribution strategy.
+
+    Returns:
+        A function of the batch, the micro-batch's weight and the user's loss scale.
+    """
     if mode == "eager":
         raise SettingError(
             f"The mode 'eager' compiles nothing, so it takes no options; got {min(options)!r}."
@@ -63,15 +75,13 @@ def compile_step(
         return step(loss_fn, batch, weight, scale)
 
     def make() -> Any:
-        settings = {"jit_compile": mode == "xla", "autograph": False}
+        function = functools.partial(tf.function, jit_compile=mode == "xla", autograph=False)
         if options.get("input_signature") is None:
-            return tf.function(
-                whole_step, reduce_retracing=options.get("reduce_retracing", False), **settings
-            )
+            return function(whole_step, reduce_retracing=options.get("reduce_retracing", False))
         specs, scalar = tuple(options["input_signature"]), tf.TensorSpec(())
-        inside = tf.function(lambda b, w: whole_step(b, w, None), input_signature=(specs, scalar), **settings)
-        outside = tf.function(whole_step, input_signature=(specs, scalar, scalar), **settings)
-        return lambda b, w, scale: inside(b, w) if scale is None else outside(b, w, scale)
+        own_scale = function(lambda b, w: whole_step(b, w, None), input_signature=(specs, scalar))
+        given_scale = function(whole_step, input_signature=(specs, scalar, scalar))
+        return lambda b, w, scale: own_scale(b, w) if scale is None else given_scale(b, w, scale)
 
     traces = retracing(make, state)
 

@@ -120,11 +120,10 @@ def _convolution(found: Description, name: str, layer: Any, kernel: Any, bias: A
 
 
 def _norm(found: Description, name: str, layer: Any) -> None:
+    tensors = [getattr(layer, leaf, None) for leaf in ("gamma", "beta", "moving_mean", "moving_variance")]
     if isinstance(layer, layers.RMSNormalization):
         found.norm(name, "rms_norm", (layer.scale,), epsilon=layer.epsilon)
-        return
-    tensors = [getattr(layer, leaf, None) for leaf in ("gamma", "beta", "moving_mean", "moving_variance")]
-    if isinstance(layer, layers.BatchNormalization):
+    elif isinstance(layer, layers.BatchNormalization):
         found.norm(name, "batch_norm", tensors, epsilon=layer.epsilon, momentum=layer.momentum)
     elif isinstance(layer, layers.GroupNormalization):
         found.norm(name, "group_norm", tensors, epsilon=layer.epsilon, groups=layer.groups)

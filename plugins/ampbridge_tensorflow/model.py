@@ -88,25 +88,25 @@ class Structure:
                 self.variables.setdefault(id(unwrap(member)), NamedVariable(name, member, layer))
 
 
-def _given_name(thing: Any) -> str | None:
+def _given_name(member: Any) -> str | None:
     """Return the name of a layer or variable, unless it looks like one that Keras generated."""
-    if not isinstance(thing, keras.Layer | keras.Variable):
+    if not isinstance(member, keras.Layer | keras.Variable):
         return None
-    stem = re.sub(r"_\d+$", "", thing.name).replace("_", "").lower()
-    return None if stem == re.sub(r"[\W_]", "", type(thing).__name__).lower() else str(thing.name)
+    stem = re.sub(r"_\d+$", "", member.name).replace("_", "").lower()
+    return None if stem == re.sub(r"[\W_]", "", type(member).__name__).lower() else str(member.name)
 
 
-def _members(thing: Any) -> Iterator[tuple[str, Any, bool]]:
+def _members(owner: Any) -> Iterator[tuple[str, Any, bool]]:
     """Yield each member's label, the member, and whether the user put it there. Keras's own lists come last."""
-    if isinstance(thing, keras.Sequential | keras.Function):
-        for index, layer in enumerate(thing.layers):
+    if isinstance(owner, keras.Sequential | keras.Function):
+        for index, layer in enumerate(owner.layers):
             yield _given_name(layer) or str(index), layer, True
-    attributes = list(vars(thing).items())
+    attributes = list(vars(owner).items())
     for attribute, value in attributes:
         if not keras_models.is_bookkeeping(attribute):
             yield from ((label, member, True) for label, member in _within(attribute.lstrip("_"), value))
     for attribute, value in attributes:
-        if keras_models.is_tracking_list(attribute):
+        if attribute in keras_models.TRACKING_LISTS:
             for label, member in _within(attribute.lstrip("_"), value):
                 yield _given_name(member) or label, member, False
 
@@ -140,11 +140,6 @@ def _check_layer(name: str, layer: keras.Layer, policy: Policy, *, is_model: boo
         )
 
 
-def _record(layer: Any, paths: list[str]) -> LayerRecord:
-    # The classifier lets a shared layer follow its last path. Here it follows the first, as its sublayers do.
-    return LayerRecord(paths[::-1], type(layer), [layer.name] if isinstance(layer, keras.Layer) else [])
-
-
 class Models:
     """A run's models, as they were at set-up.
 
@@ -168,10 +163,13 @@ class Models:
             )
         structure = Structure(models)
         self._roots, self.layers = list(models), structure.layers
+        records: dict[int, LayerRecord] = {}
         for name, layer in self.layers:
-            if isinstance(layer, keras.Layer):
+            if is_keras := isinstance(layer, keras.Layer):
                 _check_layer(name, layer, policy, is_model=any(layer is model for model in models))
-        records = {id(layer): _record(layer, structure.paths[id(layer)]) for _, layer in self.layers}
+            # Reversed, so that a shared layer follows the first place that holds it, as its sublayers do.
+            paths = structure.paths[id(layer)][::-1]
+            records[id(layer)] = LayerRecord(paths, type(layer), [layer.name] if is_keras else [])
         classifier = Classifier(list(records.values()), policy, "kept")
         self.verdicts = {key: v for key, record in records.items() if (v := classifier.verdict(record))}
         self.strategy = strategies.common_strategy(

@@ -94,7 +94,7 @@ class TensorFlowReplicas(Replicas):
 
     def __init__(self, strategy: Any, policy: Policy) -> None:
         self._strategy = strategy
-        self._wire = tf.as_dtype(policy.dtype) if policy.reduce_in_half else tf.float32
+        self._dtype = tf.as_dtype(policy.dtype) if policy.reduce_in_half else tf.float32
         self._devices = strategy.extended.worker_devices
         self.count = strategy.num_replicas_in_sync
         self._process = self.share_text(self._devices[0]).index(self._devices[0])
@@ -134,8 +134,8 @@ class TensorFlowReplicas(Replicas):
         if not strategies.in_replica():
             return GraphReport(fields, reader)
 
-        def share(_: Any, everyones: StepResult) -> Callable[[], Report]:
-            shared = SharedReport(everyones, reader)
+        def share(_: Any, all_fields: StepResult) -> Callable[[], Report]:
+            shared = SharedReport(all_fields, reader)
             return lambda: shared  # TensorFlow would take a bare report apart again.
 
         return cast(Report, tf.distribute.get_replica_context().merge_call(share, args=(fields,))())
@@ -143,13 +143,13 @@ class TensorFlowReplicas(Replicas):
     # Reducing
 
     @do_not_convert
-    def _means(self, tensors: Sequence[Tensor], wire: tf.DType, when: Tensor | None) -> list[Tensor]:
+    def _means(self, tensors: Sequence[Tensor], dtype: tf.DType, when: Tensor | None) -> list[Tensor]:
         if compilers.is_compiled_by_xla():
             raise AmpError(_NO_XLA)
         if not strategies.in_replica():
             raise AmpError("Under a strategy, call amp.backward and amp.update inside strategy.run.")
         # Divide before summing, so that a half-precision sum cannot overflow.
-        shares = [tf.cast(tensor / self.count, wire) for tensor in tensors]
+        shares = [tf.cast(tensor / self.count, dtype) for tensor in tensors]
         sums = tf.distribute.get_replica_context().merge_call(_sums, args=(shares, when))
         return [tf.cast(copies[replica_index()], tf.float32) for copies in sums]
 
@@ -157,7 +157,7 @@ class TensorFlowReplicas(Replicas):
         return self._means([vector], tf.float32, when)[0]
 
     def mean_gradients(self, gradients: Mapping[Weight, Tensor], when: Tensor | None) -> dict[Weight, Tensor]:
-        return dict(zip(gradients, self._means(list(gradients.values()), self._wire, when), strict=True))
+        return dict(zip(gradients, self._means(list(gradients.values()), self._dtype, when), strict=True))
 
     # On the host
 
@@ -180,20 +180,18 @@ class TensorFlowReplicas(Replicas):
             return np.array(self._strategy.gather(values, axis=0))
 
     def collect(self, cell: Cell) -> list[Array]:
-        return [np.asarray(row) for row in self._gather([copy.numpy()[None] for copy in _copies(cell)])]
+        copies = strategies.copies_of(cast(VariableCell, cell).variable)
+        rows = self._gather([VariableCell(copy, cell.dtype).numpy()[None] for copy in copies])
+        return [np.asarray(row) for row in rows]
 
     def distribute(self, cell: Cell, values: Sequence[Array]) -> None:
-        for index, copy in enumerate(_copies(cell), self._process * len(self._devices)):
-            copy.load(values[index])
+        copies = strategies.copies_of(cast(VariableCell, cell).variable)
+        for index, copy in enumerate(copies, self._process * len(self._devices)):
+            VariableCell(copy).load(values[index])
 
     def share_text(self, text: str) -> list[str]:
         devices = len(self._devices)
         return gather_text(text, lambda vector: list(self._gather([vector[None]] * devices)[::devices]))
-
-
-def _copies(cell: Cell) -> list[VariableCell]:
-    assert isinstance(cell, VariableCell)
-    return [VariableCell(variable, cell.dtype) for variable in strategies.copies_of(cell.variable)]
 
 
 def _sums(strategy: Any, values: list[Any], when: Any) -> list[list[Tensor]]:
@@ -209,5 +207,4 @@ def _sums(strategy: Any, values: list[Any], when: Any) -> list[list[Tensor]]:
     if when is None:
         return reduce()
     due = strategy.experimental_local_results(when)[0]
-    sums: list[list[Tensor]] = tf.cond(due, reduce, lambda: copies(values))
-    return sums
+    return list(tf.cond(due, reduce, lambda: copies(values)))

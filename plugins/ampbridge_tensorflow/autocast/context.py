@@ -97,8 +97,8 @@ class AutocastContext:
             return self.widen(value.value)
         if isinstance(value, ResourceVariable):
             return self.working_copy(value)
-        if isinstance(value, DistributedVariable) and strategies.is_read_locally(value):
-            return self.working_copy(strategies.local(value))
+        if isinstance(value, DistributedVariable) and value.synchronization.name != "ON_READ":
+            return self.working_copy(strategies.local(value))  # A metric's variable sums its copies instead.
         if isinstance(value, np.ndarray | np.generic) and _NUMPY_TYPES.get(value.dtype) in self.narrow_types:
             return tf.cast(tf.constant(value), self.wide)
         if type(value) in (list, tuple):

@@ -155,14 +155,14 @@ def _custom_gradient(
 ) -> Any:
     """Run the gradient function in the context of its forward pass. This also covers `tf.recompute_grad`."""
     # TensorFlow finds the variables between the function's inputs and outputs, so no cached copy is shared.
-    afresh = scope.reopener(context)
+    call_reopened = scope.reopener(context)
 
     @functools.wraps(function)
     def forward(*args: Any, **kwargs: Any) -> tuple[Any, Function]:
-        result, backward = afresh(function, *args, **kwargs)
+        result, backward = call_reopened(function, *args, **kwargs)
 
         def differentiate(*upstream: Any, **variables: Any) -> Any:
-            gradients = afresh(backward, *upstream, **variables)
+            gradients = call_reopened(backward, *upstream, **variables)
             if not variables:
                 return _widened(context, gradients)
             pairs = zip(variables["variables"], gradients[1], strict=True)
@@ -275,10 +275,10 @@ def _run_replicas(
     context: AutocastContext, original: Function, extended: Any, fn: Function, *args: Any, **kwargs: Any
 ) -> Any:
     """Open the context in each replica, because replicas run on threads of their own."""
-    afresh = scope.reopener(context)
+    call_reopened = scope.reopener(context)
 
     def inside(*args: Any, **kwargs: Any) -> Any:
-        return afresh(fn, *args, **kwargs)
+        return call_reopened(fn, *args, **kwargs)
 
     functions.hide_from_autograph(inside)
     return original(extended, inside, *args, **kwargs)

@@ -1,8 +1,9 @@
 """The patches that tell autocast which layer is running. They change classes, never the model itself."""
 
-import dataclasses
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import keras
@@ -18,12 +19,15 @@ from ampbridge_tensorflow.autocast.scope import call_in, under_autocast
 from ampbridge_tensorflow.private import Function, Target, functions, keras_models
 
 _PROJECTION = re.compile(r"(Einsum)?Dense|(Depthwise|Separable)?Conv\dD(Transpose)?")
+_COMPOSITES: dict[Target, str | None] = {
+    **{(tf.nn, name): "activation" for name in ("gelu", "silu", "swish")},
+    (tf.nn, "batch_normalization"): "norm",
+    (keras.losses.Loss, "__call__"): None,
+}
+"""The functions that are made of smaller operations, each with the kind by which a list names it."""
 _SETTINGS = (
-    (keras.layers.BatchNormalization, "epsilon"),
+    *((getattr(keras.layers, f"{n}Normalization"), "epsilon") for n in ("Batch", "Layer", "Group", "RMS")),
     (keras.layers.BatchNormalization, "momentum"),
-    (keras.layers.LayerNormalization, "epsilon"),
-    (keras.layers.GroupNormalization, "epsilon"),
-    (keras.layers.RMSNormalization, "epsilon"),
     (keras.layers.ELU, "alpha"),
 )
 """Other frameworks store these settings in float32, so `exact` rounds them to float32 too."""
@@ -34,16 +38,16 @@ def _is_projection(layer: object) -> bool:
     return any(_PROJECTION.fullmatch(cls.__name__) for cls in builtin)
 
 
-def _as_one(context: AutocastContext, kind: str | None, function: Function, args: Any, kwargs: Any) -> Any:
+def _as_one(kind: str | None, context: AutocastContext, call: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Call a function that is made of smaller operations, and cast it as one operation of this kind."""
-    inner = dataclasses.replace(context, within="composite")
+    inner = replace(context, within="composite")
     if kind is None or context.within == "composite" or not context.is_half(kind):
-        return call_in(inner, function, *args, **kwargs)
+        return call_in(inner, call, *args, **kwargs)
 
     def to_half(tensor: tf.Tensor) -> tf.Tensor:
         return keras_models.with_mask_of(tensor, context.to_half(context.widen(tensor)))
 
-    return map_floating(to_half, call_in(inner, function, *map_floating(to_half, args), **kwargs))
+    return map_floating(to_half, call_in(inner, call, *map_floating(to_half, args), **kwargs))
 
 
 @under_autocast
@@ -51,13 +55,11 @@ def _call_layer(
     context: AutocastContext, original: Function, layer: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     verdict = context.verdicts.get(id(layer), context.verdict)
-    inner = dataclasses.replace(
-        context, verdict=verdict, within="projection" if _is_projection(layer) else None
-    )
+    inner = replace(context, verdict=verdict, within="projection" if _is_projection(layer) else None)
     if isinstance(layer, tf.Module):
         original = functions.with_autograph(original)
     if is_norm(type(layer)):
-        return _as_one(inner, "norm", original, (layer, *args), kwargs)
+        return _as_one("norm", inner, original, layer, *args, **kwargs)
     return call_in(inner, original, layer, *args, **kwargs)
 
 
@@ -68,12 +70,6 @@ def _call_module(original: Any) -> Any:
         return original.__get__(module, type(module))(*args, **kwargs)
 
     return _call_layer(call)
-
-
-def _composite(kind: str | None) -> Callable[[Function], Function]:
-    return under_autocast(
-        lambda context, original, /, *args, **kwargs: _as_one(context, kind, original, args, kwargs)
-    )
 
 
 def _compute_dtype(original: property) -> property:
@@ -100,8 +96,8 @@ def _float32_setting(name: str) -> Callable[[Any], property]:
     return lambda _: property(get, set_)
 
 
-def layer_patches(casting: Casting, layers: Iterable[object]) -> Patches:
-    """Return the layer patches that these casting rules need. `layers` are those of the run's models."""
+def layer_patches(casting: Casting, layers: Iterable[tuple[str, object]]) -> Patches:
+    """Return the layer patches that these casting rules need. `layers` are the run's, with their names."""
     patches: dict[Target, Callable[[Any], Any]] = {
         (keras.Layer, "__call__"): _call_layer,
         (keras.Layer, "compute_dtype"): _compute_dtype,
@@ -109,9 +105,7 @@ def layer_patches(casting: Casting, layers: Iterable[object]) -> Patches:
     if casting.exact:
         patches |= {(cls, name): _float32_setting(name) for cls, name in _SETTINGS}
     if casting.has_lists:
-        modules = {type(layer) for layer in layers if isinstance(layer, tf.Module) and callable(layer)}
+        modules = {type(layer) for _, layer in layers if isinstance(layer, tf.Module) and callable(layer)}
         patches |= {(module, "__call__"): _call_module for module in modules}
-        patches |= {(tf.nn, name): _composite("activation") for name in ("gelu", "silu", "swish")}
-        patches[tf.nn, "batch_normalization"] = _composite("norm")
-        patches[keras.losses.Loss, "__call__"] = _composite(None)
+        patches |= {target: under_autocast(partial(_as_one, kind)) for target, kind in _COMPOSITES.items()}
     return patches

@@ -10,6 +10,8 @@ from ampbridge_tensorflow.autocast.operations import BATCHED_PRODUCTS
 from ampbridge_tensorflow.autocast.rounding import is_floating
 from ampbridge_tensorflow.private import compilers, dispatch
 
+_run_in_xla = compilers.xla_function(dispatch.run_raw)
+
 
 def as_tensors(inputs: list[Any], wide: tf.DType) -> list[Any]:
     """Convert the operands that came as arrays or lists of numbers, to the type of the other operands."""
@@ -51,6 +53,3 @@ def convolve_in_xla(name: str, inputs: list[tf.Tensor], attributes: dict[str, An
     # A dilated convolution's strides are NumPy integers, which `tf.function` would turn into tensors.
     plain = tf.nest.map_structure(lambda v: v.tolist() if isinstance(v, np.generic) else v, attributes)
     return _run_in_xla(dispatch.signature_of(name), inputs, plain)
-
-
-_run_in_xla = compilers.xla_function(dispatch.run_raw)

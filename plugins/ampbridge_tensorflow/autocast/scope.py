@@ -17,10 +17,9 @@ from ampbridge_tensorflow.private import Function, functions, swapped
 
 
 class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.context: AutocastContext | None = None
-        self.open: list[tuple[AutocastContext, Patches]] = []
-        """Every open context, outermost first, including those that are suspended."""
+    context: AutocastContext | None = None
+    open: tuple[tuple[AutocastContext, Patches], ...] = ()
+    """Every open context, outermost first, including those that are suspended."""
 
 
 thread = _Thread()
@@ -38,7 +37,7 @@ def call_in(context: AutocastContext | None, function: Function, /, *args: Any, 
 @contextlib.contextmanager
 def opened(context: AutocastContext, patches: Patches) -> Iterator[None]:
     """Apply the patches, and make a context the active one inside the block."""
-    stack = [*thread.open, (context, patches)]
+    stack = (*thread.open, (context, patches))
     with patched(patches), swapped(thread, "context", context), swapped(thread, "open", stack):
         yield
 

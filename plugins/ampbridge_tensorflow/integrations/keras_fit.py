@@ -13,8 +13,6 @@ from ampbridge_tensorflow.private import keras_models
 from ampbridge_tensorflow.state import strategies
 from ampbridge_tensorflow.state.cells import new_cell, unwrap
 
-_OVERRIDDEN = ("train_step", "make_train_function")
-
 
 def compile(
     model: keras.Model,
@@ -67,7 +65,10 @@ def compile(
 
 
 class _KerasRun(MixedPrecision):
-    """A run that replaces its model's `train_step` until it is exported or the model is compiled again."""
+    """A run that replaces its model's `train_step` until it is exported or the model is compiled again.
+
+    It uses only the public methods of `MixedPrecision`. It is a subclass so that `export` can restore the model.
+    """
 
     def __init__(
         self, model: keras.Model, optimizer: Any, policy: Policy, settings: dict[str, Any], **options: Any
@@ -90,6 +91,7 @@ class _KerasRun(MixedPrecision):
         vars(model).update(train_step=self._train_step, make_train_function=self._make_train_function)
 
     def export(self, *, averaged: bool = False) -> None:
+        """End the run as `MixedPrecision.export` does, and return `fit` to Keras's own training step."""
         super().export(averaged=averaged)
         if self._is_current():
             self._detach()
@@ -100,7 +102,7 @@ class _KerasRun(MixedPrecision):
         return keras_models.loss_tracker(self._model) is self._tracker
 
     def _detach(self) -> None:
-        for name in _OVERRIDDEN:
+        for name in ("train_step", "make_train_function"):
             vars(self._model).pop(name, None)
 
     def _make_train_function(self, force: bool = False) -> Any:

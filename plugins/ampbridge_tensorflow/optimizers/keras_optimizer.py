@@ -11,7 +11,8 @@ from ampbridge import SettingError
 from ampbridge.backend import Cell, Tensor, Weight
 from ampbridge_tensorflow import devices
 from ampbridge_tensorflow.optimizers.base import TensorFlowOptimizer
-from ampbridge_tensorflow.private import compilers, keras_models, optimizer_state
+from ampbridge_tensorflow.private import compilers, optimizer_state
+from ampbridge_tensorflow.private.keras_models import is_bookkeeping
 from ampbridge_tensorflow.state import strategies
 from ampbridge_tensorflow.state.cells import VariableCell, require_current_graph, unwrap
 
@@ -123,9 +124,7 @@ class KerasOptimizer(TensorFlowOptimizer):
         lists = {
             attribute.lstrip("_"): value
             for attribute, value in vars(self.optimizer).items()
-            if isinstance(value, list)
-            and len(value) == len(places)
-            and not keras_models.is_bookkeeping(attribute)
+            if isinstance(value, list) and len(value) == len(places) and not is_bookkeeping(attribute)
         }
         slots = {}
         for weight, target in self._targets.items():

@@ -9,10 +9,8 @@ from tensorflow.python.util import _pywrap_util_port
 
 from ampbridge_tensorflow.private import Function
 
-
-def uses_onednn() -> bool:
-    """Whether a CPU's products run in oneDNN. This depends on the CPU and on TF_ENABLE_ONEDNN_OPTS."""
-    return bool(_pywrap_util_port.IsMklEnabled())
+uses_onednn: Function = _pywrap_util_port.IsMklEnabled
+"""Whether a CPU's products run in oneDNN. This depends on the CPU and on TF_ENABLE_ONEDNN_OPTS."""
 
 
 def in_xla() -> bool:
@@ -22,9 +20,8 @@ def in_xla() -> bool:
 
 def is_compiled_by_xla() -> bool:
     """Whether XLA must compile what is being traced."""
-    if tf.executing_eagerly():
-        return False
-    return bool(control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()))
+    in_xla_context = control_flow_util.GraphOrParentsInXlaContext
+    return not tf.executing_eagerly() and bool(in_xla_context(tf.compat.v1.get_default_graph()))
 
 
 def xla_barrier(x: tf.Tensor) -> tf.Tensor:

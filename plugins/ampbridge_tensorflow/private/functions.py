@@ -7,6 +7,12 @@ from tensorflow.python.autograph.impl import api as autograph_api
 
 from ampbridge_tensorflow.private import Function
 
+with_signature_of: Function = tf.__internal__.decorator.make_decorator
+"""Given (original, wrapper), make TensorFlow see the original's signature. It ignores `functools.wraps`."""
+
+hide_from_autograph: Function = autograph_api.autograph_artifact
+"""Like `do_not_convert`, but AutoGraph stays on for what the function calls through `with_autograph`."""
+
 
 def is_within(graph: tf.Graph | None, outer: tf.Graph | None) -> bool:
     """Whether `graph` is `outer`, or a branch or a loop's body in it. None stands for eager execution."""
@@ -36,13 +42,3 @@ def with_autograph(function: Function, always: bool = False) -> Function:
     context = autograph_api.ag_ctx
     status = context.ControlStatusCtx(context.Status.ENABLED) if always else context.control_status_ctx()
     return cast(Function, autograph_api.tf_convert(function, status, convert_by_default=False))
-
-
-def with_signature_of(original: Function, wrapper: Function) -> Function:
-    """Make `wrapper` show the signature of `original` to TensorFlow, which ignores `functools.wraps`."""
-    return cast(Function, tf.__internal__.decorator.make_decorator(original, wrapper))
-
-
-def hide_from_autograph(function: Function) -> None:
-    """Like `do_not_convert`, but AutoGraph stays on for what `function` calls through `with_autograph`."""
-    autograph_api.autograph_artifact(function)

@@ -5,16 +5,14 @@ from typing import Any
 import tensorflow as tf
 from keras.src.backend.common import masking
 
-
-def is_tracking_list(attribute: str) -> bool:
-    """Whether it is one of the lists in which a Keras layer keeps its variables and its sublayers."""
-    return attribute in ("_trainable_variables", "_non_trainable_variables", "_layers", "_seed_generators")
+TRACKING_LISTS = ("_trainable_variables", "_non_trainable_variables", "_layers", "_seed_generators")
+"""The attributes in which a Keras layer lists its variables and its sublayers."""
 
 
 def is_bookkeeping(attribute: str) -> bool:
     """Whether Keras or TensorFlow uses the attribute to list again what other attributes hold."""
     copies = ("_variables", "_tracked", "_functional", "_operations", "_operations_by_depth")
-    return is_tracking_list(attribute) or attribute in copies or attribute.startswith("_self_")
+    return attribute in TRACKING_LISTS or attribute in copies or attribute.startswith("_self_")
 
 
 def with_mask_of(source: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:

@@ -1,7 +1,8 @@
 """The state of gradient tapes, and recording on them."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, cast
+from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import record
@@ -9,15 +10,14 @@ from tensorflow.python.ops import resource_variable_ops
 
 from ampbridge_tensorflow.private import Function
 
+is_recording: Callable[[], bool] = record.could_possibly_record
+"""Whether any tape may record the next operation."""
 
-def is_recording() -> bool:
-    """Whether any tape may record the next operation."""
-    return bool(record.could_possibly_record())
+not_recording: Callable[[], AbstractContextManager[Any]] = record.stop_recording
+"""Pause every tape, as `torch.no_grad` does."""
 
-
-def not_recording() -> AbstractContextManager[Any]:
-    """Pause every tape, as `torch.no_grad` does."""
-    return cast(AbstractContextManager[Any], record.stop_recording())
+note_access: Callable[[tf.Variable], None] = resource_variable_ops.variable_accessed
+"""Tell the tapes and `tf.custom_gradient` that a variable is used, as reading it does."""
 
 
 def with_gradient(forward: Function, backward: Function, x: tf.Tensor) -> tf.Tensor:
@@ -38,8 +38,3 @@ def with_gradient(forward: Function, backward: Function, x: tf.Tensor) -> tf.Ten
 def has_gradients(tape: tf.GradientTape, *, repeatedly: bool) -> bool:
     """Whether the tape has recorded and is not used up. Only a persistent one gives gradients repeatedly."""
     return tape._tape is not None and (bool(tape._persistent) or not repeatedly)
-
-
-def note_access(variable: tf.Variable) -> None:
-    """Tell the tapes and `tf.custom_gradient` that a variable is used, as reading it does."""
-    resource_variable_ops.variable_accessed(variable)

@@ -27,11 +27,6 @@ def local(variable: Any) -> tf.Variable:
     return variable.values[replica_index()] if isinstance(variable, DistributedVariable) else variable
 
 
-def is_read_locally(variable: Any) -> bool:
-    """Whether a read gives this replica's copy. Reading a metric's variable may sum all the copies."""
-    return bool(variable.synchronization != tf.VariableSynchronization.ON_READ)
-
-
 def strategy_of(variable: Any) -> Any:
     """Return the strategy that a variable was made under, or None."""
     return variable.distribute_strategy if isinstance(variable, DistributedVariable) else None

@@ -28,14 +28,15 @@ class Weights(keras.Layer):
 
 
 def _dense(state: Mapping[str, Array], name: str) -> keras.Layer:
-    kernel, bias = state[f"{name}.weight"], state[f"{name}.bias"]
-    return keras.layers.Dense(
-        len(bias), kernel_initializer=_start(kernel), bias_initializer=_start(bias), name=name
-    )
+    kernel, bias = (_start(state[f"{name}.{role}"]) for role in ("weight", "bias"))
+    units = len(state[f"{name}.bias"])
+    return keras.layers.Dense(units, kernel_initializer=kernel, bias_initializer=bias, name=name)
 
 
 class TensorFlowKit(Kit):
     """The kit for the modes `eager`, `graph` and `xla`."""
+
+    matmul = staticmethod(tf.matmul)
 
     def weights(self, values: Mapping[str, Array], frozen: Collection[str] = ()) -> Any:
         return Weights(values, frozen)
@@ -57,9 +58,6 @@ class TensorFlowKit(Kit):
     def statistics(self, network: Any) -> Sequence[Array]:
         norm = network.get_layer("norm")
         return [VariableCell(variable).numpy() for variable in (norm.moving_mean, norm.moving_variance)]
-
-    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
-        return tf.matmul(a, b)
 
     def total(self, a: Tensor, b: Tensor) -> Tensor:
         return tf.reduce_sum(tf.multiply(a, b))

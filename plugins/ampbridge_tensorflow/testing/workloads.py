@@ -24,6 +24,8 @@ def _dense(state: Mapping[str, Array], name: str, activation: str | None = None)
 
 
 class Linear(keras.Model):
+    """One dense layer, whose mean output is the loss."""
+
     def __init__(self, workload: Workload) -> None:
         super().__init__()
         self.linear = _dense(workload.state, "linear")
@@ -33,6 +35,8 @@ class Linear(keras.Model):
 
 
 class Mlp(keras.Model):
+    """Three dense layers, with a mean squared error."""
+
     def __init__(self, workload: Workload) -> None:
         super().__init__()
         self.first = _dense(workload.state, "first", "relu")
@@ -44,6 +48,8 @@ class Mlp(keras.Model):
 
 
 class Conv(keras.Model):
+    """Two convolutions with batch normalisation, and a classifier."""
+
     def __init__(self, workload: Workload) -> None:
         super().__init__()
         state = workload.state
@@ -61,6 +67,8 @@ class Conv(keras.Model):
 
 
 class Encoder(keras.Layer):
+    """One transformer layer of `Bert`."""
+
     def __init__(self, workload: Workload) -> None:
         super().__init__()
         state, heads, epsilon = workload.state, int(workload.settings["heads"]), workload.settings["epsilon"]
@@ -75,6 +83,8 @@ class Encoder(keras.Layer):
 
 
 class Bert(keras.Model):
+    """A small BERT, with its masked-word and next-sentence losses."""
+
     def __init__(self, workload: Workload) -> None:
         super().__init__()
         state, epsilon = workload.state, workload.settings["epsilon"]

@@ -24,7 +24,7 @@ def mlp(seed=0, **settings):
 
 
 def run(model, optimizer=None, dtype="float16", **settings):
-    """Plain SGD at rate 1, with a scale that small models do not overflow."""
+    """Plain SGD at learning rate 1, with a scale that small models do not overflow."""
     policy = ampbridge.Policy(dtype, **{"loss_scale": ampbridge.StaticScale(64), **settings})
     return ampbridge.MixedPrecision(model, optimizer or ampbridge.optim.SGD(1.0), policy)
 

@@ -41,7 +41,7 @@ def test_a_users_function_holds_the_whole_step_and_returns_the_report(jit, caplo
 
 
 @pytest.mark.parametrize("mode", [None, "xla"])
-def test_nothing_is_traced_again_for_another_scale_rate_or_weight(mode):
+def test_nothing_is_traced_again_for_another_scale_learning_rate_or_weight(mode):
     model, optimizer, traces = mlp(), ampbridge.optim.SGD(0.1), []
 
     def loss_fn(x):

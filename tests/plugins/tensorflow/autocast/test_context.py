@@ -199,7 +199,7 @@ def test_another_thread_is_unaffected():
 def test_nothing_stays_patched_after_an_exception():
     model = Plain()
     amp = run(model, arithmetic="exact", deny_ops=["conv"])
-    targets = [*PATCHES, *layer_patches(amp.policy.casting, [model])]
+    targets = [*PATCHES, *layer_patches(amp.policy.casting, [("", model)])]
 
     def present():
         return [vars(owner).get(name) for owner, name in targets]

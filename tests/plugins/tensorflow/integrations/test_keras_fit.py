@@ -1,6 +1,8 @@
 """Keras's own compile and fit."""
 
 import doctest
+import inspect
+import re
 
 import keras
 import numpy as np
@@ -33,11 +35,11 @@ def policy(**settings):
 )
 def test_fit_has_the_skips_scales_and_losses_of_a_loop(make, options, settings):
     shares, settings = np.linspace(0, 2, 32, dtype="float32"), policy(arithmetic="exact", **settings)
-    by_hand, model, seen = mlp(), mlp(), []
-    amp = ampbridge.MixedPrecision(by_hand, make(), settings)
+    in_loop, model, seen = mlp(), mlp(), []
+    amp = ampbridge.MixedPrecision(in_loop, make(), settings)
 
     def loss_fn(x, y, share):
-        return keras.losses.MeanSquaredError()(y, by_hand(x), share)
+        return keras.losses.MeanSquaredError()(y, in_loop(x), share)
 
     batches = list(tf.data.Dataset.from_tensor_slices((X, Y, shares)).batch(8))
     reports = [amp.step(loss_fn, *batch) for batch in batches * 4]
@@ -130,6 +132,12 @@ def test_a_job_that_would_be_done_twice_is_refused(make, settings, cure):
     with pytest.raises(ampbridge.SettingError, match=cure):
         ampbridge_tensorflow.compile(model, policy(), loss="mse", **settings)
     assert not model.compiled
+
+
+def test_the_adapter_shares_no_private_attribute_with_the_run():
+    used = set(re.findall(r"self\.(_[a-z]\w*)", inspect.getsource(keras_fit)))
+    assert used
+    assert used.isdisjoint(dir(ampbridge.MixedPrecision(mlp(), optim.SGD(), policy())))
 
 
 def test_the_docstrings_example_runs():

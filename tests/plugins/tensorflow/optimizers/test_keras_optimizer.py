@@ -57,18 +57,18 @@ def scalar_model():
 
 
 def test_a_checkpoint_of_format_1_still_opens():
-    """It was saved after one step of AdamW at rate 0.1 with gradient 1."""
+    """It was saved after one step of AdamW at learning rate 0.1 with gradient 1."""
     model, optimizer = scalar_model(), optimizers.AdamW()
     run(model, optimizer).load(DATA / "formats" / "checkpoint-1-tensorflow.safetensors")
     assert float(model.w) == pytest.approx(0.8996, abs=1e-5)
     assert [float(v) for v in optimizer.variables] == pytest.approx([1, 0.1, 0.1, 0.001])
 
 
-def test_a_python_rate_is_asked_again_at_each_eager_step():
-    model, rates = scalar_model(), [0.5]
-    amp = run(model, optimizers.SGD(lambda: rates[-1]))
+def test_a_python_learning_rate_is_asked_again_at_each_eager_step():
+    model, lrs = scalar_model(), [0.5]
+    amp = run(model, optimizers.SGD(lambda: lrs[-1]))
     amp.step(lambda: model.w * 1)
-    rates.append(0.25)
+    lrs.append(0.25)
     amp.step(lambda: model.w * 1)
     assert float(model.w) == 0.25
 

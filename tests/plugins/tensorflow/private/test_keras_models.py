@@ -9,7 +9,7 @@ from plugins.tensorflow.helpers import compiled_model
 
 def test_keras_keeps_its_lists_and_masks_where_they_are_looked_for():
     layer = keras.layers.Masking()
-    assert sum(map(keras_models.is_tracking_list, vars(layer))) == 4
+    assert len(vars(layer).keys() & keras_models.TRACKING_LISTS) == 4
     carried = keras_models.with_mask_of(layer(tf.constant([[[2.0], [0.0]]])), tf.constant([[[2.0], [8.0]]]))
     assert keras.layers.GlobalAveragePooling1D()(carried) == 2
 

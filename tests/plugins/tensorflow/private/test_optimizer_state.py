@@ -6,7 +6,7 @@ import tensorflow as tf
 from ampbridge_tensorflow.private import optimizer_state, variables
 
 
-def test_a_keras_optimizers_rate_and_variables():
+def test_a_keras_optimizers_learning_rate_and_variables():
     schedule, variable = keras.optimizers.schedules.CosineDecay(1.0, 4), tf.Variable(1.0)
     optimizer = keras.optimizers.SGD(schedule)
     assert optimizer_state.lr_setting(optimizer) is schedule

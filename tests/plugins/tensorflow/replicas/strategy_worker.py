@@ -107,7 +107,7 @@ def gradients_cross_once_a_window(harness, rank, folder):
             assert (int(crossings), run["w"]) == (expected, approx([0.6] * 3))
 
 
-def half_gradients_on_the_wire(harness, rank, folder):
+def gradients_are_reduced_in_half(harness, rank, folder):
     for dtype, big, rounded in (("float16", 40000, 1 + 2**-10), ("bfloat16", 2.0**100, 1 + 2**-7)):
         run = harness.dictated(Policy(dtype, loss_scale=1, reduce_in_half=True), optim.SGD(0))
         for gradients, mean in (([big, big], big), ([rounded + 2**-13] * 2, rounded), ([1, 4], 2.5)):
@@ -297,7 +297,7 @@ def by_name(*scenarios):
     return {play.__name__: play for play in scenarios}
 
 
-BOTH = by_name(gradients_cross_once_a_window, half_gradients_on_the_wire, xla_is_refused)
+BOTH = by_name(gradients_cross_once_a_window, gradients_are_reduced_in_half, xla_is_refused)
 SCENARIOS = {
     "workers": shared.SCENARIOS | BOTH | by_name(the_example_learns, the_survivor_gets_the_engines_error),
     "mirrored": BOTH
@@ -327,4 +327,4 @@ if __name__ == "__main__":
         strategy = tf.distribute.MultiWorkerMirroredStrategy()
         rank = strategy.cluster_resolver.task_id
     shared.serve(ScopedKit("eager", strategy), rank, folder, SCENARIOS[engine])
-    os._exit(0)  # The second worker dies here, with no farewell, while the first is in a step.
+    os._exit(0)  # The second worker dies here, without shutting down, while the first is in a step.
