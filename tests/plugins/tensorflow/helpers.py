@@ -2,10 +2,16 @@
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import ampbridge
 from ampbridge.spec.ops import round_array
+
+
+def long(*values):
+    """A case that only the full test run has."""
+    return pytest.param(*values, marks=pytest.mark.long)
 
 
 def data(*shape, seed=0):

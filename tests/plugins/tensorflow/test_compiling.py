@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import ampbridge
-from plugins.tensorflow.helpers import assert_same, data, mlp, run, squares
+from plugins.tensorflow.helpers import assert_same, data, long, mlp, run, squares
 
 X = data(5, 4)
 
@@ -40,7 +40,7 @@ def test_a_users_function_holds_the_whole_step_and_returns_the_report(jit, caplo
     assert "AutoGraph could not" not in caplog.text
 
 
-@pytest.mark.parametrize("mode", [None, "xla"])
+@pytest.mark.parametrize("mode", [None, long("xla")])
 def test_nothing_is_traced_again_for_another_scale_learning_rate_or_weight(mode):
     model, optimizer, traces = mlp(), ampbridge.optim.SGD(0.1), []
 
@@ -99,7 +99,7 @@ def test_a_whole_epoch_in_one_function():
     assert_same(*ends)
 
 
-@pytest.mark.parametrize("field", ["loss", "scale", "applied", "overflowed", "extras"])
+@pytest.mark.parametrize("field", ["loss", "extras", *map(long, ["scale", "applied", "overflowed"])])
 def test_fetching_any_field_of_a_v1_report_runs_the_step_once(field):
     with tf.Graph().as_default() as graph:
         model, optimizer = tf.Module(), keras.optimizers.SGD(0.25)

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from plugins.tensorflow.helpers import assert_same, data, gradients, is_half, mlp, run, squares
+from plugins.tensorflow.helpers import assert_same, data, gradients, is_half, long, mlp, run, squares
 
 TOKENS = tf.constant([[1, 1, 3, 0], [2, 1, 0, 0]])
 
@@ -85,10 +85,15 @@ def build(case):
     return model, lambda x: tf.reduce_mean(tf.square(model(x, training=True) - target)), x
 
 
-@pytest.mark.parametrize(
-    ("arithmetic", "level"), [("native", "O1"), ("native", "O2"), ("exact", "O1"), ("exact", "O2")]
-)
-@pytest.mark.parametrize("case", CASES)
+def settings_of_each_case():
+    """The short run has every case in both arithmetics, one at each level, and the levels take turns."""
+    for turn, case in enumerate(CASES):
+        one, other = ("O1", "O2") if turn % 2 else ("O2", "O1")
+        yield from [(case, "native", one), (case, "exact", other)]
+        yield from [long(case, "native", other), long(case, "exact", one)]
+
+
+@pytest.mark.parametrize(("case", "arithmetic", "level"), list(settings_of_each_case()))
 def test_gradients_are_rounded_but_close_to_float32(case, arithmetic, level):
     model, loss_fn, x = build(case)
     with tf.GradientTape() as tape:
@@ -106,7 +111,7 @@ def test_gradients_are_rounded_but_close_to_float32(case, arithmetic, level):
     assert 1e-5 < np.linalg.norm(ours - plain) / np.linalg.norm(plain) < 1e-2
 
 
-@pytest.mark.parametrize("case", ["conv3d", "grouped", "tied", "grouped attention", "lstm"])
+@pytest.mark.parametrize("case", ["conv3d", long("grouped"), long("tied"), long("grouped attention"), "lstm"])
 def test_a_graph_has_the_bits_of_eager_execution(case):
     model, loss_fn, x = build(case)
     amp = run(model, level="O2", arithmetic="exact")
@@ -131,7 +136,9 @@ def test_an_output_is_rounded_once_after_its_bias(case):
         assert set(np.ravel(layer(x))) == {2050}
 
 
-@pytest.mark.parametrize(("arithmetic", "mode"), [("native", "eager"), ("native", "xla"), ("exact", "graph")])
+@pytest.mark.parametrize(
+    ("arithmetic", "mode"), [("native", "eager"), long("native", "xla"), ("exact", "graph")]
+)
 def test_a_stateful_layer_carries_its_state_and_a_skip_puts_it_back(arithmetic, mode):
     lstm, x = layers.LSTM(3, stateful=True), data(2, 3, 4)
     model = keras.Sequential([keras.Input(batch_shape=x.shape), lstm])
@@ -175,8 +182,9 @@ def test_builtin_losses_stay_in_float64_under_exact(name):
     assert float(value) == pytest.approx(LOSSES[name](y, logits.numpy()), rel=1e-13)
 
 
-@pytest.mark.parametrize("arithmetic", ["native", "exact"])
-@pytest.mark.parametrize("graph", [False, True])
+@pytest.mark.parametrize(
+    ("arithmetic", "graph"), [("native", True), ("exact", False), long("native", False), long("exact", True)]
+)
 def test_a_sparse_input_is_cast_as_a_dense_one_is(arithmetic, graph):
     model, x = mlp(bias_initializer="random_normal"), tf.nn.relu(data(8, 4))
     amp = run(model, arithmetic=arithmetic)

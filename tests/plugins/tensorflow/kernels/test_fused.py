@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from ampbridge import DynamicScale, optim
 from ampbridge_tensorflow import devices
-from plugins.tensorflow.helpers import assert_same, data, gradients, is_half, run
+from plugins.tensorflow.helpers import assert_same, data, gradients, is_half, long, run
 
 
 def module(size=devices.LARGE):
@@ -62,7 +62,7 @@ def test_the_fused_update_runs_in_a_v1_graph():
         np.testing.assert_array_equal(session.run(model.w), 0.375)
 
 
-@pytest.mark.parametrize("name", ["AdamW", "SGD"])
+@pytest.mark.parametrize("name", ["AdamW", long("SGD")])
 def test_kerass_optimizer_under_xla_takes_its_own_steps(name):
     ours, theirs = module(), module()
     plain = getattr(keras.optimizers, name)(0.01)

@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import optimizers
 
 import ampbridge
-from plugins.tensorflow.helpers import assert_same, data, mlp, run, squares
+from plugins.tensorflow.helpers import assert_same, data, long, mlp, run, squares
 from support import DATA
 
 X = data(5, 4)
@@ -18,7 +18,9 @@ def unnamed():
     return keras.Sequential([keras.Input((4,)), keras.layers.Dense(3, kernel_constraint="unit_norm")])
 
 
-@pytest.mark.parametrize("name", ["AdamW", "Nadam", "RMSprop", "Adafactor", "Lion", "Lamb", "Muon"])
+@pytest.mark.parametrize(
+    "name", ["Nadam", "Adafactor", "Muon", *map(long, ["AdamW", "RMSprop", "Lion", "Lamb"])]
+)
 def test_it_updates_as_in_keras_across_a_skip_and_a_resume(name):
     def make():
         return getattr(optimizers, name)(optimizers.schedules.CosineDecay(0.05, 4))

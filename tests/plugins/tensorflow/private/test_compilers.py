@@ -4,11 +4,10 @@ import os
 import subprocess
 import sys
 
+import pytest
 import tensorflow as tf
 
-from ampbridge_tensorflow.private import (
-    compilers,
-)
+from ampbridge_tensorflow.private import compilers
 
 
 def test_xla_is_seen_and_its_barrier_keeps_a_rounding():
@@ -26,6 +25,13 @@ def test_a_fused_function_takes_many_shapes_without_a_warning(caplog):
     assert "retracing" not in caplog.text
 
 
+def test_tensorflow_says_whether_onednn_is_on():
+    """Without the setting, the answer depends on the CPU."""
+    allowed = {"0": [False], "1": [True]}.get(os.environ.get("TF_ENABLE_ONEDNN_OPTS"), [False, True])
+    assert compilers.uses_onednn() in allowed
+
+
+@pytest.mark.long
 def test_onednn_is_known_to_be_off():
     """Then bfloat16 products would truncate. TensorFlow reads the setting once, so it takes a new process."""
     code = "from ampbridge_tensorflow.private import compilers; print(compilers.uses_onednn())"

@@ -24,6 +24,7 @@ from ampbridge import AmpError, DynamicScale, MixedPrecision, Policy, optim
 from ampbridge.conformance.harness import assert_same_state
 from ampbridge_tensorflow import devices
 from ampbridge_tensorflow.testing.kit import TensorFlowKit
+from support import THOROUGH
 
 
 class ScopedKit(TensorFlowKit):
@@ -126,6 +127,16 @@ def xla_is_refused(harness, rank, folder):
 
 
 # Two workers
+
+
+def each_worker_resumes_its_own_part_of_a_window(harness, rank, folder):
+    policy = Policy("float16", loss_scale=8, accumulate=2)
+    run, resumed = harness.dictated(policy), harness.dictated(policy)
+    run.step([1, 5][rank])
+    run.amp.save(folder / "own_parts")
+    resumed.amp.load(folder / "own_parts")
+    assert [each.step([2, 4][rank]).grad_norm for each in (run, resumed)] == [3, 3]
+    assert_same_state(resumed.amp.state_dict(), run.amp.state_dict())
 
 
 def the_example_learns(harness, rank, folder):
@@ -299,7 +310,11 @@ def by_name(*scenarios):
 
 BOTH = by_name(gradients_cross_once_a_window, gradients_are_reduced_in_half, xla_is_refused)
 SCENARIOS = {
-    "workers": shared.SCENARIOS | BOTH | by_name(the_example_learns, the_survivor_gets_the_engines_error),
+    "workers": shared.SCENARIOS
+    | BOTH
+    | by_name(
+        each_worker_resumes_its_own_part_of_a_window, the_example_learns, the_survivor_gets_the_engines_error
+    ),
     "mirrored": BOTH
     | by_name(
         every_way_of_calling_equals_one_process_bit_for_bit,
@@ -315,6 +330,12 @@ SCENARIOS = {
         fit_on_two_devices_equals_fit_on_one,
     ),
 }
+LONG = by_name(
+    shared.a_checkpoint_from_one_process_resumes,
+    shared.accumulating_replicas_stay_within_rounding_of_one_process,
+    shared.a_save_in_mid_window_resumes_with_the_same_bits,
+)
+"""Each takes many eager steps on two workers. Shorter scenarios resume and accumulate under both strategies."""
 
 if __name__ == "__main__":
     engine, folder = sys.argv[1:]
@@ -326,5 +347,6 @@ if __name__ == "__main__":
     else:
         strategy = tf.distribute.MultiWorkerMirroredStrategy()
         rank = strategy.cluster_resolver.task_id
-    shared.serve(ScopedKit("eager", strategy), rank, folder, SCENARIOS[engine])
+    scenarios = {name: play for name, play in SCENARIOS[engine].items() if THOROUGH or name not in LONG}
+    shared.serve(ScopedKit("eager", strategy), rank, folder, scenarios)
     os._exit(0)  # The second worker dies here, without shutting down, while the first is in a step.

@@ -11,9 +11,10 @@ import replica_scenarios as shared
 from ampbridge import Policy
 from ampbridge.conformance.harness import Harness
 from ampbridge_tensorflow.testing.kit import TensorFlowKit
+from plugins.tensorflow.helpers import long
 
 WORKER = Path(__file__).with_name("strategy_worker.py")
-SCENARIOS = runpy.run_path(str(WORKER))["SCENARIOS"]
+SCENARIOS, LONG = map(runpy.run_path(str(WORKER)).get, ("SCENARIOS", "LONG"))
 HARNESS = Harness(TensorFlowKit("eager"))
 ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "TF_NUM_INTRAOP_THREADS": "1"}
 
@@ -46,7 +47,7 @@ def mirrored(folder):
     return json.loads((own / "rank0.json").read_text())
 
 
-@pytest.mark.parametrize("name", SCENARIOS["workers"])
+@pytest.mark.parametrize("name", [long(name) if name in LONG else name for name in SCENARIOS["workers"]])
 def test_two_workers(workers, folder, name):
     shared.assert_passed(name, folder, workers)
 
