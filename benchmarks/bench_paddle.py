@@ -17,7 +17,7 @@ paddle.set_device("cpu")
 LR, SCALE = 1e-4, 1024.0
 
 
-def bag(start: Sequence[Array]) -> Any:
+def parameter_list(start: Sequence[Array]) -> Any:
     """Weights whose gradients are given."""
     return nn.ParameterList([nn.Parameter(paddle.to_tensor(array)) for array in start])
 
@@ -65,10 +65,10 @@ def data(shapes: Sequence[tuple[int, ...]]) -> tuple[list[Array], list[Any]]:
 
 def update() -> Iterator[Row]:
     start, gradients = data(bert_shapes(768, 2, 8000))
-    plain, own = bag(start), bag(start)
+    plain, own = parameter_list(start), parameter_list(start)
     runs = {
-        "": ours(bag(start), gradients, optim.AdamW(LR)),
-        ", O2": ours(bag(start), gradients, optim.AdamW(LR), level="O2"),
+        "": ours(parameter_list(start), gradients, optim.AdamW(LR)),
+        ", O2": ours(parameter_list(start), gradients, optim.AdamW(LR), level="O2"),
         ", Paddle's AdamW": ours(own, gradients, paddle.optimizer.AdamW(LR, parameters=own.parameters())),
     }
     theirs = Contender(their_update(plain), lambda: loss_of(plain, gradients).backward())
@@ -132,7 +132,7 @@ def memory() -> Iterator[Row]:
     if not Path("/proc/self/clear_refs").exists():
         return
     start, gradients = data([(2**19,), (8,)])
-    interleaved({"first use of everything": ours(bag(start), gradients, optim.AdamW(LR))[0]}, 1)
+    interleaved({"first use of everything": ours(parameter_list(start), gradients, optim.AdamW(LR))[0]}, 1)
     start, gradients = data(bert_shapes(768, 2, 8000))
     count = sum(array.size for array in start)
     cases: dict[str, tuple[dict[str, Any], int]] = {
@@ -142,7 +142,7 @@ def memory() -> Iterator[Row]:
     }
     for name, (settings, allowed) in cases.items():
         before = _bytes_held()
-        contender = ours(bag(start), gradients, optim.AdamW(LR), **settings)[0]
+        contender = ours(parameter_list(start), gradients, optim.AdamW(LR), **settings)[0]
         interleaved({name: contender}, 1, warm_up=0)
         contender.prepare()
         held = _bytes_held() - before
@@ -163,11 +163,15 @@ def scaling() -> Iterator[Row]:
         "tensors": ([(64,)] * 100, [(64,)] * 1000),
     }
     for name, pair in cases.items():
-        runs = [ours(bag(start), gradients, optim.AdamW(LR))[0] for start, gradients in map(data, pair)]
+        runs = [
+            ours(parameter_list(start), gradients, optim.AdamW(LR))[0] for start, gradients in map(data, pair)
+        ]
         times = interleaved(dict(zip(("once", "tenfold"), runs, strict=True)), 5)
         yield Row(f"update, ten times the {name}", "once", times["tenfold"], times["once"], 12)
     start, gradients = data([(64,)] * 4)
-    history = interleaved({"steps": ours(bag(start), gradients, optim.AdamW(LR))[0]}, 1000)["steps"]
+    history = interleaved({"steps": ours(parameter_list(start), gradients, optim.AdamW(LR))[0]}, 1000)[
+        "steps"
+    ]
     yield Row("1000 updates", "the first 100", [sum(history)], [sum(history[:100])], 12)
 
 

@@ -1,4 +1,7 @@
-"""ampbridge's plugin for Paddle. This module loads without it; the others import it."""
+"""ampbridge's plugin for Paddle. Users need only `Model`, a `paddle.Model` that trains under a policy.
+
+This module loads without Paddle, so that plugins can be listed cheaply. The other modules import it.
+"""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -20,6 +23,8 @@ def __getattr__(name: str) -> Any:
 
 
 class Paddle(Framework):
+    """Recognises Paddle's models and optimizers, and makes a backend for them."""
+
     name = "paddle"
     module = "paddle"
     install = "pip install paddlepaddle"
@@ -52,6 +57,8 @@ class Paddle(Framework):
 
 
 class PaddleWorkloads(Workloads):
+    """Paddle's models for `ampbridge verify` and the conformance tests."""
+
     backend = "paddle"
     names = ("bert", "conv", "linear", "mlp")
 
@@ -68,9 +75,11 @@ class PaddleWorkloads(Workloads):
 
 @hookimpl
 def ampbridge_framework() -> Framework:
+    """Return the description of Paddle, for plugin discovery."""
     return Paddle()
 
 
 @hookimpl
 def ampbridge_workloads() -> Workloads:
+    """Return Paddle's test models, for plugin discovery."""
     return PaddleWorkloads()

@@ -110,7 +110,7 @@ class PaddleBackend(Backend):
         return fused.offers(optimizer, self.ops, self._exact) if self._on_cpu else []
 
     def clear_all(self, cells: Sequence[Cell]) -> None:
-        if self._is_on_host():
+        if self._is_eager_on_cpu():
             for cell in cells:
                 cell.read().zero_()
         else:
@@ -119,7 +119,7 @@ class PaddleBackend(Backend):
     def add_scaled(
         self, sums: Mapping[Weight, Cell], gradients: Mapping[Weight, Tensor], factor: Tensor
     ) -> Sequence[Weight]:
-        return fused.add_scaled(sums, gradients, factor) if self._is_on_host() else list(gradients)
+        return fused.add_scaled(sums, gradients, factor) if self._is_eager_on_cpu() else list(gradients)
 
     def pieces(self) -> Sequence[Piece]:
         return layout.pieces(self._models)
@@ -186,17 +186,17 @@ class PaddleBackend(Backend):
     def detach(self, extras: Any) -> Any:
         return map_nested(lambda x: p.detach(p.local(x)) if p.is_tensor(x) else x, extras, named=True)
 
-    def _is_on_host(self, tensors: Sequence[Tensor] = ()) -> bool:
+    def _is_eager_on_cpu(self, tensors: Sequence[Tensor] = ()) -> bool:
         return self._on_cpu and paddle.in_dynamic_mode() and all(p.dtype_of(t) == "float32" for t in tensors)
 
     def sums_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
-        if not self._is_on_host(tensors):
+        if not self._is_eager_on_cpu(tensors):
             return super().sums_of_squares(tensors)
         sums = [numpy_kernels.sum_of_squares(tensor, self._exact) for tensor in tensors]
         return eager.from_array(np.array(sums, np.float64))
 
     def peaks(self, tensors: Sequence[Tensor]) -> Tensor:
-        if not self._is_on_host(tensors):
+        if not self._is_eager_on_cpu(tensors):
             return super().peaks(tensors)
         return eager.from_array(np.array([numpy_kernels.max_abs(t) for t in tensors], np.float32))
 

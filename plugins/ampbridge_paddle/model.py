@@ -1,4 +1,4 @@
-"""A run's view of its layers: which weights and buffers they have, and their names."""
+"""The layers of a run's models, with their parameters, their buffers and the names of both."""
 
 import weakref
 from collections.abc import Iterable, Mapping, Sequence

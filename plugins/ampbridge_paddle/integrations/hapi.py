@@ -20,17 +20,36 @@ _LOGGED = ("scale", "skipped")
 
 
 class Model(paddle.Model):
-    """Paddle's trainer under a policy, in dygraph: `prepare(optimizer, loss, metrics, policy=policy)`."""
+    """A `paddle.Model` that trains in mixed precision, in dygraph. Its `prepare` takes a policy.
+
+    It gives the same losses, loss scales and skipped updates as a loop that calls `MixedPrecision.step`.
+
+    Args:
+        network: The layer to train.
+        inputs: As in `paddle.Model`, optional specifications of the network's inputs.
+        labels: As in `paddle.Model`, optional specifications of the labels.
+
+    Example:
+        >>> import ampbridge, ampbridge_paddle, paddle
+        >>> x = paddle.linspace(-1, 1, 32).reshape([32, 1])
+        >>> data = paddle.io.TensorDataset([x, 2 * x])
+        >>> model = ampbridge_paddle.Model(paddle.nn.Linear(1, 1))
+        >>> policy = ampbridge.Policy("bfloat16", level="O2")
+        >>> model.prepare(ampbridge.optim.SGD(lr=0.3), paddle.nn.MSELoss(), policy=policy)
+        >>> model.fit(data, batch_size=8, epochs=8, verbose=0)
+        >>> round(model.amp.master_weights()["weight"].item(), 1)
+        2.0
+    """
 
     report: Report | None = None
-    """The last training batch's."""
+    """The report of the last training batch, or None before the first."""
     _run: MixedPrecision | None = None
     _flushes = False
     """Whether `update=True` ends an unfinished accumulation window, as it does at the end of an epoch."""
 
     @property
     def amp(self) -> MixedPrecision:
-        """The run that `prepare` made."""
+        """The `MixedPrecision` that `prepare` made. Reading it earlier raises an AmpError."""
         if self._run is None:
             raise AmpError("This model has no run. Call prepare(optimizer, loss, policy=...) first.")
         return self._run
@@ -46,7 +65,20 @@ class Model(paddle.Model):
         scheduler: Any = None,
         edit_gradients: Any = None,
     ) -> None:
-        """As in Paddle. The last three go to `MixedPrecision`, and the optimizer may be a neutral one."""
+        """Set the model up for training, evaluation and prediction under a policy.
+
+        Args:
+            optimizer: One of Paddle's optimizers, or one from `ampbridge.optim`. Only training needs it.
+            loss: A layer or function that takes the network's outputs followed by the labels.
+            metrics: A `paddle.metric.Metric`, or a list of them.
+            amp_configs: Leave it out, or pass "O0". Paddle's own AMP would cast and scale a second time.
+            policy: The precision, loss scaling, clipping and gradient accumulation. It is required.
+            scheduler: A learning rate schedule, which advances once for each applied update.
+            edit_gradients: A function that `MixedPrecision` calls on the unscaled gradients.
+
+        Raises:
+            SettingError: If Paddle is in static graph mode, or an argument cannot be used with the policy.
+        """
         if not paddle.in_dynamic_mode():
             raise SettingError("This Model trains in dygraph. In a program, call MixedPrecision.step.")
         if not isinstance(policy, Policy):
@@ -66,12 +98,21 @@ class Model(paddle.Model):
         run = MixedPrecision(self.network, rule, policy, scheduler=scheduler, edit_gradients=edit_gradients)
         is_neutral = isinstance(optimizer, optim.Optimizer)
         super().prepare(hapi.NeutralOptimizerAdapter(optimizer) if is_neutral else optimizer, loss, metrics)
-        self._run, self._criterion, self._measures = run, loss, listed(metrics)
+        self._run, self._criterion, self._user_metrics = run, loss, listed(metrics)
         self._trains = optimizer is not None and loss is not None
         self._run_schedules = isinstance(scheduler, paddle.optimizer.lr.LRScheduler)
 
     def train_batch(self, inputs: Any, labels: Any = None, update: bool = True) -> Any:
-        """One micro-batch. The policy's `accumulate` says when the weights change."""
+        """Train on one micro-batch. The policy's `accumulate` decides when the weights change.
+
+        Args:
+            inputs: The network's inputs: an array or tensor, or a list of them.
+            labels: The labels for the loss and the metrics, in the same form.
+            update: Paddle's flag for gradient accumulation. False is refused unless the policy accumulates.
+
+        Returns:
+            The list of losses. If there are metrics, a pair of that list and the metrics' results.
+        """
         amp = self.amp
         if not self._trains:
             raise AmpError("Training needs an optimizer and a loss. Pass both to prepare.")
@@ -89,7 +130,7 @@ class Model(paddle.Model):
         values = [loss.numpy().astype(np.float32) for loss in losses]
         found = [
             metric.update(*[x.numpy() for x in listed(metric.compute(*outputs, *labels))])
-            for metric in self._measures
+            for metric in self._user_metrics
         ]
         return (values, found) if found else values
 
@@ -99,19 +140,45 @@ class Model(paddle.Model):
         return losses[0] if len(losses) == 1 else paddle.add_n(losses), (outputs, losses)
 
     def _is_running(self) -> bool:
-        """False before `prepare` and after `amp.export()`, when this is a plain `paddle.Model`."""
+        """Return False before `prepare` and after `amp.export()`, when this is a plain `paddle.Model`."""
         return self._run is not None and self._run.is_running
 
     def eval_batch(self, inputs: Any, labels: Any = None) -> Any:
+        """Evaluate one batch, under autocast until `amp.export()` is called.
+
+        Args:
+            inputs: The network's inputs: an array or tensor, or a list of them.
+            labels: The labels for the loss and the metrics, in the same form.
+
+        Returns:
+            The losses and the metrics' results, as `paddle.Model.eval_batch` gives them.
+        """
         with self.amp.autocast() if self._is_running() else contextlib.nullcontext():
             return super().eval_batch(inputs, labels)
 
     def predict_batch(self, inputs: Any) -> Any:
+        """Run the network on one batch, under autocast until `amp.export()` is called.
+
+        Args:
+            inputs: The network's inputs: an array or tensor, or a list of them.
+
+        Returns:
+            The network's outputs, as a list of arrays.
+        """
         with self.amp.autocast() if self._is_running() else contextlib.nullcontext():
             return super().predict_batch(inputs)
 
     def fit(self, *args: Any, **kwargs: Any) -> None:
-        """As in Paddle, with `scale` and `skipped` in the logs."""
+        """Train as `paddle.Model.fit` does. The logs gain the loss `scale`, and a count of `skipped` updates.
+
+        Args:
+            *args: The arguments of `paddle.Model.fit`.
+            **kwargs: Its keywords. `accumulate_grad_batches` must be 1, or equal the policy's `accumulate`.
+                If it is equal, the micro-batches left at the end of each epoch are applied.
+
+        Raises:
+            SettingError: If accumulation contradicts the policy, or the schedule would advance twice.
+        """
         call = inspect.signature(super().fit).bind(*args, **kwargs)
         call.apply_defaults()
         given, window = call.arguments, self.amp.policy.accumulate
@@ -139,7 +206,12 @@ class Model(paddle.Model):
             super().fit(**given)
 
     def save(self, path: Any, training: bool = True) -> None:
-        """Paddle's files, and the run's checkpoint beside them. Every replica must call it."""
+        """Write Paddle's usual files, and an ampbridge checkpoint beside them. Every replica must call it.
+
+        Args:
+            path: The files' common prefix. The checkpoint is `path` followed by ".safetensors".
+            training: If false, write only Paddle's model for inference.
+        """
         path = os.fspath(path)
         if training and self._is_running():
             os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
@@ -147,7 +219,17 @@ class Model(paddle.Model):
         super().save(path, training)
 
     def load(self, path: Any, skip_mismatch: bool = False, reset_optimizer: bool = False) -> None:
-        """Resume from the run's checkpoint. Paddle's own files are pickles, so they are never opened."""
+        """Resume from the checkpoint that `save` wrote. Paddle's own files are pickles, and are never opened.
+
+        Args:
+            path: The prefix that was given to `save`, with or without a file's suffix.
+            skip_mismatch: Must be false, because the whole training state is loaded.
+            reset_optimizer: Must be false, for the same reason.
+
+        Raises:
+            SettingError: If it is called before `prepare` or after `amp.export()`, or with either flag.
+            CheckpointError: If the checkpoint does not fit this model and optimizer.
+        """
         stem, suffix = os.path.splitext(path := os.fspath(path))
         stem = stem if suffix in (".pdparams", ".pdopt", ".pdmodel", _SUFFIX) else path
         if not self._is_running() or skip_mismatch or reset_optimizer:
@@ -159,7 +241,7 @@ class Model(paddle.Model):
 
 
 class _ReportCallback(Callback):
-    """Runs first: it adds to the logs, and lets an LRScheduler callback step only after an applied update."""
+    """Adds to the logs, and lets an LRScheduler callback step only after an applied update. It runs first."""
 
     def __init__(self, trainer: Model, others: Sequence[Any], run_schedules: bool) -> None:
         super().__init__()

@@ -59,7 +59,7 @@ def steps(model, policy, count, rank, *, called=None, own=False, parts=False):
     return amp, float(report.grad_norm)
 
 
-def gradients_cross_once_a_window(harness, rank, folder):
+def gradients_are_reduced_once_for_each_update(harness, rank, folder):
     for every, reductions in (("window", 2), ("step", 6)):
         model = DataParallel(stack())
         size = sum(int(parameter.size) for parameter in model.parameters())
@@ -124,12 +124,12 @@ def what_cannot_work_is_refused(harness, rank, folder):
 
 def fit_trains_replicas_and_saves_in_mid_window(harness, rank, folder):
     policy = Policy("float16", loss_scale=64, accumulate=2)
-    by_hand, _ = steps(DataParallel(stack()), policy, 2, rank)
+    plain_loop, _ = steps(DataParallel(stack()), policy, 2, rank)
     data = [(x, paddle.zeros([4, 1])) for x in inputs(3, rank)]
     model = ampbridge_paddle.Model(stack())
     model.prepare(optim.SGD(1e-3), nn.MSELoss(), policy=policy)
     model.fit(data, data, save_dir=str(folder / "fit"), verbose=0)
-    for name, value in by_hand.master_weights().items():
+    for name, value in plain_loop.master_weights().items():
         np.testing.assert_array_equal(model.amp.master_weights()[name], value)
     model.load(folder / "fit" / "final")
     return float(model.amp.flush().grad_norm)
@@ -145,14 +145,14 @@ def the_survivor_gets_the_engines_error(harness, rank, folder):
 
 
 OWN = (
-    gradients_cross_once_a_window,
+    gradients_are_reduced_once_for_each_update,
     other_ways_to_wrap_and_run_agree,
     the_wrapper_reduces_again_after_the_run,
     what_cannot_work_is_refused,
     fit_trains_replicas_and_saves_in_mid_window,
     the_survivor_gets_the_engines_error,
 )
-SCENARIOS = shared.SCENARIOS | {play.__name__: play for play in OWN}
+SCENARIOS = shared.SCENARIOS | {scenario.__name__: scenario for scenario in OWN}
 
 if __name__ == "__main__":
     dist.init_parallel_env()

@@ -155,8 +155,11 @@ def test_gradients_that_were_never_scaled_or_were_changed_are_refused():
 
 @pytest.mark.parametrize("how", ["dygraph", "to_static"])
 def test_two_runs_whose_losses_share_a_model(how):
-    maker, judge = nn.Linear(4, 4), nn.Linear(4, 1)
-    runs = [Run(how, model, lambda x: judge(maker(x)).mean(), O2) for model in (maker, judge)]
+    generator, discriminator = nn.Linear(4, 4), nn.Linear(4, 1)
+    runs = [
+        Run(how, model, lambda x: discriminator(generator(x)).mean(), O2)
+        for model in (generator, discriminator)
+    ]
     for run in runs * 2:
         assert not run.step(X)["skipped"]
     assert all(run.moved().all() for run in runs)

@@ -94,10 +94,10 @@ def warmed_up(mode):
 
 def test_a_wrapped_scheduler_resumes_in_a_fresh_copy(mode):
     first, second = warmed_up(mode), warmed_up(mode)
-    rates = [float(first.step(x)["lr"]) for x in (X, BAD, X, X)]
+    learning_rates = [float(first.step(x)["lr"]) for x in (X, BAD, X, X)]
     second.amp.load_state_dict(first.amp.state_dict())
     for run in (first, second):
-        assert rates + [float(run.step(X)["lr"]) for _ in range(2)] == pytest.approx(
+        assert learning_rates + [float(run.step(X)["lr"]) for _ in range(2)] == pytest.approx(
             [0, 0.05, 0.05, 0.1, 0.05, 0.025]
         )
     np.testing.assert_array_equal(first.moved(), second.moved())

@@ -29,24 +29,24 @@ def launch(*arguments, cwd):
 
 
 @pytest.fixture(scope="module")
-def played(tmp_path_factory):
+def launched(tmp_path_factory):
     folder = tmp_path_factory.mktemp("data_parallel")
     shared.alone(HARNESS, folder)
     return folder, launch(WORKER, folder, cwd=folder)[1]
 
 
 @pytest.mark.parametrize("name", runpy.run_path(str(WORKER))["SCENARIOS"])
-def test_scenario(played, name):
-    shared.assert_passed(name, *played)
+def test_scenario(launched, name):
+    shared.assert_passed(name, *launched)
 
 
-def test_one_process_resumes_what_two_saved(played):
-    shared.resumes_alone(HARNESS, played[0])
+def test_one_process_resumes_what_two_saved(launched):
+    shared.resumes_alone(HARNESS, launched[0])
 
 
-def test_the_checkpoint_from_before_a_death_is_whole(played):
+def test_the_checkpoint_from_before_a_death_is_whole(launched):
     run = HARNESS.dictated(Policy("float16", loss_scale=8))
-    run.amp.load(played[0] / "last")
+    run.amp.load(launched[0] / "last")
     assert run["w"] == pytest.approx(0.9)
 
 

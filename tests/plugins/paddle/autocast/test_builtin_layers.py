@@ -1,4 +1,4 @@
-"""Users' own models of stock layers, against the same model in plain Paddle and across the modes."""
+"""Users' own models of built-in layers, against the same model in plain Paddle and across the modes."""
 
 import functools
 
@@ -71,7 +71,7 @@ def plain_losses(m, x, labels):
 
 
 SEQUENCES, IMAGES = normal(2, 4, 4), normal(2, 4, 5, 5)
-# Each entry: the model, its batch, and whether the older program can build it.
+# Each entry: the model, its batch, and whether the legacy IR can build it.
 MODELS = {
     "conv1d": (lambda: chain(nn.Conv1D(4, 4, 3), nn.Conv1DTranspose(4, 2, 2)), [SEQUENCES], True),
     "conv2d": (

@@ -1,4 +1,4 @@
-"""What an autocast region catches, and what it leaves alone."""
+"""What autocast catches, and what it leaves alone."""
 
 import threading
 
@@ -257,7 +257,7 @@ def test_an_entry_point_that_someone_else_replaced_is_left_alone(monkeypatch):
 
 
 @arithmetics
-def test_a_weight_written_inside_the_region_is_seen(arithmetic):
+def test_a_weight_written_under_autocast_is_seen(arithmetic):
     model, amp = set_up(level="O2", arithmetic=arithmetic)
     with amp.autocast():
         model(paddle.eye(4))

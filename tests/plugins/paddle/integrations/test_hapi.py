@@ -1,5 +1,6 @@
 """ampbridge_paddle.Model on Paddle's own `fit`, beside a hand-written loop."""
 
+import doctest
 import re
 
 import numpy as np
@@ -9,6 +10,7 @@ from paddle import callbacks, nn
 
 import ampbridge_paddle
 from ampbridge import AmpError, DynamicScale, MixedPrecision, Policy, SettingError, optim
+from ampbridge_paddle.integrations import hapi
 from plugins.paddle.support import normal
 
 X = normal(40, 6)
@@ -53,7 +55,7 @@ class History(callbacks.Callback):
         self.rows.append((logs["loss"][0], logs["scale"], logs["skipped"]))
 
 
-def by_hand(kind, epochs, *, flush=False, **settings):
+def plain_loop(kind, epochs, *, flush=False, **settings):
     net, rows, skipped = network(), [], 0
     rule, scheduler = optimizer(kind, net)
     amp = MixedPrecision(net, rule, policy(**settings), scheduler=scheduler)
@@ -74,7 +76,7 @@ def by_hand(kind, epochs, *, flush=False, **settings):
 def test_fit_equals_a_hand_written_loop(kind, passed, settings, batches):
     (model, _), history = prepared(kind, passed=passed, **settings), History()
     model.fit(TRAIN, VALID, epochs=4, callbacks=history, accumulate_grad_batches=batches, **FIT)
-    rows, amp = by_hand(kind, 4, flush=batches > 1, **settings)
+    rows, amp = plain_loop(kind, 4, flush=batches > 1, **settings)
     np.testing.assert_array_equal(history.rows, rows)
     assert len({scale for _, scale, _ in rows}) > 1
     np.testing.assert_equal(model.amp.master_weights(), amp.master_weights())
@@ -100,7 +102,7 @@ def test_a_schedule_by_epoch_is_left_to_its_callback():
     assert scheduler.last_epoch == 2
 
 
-def test_callbacks_lower_a_neutral_rate_and_stop_early():
+def test_callbacks_lower_a_neutral_learning_rate_and_stop_early():
     model, rule = ampbridge_paddle.Model(network()), optim.SGD(0.1)
     model.prepare(rule, nn.CrossEntropyLoss(), policy=policy())
     lower = callbacks.ReduceLROnPlateau(factor=0.5, patience=1, min_delta=9, verbose=0)
@@ -151,3 +153,9 @@ def test_nothing_is_applied_twice():
         model.train_batch([X], [Y], update=False)
     with pytest.raises(SettingError, match="advance twice"):
         model.fit(TRAIN, callbacks=callbacks.LRScheduler(False, True))
+
+
+def test_the_docstrings_example_runs():
+    results = doctest.testmod(hapi)
+    assert results.attempted
+    assert not results.failed

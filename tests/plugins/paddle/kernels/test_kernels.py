@@ -24,11 +24,11 @@ OPTIMIZERS = {
 }
 
 
-def bag(*values):
+def parameter_list(*values):
     return nn.ParameterList([paddle.nn.Parameter(paddle.to_tensor(value)) for value in values])
 
 
-def given(model, *gradients):
+def loss_with_gradients(model, *gradients):
     return sum((w * paddle.to_tensor(g)).sum() for w, g in zip(model, gradients, strict=True))
 
 
@@ -52,11 +52,13 @@ def test_rounding_has_the_bits_of_paddles_casts(monkeypatch, source, dtype):
 
 def trained(optimizer, **settings):
     """Gradients from subnormal to 1, and zeros."""
-    model = bag(normal(SIZE), normal(70, 70), normal(3))
+    model = parameter_list(normal(SIZE), normal(70, 70), normal(3))
     amp = MixedPrecision(model, optimizer(model), Policy("bfloat16", loss_scale=8, clip_norm=9, **settings))
     sizes = np.resize(np.float32([1, 1, 1e-3, 1e-19, 1e-37, 0, 1]), SIZE)
     for seed in range(3 * amp.policy.accumulate):
-        amp.step(given, model, normal(SIZE, seed=seed) * sizes, normal(70, 70, seed=seed), normal(3))
+        amp.step(
+            loss_with_gradients, model, normal(SIZE, seed=seed) * sizes, normal(70, 70, seed=seed), normal(3)
+        )
     return {name: value for name, value in amp.state_dict().items() if name != "header"}
 
 
@@ -84,19 +86,19 @@ def test_a_native_update_follows_the_formula(monkeypatch, name, accumulate):
 
 @pytest.mark.parametrize("size", [1e20, 1, 1e-30])
 def test_the_norm_of_huge_and_tiny_gradients(size):
-    model = bag(np.zeros(2**16, "float32"))
+    model = parameter_list(np.zeros(2**16, "float32"))
     amp = MixedPrecision(model, optim.SGD(1), Policy("bfloat16", clip_norm=1))
-    report = amp.step(given, model, np.full(2**16, size, "float32"))
+    report = amp.step(loss_with_gradients, model, np.full(2**16, size, "float32"))
     assert float(report.grad_norm) == pytest.approx(256 * size, rel=1e-5, abs=0)
     np.testing.assert_allclose(amp.master_weights()["0"], -min(size, 1 / 256), rtol=1e-5)
 
 
 @pytest.mark.parametrize("fault", [np.inf, np.nan])
 def test_one_bad_element_skips_the_update(fault):
-    model, gradient = bag(normal(SIZE), normal(SIZE)), normal(SIZE)
+    model, gradient = parameter_list(normal(SIZE), normal(SIZE)), normal(SIZE)
     amp = MixedPrecision(model, optim.AdamW(), Policy("bfloat16"))
     gradient[-1] = fault
-    assert amp.step(given, model, normal(SIZE), gradient).overflowed == ("1",)
+    assert amp.step(loss_with_gradients, model, normal(SIZE), gradient).overflowed == ("1",)
     np.testing.assert_array_equal(amp.master_weights()["0"], normal(SIZE))
 
 
@@ -112,7 +114,7 @@ def test_weights_that_are_handed_the_same_gradient(own):
             gradient = paddle.ones([SIZE]) * scale
             return gradient, gradient
 
-    model = bag(*np.ones((2, SIZE), "float32"))
+    model = parameter_list(*np.ones((2, SIZE), "float32"))
     optimizer = paddle.optimizer.SGD(0.25, parameters=model.parameters()) if own else optim.SGD(0.25)
     amp = MixedPrecision(model, optimizer, Policy("float16", loss_scale=8))
     amp.step(lambda: Same.apply(*model))
@@ -121,9 +123,9 @@ def test_weights_that_are_handed_the_same_gradient(own):
 
 @pytest.mark.parametrize("change", ["scale", "negate", "clear", "add"])
 def test_a_change_to_the_scaled_gradients_is_refused(change):
-    model = bag(normal(SIZE))
+    model = parameter_list(normal(SIZE))
     amp = MixedPrecision(model, optim.SGD(), Policy("float16", loss_scale=8))
-    amp.backward(given(model, normal(SIZE)))
+    amp.backward(loss_with_gradients(model, normal(SIZE)))
     {
         "scale": lambda: model[0].grad.detach().scale_(0.5),
         "negate": lambda: model[0].grad.detach().scale_(-1),
@@ -132,14 +134,14 @@ def test_a_change_to_the_scaled_gradients_is_refused(change):
     }[change]()
     with pytest.raises(AmpError, match="was changed after amp.backward"):
         amp.update()
-    assert amp.step(given, model, normal(SIZE)).applied
+    assert amp.step(loss_with_gradients, model, normal(SIZE)).applied
 
 
 @pytest.mark.parametrize("arithmetic", ["native", "exact"])
 def test_an_update_makes_no_array_as_large_as_a_weight(arithmetic):
-    model = bag(normal(8 * SIZE))
+    model = parameter_list(normal(8 * SIZE))
     amp = MixedPrecision(model, optim.AdamW(), Policy("float16", loss_scale=8, arithmetic=arithmetic))
-    amp.backward(given(model, normal(8 * SIZE)))
+    amp.backward(loss_with_gradients(model, normal(8 * SIZE)))
     tracemalloc.start()
     try:
         assert amp.update().applied

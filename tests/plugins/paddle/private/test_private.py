@@ -80,15 +80,15 @@ def test_state_is_shared_between_programs_by_name(program_mode):
 
 
 def test_the_executor_calls_back_before_each_run(program_mode):
-    rate, rates = ir.create_learning_rate(0), iter([1.0, 2.0])
+    lr, values = ir.create_learning_rate(0), iter([1.0, 2.0])
     static.Executor().run(static.default_startup_program())
 
     def build():
-        ir.before_each_run(rate, lambda: next(rates))
-        return {"rate": rate}
+        ir.before_each_run(lr, lambda: next(values))
+        return {"lr": lr}
 
     run = programs.function(build)
-    assert [run()["rate"] for _ in range(2)] == [1, 2]
+    assert [run()["lr"] for _ in range(2)] == [1, 2]
 
 
 def test_an_unused_parameter_has_no_gradient(program_mode):
@@ -139,7 +139,7 @@ def test_a_layers_own_tensors_and_children():
     assert isinstance(shared.weight, operators.PARAMETER_TYPES)
 
 
-def test_an_optimizers_groups_state_and_rate():
+def test_an_optimizers_groups_state_and_learning_rate():
     layer = nn.Linear(1, 1, nn.initializer.Constant(1), False)
     optimizer = paddle.optimizer.Momentum(0.5, parameters=[{"params": layer.parameters(), "momentum": 0.1}])
     ((parameters, settings),) = optimizers.optimizer_groups(optimizer)
@@ -165,7 +165,7 @@ def test_a_wrappers_layer_and_its_flag():
     layer = nn.Linear(1, 1)
     wrapper = paddle.DataParallel(layer)
     with wrapper.no_sync():
-        quiet = dict(vars(wrapper))
+        without_sync = dict(vars(wrapper))
     eager.set_gradient_sync(wrapper, False)
-    assert vars(wrapper) == quiet
+    assert vars(wrapper) == without_sync
     assert eager.wrapped_layer(wrapper) is layer
