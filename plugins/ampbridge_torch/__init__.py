@@ -29,9 +29,9 @@ class Torch(Framework):
         return TorchBackend(models, policy)
 
     def version(self) -> str:
-        from ampbridge_torch.backend import VERSION
+        import torch
 
-        return VERSION
+        return str(torch.__version__)
 
     def has_half_kernels(self, dtype: str) -> bool:
         from ampbridge_torch.devices import default_device, has_half_kernels

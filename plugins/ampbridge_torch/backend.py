@@ -3,59 +3,58 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from ampbridge import AmpError, Policy, SettingError
+from ampbridge import Policy, SettingError
 from ampbridge.backend import (
     Array,
     Backend,
     Buffer,
     Casting,
     Cell,
-    Fields,
-    Kernel,
+    CompiledFunction,
+    KernelOffer,
+    MicroBatch,
     NativeOptimizer,
     Piece,
+    Record,
     Shape,
     StepFunction,
+    StepResult,
     Tensor,
     Weight,
+    map_nested,
+    refusals,
 )
-from ampbridge.optim import Adam, Optimizer
+from ampbridge.optim import Optimizer
 from ampbridge_torch import layout
-from ampbridge_torch.autocast.arguments import map_floating
+from ampbridge_torch.autocast.arguments import is_floating
 from ampbridge_torch.autocast.context import suspended
 from ampbridge_torch.compiling import CompiledStep
 from ampbridge_torch.devices import on_host
 from ampbridge_torch.gradients import BackwardPass
-from ampbridge_torch.kernels import chunked, norms, storage
+from ampbridge_torch.kernels import chunked, fused, norms, storage
 from ampbridge_torch.kernels.chunks import without_aliasing
-from ampbridge_torch.kernels.fused import FusedAdam
 from ampbridge_torch.model import Models
 from ampbridge_torch.ops import TorchOps
 from ampbridge_torch.optimizers.adapter import TorchOptimizer
 from ampbridge_torch.private import compiler, foreach
 from ampbridge_torch.replicas.base import TorchReplicas
 from ampbridge_torch.replicas.wrappers import find_wrappers, replicas_of
-from ampbridge_torch.state.cells import StateCell, state_like, to_numpy
+from ampbridge_torch.state.cells import TensorCell, state_like, to_numpy
 from ampbridge_torch.state.reports import watched
 from ampbridge_torch.state.shards import ShardCell, is_sharded
 
-VERSION = str(torch.__version__)
-
 
 class TorchBackend(Backend):
-    counts_on_host = exact_kernels = True
+    counts_on_host = True
     replicas: TorchReplicas | None
 
     def __init__(self, models: Sequence[object], policy: Policy) -> None:
         wrappers = find_wrappers(models)
-        # A float32 parameter is its own master, so only a run without masters converts it to half.
-        # Converting one that DDP or FSDP2 already holds would silently stop its all-reduce.
-        self._models = Models(models, policy, may_halve=not (policy.master_weights or wrappers))
-        self._policy = policy
+        self._models = Models(models, policy, wrapped=bool(wrappers))
         self._exact = policy.arithmetic == "exact"
         self._device = self._models.device
         self.ops = TorchOps(self._device)
@@ -90,13 +89,13 @@ class TorchBackend(Backend):
             optimizer.restore()
 
     def cell(self, name: str, shape: Shape, dtype: str, fill: float = 0) -> Cell:
-        return StateCell(torch.full(shape, fill, dtype=getattr(torch, dtype), device=self._device))
+        return TensorCell(torch.full(shape, fill, dtype=getattr(torch, dtype), device=self._device))
 
     def cell_like(self, name: str, weight: Weight) -> Cell:
         parameter = self._models.parameters[weight]
         if is_sharded(parameter):
             return ShardCell(torch.zeros_like(parameter.detach(), dtype=torch.float32))
-        return StateCell(state_like(parameter).zero_())
+        return TensorCell(state_like(parameter).zero_())
 
     def write_all(self, cells: Sequence[Cell], values: Sequence[Tensor]) -> None:
         if torch.compiler.is_compiling():
@@ -123,10 +122,9 @@ class TorchBackend(Backend):
     def possibly_written(self, weights: Sequence[Weight]) -> Sequence[Weight]:
         return storage.possibly_written(weights) if self._is_eager_on_host() else weights
 
-    def kernel(self, optimizer: Optimizer) -> Kernel | None:
-        if isinstance(optimizer, Adam) and optimizer.variant in ("torch", "paddle") and not self._exact:
-            return FusedAdam(optimizer, self._policy, self._on_host)
-        return chunked.ChunkedFormula(optimizer, self._policy, self.ops) if self._on_host else None
+    def kernel_offers(self, optimizer: Optimizer) -> Sequence[KernelOffer]:
+        offers = fused.offers(optimizer, self.ops, self._on_host)
+        return [*offers, chunked.offer(optimizer, self.ops, self._exact)] if self._on_host else offers
 
     def pieces(self) -> Sequence[Piece]:
         return layout.pieces(self._models)
@@ -139,12 +137,9 @@ class TorchBackend(Backend):
 
     def check_models(self) -> None:
         if self._unwrapped is not None:  # Once, at the first step.
-            models, self._unwrapped = self._unwrapped, None
-            if find_wrappers(models):
-                self._unwrapped = models
-                raise AmpError(
-                    "The model was wrapped for replicas after set-up. Wrap it first, and pass the wrapper."
-                )
+            if find_wrappers(self._unwrapped):
+                raise refusals.wrapped_late()
+            self._unwrapped = None
         self._models.check()
         for optimizer in self._optimizers:
             optimizer.check()
@@ -179,17 +174,11 @@ class TorchBackend(Backend):
                 parameter.data = data
 
     def recording(self) -> AbstractContextManager[Any]:
-        enabled: AbstractContextManager[Any] = torch.enable_grad()
-        return enabled
+        return cast(AbstractContextManager[Any], torch.enable_grad())
 
     def scalar(self, value: object, what: str) -> Tensor:
         if not isinstance(value, torch.Tensor) or value.numel() != 1:
-            got = (
-                f"shape {tuple(value.shape)}"
-                if isinstance(value, torch.Tensor)
-                else f"a {type(value).__name__}"
-            )
-            raise SettingError(f"{what} must be a torch tensor of one element, such as a mean; got {got}.")
+            raise refusals.not_a_scalar(what, "torch", value, is_tensor=isinstance(value, torch.Tensor))
         return value.detach().reshape(()).to(self._device)
 
     def backward(
@@ -202,7 +191,7 @@ class TorchBackend(Backend):
             self._backward.clear()
 
     def detach(self, extras: Any) -> Any:
-        return _detached(extras)
+        return map_nested(lambda leaf: leaf.detach() if is_floating(leaf) else leaf, extras, named=True)
 
     def sums_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
         if torch.compiler.is_compiling() or (self._exact and not self._on_host):
@@ -224,40 +213,41 @@ class TorchBackend(Backend):
     def peek(self, flag: Tensor) -> bool | None:
         return bool(flag) if self._is_eager_on_host() else None
 
-    def run(self, work: Callable[[], Fields]) -> Fields:
+    def run(self, work: Callable[[], Record]) -> Record:
         # A user's own torch.compile lacks the settings that keep the roundings, so it is left out.
         return _eagerly(work)() if torch.compiler.is_compiling() else work()
 
-    def run_update(self, update: Callable[[Fields], Fields], inputs: Fields) -> Fields:
+    def run_update(self, update: Callable[[MicroBatch], StepResult], inputs: MicroBatch) -> StepResult:
         if not torch.compiler.is_compiling():
             return update(inputs)
         if not self._in_compiled_step:
             return _eagerly(update)(inputs)
         # Dynamo cannot hold a torch optimizer's step in the graph, so it is handed out to run afterwards.
-        return {"afterwards": (update, inputs)} if self._optimizers else update(inputs)
+        deferred: Any = {"afterwards": (update, inputs)}
+        return deferred if self._optimizers else update(inputs)
 
     def compile(
         self, step: StepFunction, loss_fn: Callable[..., Any], mode: str | None, options: Mapping[str, Any]
-    ) -> Callable[[tuple[Any, ...], Tensor, Tensor], Fields]:
+    ) -> CompiledFunction:
         if mode not in (None, "compile"):
             raise SettingError(f"torch has the modes eager and compile; got {mode!r}.")
         if self.replicas is not None:  # DDP's and FSDP2's hooks run in an eager backward pass only.
             if options.get("fullgraph"):
                 raise SettingError("With replicas only the loss function is compiled. Leave out fullgraph.")
             options = {**options, "fullgraph": False}
-        compiled = CompiledStep(step, loss_fn, options, self._device)
+        compiled = CompiledStep(step, loss_fn, options, self._device.type == "cpu")
 
-        def run(batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> Fields:
+        def run(batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> StepResult:
             self._backward.refuse_unscaled_gradients()
             self._in_compiled_step = True
             try:
-                fields = compiled(batch, weight, scale)
+                fields: Any = compiled(batch, weight, scale)
             finally:
                 self._in_compiled_step = False
             if "afterwards" in fields:
                 update, inputs = fields.pop("afterwards")
                 fields |= update({**inputs, "gradients": without_aliasing(inputs["gradients"])})
-            return fields
+            return cast(StepResult, fields)
 
         return run
 
@@ -270,12 +260,5 @@ class TorchBackend(Backend):
         return watched(tensor, on_read)
 
 
-def _eagerly(function: Callable[..., Fields]) -> Callable[..., Fields]:
-    disabled: Callable[..., Fields] = torch.compiler.disable(function)
-    return disabled
-
-
-def _detached(value: Any) -> Any:
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return type(value)(*[_detached(item) for item in value])
-    return map_floating(lambda tensor: tensor.detach(), value)
+def _eagerly(function: Callable[..., Record]) -> Callable[..., Record]:
+    return cast(Callable[..., Record], torch.compiler.disable(function))

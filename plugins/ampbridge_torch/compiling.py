@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ampbridge import AmpWarning, SettingError
-from ampbridge.backend import Fields, StepFunction, Tensor
+from ampbridge.backend import StepFunction, StepResult, Tensor
 from ampbridge_torch.devices import has_cpp_compiler
 from ampbridge_torch.private import compiler
 
@@ -17,13 +17,9 @@ class CompiledStep:
     """`fullgraph=True` insists on one graph, and `fullgraph=False` asks for the loss function alone."""
 
     def __init__(
-        self,
-        step: StepFunction,
-        loss_fn: Callable[..., Any],
-        options: Mapping[str, Any],
-        device: torch.device,
+        self, step: StepFunction, loss_fn: Callable[..., Any], options: Mapping[str, Any], on_cpu: bool
     ) -> None:
-        if "backend" not in options and device.type == "cpu" and not has_cpp_compiler():
+        if "backend" not in options and on_cpu and not has_cpp_compiler():
             warnings.warn(
                 "There is no C++ compiler for inductor, so the step is compiled with aot_eager, which is no "
                 "faster than eager. Install g++, or pass backend='aot_eager' to say that this is meant.",
@@ -36,11 +32,11 @@ class CompiledStep:
         self._loss_fn = _compiled(lambda *batch: loss_fn(*batch), {**options, "fullgraph": False})
         self._in_one_graph = self._insist is not False
 
-    def __call__(self, batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> Fields:
+    def __call__(self, batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> StepResult:
         if self._in_one_graph:
             try:
                 with compiler.tracing_autograd(), compiler.preserving_casts(), torch.enable_grad():
-                    fields: Fields = self._whole(batch, weight, scale)
+                    fields: StepResult = self._whole(batch, weight, scale)
                 return fields
             except compiler.tracing_errors() as error:  # Tracing comes first, so nothing has run yet.
                 if self._insist:

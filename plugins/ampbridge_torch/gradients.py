@@ -2,8 +2,7 @@
 
 import torch
 
-from ampbridge import AmpError
-from ampbridge.backend import Casting, Tensor
+from ampbridge.backend import Casting, Tensor, refusals
 from ampbridge_torch.kernels.chunks import without_aliasing
 from ampbridge_torch.model import RUNS, Models
 from ampbridge_torch.private import compiler
@@ -71,10 +70,7 @@ class BackwardPass:
         for name, parameter in self._trainable.items():
             if parameter.grad is not None:
                 self._drop()
-                raise AmpError(
-                    f"{name!r} has a gradient from a loss that was never scaled. Use amp.backward(loss) in "
-                    "place of loss.backward(). The gradients have been cleared."
-                )
+                raise refusals.foreign_gradient(name)
 
     def clear(self) -> None:
         """Take the gradients off the parameters, and raise if the user has changed one since `run`."""
@@ -85,11 +81,7 @@ class BackwardPass:
         changed = [name for name, a, b in zip(self._trainable, self._stamps, now, strict=True) if a != b]
         self._drop()
         if changed:
-            raise AmpError(
-                f"The scaled gradient of {changed[0]!r} was changed after amp.backward, so this micro-batch "
-                "is dropped. Add losses with amp.backward, clip with Policy(clip_norm=...), and edit "
-                "amp.gradients()."
-            )
+            raise refusals.changed_gradient(changed[0])
 
 
 def _stamp(gradient: Tensor | None) -> tuple[int, int] | None:

@@ -22,7 +22,7 @@ _PADS = (nn.ConstantPad1d, nn.ConstantPad2d, nn.ConstantPad3d, nn.ReflectionPad2
 
 def _layers(models: Models) -> dict[nn.Module, str]:
     """List the modules without attention's `out_proj`, which is never called and is described with it."""
-    modules = models.modules()
+    modules = models.modules
     inner = {module.out_proj for module in modules if isinstance(module, nn.MultiheadAttention)}
     return {module: name for module, name in modules.items() if module not in inner}
 
@@ -40,7 +40,7 @@ class _Held:
 
 def pieces(models: Models) -> Sequence[Piece]:
     names: dict[int, str] = {}
-    for module, path in models.modules().items():
+    for module, path in models.modules.items():
         for leaf, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
             names.setdefault(id(tensor), join_names(path, leaf))
     found = Description(list(models.parameters), models.buffers(), lambda tensor: names.get(id(tensor)))

@@ -21,6 +21,18 @@ _shared_constant = functools.lru_cache(maxsize=256)(_constant)
 
 
 class TorchOps(Ops):
+    where = staticmethod(torch.where)
+    both = staticmethod(torch.logical_and)
+    either = staticmethod(torch.logical_or)
+    negate = staticmethod(torch.logical_not)
+    isfinite = staticmethod(torch.isfinite)
+    abs = staticmethod(torch.abs)
+    sqrt = staticmethod(torch.sqrt)
+    exp = staticmethod(torch.exp)
+    log = staticmethod(torch.log)
+    cos = staticmethod(torch.cos)
+    sum = staticmethod(torch.sum)
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
@@ -41,39 +53,6 @@ class TorchOps(Ops):
 
     def zeros(self, shape: Shape) -> Tensor:
         return torch.zeros(shape, dtype=torch.float32, device=self._device)
-
-    def where(self, condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
-        return torch.where(condition, yes, no)
-
-    def both(self, a: Tensor, b: Tensor) -> Tensor:
-        return torch.logical_and(a, b)
-
-    def either(self, a: Tensor, b: Tensor) -> Tensor:
-        return torch.logical_or(a, b)
-
-    def negate(self, a: Tensor) -> Tensor:
-        return torch.logical_not(a)
-
-    def isfinite(self, x: Tensor) -> Tensor:
-        return torch.isfinite(x)
-
-    def abs(self, x: Tensor) -> Tensor:
-        return torch.abs(x)
-
-    def sqrt(self, x: Tensor) -> Tensor:
-        return torch.sqrt(x)
-
-    def exp(self, x: Tensor) -> Tensor:
-        return torch.exp(x)
-
-    def log(self, x: Tensor) -> Tensor:
-        return torch.log(x)
-
-    def cos(self, x: Tensor) -> Tensor:
-        return torch.cos(x)
-
-    def sum(self, x: Tensor) -> Tensor:
-        return torch.sum(x)
 
     def max(self, x: Tensor) -> Tensor:
         return torch.max(x) if x.numel() else x.new_zeros(())

@@ -43,5 +43,6 @@ def with_argument(
     return args, {**kwargs, name: value}
 
 
-def beyond_float16(value: object) -> bool:
-    return isinstance(value, int | float) and 65504 < abs(value) < float("inf")
+def overflows(value: object, largest: float) -> bool:
+    """Whether `value` is a finite Python number whose magnitude exceeds `largest`."""
+    return isinstance(value, int | float) and largest < abs(value) < float("inf")

@@ -22,13 +22,13 @@ from ampbridge_torch.autocast.arguments import (
     Arguments,
     Keywords,
     argument,
-    beyond_float16,
     floating_tensors,
     is_floating,
     map_floating,
+    overflows,
     with_argument,
 )
-from ampbridge_torch.autocast.rounding import HALF_TYPES
+from ampbridge_torch.autocast.rounding import HALF_TYPES, NARROW_RANGES
 from ampbridge_torch.private import compiler
 from ampbridge_torch.private.tensors import base_of, function_modes
 
@@ -345,8 +345,9 @@ class AutocastContext(TorchFunctionMode):
                 rest = (self._merged(target, rest[0]), *rest[1:])
             if name not in operations.MIXES_IN_PLACE:
                 rest, kwargs = map_floating(lambda tensor: tensor.to(target.dtype), (rest, kwargs))
-            if target.dtype == torch.float16 and name in operations.TAKES_SCALAR:
-                rest = tuple([min(max(v, -65504), 65504) if beyond_float16(v) else v for v in rest])
+            if name in operations.TAKES_SCALAR and target.dtype in NARROW_RANGES:
+                top = NARROW_RANGES[target.dtype]
+                rest = tuple([min(max(v, -top), top) if overflows(v, top) else v for v in rest])
         return func(target, *rest, **kwargs)
 
 

@@ -10,14 +10,14 @@ from ampbridge_torch.autocast.arguments import (
     Arguments,
     Keywords,
     argument,
-    beyond_float16,
     floating_tensors,
     is_floating,
     map_floating,
+    overflows,
     with_argument,
 )
 from ampbridge_torch.autocast.context import AutocastContext
-from ampbridge_torch.autocast.rounding import HALF_TYPES
+from ampbridge_torch.autocast.rounding import HALF_TYPES, NARROW_RANGES
 from ampbridge_torch.devices import LEAST_HALF_QUERIES
 
 
@@ -42,9 +42,9 @@ class NativeContext(AutocastContext):
         return tensor.to(self.half)
 
     def compute(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
-        if name in operations.TAKES_SCALAR and self.half == torch.float16:
+        if name in operations.TAKES_SCALAR and self.half in NARROW_RANGES:
             for value in (*args, *kwargs.values()):
-                if beyond_float16(value):
+                if overflows(value, NARROW_RANGES[self.half]):
                     return self._in_float32(func, args, kwargs)
         kind = operations.KINDS.get(name)
         if kind is not None:

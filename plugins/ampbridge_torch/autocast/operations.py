@@ -1,75 +1,58 @@
 """torch's functions, listed by how autocast treats them. A function and its method share one name."""
 
+from ampbridge.backend import word_set, word_table
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
+RECURRENT = word_set("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
 
-
-def _kind(kind: str, text: str) -> dict[str, str]:
-    return dict.fromkeys(text.split(), kind)
-
-
-RECURRENT = _names("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
-
-KINDS = {
+KINDS = dict.fromkeys(RECURRENT, "linear") | word_table(
     # A "matmul" with a weight among its operands counts as "linear".
-    **_kind(
-        "matmul",
-        """linear bilinear matmul __matmul__ __rmatmul__ linalg_matmul mm bmm mv dot vdot inner addmm addmv
-        addbmm baddbmm einsum tensordot chain_matmul linalg_multi_dot linalg_vecdot grouped_mm
-        scaled_dot_product_attention""",
-    ),
-    **dict.fromkeys(RECURRENT, "linear"),
-    **_kind(
-        "conv",
-        "conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d conv_tbc convolution",
-    ),
-    **_kind("norm", "layer_norm group_norm rms_norm batch_norm instance_norm"),
-    **_kind("softmax", "softmax log_softmax special_softmax special_log_softmax"),
-    **_kind("activation", "relu gelu silu tanh sigmoid"),
-    **_kind(
-        "elementwise",
-        """add sub subtract mul multiply div divide true_divide __add__ __radd__ __sub__ __rsub__ __mul__
-        __rmul__ __truediv__ __rtruediv__ __rdiv__""",
-    ),
-}
+    matmul="""linear bilinear matmul __matmul__ __rmatmul__ linalg_matmul mm bmm mv dot vdot inner addmm addmv
+    addbmm baddbmm einsum tensordot chain_matmul linalg_multi_dot linalg_vecdot grouped_mm
+    scaled_dot_product_attention""",
+    conv="conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d conv_tbc convolution",
+    norm="layer_norm group_norm rms_norm batch_norm instance_norm",
+    softmax="softmax log_softmax special_softmax special_log_softmax",
+    activation="relu gelu silu tanh sigmoid",
+    elementwise="""add sub subtract mul multiply div divide true_divide __add__ __radd__ __sub__ __rsub__
+    __mul__ __rmul__ __truediv__ __rtruediv__ __rdiv__""",
+)
 
-COMPOSITE = _names("multi_head_attention_forward linear_cross_entropy")
+COMPOSITE = word_set("multi_head_attention_forward linear_cross_entropy")
 """These are Python functions that call matrix products, so the context stays active inside them."""
 
-HIGHER_ORDER = _names("tag_activation_checkpoint wrap_activation_checkpoint cond while_loop")
+HIGHER_ORDER = word_set("tag_activation_checkpoint wrap_activation_checkpoint cond while_loop")
 """Under torch.compile, these operators take functions as arguments."""
 
-BACKWARD = _names("backward grad")
+BACKWARD = word_set("backward grad")
 
-NEEDS_RANGE = _names(
+NEEDS_RANGE = word_set(
     """sum nansum mean nanmean prod cumsum cumprod norm linalg_norm linalg_vector_norm var std var_mean
     std_mean logsumexp normalize cosine_similarity pow __pow__ __rpow__ square exp expm1 log log1p log2
     log10 rsqrt reciprocal softplus"""
 )
 """These run in float32 under `native`. `torch.autocast` does that for most of them on CUDA, but not on a CPU."""
 
-ONE_TYPE = _names(
+ONE_TYPE = word_set(
     """lerp index_add index_copy index_put scatter scatter_add scatter_reduce masked_scatter prelu
     embedding_bag cross"""
 )
 """They reject operands of mixed types, which a float32 model never gave them."""
 
-TAKES_SCALAR = _names(
+TAKES_SCALAR = word_set(
     """masked_fill masked_fill_ where full_like new_full fill_ __setitem__ clamp clamp_ clip mul __mul__
     __rmul__ add __add__ __radd__ sub __sub__ __rsub__"""
 )
 """Masks are written with these and numbers such as -1e9, which float16 cannot hold."""
 
-VIEWS = _names(
+VIEWS = word_set(
     """T mT H mH t transpose swapaxes swapdims permute movedim moveaxis view view_as reshape reshape_as
     flatten unflatten squeeze unsqueeze expand expand_as broadcast_to narrow select __getitem__ chunk split
     split_with_sizes tensor_split unbind diagonal as_strided contiguous cpu detach data"""
 )
 
-CASTS = _names("to type type_as float double half bfloat16")
+CASTS = word_set("to type type_as float double half bfloat16")
 
-INSPECTING = _names(
+INSPECTING = word_set(
     """size dim ndimension numel nelement stride storage_offset element_size is_contiguous is_floating_point
     is_complex data_ptr untyped_storage get_device register_hook retain_grad item tolist numpy __array__
     __len__ __hash__ __repr__ __format__ __bool__ __float__ __int__ __index__ __deepcopy__ __reduce_ex__
@@ -77,12 +60,12 @@ INSPECTING = _names(
 )
 """They must see the tensor itself, not a working copy."""
 
-IN_PLACE_OPERATORS = _names("__setitem__ __iadd__ __isub__ __imul__ __itruediv__ __idiv__ __ipow__")
+IN_PLACE_OPERATORS = word_set("__setitem__ __iadd__ __isub__ __imul__ __itruediv__ __idiv__ __ipow__")
 
-MIXES_IN_PLACE = _names("add_ sub_ mul_ div_ copy_ __iadd__ __isub__ __imul__ __itruediv__ __idiv__")
+MIXES_IN_PLACE = word_set("add_ sub_ mul_ div_ copy_ __iadd__ __isub__ __imul__ __itruediv__ __idiv__")
 """In-place functions that accept operands wider than their target."""
 
-WEIGHT_ARITHMETIC = _names(
+WEIGHT_ARITHMETIC = word_set(
     """add sub mul div add_ sub_ mul_ div_ __add__ __radd__ __iadd__ __sub__ __rsub__ __isub__ __mul__ __rmul__
     __imul__ __truediv__ __itruediv__ neg lerp lerp_ addcmul addcdiv clamp clamp_ clip clone normalize"""
 )

@@ -4,8 +4,12 @@ from typing import Any
 
 import torch
 
-HALF_TYPES = (torch.float16, torch.bfloat16)
-TINY = 2.0**-126
+from ampbridge.backend import FORMATS
+
+HALF_TYPES = tuple(getattr(torch, name) for name, row in FORMATS.items() if row.is_half)
+NARROW_RANGES = {getattr(torch, name): row.largest for name, row in FORMATS.items() if row.has_narrow_range}
+"""The largest value of each type that has fewer exponent bits than float32."""
+TINY = FORMATS["float32"].smallest_normal
 """The smallest normal float32."""
 
 

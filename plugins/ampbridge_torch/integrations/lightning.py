@@ -38,8 +38,7 @@ class AmpPrecision(Precision):
         self.amp: MixedPrecision | None = None
         self.report: Report | None = None
         self._module: Any = None
-        self._trains = self._automatic = self._pending = False
-        self._held = 0
+        self._trains = self._automatic = False
         self._last_state: dict[str, Any] = {}
 
     def attach(self, model: Any, optimizer: Any, *, scheduler: Any = None) -> MixedPrecision:
@@ -82,10 +81,8 @@ class AmpPrecision(Precision):
 
     def _finish(self) -> None:
         """End a micro-batch. It is put off until now so that Lightning's hooks can see its gradients."""
-        if self._pending:
-            self._pending = False
-            self.report = self._run().update()
-            self._held = (self._held + 1) % self._run().policy.accumulate
+        if self.amp is not None and self.amp.awaits_update:
+            self.report = self.amp.update()
 
     @contextlib.contextmanager
     def forward_context(self) -> Iterator[None]:
@@ -111,13 +108,12 @@ class AmpPrecision(Precision):
                     "accumulate_grad_batches changed during the run; AmpPrecision needs it fixed."
                 )
             tensor = tensor * length  # Lightning has divided by it, and the window takes the mean itself.
-        elif self._pending and length > 1:
+        elif self._run().awaits_update and length > 1:
             raise SettingError(
                 "Two backward passes came before one optimizer.step(), and the policy accumulates too. "
                 "Call optimizer.step() after each, or set accumulate=1."
             )
         self._run().backward(tensor, retain_graph=retain_graph)
-        self._pending = True
 
     def optimizer_step(
         self, optimizer: Any, model: Any = None, closure: Callable[[], Any] | None = None
@@ -128,8 +124,8 @@ class AmpPrecision(Precision):
                 callback.on_before_optimizer_step(model.trainer, model, optimizer)
             model.on_before_optimizer_step(optimizer)
         self._finish()
-        if self._automatic and self._held:  # An epoch's last window may be short.
-            self.report, self._held = self._run().flush(), 0
+        if self._automatic and self._run().accumulated:  # An epoch's last window may be short.
+            self.report = self._run().flush()
         return result
 
     def unscale_gradients(self, optimizer: Any) -> None:
@@ -151,11 +147,8 @@ class AmpPrecision(Precision):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         if self._trains or self.amp is None:
-            arrays = {
-                key: value if key == "header" else value.cpu().numpy() for key, value in state_dict.items()
-            }
+            arrays = {k: value if k == "header" else value.cpu().numpy() for k, value in state_dict.items()}
             self._run().load_state_dict(arrays)
-            self._held = int(arrays.get("window/position", 0))
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Put the masters in the place of half parameters, so that `load_from_checkpoint` gets them."""
@@ -170,10 +163,10 @@ class AmpPrecision(Precision):
         """End the run, and keep the state for a `save_checkpoint` after `fit`."""
         if self.amp is not None and self._module is not None:
             self._finish()
-            if self._trains and not self._held:
+            if self._trains and not self.amp.accumulated:
                 self._last_state = self.state_dict()
             self.amp.export()
-            self.amp, self._held = None, 0
+            self.amp = None
 
 
 def _reconciled(policy: Policy, module: Any) -> tuple[Policy, Any]:

@@ -4,8 +4,16 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from ampbridge import Policy
-from ampbridge.backend import Arithmetic, Cell, ExactArithmetic, KernelUpdate, Ops, Tensor, Weight
+from ampbridge.backend import (
+    Arithmetic,
+    Cell,
+    ExactArithmetic,
+    KernelOffer,
+    KernelUpdate,
+    Ops,
+    Tensor,
+    Weight,
+)
 from ampbridge.optim import Optimizer
 from ampbridge_torch.autocast.rounding import flushed
 from ampbridge_torch.kernels.chunks import CHUNK_SIZE, Scratch, chunks, columns, same_layout
@@ -35,27 +43,23 @@ class _Flushing(ExactArithmetic):
         return x.double().sqrt_().float()
 
 
-class ChunkedFormula:
-    """Applies any neutral optimizer's formula to large tensors, and leaves the small ones to the core."""
+def offer(optimizer: Optimizer, ops: Ops, exact: bool) -> KernelOffer:
+    """Offer to apply any neutral optimizer's formula to large tensors. The small ones are left to the core."""
+    f = (_Flushing if exact else Arithmetic)(ops)
+    size = CHUNK_SIZE // 4  # A formula has several temporaries alive at once.
 
-    _SIZE = CHUNK_SIZE // 4  # A formula has several temporaries alive at once.
-
-    def __init__(self, optimizer: Optimizer, policy: Policy, ops: Ops) -> None:
-        self._optimizer, self._policy = optimizer, policy
-        self._f = (_Flushing if policy.arithmetic == "exact" else Arithmetic)(ops)
-
-    def __call__(self, job: KernelUpdate) -> Sequence[Weight]:
-        f = self._f
+    def update(job: KernelUpdate) -> Sequence[Weight]:
         if torch.compiler.is_compiling() or job.gate is not None:
             return list(job.gradients)
-        rows = {w: row for w, row in rows_of(job, self._policy).items() if row[0].numel() >= self._SIZE}
-        if rows:
-            formula = self._optimizer.formula(f, job.lr, job.weight_decay, job.count)
-            for chunk in float32_chunks(job, rows, self._SIZE):
+        if rows := {weight: row for weight, row in rows_of(job).items() if row[0].numel() >= size}:
+            formula = optimizer.formula(f, job.lr, job.weight_decay, job.count)
+            for chunk in float32_chunks(job, rows, size, ops):
                 for value, gradient, *slots in zip(*chunk, strict=True):
                     new, new_slots = formula(value, f.mul(f.take(gradient), job.gradients.multiplier), slots)
                     foreach.copy_all([value, *slots], [new, *new_slots])
         return [weight for weight in job.gradients if weight not in rows]
+
+    return KernelOffer(update, ["float32", "half", "half_with_master"], exact=True)
 
 
 def add_scaled(
@@ -65,8 +69,8 @@ def add_scaled(
     rows = {weight: (sums[weight].read(), gradient) for weight, gradient in gradients.items()}
     rows = {weight: row for weight, row in rows.items() if same_layout(*row)}
     if wide := [row for row in rows.values() if row[1].dtype == torch.float32]:
-        foreach.add_all(*columns(wide), factor=factor)
+        foreach.add_all(*columns(wide), alpha=factor)
     scratch = Scratch()
     for totals, halves in chunks(row for row in rows.values() if row[1].dtype != torch.float32):
-        foreach.add_all(totals, scratch.copy(halves), factor=factor)
+        foreach.add_all(totals, scratch.copy(halves), alpha=factor)
     return [weight for weight in gradients if weight not in rows]

@@ -88,7 +88,7 @@ class Scratch:
         if count > self._buffer.numel() or dtype != self._buffer.dtype:
             self._buffer = torch.empty(count, dtype=dtype, device="cpu")
         self.vector = self._buffer[:count]
-        copies = foreach.unflatten_all(self.vector, column)
+        copies: Column = foreach.unflatten_all(self.vector, column)
         foreach.copy_all(copies, column)
         return copies
 

@@ -3,7 +3,7 @@
 On an accelerator they need no device sync, and launch the same few kernels however many tensors there are.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -14,19 +14,22 @@ from ampbridge_torch.private import foreach
 _SMALL = 2**14
 
 
+def _by_dtype(tensors: Sequence[torch.Tensor], indices: Iterable[int]) -> list[dict[int, torch.Tensor]]:
+    groups: dict[torch.dtype, dict[int, torch.Tensor]] = {}
+    for index in indices:
+        groups.setdefault(tensors[index].dtype, {})[index] = tensors[index]
+    return list(groups.values())
+
+
 def _norms(tensors: Sequence[torch.Tensor], order: float, dtype: torch.dtype) -> torch.Tensor:
     """Return a vector of norms. The kernel takes tensors of one dtype at a time, and no empty ones."""
     tensors = [tensor if tensor.numel() else tensor.new_zeros(1) for tensor in tensors]
-    kinds: dict[torch.dtype, list[int]] = {}
-    for index, tensor in enumerate(tensors):
-        kinds.setdefault(tensor.dtype, []).append(index)
-    if len(kinds) == 1:
+    groups = _by_dtype(tensors, range(len(tensors)))
+    if len(groups) == 1:
         return foreach.norms(list(tensors), order, dtype)
     found: dict[int, torch.Tensor] = {}
-    for indices in kinds.values():
-        found |= zip(
-            indices, foreach.norms([tensors[i] for i in indices], order, dtype).unbind(), strict=True
-        )
+    for group in groups:
+        found |= zip(group, foreach.norms(list(group.values()), order, dtype).unbind(), strict=True)
     return torch.stack([found[index] for index in range(len(tensors))])
 
 
@@ -35,25 +38,19 @@ def _dot(tensor: torch.Tensor, dtype: torch.dtype, scratch: Scratch) -> float:
     vector = flat(tensor)
     if vector.dtype == dtype:
         return float(torch.dot(vector, vector))
-    parts = (
-        scratch.copy(column, dtype)[0] for (column,) in chunks([(vector,)], 4 * CHUNK_SIZE // dtype.itemsize)
-    )
+    size = 4 * CHUNK_SIZE // dtype.itemsize
+    parts = (scratch.copy(column, dtype)[0] for (column,) in chunks([(vector,)], size))
     return sum(float(torch.dot(part, part)) for part in parts)
 
 
 def sums_of_squares(tensors: Sequence[torch.Tensor], on_host: bool) -> Tensor:
     if not on_host:
         return _norms(tensors, 2, torch.float64).square()
-    sums, scratch = [0.0] * len(tensors), Scratch()
-    small: dict[torch.dtype, list[int]] = {}
-    for index, tensor in enumerate(tensors):
-        if tensor.numel() > _SMALL:
-            sums[index] = _dot(tensor, torch.float32, scratch)
-        else:
-            small.setdefault(tensor.dtype, []).append(index)
-    for indices in small.values():
-        norms = foreach.norms([tensors[index] for index in indices], 2, torch.float32)
-        for index, norm in zip(indices, norms.tolist(), strict=True):
+    scratch = Scratch()
+    sums = [_dot(tensor, torch.float32, scratch) if tensor.numel() > _SMALL else 0.0 for tensor in tensors]
+    for group in _by_dtype(tensors, (i for i, tensor in enumerate(tensors) if tensor.numel() <= _SMALL)):
+        norms = foreach.norms(list(group.values()), 2, torch.float32)
+        for index, norm in zip(group, norms.tolist(), strict=True):
             sums[index] = norm * norm
     if not 1e-20 < sum(sums) < 1e38:  # A square may have left float32's range, though no value has.
         return wide_sums_of_squares(tensors)

@@ -1,48 +1,46 @@
-"""The tensors that a kernel updates, for each way in which a weight can be stored."""
+"""The tensors that a kernel updates. The core's storage rules say how they are read and written back."""
 
 from collections.abc import Iterator, Sequence
 
 import torch
 
-from ampbridge import Policy
-from ampbridge.backend import KernelUpdate, Weight
-from ampbridge_torch.kernels.chunks import Column, Scratch, chunks, same_layout
+from ampbridge.backend import KernelUpdate, Ops, Weight
+from ampbridge_torch.kernels.chunks import Column, Scratch, chunks, columns, same_layout
 from ampbridge_torch.private import foreach
 
-Rows = dict[Weight, tuple[torch.Tensor, ...]]
-"""For each weight: its parameter, its gradient and its slots."""
+Rows = dict[Weight, list[torch.Tensor]]
+"""For each weight: the tensors that store it, then its gradient, then its slots."""
 
 
-def rows_of(job: KernelUpdate, policy: Policy) -> Rows:
-    """Return the rows of the weights that a kernel can update."""
-    rows, keeps_masters = {}, policy.master_weights
+def rows_of(job: KernelUpdate) -> Rows:
+    """Return the rows of the weights whose tensors are laid out alike, which a kernel needs."""
+    rows, cells = {}, job.storage.cells
     for weight, gradient in job.gradients.scaled.items():
-        row = (weight.stored.read(), gradient, *[slot[weight].read() for slot in job.slots])
-        rounded_in_place = weight.half and not keeps_masters and row[0].dtype == torch.float32
-        master = () if weight.master is None else (weight.master.read(),)
-        if same_layout(*row[:3], *master) and not rounded_in_place:
+        row = [*[cell.read() for cell in cells(weight)], gradient, *[s[weight].read() for s in job.slots]]
+        if same_layout(*row):
             rows[weight] = row
     return rows
 
 
-def float32_chunks(job: KernelUpdate, rows: Rows, size: int) -> Iterator[list[Column]]:
-    """Chunks with float32 values in the parameters' place. Each is rounded back once it has been updated."""
-    yield from chunks([row for row in rows.values() if row[0].dtype == torch.float32], size)
-    halved, scratch = {w: row for w, row in rows.items() if row[0].dtype != torch.float32}, Scratch()
-    for halves, *others in chunks([row for w, row in halved.items() if w.master is None], size):
-        values = scratch.copy(halves)
-        yield [values, *others]
-        foreach.copy_all(halves, values)
-    mastered = [(w.master.read(), *row) for w, row in halved.items() if w.master is not None]
-    for masters, halves, *others in chunks(mastered, size):
-        if not scratch.rounds_to(masters, halves):
-            foreach.copy_all(masters, list(map(job.reconcile, masters, halves)))
-        yield [masters, *others]
-        foreach.copy_all(halves, masters)
+def float32_chunks(job: KernelUpdate, rows: Rows, size: int, ops: Ops) -> Iterator[list[Column]]:
+    """Yield chunks of float32 values, gradients and slots. Each is written back once it has been updated."""
+    storage, scratch, end = job.storage, Scratch(), -1 - len(job.slots)
+    if storage.kind == "float32":  # The parameter is the value, so it is updated where it is.
+        yield from chunks(rows.values(), size)
+        return
+    for chunk in chunks(rows.values(), size):
+        held, values = chunk[:end], chunk[0]
+        # Decoding takes several passes over the chunk, and would nearly always return the master as it is.
+        if storage.kind != "half_with_master" or not scratch.rounds_to(*held):
+            values = scratch.copy(values)
+            scratch.vector.copy_(storage.decode(ops, [scratch.vector, *map(foreach.flatten_all, held[1:])]))
+        yield [values, *chunk[end:]]
+        for column, new in zip(held, columns(storage.encode(ops, value) for value in values), strict=True):
+            foreach.copy_all(column, new)
 
 
 def possibly_written(weights: Sequence[Weight]) -> Sequence[Weight]:
-    """On a CPU. Writes are rare, so one look at all the masters is enough."""
+    """Leave out the weights whose CPU parameter is its master's rounding. Writes are rare, so one look serves all."""
     rows = {w: (w.master.read(), w.stored.read()) for w in weights if w.master is not None}
     rows = {weight: row for weight, row in rows.items() if same_layout(*row)}
     scratch = Scratch()

@@ -1,14 +1,13 @@
 """A torch optimizer in the step. Where a parameter is half, the optimizer updates a float32 tensor instead."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from ampbridge import AmpError, CheckpointError, SettingError
-from ampbridge.backend import Array, Gradients, NativeOptimizer, Tensor, Weight
+from ampbridge import SettingError
+from ampbridge.backend import Array, Gradients, NativeOptimizer, Tensor, Weight, refusals
 from ampbridge_torch.model import Models
 from ampbridge_torch.optimizers.serialization import decode, encode
 from ampbridge_torch.private import foreach
@@ -18,18 +17,15 @@ from ampbridge_torch.state.shards import as_gradient_of, shard_of, sharded_like
 
 class TorchOptimizer(NativeOptimizer):
     def __init__(self, optimizer: Any, scheduler: Any, models: Models, exact: bool) -> None:
-        self._exact = exact
         _check(optimizer, scheduler)
+        self._exact = exact
         self._optimizer, self._scheduler, self._device = optimizer, scheduler, models.device
         self.kind = f"torch.{type(optimizer).__name__}"
         by_parameter = {parameter: weight for weight, parameter in models.parameters.items()}
         held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         for parameter in held:
             if parameter not in by_parameter:
-                raise SettingError(
-                    f"The optimizer holds a parameter of shape {tuple(parameter.shape)} that is not in the "
-                    "model. Make it from this model's parameters, or pass every module: [model, other]."
-                )
+                raise refusals.foreign_parameter(parameter)
         self._count = len(held)
         self._parameters = {by_parameter[p]: p for p in held if by_parameter[p].trainable}
         self.weights = list(self._parameters)
@@ -63,25 +59,16 @@ class TorchOptimizer(NativeOptimizer):
 
     def check(self) -> None:
         if sum(len(group["params"]) for group in self._optimizer.param_groups) != self._count:
-            raise AmpError(
-                "Parameters were added to the optimizer after set-up. Call amp.export() before such a "
-                "change, and make a new MixedPrecision after it."
-            )
+            raise refusals.optimizer_changed()
 
     def rate(self) -> Tensor:
-        rate = self._optimizer.param_groups[0].get("lr")
-        if isinstance(rate, torch.Tensor):
-            return rate.detach().to(self._device, torch.float32).reshape(())
-        return torch.full(
-            (), float("nan") if rate is None else rate, dtype=torch.float32, device=self._device
-        )
+        lr = self._optimizer.param_groups[0].get("lr")
+        if isinstance(lr, torch.Tensor):
+            return lr.detach().to(self._device, torch.float32).reshape(())
+        return torch.full((), float("nan") if lr is None else lr, dtype=torch.float32, device=self._device)
 
     def apply(
-        self,
-        gradients: Gradients,
-        factor: Tensor | None,
-        gate: Tensor | None,
-        used: Mapping[Weight, Tensor],
+        self, gradients: Gradients, factor: Tensor | None, gate: Tensor | None, used: Mapping[Weight, Tensor]
     ) -> None:
         optimizer = self._optimizer
         weights = list(gradients)
@@ -100,10 +87,10 @@ class TorchOptimizer(NativeOptimizer):
         unscales = on_device and gradients.disposable and not self._exact
         for weight, gradient in zip(weights, self._prepared(weights, gradients, unscales), strict=True):
             self._targets[weight].grad = self._fitted(self._targets[weight], gradient)
-        rates = [group.get("lr") for group in optimizer.param_groups]
+        lrs = [group.get("lr") for group in optimizer.param_groups]
         try:
             if factor is not None:
-                self._set_rates([rate * (factor if on_device else float(factor)) for rate in rates])
+                self._set_lrs([lr * (factor if on_device else float(factor)) for lr in lrs])
             if gate is not None:
                 optimizer.found_inf = torch.logical_not(gate).float()
             if unscales:
@@ -115,7 +102,7 @@ class TorchOptimizer(NativeOptimizer):
             vars(optimizer).pop("found_inf", None)
             vars(optimizer).pop("grad_scale", None)
             if factor is not None:
-                self._set_rates(rates)
+                self._set_lrs(lrs)
             for weight in weights:
                 self._targets[weight].grad = None
             for weight in stand_ins:
@@ -143,9 +130,9 @@ class TorchOptimizer(NativeOptimizer):
             foreach.multiply_all(tensors, gradients.multiplier)
         return tensors
 
-    def _set_rates(self, rates: list[Any]) -> None:
-        for group, rate in zip(self._optimizer.param_groups, rates, strict=True):
-            group["lr"] = rate
+    def _set_lrs(self, lrs: list[Any]) -> None:
+        for group, lr in zip(self._optimizer.param_groups, lrs, strict=True):
+            group["lr"] = lr
 
     def state(self) -> tuple[dict[str, Array], Any]:
         arrays: dict[str, Array] = {}
@@ -163,11 +150,9 @@ class TorchOptimizer(NativeOptimizer):
     def loader(self, arrays: Mapping[str, Array], rest: Any) -> Callable[[], None]:
         optimizer, targets = self._optimizer, {w.name: target for w, target in self._targets.items()}
         try:
-            if rest["scheduler"] != type(self._scheduler).__name__:
-                raise CheckpointError(
-                    f"it was saved with the scheduler {rest['scheduler']}, and this run has "
-                    f"{type(self._scheduler).__name__}".replace("NoneType", "none")
-                )
+            saved, ours = str(rest["scheduler"]), type(self._scheduler).__name__
+            if saved != ours:
+                raise refusals.other_scheduler(*(name.replace("NoneType", "none") for name in (saved, ours)))
             tree = decode(rest["tree"], arrays, self._device)
             # The optimizer's own load_state_dict would round the state to its parameters' type.
             state = {
@@ -177,7 +162,7 @@ class TorchOptimizer(NativeOptimizer):
             groups = list(zip(optimizer.param_groups, map(dict, tree["groups"]), strict=True))
             schedule = None if self._scheduler is None else dict(tree["scheduler"])
         except (LookupError, TypeError, ValueError, AttributeError) as error:
-            raise CheckpointError(f"its optimizer state does not fit this optimizer ({error!r})") from error
+            raise refusals.unfit_optimizer_state(error) from error
 
         def load() -> None:
             optimizer.state.clear()
@@ -195,23 +180,12 @@ def _is_moment(value: object) -> bool:
 
 
 def _check(optimizer: Any, scheduler: Any) -> None:
-    name = type(optimizer).__name__
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-    if closure is not None and closure.default is inspect.Parameter.empty:
-        raise SettingError(
-            f"{name} needs a closure that recomputes the loss, which one scaled backward pass a step cannot "
-            "give it. Use an optimizer that needs only the gradients."
-        )
-    if scheduler is None:
-        return
+    if refusals.requires_closure(optimizer):
+        raise refusals.closure_optimizer(optimizer)
     if isinstance(scheduler, ReduceLROnPlateau):
-        raise SettingError(
-            "ReduceLROnPlateau follows a metric, not updates. Leave it out and step it yourself."
-        )
-    if not isinstance(scheduler, LRScheduler):
-        raise SettingError(
-            f"scheduler must be a torch LRScheduler or a schedule from ampbridge.optim; got a "
-            f"{type(scheduler).__name__}."
-        )
-    if scheduler.optimizer is not optimizer:
+        raise refusals.metric_scheduler(scheduler)
+    if not isinstance(scheduler, LRScheduler | None):
+        raise refusals.not_a_scheduler("torch", scheduler)
+    if scheduler is not None and scheduler.optimizer is not optimizer:
+        name = type(optimizer).__name__
         raise SettingError(f"The scheduler drives another optimizer than this {name}. Make it from this one.")

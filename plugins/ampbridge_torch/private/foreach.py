@@ -4,32 +4,14 @@ from typing import Any
 
 import torch
 
-
-def flatten_all(tensors: list[torch.Tensor]) -> torch.Tensor:
-    """`cat` of flattened tensors, with no Python call for each. Of a single one it is a view."""
-    return torch._C._nn.flatten_dense_tensors(tensors)
-
-
-def unflatten_all(vector: torch.Tensor, like: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Views of a vector's parts, shaped as these tensors are."""
-    return list(torch._C._nn.unflatten_dense_tensors(vector, like))
-
-
-def add_all(*pair: list[torch.Tensor], factor: float) -> None:
-    """Add each tensor of the second list, times `factor`, to its partner in the first."""
-    torch._foreach_add_(*pair, alpha=factor)
-
-
-def zero_all(tensors: list[torch.Tensor]) -> None:
-    torch._foreach_zero_(tensors)
-
-
-def multiply_all(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:
-    torch._foreach_mul_(tensors, factor)
-
-
-def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    torch._foreach_copy_(targets, sources)
+flatten_all = torch._C._nn.flatten_dense_tensors
+"""`cat` of flattened tensors, with no Python call for each. Of a single one it is a view."""
+unflatten_all = torch._C._nn.unflatten_dense_tensors
+"""Views of a vector's parts, shaped as the given tensors are."""
+add_all = torch._foreach_add_
+copy_all = torch._foreach_copy_
+multiply_all = torch._foreach_mul_
+zero_all = torch._foreach_zero_
 
 
 def norms(tensors: list[torch.Tensor], order: float, dtype: torch.dtype | None = None) -> torch.Tensor:

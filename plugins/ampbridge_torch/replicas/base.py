@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from ampbridge import AmpError, Policy, SettingError
-from ampbridge.backend import Array, Cell, Fold, Replicas, Shape, Tensor, Weight
+from ampbridge.backend import Array, Cell, Fold, Replicas, Shape, Tensor, Weight, gather_text
 from ampbridge_torch.autocast.context import suspended
 from ampbridge_torch.model import Models
 from ampbridge_torch.state.cells import TensorCell, to_numpy
@@ -109,22 +109,16 @@ class TorchReplicas(Replicas):
     def own_cell(self, name: str, shape: Shape, dtype: str) -> Cell:
         return TensorCell(torch.zeros(shape, dtype=getattr(torch, dtype), device=self._models.device))
 
-    def _gather(self, tensor: Tensor) -> list[Tensor]:
-        parts = [torch.empty_like(tensor) for _ in range(self.count)]
-        dist.all_gather(parts, tensor, group=self._group)
-        return parts
-
     def collect(self, cell: Cell) -> list[Array]:
-        return [to_numpy(part) for part in self._gather(cell.read())]
+        parts = [torch.empty_like(cell.read()) for _ in range(self.count)]
+        dist.all_gather(parts, cell.read(), group=self._group)
+        return [to_numpy(part) for part in parts]
 
     def distribute(self, cell: Cell, values: Sequence[Array]) -> None:
         cell.load(values[self._rank])
 
     def share_text(self, text: str) -> list[str]:
-        data, device = text.encode(), self._models.device
-        sizes = [int(size) for size in self._gather(torch.tensor([len(data)], device=device))]
-        padded = torch.frombuffer(bytearray(data.ljust(max(sizes) + 1)), dtype=torch.uint8).to(device)
-        return [
-            to_numpy(part)[:size].tobytes().decode()
-            for part, size in zip(self._gather(padded), sizes, strict=True)
-        ]
+        def all_gather(vector: Array) -> list[Array]:
+            return self.collect(TensorCell(torch.from_numpy(vector).to(self._models.device)))
+
+        return gather_text(text, all_gather)

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from ampbridge.backend import Array, Cell, Shape, Tensor
+from ampbridge_torch.autocast.arguments import is_floating
 from ampbridge_torch.autocast.rounding import HALF_TYPES
 
 
@@ -32,11 +33,7 @@ def state_like(tensor: torch.Tensor) -> torch.Tensor:
 
 class TensorCell(Cell):
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._tensor = tensor
-
-    @property
-    def tensor(self) -> torch.Tensor:
-        return self._tensor
+        self.tensor = tensor
 
     @property
     def shape(self) -> Shape:
@@ -47,8 +44,8 @@ class TensorCell(Cell):
         return type_name(self.tensor.dtype)
 
     def read(self) -> Tensor:
-        tensor = self.tensor
-        return tensor.detach() if tensor.requires_grad else tensor
+        """An update reads hundreds of cells, so this does nothing else."""
+        return self.tensor
 
     def write(self, value: Tensor) -> None:
         self.read().copy_(value)
@@ -60,22 +57,15 @@ class TensorCell(Cell):
         self.read().copy_(torch.from_numpy(value.copy()))
 
 
-class StateCell(TensorCell):
-    """A tensor of the run's own. An update reads hundreds, so `read` does nothing else."""
-
-    def read(self) -> Tensor:
-        return self._tensor
-
-
 class ParameterCell(TensorCell):
     """A parameter, of the type that it has once the run is installed."""
 
-    def __init__(self, parameter: torch.nn.Parameter, dtype: torch.dtype) -> None:
+    def __init__(self, parameter: torch.nn.Parameter, dtype: str) -> None:
         super().__init__(parameter)
-        self._shape, self._dtype = tuple(parameter.shape), type_name(dtype)
+        self._shape, self._dtype = tuple(parameter.shape), dtype
 
     def read(self) -> Tensor:
-        return self._tensor.detach()
+        return self.tensor.detach()
 
     @property
     def shape(self) -> Shape:
@@ -91,17 +81,22 @@ class BufferCell(TensorCell):
 
     def __init__(self, module: torch.nn.Module, name: str) -> None:
         self._module, self._name = module, name
-        tensor = self.tensor
-        self._floating_type = (
-            tensor.dtype if tensor is not None and tensor.is_floating_point() else torch.float32
-        )
+        self._floating_type = self.tensor.dtype if is_floating(self.tensor) else torch.float32
 
     @property
     def tensor(self) -> torch.Tensor:
         return getattr(self._module, self._name)
 
+    @property
+    def rolls_back(self) -> bool:
+        """Whether a skipped step undoes changes to it. Masks and integer parameters are constants."""
+        return self.tensor.dtype != torch.bool and not isinstance(self.tensor, torch.nn.Parameter)
+
+    def read(self) -> Tensor:
+        tensor = self.tensor
+        return tensor.detach() if tensor.requires_grad else tensor
+
     def keep_type(self) -> None:
         """Restore the buffer's dtype, since a tensor that was bound to it inside autocast may have another."""
-        tensor = self.tensor
-        if tensor is not None and tensor.is_floating_point() and tensor.dtype != self._floating_type:
-            setattr(self._module, self._name, tensor.to(self._floating_type))
+        if is_floating(self.tensor) and self.tensor.dtype != self._floating_type:
+            setattr(self._module, self._name, self.tensor.to(self._floating_type))

@@ -17,22 +17,17 @@ def _after_check(name: str) -> Callable[..., Any]:
 
 
 class Watched(torch.Tensor):
-    """A report's field: an ordinary tensor, except that reading its value raises the run's alarms."""
+    """A report's field: an ordinary tensor, except that reading its value raises the run's recorded errors."""
 
     __torch_function__ = plain_results()
     on_read: Callable[[], None]
 
-    __array__ = _after_check("__array__")
-    __bool__ = _after_check("__bool__")
-    __deepcopy__ = _after_check("__deepcopy__")
-    __float__ = _after_check("__float__")
-    __format__ = _after_check("__format__")
-    __int__ = _after_check("__int__")
-    __reduce_ex__ = _after_check("__reduce_ex__")
-    __repr__ = _after_check("__repr__")
-    item = _after_check("item")
-    numpy = _after_check("numpy")
-    tolist = _after_check("tolist")
+
+_READS = (
+    "__array__ __bool__ __deepcopy__ __float__ __format__ __int__ __reduce_ex__ __repr__ item numpy tolist"
+)
+for _name in _READS.split():
+    setattr(Watched, _name, _after_check(_name))
 
 
 def watched(tensor: torch.Tensor, on_read: Callable[[], None]) -> torch.Tensor:

@@ -210,7 +210,7 @@ def test_a_report_holds_plain_values_and_no_graph():
 def test_the_logger_reads_a_report_only_when_it_prints(monkeypatch):
     model, reads = net(), []
     report = MixedPrecision(model, optim.SGD(), O2).step(loss_of(model))
-    monkeypatch.setattr(report.reader, "ring", reads.append)
+    monkeypatch.setattr(report.reader, "_announce", reads.append)
     logger = Logger(every=3, file=io.StringIO())
     counts = [(logger.log(report, samples=2), len(reads))[1] for _ in range(5)]
     assert counts == [0, 0, 3, 3, 3]
