@@ -1,7 +1,12 @@
+import gc
+import sys
+
 import paddle
 import pytest
 
 from ampbridge_paddle.testing import programs
+
+gc.freeze()  # Otherwise each full collection walks through all that importing Paddle made.
 
 
 @pytest.fixture(params=["dygraph", "static", "pir", "to_static"])
@@ -13,3 +18,9 @@ def mode(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     paddle.seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _short_operator_stacks(monkeypatch):
+    """Paddle stores the call stack with each operator of a program, and pytest's is deep."""
+    monkeypatch.setattr(sys, "tracebacklimit", 12, raising=False)

@@ -2,12 +2,28 @@
 
 import numpy as np
 import paddle
+import pytest
 
 from ampbridge import MixedPrecision, Policy, optim
 from ampbridge.backend import round_array
 from ampbridge_paddle.testing import programs
 
 MODES = ("dygraph", "static", "pir", "to_static")
+GRAPH_MODES = MODES[1:]
+
+
+def long_unless(is_short, *values):
+    """A case for `parametrize`, which only the full run has unless `is_short`."""
+    return pytest.param(*values, marks=() if is_short else pytest.mark.long)
+
+
+def in_modes(cases):
+    """Each case in each mode. A program is slow to build, so the short run has dygraph and one graph mode."""
+    return [
+        long_unless(mode in ("dygraph", GRAPH_MODES[turn % 3]), mode, case)
+        for turn, case in enumerate(cases)
+        for mode in MODES
+    ]
 
 
 def normal(*shape, seed=0):

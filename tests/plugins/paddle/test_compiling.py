@@ -1,5 +1,7 @@
 """Programs are really built, and hold the whole step."""
 
+import itertools
+
 import numpy as np
 import paddle
 import paddle.nn.functional as F
@@ -8,7 +10,7 @@ from paddle import nn, static
 
 from ampbridge import AmpError, DynamicScale, MixedPrecision, Policy, SettingError, optim
 from ampbridge_paddle.testing import programs
-from plugins.paddle.support import Run, fits_half, normal
+from plugins.paddle.support import Run, fits_half, long_unless, normal
 
 X, HUGE = normal(8, 4), np.full((8, 4), 3e4, "float32")
 POLICY = Policy("float16", level="O2", loss_scale=DynamicScale(1024, growth_interval=2))
@@ -28,8 +30,14 @@ def network():
     )
 
 
-@pytest.mark.parametrize("arithmetic", ["native", "exact"])
-@pytest.mark.parametrize("own", [False, True])
+@pytest.mark.parametrize(
+    ("program_mode", "own", "arithmetic"),
+    [
+        long_unless(case in (("static", True, "exact"), ("pir", False, "native")), *case)
+        for case in itertools.product(programs.PROGRAM_MODES, [False, True], ["native", "exact"])
+    ],
+    indirect=["program_mode"],
+)
 def test_fetching_one_field_runs_the_whole_step(program_mode, own, arithmetic):
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1D(4), nn.ReLU(), nn.Linear(4, 3))
     optimizer = paddle.optimizer.AdamW(0.1) if own else optim.AdamW(0.1)

@@ -8,7 +8,7 @@ from paddle import optimizer as own
 
 from ampbridge import CheckpointError, MixedPrecision, Policy, SettingError, optim
 from ampbridge_paddle.testing import programs
-from plugins.paddle.support import MODES, Run, normal
+from plugins.paddle.support import MODES, Run, in_modes, normal
 from support import DATA
 
 X, BAD = normal(8, 4), np.full((8, 4), np.inf, "float32")
@@ -40,8 +40,7 @@ def squared(model):
     return loss_fn
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
-@pytest.mark.parametrize("how", MODES)
+@pytest.mark.parametrize(("how", "name"), in_modes(OPTIMIZERS))
 def test_updates_are_paddles_own_and_a_skip_changes_nothing(how, name):
     with programs.entered(how):
         model = nn.Linear(4, 2)
@@ -59,7 +58,7 @@ def test_updates_are_paddles_own_and_a_skip_changes_nothing(how, name):
         np.testing.assert_allclose(found[key], parameter.numpy(), rtol=1e-5)
 
 
-@pytest.mark.parametrize("optimizer", ["neutral", "own"])
+@pytest.mark.parametrize("optimizer", ["neutral", pytest.param("own", marks=pytest.mark.long)])
 def test_paddles_master_weight_case(optimizer):
     x, found = np.random.RandomState(1).random((100, 100)).astype("float16").astype("float32"), {}
     for how in MODES:

@@ -58,6 +58,7 @@ def test_a_wrapper_in_a_single_process_trains_under_the_inner_names():
     assert amp.step(lambda: model(paddle.ones([2])).sum()).applied
 
 
+@pytest.mark.long
 def test_the_example_learns(tmp_path):
     status, output = launch(EXAMPLE, cwd=tmp_path)
     losses = [float(loss) for loss in re.findall(r"  loss (\S+)", output)]

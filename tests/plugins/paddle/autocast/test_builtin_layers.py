@@ -10,7 +10,7 @@ from paddle import nn
 
 from ampbridge import Policy
 from ampbridge_paddle.testing import programs
-from plugins.paddle.support import Run, normal
+from plugins.paddle.support import GRAPH_MODES, Run, long_unless, normal
 
 IDS = np.array([[0, 0, 3, 1], [2, 0, 1, 1]])
 KEEP = np.array([[1, 1, 1, 0], [1, 1, 0, 0]], bool).reshape(2, 1, 1, 4)
@@ -160,14 +160,35 @@ def test_an_update_is_near_float32_but_rounded(name, arithmetic, level):
     assert 1e-5 < np.linalg.norm(moved - true_move) / np.linalg.norm(true_move) < 2e-2
 
 
-@pytest.mark.parametrize(("arithmetic", "level"), [("native", "O1"), ("exact", "O2")])
+# The short run builds one program for each model. The legacy IR gets the operators that it translates itself.
+SHORT_PROGRAMS = {
+    "conv1d": ("to_static", "native"),
+    "conv2d": ("static", "native"),
+    "conv3d": ("pir", "native"),
+    "norms": ("static", "exact"),
+    "embedding": ("pir", "exact"),
+    "tied": ("static", "exact"),
+    "encoder": ("pir", "native"),
+    "attention": ("to_static", "exact"),
+    "lstm": ("pir", "native"),
+    "gru": ("static", "exact"),
+    "joined": ("to_static", "exact"),
+    "cell": ("pir", "exact"),
+    "bilinear": ("static", "native"),
+    "functional": ("to_static", "exact"),
+    "losses": ("pir", "exact"),
+    "plain_losses": ("static", "exact"),
+}
+
+
 @pytest.mark.parametrize(
-    ("name", "graph"),
+    ("name", "graph", "arithmetic", "level"),
     [
-        (n, m)
-        for n, (*_, old) in MODELS.items()
-        for m in ("static", "pir", "to_static")
-        if old or m != "static"
+        long_unless(SHORT_PROGRAMS[name] == (graph, arithmetic), name, graph, arithmetic, level)
+        for name, (*_, fits_legacy_ir) in MODELS.items()
+        for graph in GRAPH_MODES
+        for arithmetic, level in (("native", "O1"), ("exact", "O2"))
+        if fits_legacy_ir or graph != "static"
     ],
 )
 def test_a_program_gives_the_update_of_dygraph(name, graph, arithmetic, level):

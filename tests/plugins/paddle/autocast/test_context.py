@@ -15,10 +15,13 @@ from ampbridge import AmpError, MixedPrecision, Policy, optim
 from ampbridge.backend import round_array
 from ampbridge_paddle.autocast.rounding import rounded
 from ampbridge_paddle.testing import programs
-from plugins.paddle.support import Run, fits_half, half, normal
+from plugins.paddle.support import Run, fits_half, half, in_modes, normal
 
 X = normal(4, 4)
 arithmetics = pytest.mark.parametrize("arithmetic", ["native", "exact"])
+arithmetics_in_modes = pytest.mark.parametrize(
+    ("mode", "arithmetic"), in_modes(["native", "exact"]), indirect=["mode"]
+)
 
 
 def set_up(model=None, dtype="float16", **settings):
@@ -68,14 +71,14 @@ def test_rounding_is_right_at_every_exponent_in_both_directions(mode, dtype):
         np.testing.assert_array_equal(found, round_array(values, dtype))
 
 
-@arithmetics
+@arithmetics_in_modes
 def test_relu_does_not_hide_an_overflow(mode, arithmetic):
     model = nn.Linear(4, 4)
     run = Run(mode, model, lambda x: paddle.mean(F.relu(model(x))), Policy("float16", arithmetic=arithmetic))
     assert np.isnan(run.step(np.full((1, 4), np.nan, "float32"))["loss"])
 
 
-@arithmetics
+@arithmetics_in_modes
 def test_a_mask_of_minus_1e9(mode, arithmetic):
     model = nn.Linear(4, 2)
 
@@ -91,7 +94,7 @@ def test_a_mask_of_minus_1e9(mode, arithmetic):
     )
 
 
-@arithmetics
+@arithmetics_in_modes
 def test_a_value_of_zero_has_a_gradient(mode, arithmetic):
     model = nn.Linear(4, 1)
     run = Run(
@@ -126,19 +129,20 @@ def test_exact_has_no_clamp_and_no_float32_constant(mode):
     assert report["third"].tolist() == [[1 / 3, -199 / 3]]
 
 
-@pytest.mark.parametrize(
-    ("settings", "rounds"),
-    [
-        ({}, "first second"),
-        ({"deny_layers": ["inner"]}, "second"),
-        ({"deny_layers": ["inner"], "level": "O2"}, "second"),
-        ({"deny_ops": ["linear"]}, ""),
-        ({"deny_ops": ["linear"], "allow_layers": ["inner.*"]}, "first"),
-        ({"allow_ops": ["softmax", "norm"]}, "first second softmax norm"),
-        ({"promote": False}, "first second sum"),
-    ],
-)
-def test_lists(mode, settings, rounds):
+LISTS = [
+    ({}, "first second"),
+    ({"deny_layers": ["inner"]}, "second"),
+    ({"deny_layers": ["inner"], "level": "O2"}, "second"),
+    ({"deny_ops": ["linear"]}, ""),
+    ({"deny_ops": ["linear"], "allow_layers": ["inner.*"]}, "first"),
+    ({"allow_ops": ["softmax", "norm"]}, "first second softmax norm"),
+    ({"promote": False}, "first second sum"),
+]
+
+
+@pytest.mark.parametrize(("mode", "case"), in_modes(LISTS), indirect=["mode"])
+def test_lists(mode, case):
+    settings, rounds = case
     model = nn.Sequential(
         ("inner", nn.Sequential(nn.Linear(4, 4))), ("outer", nn.Linear(4, 4)), ("norm", nn.LayerNorm(4))
     )

@@ -11,7 +11,7 @@ from paddle import callbacks, nn
 import ampbridge_paddle
 from ampbridge import AmpError, DynamicScale, MixedPrecision, Policy, SettingError, optim
 from ampbridge_paddle.integrations import hapi
-from plugins.paddle.support import normal
+from plugins.paddle.support import long_unless, normal
 
 X = normal(40, 6)
 X[9] *= 1e6  # The second batch is not finite in the forward pass.
@@ -68,10 +68,17 @@ def plain_loop(kind, epochs, *, flush=False, **settings):
     return rows, amp
 
 
-@pytest.mark.parametrize(("kind", "passed"), [("neutral", True), ("own", True), ("own", False)])
+SCHEDULING = [("neutral", True), ("own", True), ("own", False)]
+ACCUMULATION = [({}, 1), ({"level": "O2", "arithmetic": "exact", "accumulate": 2}, 1), ({"accumulate": 2}, 2)]
+
+
 @pytest.mark.parametrize(
-    ("settings", "batches"),
-    [({}, 1), ({"level": "O2", "arithmetic": "exact", "accumulate": 2}, 1), ({"accumulate": 2}, 2)],
+    ("kind", "passed", "settings", "batches"),
+    [
+        long_unless(row == column, *scheduling, *accumulation)
+        for row, scheduling in enumerate(SCHEDULING)
+        for column, accumulation in enumerate(ACCUMULATION)
+    ],
 )
 def test_fit_equals_a_hand_written_loop(kind, passed, settings, batches):
     (model, _), history = prepared(kind, passed=passed, **settings), History()

@@ -12,7 +12,7 @@ from ampbridge import AmpError, MixedPrecision, Policy, optim
 from ampbridge_paddle.autocast.rounding import round_value
 from ampbridge_paddle.backend import PaddleBackend
 from ampbridge_paddle.kernels import numpy_kernels
-from plugins.paddle.support import normal
+from plugins.paddle.support import long_unless, normal
 
 SIZE = 2**18 + 5
 OPTIMIZERS = {
@@ -76,8 +76,10 @@ def test_an_exact_update_has_the_formulas_bits(monkeypatch, name, masters):
         assert fast.tobytes() == plain.tobytes()
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
-@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize(
+    ("name", "accumulate"),
+    [long_unless(count == 1 or name == "adamw", name, count) for name in OPTIMIZERS for count in (1, 2)],
+)
 def test_a_native_update_follows_the_formula(monkeypatch, name, accumulate):
     for fast, plain in both_ways(monkeypatch, name, accumulate=accumulate):
         # A coupled decay can cancel the gradient, and Adam then magnifies the last bit.
