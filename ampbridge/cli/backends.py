@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from ampbridge.backend.discovery import is_installed, plugins
 from ampbridge.cli import terminal
 from ampbridge.comparison.report.verdict import printable
+from ampbridge.spec.formats import HALF_TYPES
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -17,17 +18,17 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     """Print the table of backends, and return the exit status, which is always 0."""
-    table = terminal.table("backend", "version", "modes", "float16", "bfloat16")
+    table = terminal.table("backend", "version", "modes", *HALF_TYPES)
     notes = list(plugins().broken.values())
     for name, framework in plugins().frameworks.items():
-        version, halves = "not installed", ["", ""]
+        version, halves = "not installed", []
         if not is_installed(framework):
             notes.append(f"Install {name} with: {framework.install}")
         else:
             try:
                 with _silenced():
                     version = plugins().loaded(name).version()
-                    kernels = [framework.has_half_kernels(dtype) for dtype in ("float16", "bfloat16")]
+                    kernels = [framework.has_half_kernels(dtype) for dtype in HALF_TYPES]
                 halves = ["native" if has else "emulated" for has in kernels]
             except Exception as error:
                 version = "cannot load"

@@ -12,12 +12,13 @@ from ampbridge.comparison.report.verdict import format_value, printable
 from ampbridge.equivalence.plan import Selection, make_plan
 from ampbridge.equivalence.verdicts import Verdict
 from ampbridge.equivalence.verify import passed, verdicts_json, verify
+from ampbridge.spec.formats import FORMATS
 
 _LISTS = {
     "backend": "default: all that are installed",
     "mode": "default: all; `ampbridge backends` lists them",
     "workload": "bert, conv, linear, mlp; default: bert and linear",
-    "dtype": "float16 (default), bfloat16, float32",
+    "dtype": f"{', '.join(FORMATS)}; default: float16",
     "level": "O1, O2 (default)",
     "arithmetic": "exact (default), native",
 }

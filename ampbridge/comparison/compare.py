@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from ampbridge.comparison.drift.comparator import NativeComparator
-from ampbridge.comparison.drift.losses import UNIT_ROUNDOFF
 from ampbridge.comparison.exact import curves
 from ampbridge.comparison.exact.comparator import Comparator
 from ampbridge.comparison.exact.settings import setting_notes
@@ -18,6 +17,7 @@ from ampbridge.comparison.logs.compare import compare_logs
 from ampbridge.comparison.recordings.cursor import RunCursor, paired_cursors
 from ampbridge.comparison.recordings.recording import Recording, is_recording
 from ampbridge.comparison.result import Comparison
+from ampbridge.spec.formats import FORMATS
 
 
 def compare_files(
@@ -62,7 +62,7 @@ def compare_files(
             for path in (path_a, path_b)
         )
         dtypes = [run.dtype for run in (a, b) if isinstance(run, Recording)] or ["float16"]
-        dtype = dtype or max(dtypes, key=UNIT_ROUNDOFF.__getitem__)
+        dtype = dtype or max(dtypes, key=lambda name: FORMATS[name].unit_roundoff)
         if isinstance(a, Recording) and isinstance(b, Recording):
             cursors = paired_cursors(a, b, mapping)
             if a.exact and b.exact and a.dtype == b.dtype and not tolerance:

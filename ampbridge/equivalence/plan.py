@@ -118,8 +118,8 @@ def _cases(selection: Selection) -> list[Case]:
     return [
         Case(workload, dtype, level, arithmetic, selection.steps or DEFAULT_STEPS[workload])
         for workload, dtype, level, arithmetic in matrix
-        # In float32 the levels are the same thing.
-        if (dtype, level) != ("float32", "O1") or selection.levels or not selection.full
+        # Only a half type makes the levels differ.
+        if FORMATS[dtype].is_half or level != "O1" or selection.levels or not selection.full
     ]
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from ampbridge.backend import Array, Workload
 from ampbridge.equivalence import text
+from ampbridge.spec.formats import FORMATS
 from ampbridge.spec.optim import SGD, AdamW
 from ampbridge.spec.policy import Policy
 from ampbridge.spec.scale import DynamicScale
@@ -42,7 +43,7 @@ class Case:
 
     def loss_scale(self) -> DynamicScale | str:
         """Return a loss scale rule that overflows, backs off and grows within a short run."""
-        if self.dtype != "float16":
+        if not FORMATS[self.dtype].has_narrow_range:
             return "auto"
         if self.steps < 8:  # too few to spend any on skips
             return DynamicScale(2.0**8, growth_interval=2)

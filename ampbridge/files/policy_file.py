@@ -17,6 +17,7 @@ from ampbridge.files.atomic import replacing
 from ampbridge.files.text import read_text
 from ampbridge.spec import checks, presets
 from ampbridge.spec.errors import SettingError
+from ampbridge.spec.formats import FORMATS
 from ampbridge.spec.policy import Policy
 from ampbridge.spec.scale import ScaleRule
 
@@ -156,7 +157,7 @@ def _policy(table: object) -> Policy:
         raise SettingError(f"it has format version {checks.shown(version)}; this ampbridge reads {VERSION}.")
     checks.known_keys("Policy", settings, [field.name for field in dataclasses.fields(Policy)])
     if "dtype" not in settings:
-        raise SettingError("it lacks dtype, which must be float16, bfloat16 or float32.")
+        raise SettingError(f"it lacks dtype, which must be one of {', '.join(FORMATS)}.")
     if isinstance(settings.get("loss_scale"), dict):
         settings["loss_scale"] = _scale_rule(_tidied(settings["loss_scale"]))
     return Policy(**settings)

@@ -134,7 +134,7 @@ def test_a_skip_in_one_run_is_the_first_difference(dictated, compare, policy):
 def test_another_rate_is_found_in_the_update(dictated, compare, policy):
     result = compare(dictated([1], policy), dictated([1], policy, optimizer=optim.SGD(0.101)))
     assert place(result) == (1, "update", "w", "defect")
-    assert "the rate is" in result["first_difference"]["why"]
+    assert "the learning rate is" in result["first_difference"]["why"]
 
 
 def test_a_gap_that_creeps_past_its_bound_is_told_from_a_leap(dictated, compare):
@@ -150,7 +150,7 @@ def test_a_gap_that_creeps_past_its_bound_is_told_from_a_leap(dictated, compare)
     assert place(compare(a, c)) == (31, "gradient", "w", "defect")
 
 
-def test_windows(dictated, compare):
+def test_gradient_accumulation(dictated, compare):
     two, three = (Policy("float32", arithmetic="exact", accumulate=count) for count in (2, 3))
     assert compare(dictated([1, 2, 3, 4], two), dictated([1, 2, 3, 4], two))["match"]
     assert place(compare(dictated([1, 2, 3], two), dictated([1, 2, 3], three)))[:2] == (2, "update")

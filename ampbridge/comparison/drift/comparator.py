@@ -76,7 +76,7 @@ class NativeComparator(Comparator):
             self._set_horizon(f"only {letter} overflowed, which their drift can explain")
         elif self.tolerances.is_near_overflow(peak):
             found.is_rounding = True
-            found.why += "; in the other run it was at the edge of float16"
+            found.why += f"; in the other run it was at the edge of {self.tolerances.dtype}"
         return found
 
     def _update(self) -> Difference | None:

@@ -51,7 +51,7 @@ class LooseComparator(Comparator):
         return super()._scale() if horizon.lone_overflow is None else None
 
     def _learning_rate(self) -> Difference | None:
-        """Accept rates that agree by step or by update, since a schedule may count either one."""
+        """Accept learning rates that agree by step or by update, since a schedule may count either one."""
         a, b = self.a.current, self.b.current
         for step, rates in zip((a, b), self._learning_rates, strict=True):
             if step.applied:
@@ -61,4 +61,4 @@ class LooseComparator(Comparator):
         update = min(map(len, self._learning_rates)) - 1
         if not self.tolerances.learning_rates_differ(*(rates[update] for rates in self._learning_rates)):
             return None
-        return Difference(self.a.step, "update", "the rate", a.lr, b.lr, "the schedules differ")
+        return Difference(self.a.step, "update", "the learning rate", a.lr, b.lr, "the schedules differ")

@@ -8,8 +8,8 @@ import numpy as np
 from ampbridge.backend import Array
 from ampbridge.comparison.exact.curves import gaps, loss_difference
 from ampbridge.comparison.result import Curve, Difference
+from ampbridge.spec.formats import FORMATS
 
-UNIT_ROUNDOFF = {"float16": 2.0**-11, "bfloat16": 2.0**-8, "float32": 2.0**-24}
 _MEAN_STEPS = 50
 
 
@@ -24,7 +24,7 @@ def loss_tolerance(dtype: str, step: Any, loss: Any) -> Any:
     Returns:
         The absolute gap that is allowed at each step.
     """
-    unit = max(UNIT_ROUNDOFF[dtype], 2.0**-19)
+    unit = max(FORMATS[dtype].unit_roundoff, 2.0**-19)
     return 4 * unit * np.fmax(1.0, np.abs(loss)) * np.sqrt(step + 1)
 
 
@@ -37,7 +37,7 @@ def weight_tolerance(dtype: str) -> float:
     Returns:
         The distance that is allowed, relative to the distance that the weights moved in training.
     """
-    return 4 * math.sqrt(UNIT_ROUNDOFF[dtype])
+    return 4 * math.sqrt(FORMATS[dtype].unit_roundoff)
 
 
 def log_tolerances(a: Curve, b: Curve, dtype: str) -> Array:

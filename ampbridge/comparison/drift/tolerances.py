@@ -10,13 +10,13 @@ import math
 import numpy as np
 
 from ampbridge.backend import Array
-from ampbridge.comparison.drift.losses import UNIT_ROUNDOFF, loss_tolerance, weight_tolerance
+from ampbridge.comparison.drift.losses import loss_tolerance, weight_tolerance
 from ampbridge.comparison.exact.curves import FOUR_ULPS
 from ampbridge.comparison.exact.tolerances import Tolerances
 from ampbridge.comparison.recordings.cursor import RunCursor
 from ampbridge.comparison.recordings.fingerprints import distances, larger_norms
+from ampbridge.spec.formats import FORMATS
 
-_FLOAT16_MAX = 65504.0
 _RECENT_UPDATES = 20
 _WIDEST_RTOL = 0.5
 """The gradients of unrelated batches are little more than twice as far apart as this."""
@@ -36,8 +36,8 @@ class NativeTolerances(Tolerances):
 
     def __init__(self, a: RunCursor, b: RunCursor, dtype: str, loss_rtol: float | None) -> None:
         super().__init__(a, b)
-        self.dtype, self._loss_rtol = dtype, loss_rtol
-        self.can_overflow_by_chance = dtype == "float16"
+        self.dtype, self._format, self._loss_rtol = dtype, FORMATS[dtype], loss_rtol
+        self.can_overflow_by_chance = self._format.has_narrow_range
         self.updates = 0
         self._norms = collections.deque[Array](maxlen=_RECENT_UPDATES)
         self._global_norms = collections.deque[float](maxlen=_RECENT_UPDATES)
@@ -58,7 +58,7 @@ class NativeTolerances(Tolerances):
     def _rtol(self) -> float:
         """Return the relative gap allowed in a tensor. It is wide, since one flipped ReLU moves a small one far."""
         rtol = weight_tolerance(self.dtype)
-        if self.dtype == "float32" and not self.updates:
+        if not (self._format.is_half or self.updates):
             return rtol
         return float(min(max(rtol, 0.2) * (self.updates + 1) ** 0.25, _WIDEST_RTOL))
 
@@ -81,7 +81,7 @@ class NativeTolerances(Tolerances):
         return allowed + effect if math.isfinite(effect) else allowed
 
     def output(self, norm: float) -> float:
-        return norm * (self._rtol() if self.updates else 16 * max(UNIT_ROUNDOFF[self.dtype], 2.0**-17))
+        return norm * (self._rtol() if self.updates else 16 * max(self._format.unit_roundoff, 2.0**-17))
 
     def gradients(self, a: Array, b: Array) -> Array:
         self._norms.append(larger_norms(a, b))
@@ -89,7 +89,7 @@ class NativeTolerances(Tolerances):
         floored = np.maximum(norms, 0.05 * np.linalg.norm(norms))
         self.noisy |= (apart > 0.3 * norms) & (norms < floored)
         self._gap = float(np.max(apart / floored, where=apart > 0, initial=0))
-        if self.dtype == "float32" and not self.updates:
+        if not (self._format.is_half or self.updates):
             # A flipped ReLU leaves the later layers alone, so a gap in every gradient comes from the forward pass.
             tight = 2.0**-16 * norms
             if norms.any() and (apart > tight)[norms > 0].all():
@@ -171,7 +171,9 @@ class NativeTolerances(Tolerances):
     def is_near_overflow(self, peak: float) -> bool:
         """Return whether an unscaled gradient with this peak is within the recent drift of overflowing."""
         least = 0.98 - min(2 * self._drift(), 0.5)
-        return self.can_overflow_by_chance and least < peak * self._current_scale() / _FLOAT16_MAX <= 1
+        return (
+            self.can_overflow_by_chance and least < peak * self._current_scale() / self._format.largest <= 1
+        )
 
     def drift_explains_overflow(self, peak: float) -> bool:
         """Return whether drift explains an overflow in only one run, given the gradient's peak in the other.

@@ -131,12 +131,10 @@ class Comparator:
 
     def _accumulation(self) -> Difference | None:
         ends = self.a.current.ends_accumulation, self.b.current.ends_accumulation
-        why = "the runs end their windows at different steps; check accumulate"
-        return (
-            None
-            if ends[0] == ends[1]
-            else Difference(self.a.step, "update", "the end of a window", *ends, why)
-        )
+        if ends[0] == ends[1]:
+            return None
+        why = "the runs accumulate gradients over different steps; check accumulate"
+        return Difference(self.a.step, "update", "the end of gradient accumulation", *ends, why)
 
     def _scale(self) -> Difference | None:
         a, b = self.a.current.scale, self.b.current.scale
@@ -169,7 +167,7 @@ class Comparator:
     def _update_hint(self) -> str:
         a, b = self.a.current.lr, self.b.current.lr
         if abs(a - b) > FOUR_ULPS * a:
-            return f"the rate is {a:.9g} in A and {b:.9g} in B"
+            return f"the learning rate is {a:.9g} in A and {b:.9g} in B"
         updates = [
             (run.unpack(run.weights)["sketch"] - run.unpack(run.previous_weights)["sketch"])[
                 ~run.is_statistic

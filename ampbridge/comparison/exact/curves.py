@@ -6,8 +6,9 @@ import numpy as np
 
 from ampbridge.backend import Array
 from ampbridge.comparison.result import Curve, Difference
+from ampbridge.spec.formats import FORMATS
 
-FOUR_ULPS = 2.0**-21
+FOUR_ULPS = 8 * FORMATS["float32"].unit_roundoff
 """A relative gap of four units in float32's last place. A difference within it is reported as rounding."""
 
 

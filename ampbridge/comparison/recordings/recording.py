@@ -160,7 +160,7 @@ class Recording:
         with self._reading():
             self.framework = str(header["framework"])
             self.policy = dict(header["policy"])
-            self.dtype = checks.choice("dtype", self.policy["dtype"], tuple(FORMATS))
+            self.dtype = checks.choice("dtype", self.policy["dtype"], FORMATS)
             self.exact = self.policy["arithmetic"] == "exact"
             self.optimizers = [str(text) for text in header["optimizers"]]
             self.pieces = pieces_from_json(header["pieces"])

@@ -46,11 +46,11 @@ def _horizon_lines(horizon: Horizon) -> list[str]:
     if horizon.of == "losses":
         rest = "; scales and skips were not compared"
     elif horizon.lone_overflow is None:
-        rest = ", and the rates, skips and scales to agree"
+        rest = ", and the learning rates, skips and scales to agree"
     else:
         rest = (
-            f", and the rates to agree; once one run overflowed alone, at step {horizon.lone_overflow}, "
-            "skips were only counted and scales not compared"
+            ", and the learning rates to agree; once one run overflowed alone, "
+            f"at step {horizon.lone_overflow}, skips were only counted and scales not compared"
         )
     subject = "Tensors" if horizon.of == "tensors" else "Single losses"
     return [

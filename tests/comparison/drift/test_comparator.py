@@ -1,4 +1,4 @@
-"""`native` recordings: rounding drifts to a horizon, a defect leaps, and some hide within the rounding."""
+"""`native` recordings: rounding error grows gradually, most bugs jump, and some are as small as rounding."""
 
 import itertools
 
@@ -21,15 +21,15 @@ CLOSE = GRADIENTS + 1e-3 * NOISE
 
 @pytest.fixture(scope="module")
 def record(harness, tmp_path_factory):
-    """The loss is about 1, and `times` multiplies it. `times` and `rates` are by step, from that step on."""
+    """The loss is about 1, and `times` multiplies it. `times` and `lrs` are by step, from that step on."""
     folder, numbers = tmp_path_factory.mktemp("runs"), itertools.count()
 
-    def run(gradients, policy=POLICY, optimizer=None, *, overflows=(), times=None, rates=None):
+    def run(gradients, policy=POLICY, optimizer=None, *, overflows=(), times=None, lrs=None):
         optimizer, factor, path = optimizer or optim.SGD(0.1), 1, folder / str(next(numbers))
         session = harness.dictated(policy, optimizer, {"level": 1000, "w": np.linspace(-0.02, 0.02, 100)})
         with ampbridge.record(session.amp, path):
             for step, gradient in enumerate(gradients, 1):
-                factor, optimizer.lr = (times or {}).get(step, factor), (rates or {}).get(step, optimizer.lr)
+                factor, optimizer.lr = (times or {}).get(step, factor), (lrs or {}).get(step, optimizer.lr)
                 session.step(factor / 1000, gradient, overflow=step in overflows)
         return str(path)
 
@@ -70,7 +70,7 @@ def test_a_gap_that_was_there_from_the_start_is_no_drift(record, original):
 @pytest.mark.parametrize(
     ("changes", "found"),
     [
-        ({"rates": {70: 0.11}}, (70, "update", "the rate")),
+        ({"lrs": {70: 0.11}}, (70, "update", "the learning rate")),
         ({"times": {70: np.nan}}, (70, "forward", "the loss")),
         ({"times": {70: 4}}, (70, "forward", "the loss")),
         ({"times": {61: 1.2}}, (105, "forward", "the mean of the last 50 losses")),
@@ -94,8 +94,8 @@ def test_a_tolerance_still_holds_after_the_horizon(record, original):
 
 
 def test_a_lone_overflow_after_the_horizon_ends_the_comparison_of_scales(record):
-    a = record(GRADIENTS[:80], rates={75: 0.05})
-    result = compare_files(a, record(AMPLIFIED[:80], overflows=[70], rates={76: 0.05}))  # at the same update
+    a = record(GRADIENTS[:80], lrs={75: 0.05})
+    result = compare_files(a, record(AMPLIFIED[:80], overflows=[70], lrs={76: 0.05}))  # at the same update
     assert result.matches
     assert "at step 70" in verdict_lines(result)[2]
     other_rule = Policy("float16", loss_scale=DynamicScale(1024, growth_interval=2001))

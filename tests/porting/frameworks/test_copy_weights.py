@@ -135,7 +135,7 @@ LAYERS = {
 
 
 @pytest.mark.parametrize("layer", LAYERS)
-def test_a_stock_layer_computes_the_same_after_a_round_trip(layer):
+def test_a_builtin_layer_computes_the_same_after_a_round_trip(layer):
     shape, make = LAYERS[layer]
     x = RNG.integers(0, 3, shape) if layer == "embedding" else normal(*shape)
     models, attends = [*make(), make()[0]], layer == "attention"

@@ -112,10 +112,10 @@ def test_a_workload_moves_through_all_three_frameworks(name, dtype, level, tmp_p
     assert bool(skips) == (dtype == "float16")
 
 
-def test_a_sequential_moves_in_mid_window(tmp_path):
+def test_a_sequential_moves_in_the_middle_of_gradient_accumulation(tmp_path):
     batches = [(normal(8, 3), normal(8, 3)) for _ in range(30)]
-    for spoiled in (9, 20):  # Before a move and after one: the next framework must undo the whole window.
-        batches[spoiled][1][0, 0] = 1e6
+    for step in (9, 20):  # Overflow before a move and after one: the next framework must skip that update.
+        batches[step][1][0, 0] = 1e6
     assert assert_relay_equals_one_run(sequential_run, batches, tmp_path) == [11, 20]
 
 
@@ -134,7 +134,7 @@ def test_a_checkpoint_passes_through_a_graph(mode):
     assert_same_but_for_batch_counts(source.amp, back)
 
 
-def test_flags_in_mid_window_follow_their_weights():
+def test_which_parameters_have_a_gradient_moves_with_them():
     ours = tn.ModuleDict({"used": tn.Linear(3, 3), "idle": tn.Linear(3, 3)})
     theirs = pn.LayerDict({"idle": pn.Linear(3, 3), "used": pn.Linear(3, 3)})
     first, second = (
