@@ -20,9 +20,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         The exit status: 0 for success or a match, 1 for a difference, 2 for input that cannot be used, and 130
         after Ctrl-C.
     """
-    parser = argparse.ArgumentParser(
-        prog="ampbridge", description="Mixed-precision training that means the same thing everywhere."
-    )
+    parser = argparse.ArgumentParser(prog="ampbridge", description=ampbridge.__doc__)
     parser.add_argument("--version", action="version", version=f"ampbridge {ampbridge.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in (backends, verify, compare):

@@ -9,6 +9,7 @@ from ampbridge.comparison.compare import compare_files
 from ampbridge.comparison.logs.columns import LogOptions
 from ampbridge.comparison.report.page import comparison_page
 from ampbridge.comparison.report.verdict import comparison_json, verdict_lines
+from ampbridge.files.text import write_text
 from ampbridge.spec import checks
 from ampbridge.spec.errors import SettingError
 from ampbridge.spec.formats import dtype_name
@@ -24,9 +25,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", help="the type whose rounding to allow; default: as recorded, or float16")
     parser.add_argument("--tolerance", type=float, metavar="X", help="allow this relative gap in the losses")
     repeatable: dict[str, Any] = {"action": "append", "default": []}
-    parser.add_argument(
-        "--pair", **repeatable, metavar="A=B", help="pair a layer of A with one of B; repeatable"
-    )
+    parser.add_argument("--pair", **repeatable, metavar="A=B", help="pair a layer of A with B's; repeatable")
     logs = parser.add_argument_group("logs", "Give a column twice where the two files name it differently.")
     logs.add_argument("--loss-column", **repeatable, metavar="NAME", help="the column that holds the loss")
     logs.add_argument("--step-column", **repeatable, metavar="NAME", help="`none` numbers the rows")
@@ -55,7 +54,7 @@ def run(options: argparse.Namespace) -> int:
     if options.json is not None:
         terminal.write_json(options.json, comparison_json(result))
     if options.html is not None:
-        terminal.write_text(options.html, comparison_page(result))
+        write_text(options.html, comparison_page(result))
     return 0 if result.matches else 1
 
 
@@ -63,7 +62,7 @@ def _mapping(pairs: list[str]) -> dict[str | None, Any]:
     """Convert `--pair` options to the mapping that `copy_weights` takes. `A=` and `=B` leave a layer out."""
     mapping: dict[str | None, Any] = {}
     for pair in pairs:
-        ours, sign, theirs = pair.partition("=")
+        ours, sign, theirs = map(str.strip, pair.partition("="))
         if not sign:
             raise SettingError("--pair needs a name from each run, as in --pair encoder.norm=layer_norm.")
         if ours:

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from ampbridge.comparison.report.verdict import printable
-from ampbridge.files.atomic import replacing
+from ampbridge.files.text import write_text
 from ampbridge.spec.errors import SettingError
 
 
@@ -40,9 +40,10 @@ def table(*columns: str, right: Sequence[str] = ()) -> Table:
 
 
 def say(*lines: str) -> None:
-    """Print lines with their control characters escaped, and without wrapping them to the terminal's width."""
-    for line in lines:
-        console().print(printable(line), soft_wrap=True)
+    """Print lines without wrapping them. Control characters, and any that the output cannot encode, are escaped."""
+    output = console()
+    for line in map(printable, lines):
+        output.print(line.encode(output.encoding, "backslashreplace").decode(output.encoding), soft_wrap=True)
 
 
 def require_writable(*paths: str | None) -> None:
@@ -51,18 +52,6 @@ def require_writable(*paths: str | None) -> None:
         folder = Path(path).absolute().parent
         if Path(path).is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
             raise SettingError(f"Cannot write {path}: name a file in a folder that exists and is writable.")
-
-
-def write_text(path: str, text: str) -> None:
-    """Write `text` to `path` in UTF-8. A regular file is replaced atomically."""
-    try:
-        if Path(path).exists() and not Path(path).is_file():  # such as /dev/stdout
-            Path(path).write_text(text, "utf-8")
-            return
-        with replacing(path) as draft:
-            draft.write_text(text, "utf-8")
-    except OSError as error:
-        raise SettingError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
 def write_json(path: str, data: Any) -> None:

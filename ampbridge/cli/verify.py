@@ -12,6 +12,7 @@ from ampbridge.comparison.report.verdict import format_value, printable
 from ampbridge.equivalence.plan import Selection, make_plan
 from ampbridge.equivalence.verdicts import Verdict
 from ampbridge.equivalence.verify import passed, verdicts_json, verify
+from ampbridge.files.text import write_text
 from ampbridge.spec.formats import FORMATS
 
 _LISTS = {
@@ -54,12 +55,9 @@ def run(options: argparse.Namespace) -> int:
     if options.json is not None:
         terminal.write_json(options.json, verdicts_json(verdicts))
     if options.html is not None:
-        runs = [
-            (f"{v.run.name}, {v.run.case}", v.comparison)
-            for v in verdicts
-            if v.comparison and not v.is_baseline
-        ]
-        terminal.write_text(options.html, collection_page("ampbridge verify", lines, runs))
+        others = [verdict for verdict in verdicts if not verdict.is_baseline]
+        runs = [(f"{v.run.name}, {v.run.case}", v.comparison) for v in others if v.comparison]
+        write_text(options.html, collection_page("ampbridge verify", lines, runs))
     return 0 if passed(verdicts) else 1
 
 
@@ -71,15 +69,11 @@ def _print_table(verdicts: Sequence[Verdict]) -> None:
         opens = index == 0 or verdicts[index - 1].run.case != run.case
         if opens and index:
             table.add_section()
-        table.add_row(
-            str(run.case) if opens else "",
-            printable(f"{run.name} ({run.note})" if run.note else run.name),
-            str(len(run.losses)),
-            str(sum(run.skipped)),
-            *(format_value(run.losses[end]) if run.losses else "" for end in (0, -1)),
-            _result(verdict),
-            style="red" if verdict.fault else None,
-        )
+        name = printable(f"{run.name} ({run.note})" if run.note else run.name)
+        counts = str(len(run.losses)), str(sum(run.skipped))
+        ends = (format_value(run.losses[end]) if run.losses else "" for end in (0, -1))
+        style = "red" if verdict.fault else None
+        table.add_row(str(run.case) if opens else "", name, *counts, *ends, _result(verdict), style=style)
     terminal.console().print(table)
 
 

@@ -79,9 +79,7 @@ def make_plan(selection: Selection) -> Plan:
     offered = {backend: plugins().workloads[backend].names for backend, _ in pairs}
     for workload in dict.fromkeys(case.workload for case in cases):
         able = [f"{backend} {mode}" for backend, mode in pairs if workload in offered[backend]]
-        notes += [
-            f"{b} has no model for {workload}." for b, names in offered.items() if workload not in names
-        ]
+        notes += [f"{name} has no model for {workload}." for name in offered if workload not in offered[name]]
         if len(able) < 2:
             cases = [case for case in cases if case.workload != workload]
             if selection.workloads or not cases:
@@ -89,16 +87,11 @@ def make_plan(selection: Selection) -> Plan:
                     f"There is nothing to compare: {workload} would run in {able[0] if able else 'no mode'} "
                     "alone. Select two modes or more, or install another framework."
                 )
-    jobs = [
-        Job(
-            backend, mode, [case for case in cases if case.workload in offered[backend]], text, selection.full
-        )
-        for backend, mode in pairs
-    ]
-    idle = set(selection.backends) - {job.backend for job in jobs if job.cases}
-    if idle:
+    own = {name: [case for case in cases if case.workload in offered[name]] for name in offered}
+    jobs = [Job(name, mode, own[name], text, selection.full) for name, mode in pairs if own[name]]
+    if idle := set(selection.backends) - {job.backend for job in jobs}:
         raise SettingError(f"The backend {min(idle)!r} has no model for the selected workloads.")
-    return Plan(cases, [job for job in jobs if job.cases], notes)
+    return Plan(cases, jobs, notes)
 
 
 def _cases(selection: Selection) -> list[Case]:
@@ -126,7 +119,7 @@ def _cases(selection: Selection) -> list[Case]:
 def _users_text(path: str, cases: Sequence[Case]) -> str:
     if all(case.workload != "bert" for case in cases):
         raise SettingError("--text is for the bert workload, which is not selected.")
-    text = read_text(path, head=TEXT_BYTES)
+    text = read_text(path, limit=TEXT_BYTES, truncate=True)
     tokenize(text)  # A text that is too short is refused now, and not once in every process.
     return text
 
@@ -137,9 +130,7 @@ def _backends(selection: Selection, notes: list[str]) -> list[str]:
         if name not in found.frameworks or not is_installed(found.frameworks[name]):
             found.loaded(name)  # It raises, with the cause and the cure.
         if name not in found.workloads:
-            raise PluginError(
-                f"The plugin for {name!r} has no models for verify: it lacks ampbridge_workloads."
-            )
+            raise PluginError(f"The plugin {name!r} has no models for verify: it lacks ampbridge_workloads.")
     if selection.backends:
         return list(dict.fromkeys(selection.backends))
     notes += found.broken.values()

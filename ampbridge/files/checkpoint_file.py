@@ -1,9 +1,10 @@
 """A state dict as a safetensors file. Nothing is ever unpickled."""
 
+import contextlib
 import json
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,25 +28,41 @@ def _checksums(state: Mapping[str, Any]) -> dict[str, int]:
     }
 
 
-def _require_path(path: object) -> None:
+@contextlib.contextmanager
+def _failing_as(verb: str, path: object, outcome: str) -> Iterator[None]:
+    """Turn any failure into a `CheckpointError` that names the file, the cause and what became of the state."""
     if not isinstance(path, str | os.PathLike):
         raise CheckpointError(f"A checkpoint needs a file's path; got a {type(path).__name__}.")
+    try:
+        yield
+    except (CheckpointError, OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise CheckpointError(f"Cannot {verb} {path}: {cause}. {outcome}") from error
 
 
 def write(path: str | os.PathLike[str], state: Mapping[str, Any]) -> None:
-    _require_path(path)
+    """Save a state dict atomically, with a checksum for each entry.
+
+    Args:
+        path: The file.
+        state: Arrays by name, and the text `header`.
+
+    Raises:
+        CheckpointError: The file cannot be written.
+    """
     arrays = {name: np.asarray(value, order="C") for name, value in state.items() if name != "header"}
-    checksums = json.dumps(_checksums(state))
-    try:
-        with replacing(path) as draft:
-            save_file(arrays, draft, metadata={"header": state["header"], "crc32": checksums})
-    except (OSError, SafetensorError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise CheckpointError(f"Cannot write {path}: {cause}. An earlier file there is unchanged.") from error
+    with _failing_as("write", path, "An earlier file there is unchanged."), replacing(path) as draft:
+        save_file(arrays, draft, metadata={"header": state["header"], "crc32": json.dumps(_checksums(state))})
 
 
 def write_once(path: str | os.PathLike[str], state: Mapping[str, Any], replicas: Replicas | None) -> None:
-    """The first process writes; all wait for it, and all hear of a failure."""
+    """Have the first process `write` the file. All of them wait for it, and all raise if it fails.
+
+    Args:
+        path: The file.
+        state: The state dict.
+        replicas: The processes of the run.
+    """
     if replicas is None:
         write(path, state)
         return
@@ -60,12 +77,19 @@ def write_once(path: str | os.PathLike[str], state: Mapping[str, Any], replicas:
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:
-    _require_path(path)
-    try:
+    """Load a state dict that `write` saved, and check every entry.
+
+    Args:
+        path: The file.
+
+    Returns:
+        The state dict.
+
+    Raises:
+        CheckpointError: The file cannot be read, is damaged or is not a checkpoint.
+    """
+    with _failing_as("load", path, "Nothing was loaded."):
         return _read(Path(path))
-    except (CheckpointError, OSError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise CheckpointError(f"Cannot load {path}: {cause}. Nothing was loaded.") from error
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -81,9 +105,7 @@ def _read(path: Path) -> dict[str, Any]:
         raise CheckpointError(cause)
     claimed = int.from_bytes(start[:8], "little")
     if claimed > min(size - 8, _LARGEST_HEADER):
-        raise CheckpointError(
-            f"it is cut off or damaged: its header claims {claimed} bytes, in a file of {size}"
-        )
+        raise CheckpointError(f"it is cut off or damaged: its header claims {claimed} bytes of {size}")
     try:
         with safe_open(path, framework="numpy") as file:
             metadata = file.metadata() or {}

@@ -13,8 +13,7 @@ from typing import Any
 import tomli_w
 
 from ampbridge.backend.discovery import plugins
-from ampbridge.files.atomic import replacing
-from ampbridge.files.text import read_text
+from ampbridge.files.text import read_text, write_text
 from ampbridge.spec import checks, presets
 from ampbridge.spec.errors import SettingError
 from ampbridge.spec.formats import FORMATS
@@ -24,7 +23,8 @@ from ampbridge.spec.scale import ScaleRule
 VERSION = 1
 SIZE_LIMIT = 2**20
 
-_TEXT_SETTINGS = ("dtype", "level", "allow_layers", "deny_layers", "dialect", "kind", "preset")
+_TEXT_SETTINGS = ("dtype", "level", "allow_layers", "deny_layers", "dialect")
+_CHOICES = ("kind", "preset", "forgive_on")
 _NUMBER = r"[-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _POWER = r"(\d{1,9}(?:\.\d{1,9})?) *(?:\*\*|\^) *(?:\(([-+]?\d{1,4})\)|([-+]?\d{1,4}))"
 # Strings and comments are matched first, so that nothing inside them is touched.
@@ -32,6 +32,7 @@ _LOOSE_VALUE = re.compile(
     rf"""(?P<kept>"(?:[^"\\\n]|\\.)*"|'[^'\n]*'|\#[^\n]*)|(?P<lead>[=:][ \t]*)"""
     rf"""(?P<value>{_POWER}|[A-Za-z][\w.]*)(?=[ \t]*(?:[,}}\#\n]|\Z))"""
 )
+_NOT_JSON = re.compile(r"""("(?:[^"\\\n]|\\.)*")|(?://|#).*|,(?=(?:\s|//.*)*+[]}])""")
 _WORDS: dict[str, object] = {"true": True, "false": False, "none": None, "null": None}
 
 
@@ -81,12 +82,7 @@ def save_policy(policy: Policy, path: str | os.PathLike[str]) -> None:
     if not dataclasses.is_dataclass(policy.scale_rule):
         raise SettingError(f"{type(policy.scale_rule).__name__} must be a dataclass to be written to a file.")
     table = {"version": VERSION, **policy_table(policy)}
-    text = tomli_w.dumps(table) if suffix == ".toml" else json.dumps(table, indent=2) + "\n"
-    try:
-        with replacing(path) as draft:
-            draft.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise SettingError(f"Cannot write the policy {path}: {error.strerror or error}.") from error
+    write_text(path, tomli_w.dumps(table) if suffix == ".toml" else json.dumps(table, indent=2) + "\n")
 
 
 def policy_table(settings: Policy | ScaleRule) -> dict[str, Any]:
@@ -113,9 +109,16 @@ def policy_table(settings: Policy | ScaleRule) -> dict[str, Any]:
 
 
 def _parse(text: str, suffix: str) -> object:
-    """Quote what people type bare, such as `2**16`, `fp16` and `True`, then use the standard parser."""
+    """Use the standard parser, after mending what people paste or type.
+
+    A Markdown fence is dropped, and so are comments and trailing commas in JSON. Bare values such as `2**16`,
+    `fp16` and `True` are quoted.
+    """
+    text = re.sub(r"(?m)^```.*", "", text)
+    is_json = suffix == ".json" or text.lstrip().startswith("{")
+    text = _NOT_JSON.sub(r"\1", text) if is_json else text
     text = _LOOSE_VALUE.sub(lambda m: m["kept"] or f'{m["lead"]}"{m["value"]}"', text)
-    if suffix == ".json" or text.lstrip().startswith("{"):
+    if is_json and text.strip():
         return json.loads(text, object_pairs_hook=_without_repeats)
     return tomllib.loads(text)
 
@@ -138,6 +141,8 @@ def _value(key: str, value: object) -> object:
     if not isinstance(value, str):
         return value
     word = value.strip().lower()
+    if key in _CHOICES:
+        return word
     if power := re.fullmatch(_POWER, word):
         try:
             return math.pow(float(power[1]), int(power[2] or power[3]))
@@ -165,15 +170,8 @@ def _policy(table: object) -> Policy:
 
 def _scale_rule(settings: dict[str, Any]) -> ScaleRule:
     if "preset" in settings:
-        return presets.by_name(_lowered(settings.pop("preset")))(**settings)
+        return presets.by_name(settings.pop("preset"))(**settings)
     rules = plugins().scale_rules
-    kind = _lowered(settings.pop("kind", "static" if "value" in settings else "dynamic"))
-    rule: Any = rules[checks.choice("The kind of loss_scale", kind, rules)]
-    if "forgive_on" in settings:
-        settings["forgive_on"] = _lowered(settings["forgive_on"])
-    made: ScaleRule = checks.called(f"loss_scale ({kind})", rule, settings)
-    return made
-
-
-def _lowered(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
+    kind = settings.pop("kind", "static" if "value" in settings else "dynamic")
+    rule = rules[checks.choice("The kind of loss_scale", kind, rules)]
+    return checks.called(f"loss_scale ({kind})", rule, settings)

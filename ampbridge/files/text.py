@@ -1,21 +1,26 @@
-"""Reads a user's text file in any of the encodings that editors, shells and spreadsheets save."""
+"""Reads text in any of the encodings that editors, shells and spreadsheets save, and writes it in UTF-8."""
 
 import os
+import re
+from pathlib import Path
 
 import charset_normalizer
 
+from ampbridge.files.atomic import replacing
 from ampbridge.spec.errors import SettingError
 
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+_CHARACTER_START = re.compile(rb"[^\x80-\xbf\xdc-\xdf][^\xdc-\xdf]")
+"""Two bytes that continue neither a UTF-8 sequence nor a UTF-16 surrogate pair."""
 
 
-def read_text(path: str | os.PathLike[str], *, limit: int | None = None, head: int | None = None) -> str:
+def read_text(path: str | os.PathLike[str], *, limit: int, truncate: bool = False) -> str:
     """Read a file in UTF-8, in UTF-16 with a byte-order mark, or in Windows-1252.
 
     Args:
         path: The file.
-        limit: Refuse a file of more bytes than this.
-        head: Return only the characters that lie within this many bytes of the file's start.
+        limit: The most bytes to read, which must be an even number.
+        truncate: Whether to cut a larger file between two characters. Otherwise it is refused.
 
     Returns:
         The text without its byte-order mark, and with every line ending as a line feed.
@@ -25,11 +30,13 @@ def read_text(path: str | os.PathLike[str], *, limit: int | None = None, head: i
     """
     try:
         with open(path, "rb") as file:
-            data = file.read(-1 if limit is None else limit + 1)
+            data = file.read(limit + 2)
     except OSError as error:
         raise SettingError(f"Cannot read {path}: {error.strerror or error}.") from error
-    if limit is not None and len(data) > limit:
+    if len(data) > limit and not truncate:
         raise SettingError(f"Cannot read {path}: it is larger than the limit of {limit / 2**20:g} MiB.")
+    if len(data) > limit:
+        data = data[: next((end for end in range(limit, 0, -2) if _CHARACTER_START.match(data, end)), limit)]
     # The library ranks encodings by how much a sample looks like prose, which progress bars, colour codes and
     # emoji do not. With an empty sample it takes the first encoding in which the whole file is valid. It must
     # also not take a phrase such as "encoding: cp1252" in the text for a declaration.
@@ -38,6 +45,24 @@ def read_text(path: str | os.PathLike[str], *, limit: int | None = None, head: i
     ).best()
     if match is None or "\0" in (text := str(match)):
         raise SettingError(f"Cannot read {path}: it is not text. Save it as plain text in UTF-8.")
-    if head is not None:
-        text = data[:head].decode(match.encoding, "ignore").removeprefix("\N{BYTE ORDER MARK}")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def write_text(path: str | os.PathLike[str], text: str) -> None:
+    """Write a file in UTF-8. A regular file is replaced atomically.
+
+    Args:
+        path: The file, or a device such as `/dev/stdout`.
+        text: Its new content.
+
+    Raises:
+        SettingError: The file cannot be written. The message names it.
+    """
+    try:
+        if Path(path).exists() and not Path(path).is_file():
+            Path(path).write_text(text, "utf-8")
+            return
+        with replacing(path) as draft:
+            draft.write_text(text, "utf-8")
+    except OSError as error:
+        raise SettingError(f"Cannot write {path}: {error.strerror or error}.") from error

@@ -1,5 +1,8 @@
 """The command's version and exit status."""
 
+import contextlib
+import io
+
 import pytest
 
 import ampbridge
@@ -23,3 +26,12 @@ def test_a_wrong_call_of_compare_exits_with_2(tmp_path, monkeypatch, capsys, opt
     assert main(["compare", *options.split()]) == 2
     assert capsys.readouterr().err.startswith("ampbridge: ")
     assert (tmp_path / "a").read_text() == "step,loss\n1,1\n"
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "cp1252"])
+def test_a_name_that_the_output_cannot_encode_is_escaped(tmp_path, encoding):
+    log = tmp_path / "log"
+    log.write_text("step,損 loss\n1,1\n", "utf-8")
+    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), encoding)) as output:
+        assert main(["compare", str(log), str(log)]) == 0
+    assert rb"losses from '\u640d loss'" in output.buffer.getvalue()

@@ -159,9 +159,9 @@ def test_the_last_bit_of_a_running_statistic_counts_and_the_odd_run_is_blamed():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_users_text_in_the_encodings_people_save(tmp_path, encoding):
     (tmp_path / "text").write_bytes("Un café noir.\r\nUn thé!\r\nDeux thés?".encode(encoding))
-    assert text.tokenize(read_text(tmp_path / "text")) == [[5, 6, 7], [5, 8], [9, 10]]
+    assert text.tokenize(read_text(tmp_path / "text", limit=100)) == [[5, 6, 7], [5, 8], [9, 10]]
     tokens, _, present, labels, masked, _ = make_workload(
-        Case("bert", "float16", "O1", "exact", 1), read_text(tmp_path / "text")
+        Case("bert", "float16", "O1", "exact", 1), read_text(tmp_path / "text", limit=100)
     ).batches[0]
     assert labels.max() == 10
     assert np.array_equal(tokens != labels, masked > 0)
@@ -174,4 +174,4 @@ def test_a_users_text_in_the_encodings_people_save(tmp_path, encoding):
 def test_an_unusable_text_is_refused(tmp_path, content, cause):
     (tmp_path / "text").write_bytes(content)
     with pytest.raises(SettingError, match=cause):
-        text.tokenize(read_text(tmp_path / "text"))
+        text.tokenize(read_text(tmp_path / "text", limit=100))

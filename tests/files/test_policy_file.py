@@ -100,6 +100,26 @@ def test_encodings(tmp_path, encoding, comment):
     assert load_policy(tmp_path / "p.toml") == dataclasses.replace(CLEAN, deny_layers=["tête"])
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("p.toml", "```toml\ndtype = 'fp16'\ndeny_layers = ['a//b,]#']\n```\n"),
+        ("p.txt", '```json\n{"dtype": "fp16", "deny_layers": ["a//b,]#"]}\n```'),
+        ("p.json", '// it\'s "ours\n{"dtype": fp16, # half\n"deny_layers": ["a//b,]#",], // the end\n}'),
+    ],
+    ids=["fenced toml", "fenced json", "json with comments and trailing commas"],
+)
+def test_a_policy_that_was_pasted_or_annotated(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert load_policy(tmp_path / name) == Policy("float16", deny_layers=["a//b,]#"])
+
+
+def test_an_empty_json_file_lacks_its_dtype(tmp_path):
+    (tmp_path / "p.json").touch()
+    with pytest.raises(SettingError, match="lacks dtype"):
+        load_policy(tmp_path / "p.json")
+
+
 def test_a_preset_by_name(tmp_path):
     (tmp_path / "p.toml").write_text(
         "dtype = 'fp16'\nloss_scale = { preset = 'Megatron', initial_scale = 2**20 }"

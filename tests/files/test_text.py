@@ -1,13 +1,15 @@
 """Every well-formed file is read as it was written, however little it looks like prose."""
 
 import codecs
+import functools
 import random
 
 import pytest
 
 from ampbridge import SettingError
-from ampbridge.files.text import read_text
+from ampbridge.files import text as text_files
 
+read_text = functools.partial(text_files.read_text, limit=2**25)
 ENCODINGS = {
     "utf-8": b"",
     "utf-8-sig": b"",
@@ -81,17 +83,26 @@ def test_a_large_log_with_one_accent_at_its_end(saved, encoding):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "head", "expected"),
+    ("encoding", "limit", "expected"),
     [
-        ("utf-8", 6, "é損"),
-        ("utf-8", 9, "é損🚀"),
-        ("utf-8-sig", 7, "é"),
+        ("utf-8", 8, "é"),
+        ("utf-8", 12, "é損🚀 an"),
+        ("utf-8-sig", 10, "é損"),
         ("utf-16-le", 8, "é損"),
         ("utf-16-be", 4, "é"),
     ],
 )
-def test_the_head_of_a_file_ends_at_a_whole_character(saved, encoding, head, expected):
-    assert read_text(saved("é損🚀 and more", encoding), head=head) == expected
+def test_a_file_is_truncated_between_characters(saved, encoding, limit, expected):
+    assert read_text(saved("é損🚀 and more", encoding), limit=limit, truncate=True) == expected
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_wherever_a_file_is_truncated_its_encoding_is_kept(saved, encoding):
+    text = "Un thé à 5 €. " * 3 if encoding == "cp1252" else "Un thé 損失 🚀🔥 Жук ܐܒ. " * 3
+    for limit in range(8, len(text.encode(encoding)), 2):
+        head = read_text(saved(text, encoding), limit=limit, truncate=True)
+        assert text.startswith(head)
+        assert limit - 16 <= len(head.encode(encoding)) <= limit
 
 
 @pytest.mark.parametrize(
@@ -115,6 +126,6 @@ def test_what_is_not_text_is_refused_by_name(tmp_path, content):
 def test_a_file_that_is_missing_or_too_large_is_refused_by_name(saved, tmp_path):
     assert read_text(saved("four", "utf-8"), limit=4) == "four"
     with pytest.raises(SettingError, match="file: it is larger than the limit"):
-        read_text(saved("four", "utf-8"), limit=3)
+        read_text(saved("four!", "utf-8"), limit=4)
     with pytest.raises(SettingError, match="missing: No such file"):
         read_text(tmp_path / "missing")

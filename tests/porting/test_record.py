@@ -180,6 +180,7 @@ def test_tensors_without_a_partner_are_listed_and_can_be_paired(dictated, compar
     found = compare(a, b)["first_difference"]
     assert (found["stage"], found["a"], found["b"]) == ("start", "left [2, 2]", "right [2, 2]")
     assert compare(a, b, "--pair", "left=right")["match"]
+    assert compare(a, b, "--pair", "left = right")["match"]
     without = compare(a, b, "--pair", "left=", "--pair", "=right")
     assert without["match"]
     assert "B: left out, and not compared: right." in without["notes"]
