@@ -87,15 +87,12 @@ def _compare_recordings(comparator: Comparator) -> Comparison:
     (x, notes_a), (y, notes_b) = a.recording.read_to_end(), b.recording.read_to_end()
     if found is None and len(x.steps) != len(y.steps):
         found = curves.length_difference(x, y)
-    inconclusive = curves.why_inconclusive(x, y) or (
-        None if a.recording.has_updates else "no update was applied"
-    )
+    no_update = None if a.recording.has_updates else "no update was applied"
+    inconclusive = curves.why_inconclusive(x, y) or no_update
     notes = [*_labelled(notes_a, notes_b), *setting_notes(a, b), *_labelled(_left_out(a), _left_out(b))]
     if noisy.any():
         names = ", ".join(itertools.compress(a.names, noisy))
-        notes.append(
-            f"Gradients that are mostly rounding noise, whose weights were not held to a bound: {names}."
-        )
+        notes.append(f"Weights that were not checked, as their gradients are mostly rounding noise: {names}.")
     standard, allowed = comparator.tolerances.describe(), np.array(comparator.allowed_gaps)
     return Comparison(x, y, standard, found, inconclusive, notes, allowed, tensors, tensors_step, horizon)
 

@@ -12,6 +12,7 @@ import numpy.typing as npt
 
 Array = npt.NDArray[Any]
 F32 = np.float32
+_TYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float32": F32}
 WORKLOADS = ("linear", "mlp")
 
 
@@ -29,9 +30,7 @@ class Reference:
 
     def __init__(self, workload: Any) -> None:
         self._policy, self._optimizer = workload.policy, workload.optimizer
-        self._half = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float32": F32}[
-            self._policy.dtype
-        ]
+        self._half = _TYPES[self._policy.dtype]
         self._is_linear = workload.name == "linear"
         self.weights = {name: array.copy() for name, array in workload.state.items()}
         self._first = {name: np.zeros_like(array) for name, array in self.weights.items()}
@@ -87,10 +86,7 @@ class Reference:
             if len(self._accumulated) < self._policy.accumulate:
                 return loss, False, float(self._scale)
             count = F32(len(self._accumulated))
-            sums = {
-                name: np.sum([micro_batch[name] for micro_batch in self._accumulated], axis=0)
-                for name in gradients
-            }
+            sums = {name: np.sum([each[name] for each in self._accumulated], axis=0) for name in gradients}
             self._accumulated = []
             norm = F32(np.sqrt(sum((g.astype(np.float64) ** 2).sum() for g in sums.values())) / count)
         skipped = not np.isfinite(norm)

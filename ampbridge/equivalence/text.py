@@ -15,19 +15,15 @@ LENGTH = 24
 
 # Chinese and Japanese are written without spaces, so each of their characters counts as a word.
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
-_SENTENCE_LENGTH = (LENGTH - 3) // 2
+_MOST_WORDS = (LENGTH - 3) // 2
+"""Two sentences of this length fit in a sequence, with its three special tokens."""
 
 
-def bundled_text() -> str:
-    """Return the text that ships with the package, which is the opening of Newton's Opticks."""
-    return resources.files("ampbridge.equivalence").joinpath("data/opticks.txt").read_text("utf-8")
-
-
-def tokenize(text: str) -> list[list[int]]:
+def tokenize(text: str | None) -> list[list[int]]:
     """Split a text into sentences of token ids, with a vocabulary of its most common words.
 
     Args:
-        text: The text.
+        text: The text, or None for the bundled one, which is the opening of Newton's Opticks.
 
     Returns:
         The sentences. A long one is cut into several, so that any two fit in one sequence.
@@ -35,16 +31,14 @@ def tokenize(text: str) -> list[list[int]]:
     Raises:
         SettingError: The text has fewer than three sentences.
     """
+    if text is None:
+        text = resources.files("ampbridge.equivalence").joinpath("data/opticks.txt").read_text("utf-8")
     pieces = []
     for sentence in re.split(r"[.!?;\u3002]", text.lower()):
         words = _WORD.findall(sentence)
-        pieces += [
-            words[start : start + _SENTENCE_LENGTH] for start in range(0, len(words), _SENTENCE_LENGTH)
-        ]
+        pieces += [words[start : start + _MOST_WORDS] for start in range(0, len(words), _MOST_WORDS)]
     if len(pieces) < 3:
-        raise SettingError(
-            f"The text has {len(pieces)} sentence(s); next-sentence prediction needs 3 or more."
-        )
+        raise SettingError(f"The text has {len(pieces)} sentence(s), and bert needs 3 or more to pair them.")
     counts = collections.Counter(word for piece in pieces for word in piece)
     number = {word: MASK + 1 + i for i, (word, _) in enumerate(counts.most_common(VOCABULARY - MASK - 1))}
     return [[number.get(word, UNKNOWN) for word in piece] for piece in pieces]

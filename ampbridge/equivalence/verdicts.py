@@ -1,6 +1,5 @@
 """Decides whether the runs of one case agree: bit for bit under `exact`, and within a bound under `native`."""
 
-import collections
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,6 +8,7 @@ import numpy as np
 from ampbridge.backend import Array
 from ampbridge.comparison.drift.losses import loss_tolerance, weight_tolerance
 from ampbridge.comparison.exact import curves
+from ampbridge.comparison.exact.tensors import furthest_element
 from ampbridge.comparison.report.verdict import format_value
 from ampbridge.comparison.result import Comparison, Difference, TensorGap
 from ampbridge.equivalence import reference
@@ -90,7 +90,7 @@ def _why_unusable(run: Run, start: Mapping[str, Array]) -> str | None:
 def _most_common(runs: Sequence[Run]) -> Run:
     """Return the run that most others equal, so that the odd one out is the one reported."""
     traces = [repr((run.losses, run.skipped, run.scales)) for run in runs]
-    return runs[traces.index(collections.Counter(traces).most_common(1)[0][0])]
+    return runs[traces.index(max(traces, key=traces.count))]
 
 
 def _compare(verdict: Verdict, baseline: Run, start: Mapping[str, Array]) -> None:
@@ -120,20 +120,15 @@ def _compare_states(verdict: Verdict, result: Comparison, baseline: Run, start: 
     gaps = {name: np.abs(run.state[name].astype(np.float64) - baseline.state[name]) for name in start}
     moved = sum(np.sum((baseline.state[name].astype(np.float64) - start[name]) ** 2) for name in start)
     verdict.state_gap = float(np.sqrt(sum(np.sum(gap**2) for gap in gaps.values()) / moved))
-    shares = {
-        name: float(np.nan_to_num(np.linalg.norm(gap) / np.linalg.norm(baseline.state[name]), nan=np.inf))
-        if gap.any()
-        else 0.0
-        for name, gap in gaps.items()
-    }
+    norms = {name: (np.linalg.norm(gaps[name]), np.linalg.norm(baseline.state[name])) for name in start}
+    shares = {name: float(curves.relative(*pair)) for name, pair in norms.items()}
     result.tensors = [TensorGap(n, n, None, shares[n]) for n in sorted(shares, key=lambda n: -shares[n])]
     result.tensors_step = len(run.losses)
     allowed = case.arithmetic != "exact" and verdict.state_gap <= weight_tolerance(case.dtype)
     if result.difference is None and not allowed and any(gap.any() for gap in gaps.values()):
         name = max(gaps, key=lambda name: np.nan_to_num(gaps[name], nan=np.inf).max())
-        where = np.unravel_index(np.argmax(gaps[name]), gaps[name].shape)
-        what = f"{name}{[int(i) for i in where]}"
-        values = float(baseline.state[name][where]), float(run.state[name][where])
+        element, expected, observed = furthest_element(baseline.state[name], run.state[name])
+        what, values = f"{name}{element}", (expected, observed)
         why = f"the weights end {verdict.state_gap:.2g} of the way that they moved apart"
         is_rounding = max(shares.values()) <= curves.FOUR_ULPS
         result.difference = Difference(len(run.losses), "update", what, *values, why, name, name, is_rounding)

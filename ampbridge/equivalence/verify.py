@@ -12,6 +12,8 @@ from ampbridge.equivalence.verdicts import Verdict, compare_runs
 from ampbridge.equivalence.worker import run_job
 
 VERSION = 1
+_WHAT_RAN = ("backend", "mode", "note", "workload", "dtype", "level", "arithmetic")
+_RESULTS = ("losses", "skipped", "scales", "loss_gap", "share_of_bound", "state_gap", "seconds", "fault")
 _MOST_PROCESSES = 4  # Each holds a framework, which is about a gigabyte.
 
 
@@ -70,14 +72,6 @@ def verdicts_json(verdicts: Sequence[Verdict]) -> dict[str, Any]:
 
 
 def _entry(verdict: Verdict) -> dict[str, Any]:
-    def fields(source: object, *names: str) -> dict[str, Any]:
-        return {name: json_value(getattr(source, name)) for name in names}
-
-    return {
-        **fields(verdict.run, "backend", "mode", "note"),
-        **fields(verdict.run.case, "workload", "dtype", "level", "arithmetic"),
-        **fields(verdict.run, "losses", "skipped", "scales"),
-        **fields(verdict, "loss_gap", "share_of_bound", "state_gap"),
-        "seconds": round(verdict.run.seconds, 2),
-        "fault": verdict.fault,
-    }
+    facts = vars(verdict) | vars(verdict.run) | vars(verdict.run.case)
+    facts["seconds"] = round(facts["seconds"], 2)
+    return {key: json_value(facts[key]) for key in (*_WHAT_RAN, *_RESULTS)}

@@ -8,13 +8,13 @@ import dataclasses
 import functools
 import json
 import os
-import subprocess
 import sys
 import tempfile
 import time
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
@@ -70,13 +70,7 @@ def run_job(job: Job, on_step: Callable[[], bool]) -> list[Run]:
         command = [sys.executable, "-P", "-m", __name__, name]
         with (
             (folder / "log").open("wb") as log,
-            subprocess.Popen(
-                command,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                env=_ONE_THREAD | os.environ,
-            ) as child,
+            Popen(command, stdin=DEVNULL, stdout=PIPE, stderr=log, env=_ONE_THREAD | os.environ) as child,
         ):
             for _ in child.stdout or ():
                 if not on_step():
@@ -117,9 +111,8 @@ def _serve(folder: Path) -> None:
             words = " ".join("".join(traceback.format_exception_only(error)).split())
             run = Run(job.backend, job.mode, case, error=words[:500])
         run.seconds = time.perf_counter() - began
-        save_file(
-            {name: np.ascontiguousarray(a) for name, a in run.state.items()}, folder / f"{index}.safetensors"
-        )
+        state = {name: np.ascontiguousarray(array) for name, array in run.state.items()}
+        save_file(state, folder / f"{index}.safetensors")
         (folder / f"{index}.json").write_text(json.dumps({name: getattr(run, name) for name in _RESULT}))
 
 

@@ -1,6 +1,5 @@
 """The suite's workloads: starting weights, batches and settings. docs/verify.md defines the models."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,9 +47,8 @@ class Case:
         if self.steps < 8:  # too few to spend any on skips
             return DynamicScale(2.0**8, growth_interval=2)
         if self.arithmetic == "exact":
-            return DynamicScale(
-                2.0 ** min(20, 12 + self.steps // 2), growth_interval=min(10, self.steps // 8 + 1)
-            )
+            start = 2.0 ** min(20, 12 + self.steps // 2)
+            return DynamicScale(start, growth_interval=min(10, self.steps // 8 + 1))
         # Near the limit, rounding decides whether a step overflows, and `native` runs would part there for
         # good. So they start far above it, drop far below it, and grow three times at most.
         return DynamicScale(2.0**32, backoff_factor=2.0**-24, growth_interval=self.steps // 4 + 1)
@@ -96,15 +94,11 @@ def _bert(case: Case, rng: np.random.Generator, source: str | None) -> Workload:
     state.normal("decoder.bias", (text.VOCABULARY,), 0.02)
     state.linear("pooler", width, width)
     state.linear("next", width, 2)
-    sentences = text.tokenize(source or text.bundled_text())
-    return Workload(
-        "bert",
-        {"layers": layers, "heads": 2, "epsilon": 1e-5},
-        state,
-        [text.batch(sentences, 8, rng) for _ in range(case.steps)],
-        case.policy(loss_scale=case.loss_scale(), clip_norm=1.0),
-        AdamW(3e-3, eps=1e-6, spare_norms_and_biases=True),
-    )
+    sentences = text.tokenize(source)
+    batches = [text.batch(sentences, 8, rng) for _ in range(case.steps)]
+    policy = case.policy(loss_scale=case.loss_scale(), clip_norm=1.0)
+    adamw = AdamW(3e-3, eps=1e-6, spare_norms_and_biases=True)
+    return Workload("bert", {"layers": layers, "heads": 2, "epsilon": 1e-5}, state, batches, policy, adamw)
 
 
 def _conv(case: Case, rng: np.random.Generator, source: str | None) -> Workload:
@@ -116,14 +110,10 @@ def _conv(case: Case, rng: np.random.Generator, source: str | None) -> Workload:
     state.norm("norm2", 16, statistics=True)
     state.linear("head", 16, 4)
     patterns, labels = rng.normal(size=(4, 3, 8, 8)), rng.integers(0, 4, (case.steps, 16), np.int64)
-    return Workload(
-        "conv",
-        {"epsilon": 1e-5, "momentum": 0.9},
-        state,
-        [((patterns[y] + rng.normal(size=(16, 3, 8, 8))).astype(np.float32), y) for y in labels],
-        case.policy(loss_scale=case.loss_scale()),
-        SGD(0.02, 0.9, weight_decay=1e-3),
-    )
+    batches = [((patterns[y] + rng.normal(size=(16, 3, 8, 8))).astype(np.float32), y) for y in labels]
+    policy = case.policy(loss_scale=case.loss_scale())
+    sgd = SGD(0.02, 0.9, weight_decay=1e-3)
+    return Workload("conv", {"epsilon": 1e-5, "momentum": 0.9}, state, batches, policy, sgd)
 
 
 def _mlp(case: Case, rng: np.random.Generator, source: str | None) -> Workload:
@@ -132,14 +122,9 @@ def _mlp(case: Case, rng: np.random.Generator, source: str | None) -> Workload:
     state.linear("second", 24, 16)
     state.linear("head", 16, 4)
     truth, inputs = rng.normal(0, 0.4, (12, 4)), rng.normal(size=(case.steps, 16, 12)).astype(np.float32)
-    return Workload(
-        "mlp",
-        {},
-        state,
-        [(x, np.sin(x @ truth).astype(np.float32)) for x in inputs],
-        case.policy(loss_scale=case.loss_scale(), accumulate=min(2, case.steps), clip_norm=0.7),
-        SGD(0.05, 0.9, nesterov=True),
-    )
+    batches = [(x, np.sin(x @ truth).astype(np.float32)) for x in inputs]
+    policy = case.policy(loss_scale=case.loss_scale(), accumulate=min(2, case.steps), clip_norm=0.7)
+    return Workload("mlp", {}, state, batches, policy, SGD(0.05, 0.9, nesterov=True))
 
 
 def _linear(case: Case, rng: np.random.Generator, source: str | None) -> Workload:
@@ -147,14 +132,6 @@ def _linear(case: Case, rng: np.random.Generator, source: str | None) -> Workloa
     state = {"linear.weight": np.full((100, 100), 0.5, np.float32), "linear.bias": np.ones(100, np.float32)}
     x = np.random.RandomState(1).random((100, 100)).astype(np.float16).astype(np.float32)
     return Workload("linear", {}, state, [(x,)] * case.steps, case.policy(), AdamW(0.01))
-
-
-_MAKERS: dict[str, Callable[[Case, np.random.Generator, str | None], Workload]] = {
-    "bert": _bert,
-    "conv": _conv,
-    "linear": _linear,
-    "mlp": _mlp,
-}
 
 
 def make_workload(case: Case, source: str | None = None) -> Workload:
@@ -172,4 +149,5 @@ def make_workload(case: Case, source: str | None = None) -> Workload:
         >>> len(workload.batches), workload.state["first.weight"].shape
         (4, (12, 24))
     """
-    return _MAKERS[case.workload](case, np.random.default_rng(0), source)
+    make = {"bert": _bert, "conv": _conv, "linear": _linear, "mlp": _mlp}[case.workload]
+    return make(case, np.random.default_rng(0), source)

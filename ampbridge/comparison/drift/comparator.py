@@ -5,10 +5,9 @@ from ampbridge.comparison.drift.elements import ElementTracker
 from ampbridge.comparison.drift.horizon import LooseComparator
 from ampbridge.comparison.drift.losses import curve_divergence
 from ampbridge.comparison.drift.tolerances import NativeTolerances
-from ampbridge.comparison.exact.comparator import Comparator, overflowed_tensors
+from ampbridge.comparison.exact.comparator import Comparator
 from ampbridge.comparison.exact.curves import at_shared_steps
 from ampbridge.comparison.recordings.cursor import RunCursor
-from ampbridge.comparison.recordings.fingerprints import sampled_element
 from ampbridge.comparison.result import Difference, Horizon
 
 
@@ -70,7 +69,7 @@ class NativeComparator(Comparator):
     def _one_sided_skip(self) -> Difference:
         found = super()._one_sided_skip()
         skipper, other, letter = (self.a, self.b, "A") if self.a.current.skipped else (self.b, self.a, "B")
-        causes, gradients = overflowed_tensors(skipper), other.current.gradients
+        causes, gradients = skipper.overflowed_tensors(), other.current.gradients
         peak = float(other.unpack(gradients)["peak"][causes].min()) if causes and gradients else 0.0
         if self.tolerances.drift_explains_overflow(peak):
             self._set_horizon(f"only {letter} overflowed, which their drift can explain")
@@ -87,7 +86,7 @@ class NativeComparator(Comparator):
             return found
         if (outlier := self._elements.find_outlier()) is not None:
             index, sample = outlier
-            what = f"element {sampled_element(a.pieces[index].shape, sample)} of the weight"
+            what = f"element {a.sampled_element(index, sample)} of the weight"
             x, y = (float(run.unpack(run.weights)["samples"][outlier]) for run in (a, b))
             why = f"this element's gradients agreed far better than its steps do; {self._update_hint()}"
             return Difference(a.step, "update", what, x, y, why, a.names[index], b.names[index])

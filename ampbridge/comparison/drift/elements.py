@@ -8,8 +8,7 @@ in the distance between two tensors. But an element whose own gradients agree mu
 
 import numpy as np
 
-from ampbridge.backend import Array
-from ampbridge.comparison.exact.curves import FOUR_ULPS
+from ampbridge.comparison.exact.curves import FOUR_ULPS, relative
 from ampbridge.comparison.recordings.cursor import RunCursor
 from ampbridge.comparison.recordings.fingerprints import distances, larger_norms
 
@@ -41,17 +40,16 @@ class ElementTracker:
         """
         a, b = self._a, self._b
         self._updates += 1
-        self._usable &= self._updates <= _TRACKED_UPDATES and bool(
-            a.current.gradients and b.current.gradients
-        )
+        has_gradients = bool(a.current.gradients and b.current.gradients)
+        self._usable &= has_gradients and self._updates <= _TRACKED_UPDATES
         if not self._usable:
             return None
         x, y = a.unpack(a.current.gradients), b.unpack(b.current.gradients)
         smaller = np.fmin(np.abs(x["samples"]), np.abs(y["samples"]))
-        own = _relative(np.abs(x["samples"] - y["samples"]), smaller)
+        own = relative(np.abs(x["samples"] - y["samples"]), smaller)
         # Clipping, and optimizers that normalise a tensor's step, pass on the gaps of other elements.
-        others = _relative(distances(x, y), larger_norms(x, y))[:, None] / 4
-        clipping = _relative(np.abs(a.current.norm - b.current.norm), np.array(a.current.norm))
+        others = relative(distances(x, y), larger_norms(x, y))[:, None] / 4
+        clipping = relative(np.abs(a.current.norm - b.current.norm), a.current.norm)
         self._gradient_gaps = np.maximum(self._gradient_gaps, own + others + clipping)
         new_a, new_b = (run.unpack(run.weights)["samples"].astype(float) for run in (a, b))
         old_a, old_b = (run.unpack(run.previous_weights)["samples"] for run in (a, b))
@@ -59,11 +57,6 @@ class ElementTracker:
         initial_gaps = np.abs(a.initial_weights["samples"] - b.initial_weights["samples"])
         per_update = (4 * self._gradient_gaps + 1e-4) * self._path_lengths + FOUR_ULPS * np.abs(new_a)
         outliers = np.abs(new_a - new_b) > self._updates * per_update + initial_gaps
-        tensors = np.flatnonzero(
-            (outliers.sum(axis=1) >= 3) & (a.sizes >= _SMALLEST_TENSOR) & ~a.is_statistic
-        )
+        is_checked = (a.sizes >= _SMALLEST_TENSOR) & ~a.is_statistic
+        tensors = np.flatnonzero(is_checked & (outliers.sum(axis=1) >= 3))
         return (int(tensors[0]), int(np.argmax(outliers[tensors[0]]))) if tensors.size else None
-
-
-def _relative(gap: Array, size: Array) -> Array:
-    return np.where(gap > 0, gap / size, 0.0)

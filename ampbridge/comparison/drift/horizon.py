@@ -7,7 +7,7 @@ import array
 
 from ampbridge.comparison.drift import settings
 from ampbridge.comparison.drift.tolerances import NativeTolerances
-from ampbridge.comparison.exact.comparator import Comparator, skip_difference
+from ampbridge.comparison.exact.comparator import Comparator
 from ampbridge.comparison.recordings.cursor import RunCursor
 from ampbridge.comparison.result import Difference, Horizon
 
@@ -41,7 +41,7 @@ class LooseComparator(Comparator):
         skips = self._skips = self._skips[0] + a.current.skipped, self._skips[1] + b.current.skipped
         if a.current.skipped != b.current.skipped:
             if not self.tolerances.can_overflow_by_chance:
-                return skip_difference(a, b)
+                return self._one_sided_skip()
             if abs(skips[0] - skips[1]) > 6 + min(skips) / 2:
                 what, why = "the count of skips since the horizon", "one run keeps overflowing"
                 return Difference(a.step, "gradient", what, *skips, why)

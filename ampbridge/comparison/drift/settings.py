@@ -29,9 +29,8 @@ def layer_difference(a: RunCursor, b: RunCursor, name: str, stage: Stage) -> Dif
     """
     for x, y in zip(a.pieces, b.pieces, strict=True):
         if values := differing_settings(x.settings, y.settings).get(name):
-            return Difference(
-                a.step, stage, f"the {name}", *values, f"the layers {_HIDDEN}", x.layer, y.layer
-            )
+            why = f"the layers {_HIDDEN}"
+            return Difference(a.step, stage, f"the {name}", *values, why, x.layer, y.layer)
     return None
 
 

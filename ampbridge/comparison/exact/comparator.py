@@ -123,7 +123,16 @@ class Comparator:
         return Difference(self.a.step, "gradient", "the norm", a.norm, b.norm, why, is_rounding=is_rounding)
 
     def _one_sided_skip(self) -> Difference:
-        return skip_difference(self.a, self.b)
+        """Name the last tensor that overflowed in the run that skipped, which the backward pass reached first."""
+        a, b = self.a, self.b
+        skipper, letter = (a, "A") if a.current.skipped else (b, "B")
+        why = f"only {letter} dropped its update"
+        found = Difference(a.step, "gradient", "skipped", a.current.skipped, b.current.skipped, why)
+        if causes := skipper.overflowed_tensors():
+            found.tensor, found.tensor_in_b = a.names[causes[-1]], b.names[causes[-1]]
+            found.why += f", because the gradient of {skipper.names[causes[-1]]} was not finite"
+            found.why += f", nor were {len(causes) - 1} before it" if len(causes) > 1 else ""
+        return found
 
     def _identical(self, packed_a: str | None, packed_b: str | None) -> bool:
         """Compare fingerprints without unpacking them, which keeps long equal runs fast."""
@@ -159,58 +168,18 @@ class Comparator:
             found.why += "; it is a running statistic, so check the momentum and the training mode"
         else:
             share = distances(x, y)[index] / update_norms[index]
-            found.why += (
-                f"; the gradients agreed, and the gap is {share:.2g} of the step; {self._update_hint()}"
-            )
+            hint = self._update_hint()
+            found.why += f"; the gradients agreed, and the gap is {share:.2g} of the step; {hint}"
         return found
 
     def _update_hint(self) -> str:
         a, b = self.a.current.lr, self.b.current.lr
         if abs(a - b) > FOUR_ULPS * a:
             return f"the learning rate is {a:.9g} in A and {b:.9g} in B"
-        updates = [
-            (run.unpack(run.weights)["sketch"] - run.unpack(run.previous_weights)["sketch"])[
-                ~run.is_statistic
-            ]
-            for run in (self.a, self.b)
-        ]
+        updates = []
+        for run in (self.a, self.b):
+            moved = run.unpack(run.weights)["sketch"] - run.unpack(run.previous_weights)["sketch"]
+            updates.append(moved[~run.is_statistic])
         if (factor := common_factor(*updates)) is not None:
             return f"B's whole step is {factor:.3g} times A's, so check the clipping"
         return "check the optimizer's formula, its decay and the clipping"
-
-
-def overflowed_tensors(run: RunCursor) -> list[int]:
-    """Find the gradients that made a run skip its current step.
-
-    Args:
-        run: The cursor of the run that skipped.
-
-    Returns:
-        The indices of the paired tensors whose gradients were not finite.
-    """
-    causes = [i for i, piece in enumerate(run.pieces) if piece.source in run.current.overflowed]
-    if not run.current.gradients:
-        return causes
-    # A fused parameter is recorded as several tensors, and only some of them may have overflowed.
-    norms = run.unpack(run.current.gradients)["norm"]
-    return [i for i in causes if not np.isfinite(norms[i])] or causes
-
-
-def skip_difference(a: RunCursor, b: RunCursor) -> Difference:
-    """Describe a step that only one of the runs skipped.
-
-    Args:
-        a: The cursor of run A.
-        b: The cursor of run B.
-
-    Returns:
-        The difference. It names the last tensor that overflowed, which the backward pass reached first.
-    """
-    skipper, letter = (a, "A") if a.current.skipped else (b, "B")
-    why = f"only {letter} dropped its update"
-    found = Difference(a.step, "gradient", "skipped", a.current.skipped, b.current.skipped, why)
-    if causes := overflowed_tensors(skipper):
-        found.tensor, found.tensor_in_b = a.names[causes[-1]], b.names[causes[-1]]
-        found.why += f", because the gradient of {skipper.names[causes[-1]]} was not finite"
-        found.why += f", nor were {len(causes) - 1} before it" if len(causes) > 1 else ""
-    return found

@@ -1,6 +1,7 @@
 """Compares the losses, skipped steps and loss scales of two runs. Recordings, logs and `verify` share this."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -32,6 +33,19 @@ def gaps(a: Array, b: Array) -> Array:
     return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0.0, np.where(np.isnan(apart), np.inf, apart))
 
 
+def relative(gap: Any, size: Any) -> Array:
+    """Express gaps as fractions of sizes.
+
+    Args:
+        gap: Absolute gaps.
+        size: What each is measured against.
+
+    Returns:
+        0 where there is no gap, whatever the size, and infinity where the fraction is not a number.
+    """
+    return np.where(gap == 0, 0.0, np.where(np.isnan(gap / size), np.inf, gap / size))
+
+
 def at_shared_steps(a: Curve, b: Curve) -> tuple[Curve, Curve]:
     """Align two curves.
 
@@ -42,8 +56,6 @@ def at_shared_steps(a: Curve, b: Curve) -> tuple[Curve, Curve]:
     Returns:
         Both curves, restricted to the steps that both have.
     """
-    if np.array_equal(a.steps, b.steps):
-        return a, b
     _, in_a, in_b = np.intersect1d(a.steps, b.steps, assume_unique=True, return_indices=True)
     return a.at(in_a), b.at(in_b)
 
@@ -98,9 +110,8 @@ def loss_difference(step: int, a: float, b: float, allowed: float) -> Difference
         ulps = gap / large / (FOUR_ULPS / 4)
         why = f"the gap of {gap:.2g} is {ulps:,.0f} times float32's precision, and none is allowed"
     ratio = large / small if small else math.inf
-    if 1.5 < ratio < 2**40 and abs(ratio - round(ratio)) <= ratio * max(
-        FOUR_ULPS, min(allowed / large, 2e-3)
-    ):
+    slack = max(FOUR_ULPS, min(allowed / large, 2e-3)) if large else 0
+    if 1.5 < ratio < 2**40 and abs(ratio - round(ratio)) <= ratio * slack:
         why += f"; one loss is {round(ratio)} times the other, as a sum is to a mean"
     return Difference(step, "forward", "the loss", a, b, why, is_rounding=is_rounding)
 

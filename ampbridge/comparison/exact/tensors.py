@@ -5,14 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from ampbridge.backend import Array
-from ampbridge.comparison.exact.curves import gaps, same
+from ampbridge.comparison.exact.curves import gaps, relative, same
 from ampbridge.comparison.recordings.cursor import RunCursor
-from ampbridge.comparison.recordings.fingerprints import (
-    common_factor,
-    distances,
-    larger_norms,
-    sampled_element,
-)
+from ampbridge.comparison.recordings.fingerprints import common_factor, distances, larger_norms
 from ampbridge.comparison.result import Difference, Stage, TensorGap
 
 
@@ -42,20 +37,17 @@ def rank_tensors(a: RunCursor, b: RunCursor, noisy: Array) -> list[TensorGap]:
         The tensors, with the furthest apart first and the noisy ones last.
     """
 
-    def relative(packed_a: str | None, packed_b: str | None) -> list[float]:
+    def apart(packed_a: str | None, packed_b: str | None) -> list[float]:
         x, y = a.unpack(packed_a), b.unpack(packed_b)
-        apart = distances(x, y)
-        return list(
-            map(float, np.where(np.isinf(apart), np.inf, apart / np.fmax(larger_norms(x, y), 1e-300)))
-        )
+        return list(map(float, relative(distances(x, y), larger_norms(x, y))))
 
     gradients: Sequence[float | None] = [None] * len(a.names)
     if a.step and a.current.skipped != b.current.skipped and a.current.gradients and b.current.gradients:
-        gradients = relative(a.current.gradients, b.current.gradients)
+        gradients = apart(a.current.gradients, b.current.gradients)
     elif a.last_gradients and b.last_gradients:
-        gradients = relative(a.last_gradients, b.last_gradients)
+        gradients = apart(a.last_gradients, b.last_gradients)
     gradients = [None if statistic else gap for statistic, gap in zip(a.is_statistic, gradients, strict=True)]
-    rows = map(TensorGap, a.names, b.names, gradients, relative(a.weights, b.weights), noisy.tolist())
+    rows = map(TensorGap, a.names, b.names, gradients, apart(a.weights, b.weights), noisy.tolist())
     return sorted(rows, key=lambda gap: (gap.noise, -max(gap.gradient or 0, gap.weight or 0)))
 
 
@@ -118,9 +110,8 @@ def tensor_difference(
         why += f", and precision explains {max(allowed[index], rounding[index]) / norm:.2g}"
     if len(faulty) > 1:
         why += f" ({len(faulty)} of {len(apart)} tensors differ)"
-    values = _clearest_values(
-        a, b, "gradient" if stage == "gradient" else "weight", index, x[index], y[index]
-    )
+    kind = "gradient" if stage == "gradient" else "weight"
+    values = _clearest_values(a, b, kind, index, x[index], y[index])
     return Difference(a.step, stage, *values, why, a.names[index], b.names[index], is_rounding)
 
 
@@ -135,7 +126,7 @@ def _clearest_values(
             return f"element {element} of the {kind}", in_a, in_b
     (sample,), in_a, in_b = furthest_element(x["samples"], y["samples"])
     if not same(in_a, in_b):
-        return f"element {sampled_element(a.pieces[index].shape, sample)} of the {kind}", in_a, in_b
+        return f"element {a.sampled_element(index, sample)} of the {kind}", in_a, in_b
     if f"{x['norm']:.9g}" != f"{y['norm']:.9g}":
         return f"the norm of the {kind}", float(x["norm"]), float(y["norm"])
     return f"a weighted sum of the {kind}", *furthest_element(x["sketch"], y["sketch"])[1:]

@@ -28,9 +28,8 @@ class Tolerances:
 
     def describe(self) -> str:
         """Say what it means for two runs to agree within these tolerances."""
-        return "bit for bit" + (
-            ", but for noise in gradients that are 0 in theory" if self.noisy.any() else ""
-        )
+        exception = ", but for noise in gradients that are 0 in theory" if self.noisy.any() else ""
+        return f"bit for bit{exception}"
 
     def initial_weights(self, rounding: Array) -> Array:
         """Return the gap allowed in each initial weight, given what float32 rounding would explain."""

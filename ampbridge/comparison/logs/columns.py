@@ -20,6 +20,7 @@ _STEPS = (*_GLOBAL_STEPS, "step", "steps", "trainstep", "iteration", "iter", "it
 _SCALES = ("lossscale", "lossscaling", "gradscale", "scale")
 _SKIPS = ("skipped", "skip", "foundinf", "overflow")
 _OTHER_SPLITS = {"val", "valid", "validation", "eval", "test", "dev"}
+_SUMMARY = re.compile(r"\s*(total|sum|mean|average|avg|min|max)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -103,13 +104,15 @@ def _named(table: Table, keys: Sequence[str]) -> str | None:
 
 
 def _loss_column(table: Table, candidates: list[str], chosen: Sequence[str]) -> str:
-    listed = ", ".join(map(checks.shown, table.names[:20]))
+    def listed(names: list[str]) -> str:
+        return ", ".join(map(checks.shown, names[:20]))
+
     for given in chosen:
         found = given if given in table.columns else _named(table, [given])
         if found is not None:
             return found
     if chosen:
-        raise UnusableLog(f"it has no column {checks.shown(chosen[0])}, only {listed}")
+        raise UnusableLog(f"it has no column {checks.shown(chosen[0])}, only {listed(table.names)}")
     training = [n for n in candidates if not _OTHER_SPLITS & set(re.split(r"[\W_]", n.casefold()))]
     for names in (
         [name for name in training if _key(name) == "loss"],
@@ -120,10 +123,8 @@ def _loss_column(table: Table, candidates: list[str], chosen: Sequence[str]) -> 
         if len(names) == 1:
             return names[0]
         if names:
-            raise UnusableLog(
-                f"any of {', '.join(map(checks.shown, names[:20]))} could be the loss. Choose with --loss-column"
-            )
-    raise UnusableLog(f"none of its columns ({listed}) is a loss. Name one with --loss-column")
+            raise UnusableLog(f"any of {listed(names)} could be the loss. Choose with --loss-column")
+    raise UnusableLog(f"none of its columns ({listed(table.names)}) is a loss. Name one with --loss-column")
 
 
 def _step_column(table: Table, chosen: Sequence[str]) -> str | None:
@@ -135,9 +136,7 @@ def _step_column(table: Table, chosen: Sequence[str]) -> str | None:
 
 def _drop_summaries(table: Table, step: str) -> None:
     """Remove the total or mean that a spreadsheet may have in its last rows."""
-    while table.lines and re.match(
-        r"\s*(total|sum|mean|average|avg|min|max)", str(table.columns[step][-1]), re.I
-    ):
+    while table.lines and _SUMMARY.match(str(table.columns[step][-1])):
         table.notes.append(f"line {table.lines.pop()} is a summary, and was left out")
         for column in table.columns.values():
             column.pop()

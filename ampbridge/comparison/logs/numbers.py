@@ -57,12 +57,13 @@ def parse_column(
     if decimal != "," and None not in cells and (flags or bool not in set(map(type, cells))):
         try:
             values = np.fromiter(map(float, cells), float, len(cells))
-            if not (whole and table.separator and _may_be_grouped(cells)):
+            if not (whole and table.separator and "." in "".join(cells)):
                 return values, np.ones(len(cells), bool)
         except (ValueError, TypeError, OverflowError):
             pass
     texts = [_tidied(cell) for cell in cells]
     mark = decimal or ("." if whole else _decimal_mark(table, name, texts))
+    # A step of 1.000 is a thousand, unless every step has three zero decimals.
     groups = whole and not all(text.endswith(".000") for text in texts if text)
     grouping = "." if mark == "," else ","
     values, given = np.full(len(cells), math.nan), np.zeros(len(cells), bool)
@@ -86,11 +87,6 @@ def parse_column(
                 f"not a number with {mark!r} as its decimal mark"
             ) from None
     return values, given
-
-
-def _may_be_grouped(cells: Sequence[str]) -> bool:
-    """Return whether a step of 1.000 may be a thousand, which it is unless every step has three zero decimals."""
-    return "." in "".join(cells) and not all(cell.endswith(".000") for cell in cells)
 
 
 def _tidied(cell: Any) -> str:

@@ -98,16 +98,15 @@ def _json_document(text: str, wanted: Wanted) -> Table:
     if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
         raise UnusableLog("it is one JSON value, but not a list of records; write one object on each line")
     table = Table()
-    _add_records(table, range(1, len(records) + 1), records, wanted, nested=True)
+    _add_records(table, range(1, len(records) + 1), [dict(_flat(record)) for record in records], wanted)
     return table
 
 
 def _json_lines(text: str, wanted: Wanted) -> Table:
     table, lines, others = Table(), text.split("\n"), 0
     for start in range(0, len(lines), _CHUNK):
-        chunk = {
-            n: s for n, line in enumerate(lines[start : start + _CHUNK], start + 1) if (s := line.strip())
-        }
+        numbered = enumerate(map(str.strip, lines[start : start + _CHUNK]), start + 1)
+        chunk = {n: line for n, line in numbered if line}
         objects = {n: line for n, line in chunk.items() if line[0] == "{"}
         others += len(chunk) - len(objects)
         joined = ",".join(objects.values())
@@ -117,8 +116,8 @@ def _json_lines(text: str, wanted: Wanted) -> Table:
         except ValueError:
             records = []
         if len(records) != len(objects) or not all(isinstance(record, dict) for record in records):
-            records = [_record(line, n, n == len(lines), table) for n, line in objects.items()]
-        _add_records(table, list(objects), records, wanted, nested=nested)
+            records = [dict(_flat(_record(line, n, n == len(lines), table))) for n, line in objects.items()]
+        _add_records(table, list(objects), records, wanted)
     if others:
         table.notes.append(f"{others} line(s) that hold no JSON object were passed over")
     return table
@@ -151,11 +150,7 @@ def _flat(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]
             yield prefix + key, value
 
 
-def _add_records(
-    table: Table, lines: Sequence[int], records: list[Any], wanted: Wanted, *, nested: bool
-) -> None:
-    if nested:
-        records = [dict(_flat(record)) for record in records]
+def _add_records(table: Table, lines: Sequence[int], records: list[Any], wanted: Wanted) -> None:
     table.names = list(dict.fromkeys(itertools.chain(table.names, *records)))
     if len(table.names) > MOST_COLUMNS:
         raise UnusableLog(f"it has more than the limit of {MOST_COLUMNS} different keys")
@@ -200,8 +195,7 @@ def _header(lines: Sequence[str], is_loss: Wanted) -> tuple[int, str]:
 
 
 def _delimited(text: str, wanted: Wanted, is_loss: Wanted) -> Table:
-    *top, rest = text.split("\n", _HEADER_WITHIN)
-    top += [] if len(top) == _HEADER_WITHIN else [rest]
+    top = text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN]
     try:
         if all(_NUMBER.fullmatch(line.strip()) and "," not in line for line in top if line.strip()):
             return _rows(text, 0, ["loss"], ";", wanted)

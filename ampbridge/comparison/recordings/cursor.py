@@ -8,6 +8,7 @@ import numpy as np
 
 from ampbridge.backend import Array
 from ampbridge.backend.layout import Piece
+from ampbridge.comparison.recordings.fingerprints import sample_indices
 from ampbridge.comparison.recordings.recording import RecordedStep, Recording
 from ampbridge.layouts.pairing import pair_pieces
 from ampbridge.spec.errors import SettingError
@@ -47,6 +48,20 @@ class RunCursor:
         """Return a weight, gradient or layer output of the current step, if it was recorded in full."""
         offset = self.current.tensors.get((kind, name, call))
         return None if offset is None else self.recording.tensor(offset)
+
+    def sampled_element(self, index: int, sample: int) -> list[int]:
+        """Return where one of the `samples` in its fingerprint lies in tensor `index`."""
+        place = sample_indices(self.sizes[index])[sample]
+        return [int(i) for i in np.unravel_index(place, self.pieces[index].shape)]
+
+    def overflowed_tensors(self) -> list[int]:
+        """Return the indices of the paired tensors whose gradients were not finite at the current step."""
+        causes = [i for i, piece in enumerate(self.pieces) if piece.source in self.current.overflowed]
+        if not self.current.gradients:
+            return causes
+        # A fused parameter is recorded as several tensors, and only some of them may have overflowed.
+        norms = self.unpack(self.current.gradients)["norm"]
+        return [i for i in causes if not np.isfinite(norms[i])] or causes
 
 
 def advance(a: RunCursor, b: RunCursor) -> bool:

@@ -6,7 +6,6 @@ distance between their tensors, typically within a fifth. All constants here are
 
 import functools
 import hashlib
-import math
 
 import numpy as np
 
@@ -45,21 +44,9 @@ def _noise(first_row: int, rows: int) -> Array:
     return np.asarray((uniform - 0.5) * np.sqrt(12)).reshape(rows, _WIDTH)
 
 
-def _sample_indices(size: int) -> list[int]:
+def sample_indices(size: int) -> list[int]:
+    """Return the flat indices of the `samples` that a fingerprint keeps of a tensor with `size` elements."""
     return [min(1, size - 1), size // 3, 2 * size // 3, size - 1]
-
-
-def sampled_element(shape: tuple[int, ...], sample: int) -> list[int]:
-    """Locate one of the elements that a fingerprint keeps.
-
-    Args:
-        shape: The tensor's shape.
-        sample: Which of the fingerprint's `samples`.
-
-    Returns:
-        The element's index in the tensor.
-    """
-    return [int(i) for i in np.unravel_index(_sample_indices(math.prod(shape))[sample], shape)]
 
 
 def fingerprint(tensor: Array) -> Array:
@@ -86,7 +73,7 @@ def fingerprint(tensor: Array) -> Array:
             made["sketch"] += (blocks * np.sign(_noise(_BLOCK + start // _BLOCK, len(blocks)))).sum(axis=0)
             made["peak"] = np.maximum(made["peak"], np.abs(values).max())
         if flat.size:
-            made["samples"] = flat[_sample_indices(flat.size)]
+            made["samples"] = flat[sample_indices(flat.size)]
     made["digest"] = int.from_bytes(digest.digest()[:8], "little")
     made["unordered_digest"], made["norm"] = unordered % 2**64, np.sqrt(squares)
     return made

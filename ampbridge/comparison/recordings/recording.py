@@ -12,7 +12,6 @@ import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -98,38 +97,35 @@ def is_recording(path: str) -> bool:
         raise SettingError(f"Cannot read {path}: {error.strerror or error}.") from error
 
 
-@dataclass
 class RecordedStep:
     """One step of a recording.
 
     Args:
+        entry: The step's line. docs/compare.md lists its keys.
+        tensors: The file offsets of the step's whole tensors, in the order in which they were computed.
+
+    Attributes:
         loss: The unscaled loss.
         scale: The loss scale after the step.
-        applied: Whether the step updated the weights.
-        skipped: Whether it skipped the update because of an overflow.
         norm: The global gradient norm.
         lr: The learning rate.
+        applied: Whether the step updated the weights.
+        skipped: Whether it skipped the update because of an overflow.
+        ends_accumulation: Whether it was the last micro-batch of an update.
         overflowed: The parameters whose gradients were not finite.
         gradients: The packed fingerprints of the gradients, if they were recorded.
         weights: The packed fingerprints of the weights, if they were updated.
-        tensors: The file offsets of the step's whole tensors, in the order in which they were computed.
     """
 
-    loss: float
-    scale: float
-    applied: bool
-    skipped: bool
-    norm: float
-    lr: float
-    overflowed: list[str]
-    gradients: str | None
-    weights: str | None
-    tensors: dict[TensorKey, int]
-
-    @property
-    def ends_accumulation(self) -> bool:
-        """Whether this step was the last micro-batch of an update."""
-        return self.applied or self.skipped
+    def __init__(self, entry: Mapping[str, Any], tensors: dict[TensorKey, int]) -> None:
+        self.loss, self.scale = float(entry["loss"]), float(entry["scale"])
+        self.norm, self.lr = float(entry["norm"]), float(entry["lr"])
+        self.applied, self.skipped = bool(entry["applied"]), bool(entry["skipped"])
+        self.ends_accumulation = self.applied or self.skipped
+        self.overflowed = [str(name) for name in entry.get("overflowed", ())]
+        self.gradients: str | None = entry.get("gradients")
+        self.weights: str | None = entry.get("weights")
+        self.tensors = tensors
 
 
 class Recording:
@@ -153,10 +149,8 @@ class Recording:
             header = json.loads(file.readline(LONGEST_LINE))
             version = operator.index(header["version"])
         if version != VERSION:
-            raise SettingError(
-                f"{path} has format version {checks.shown(version)}, and this ampbridge reads {VERSION}; "
-                "upgrade it."
-            )
+            found = checks.shown(version)
+            raise SettingError(f"{path} has format version {found}, and not {VERSION}; upgrade ampbridge.")
         with self._reading():
             self.framework = str(header["framework"])
             self.policy = dict(header["policy"])
@@ -211,7 +205,6 @@ class Recording:
 
     def _read_steps(self) -> Iterator[RecordedStep]:
         tensors: dict[TensorKey, int] = {}
-        count = 0
         with self._reading():
             while text := self._file.readline(LONGEST_LINE):
                 self._line += 1
@@ -228,25 +221,9 @@ class Recording:
                 elif "end" in entry:
                     self._is_complete = True
                 else:
-                    count += 1
-                    if entry["step"] != count:
+                    if entry["step"] != (count := len(self._curve) // 4 + 1):
                         raise ValueError(f"step {count} is missing")
-                    step, tensors = _recorded_step(entry, tensors), {}
+                    step, tensors = RecordedStep(entry, tensors), {}
                     self._curve.extend((step.loss, step.scale, step.skipped, step.applied))
                     self._lacks_gradients |= step.applied and step.gradients is None
                     yield step
-
-
-def _recorded_step(entry: Mapping[str, Any], tensors: dict[TensorKey, int]) -> RecordedStep:
-    return RecordedStep(
-        float(entry["loss"]),
-        float(entry["scale"]),
-        bool(entry["applied"]),
-        bool(entry["skipped"]),
-        float(entry["norm"]),
-        float(entry["lr"]),
-        [str(name) for name in entry.get("overflowed", ())],
-        entry.get("gradients"),
-        entry.get("weights"),
-        tensors,
-    )

@@ -95,12 +95,9 @@ def lines(label: str, axis: Axis, series: Sequence[Series], height: int, base: i
     Returns:
         An SVG element.
     """
+    levels = [np.where(np.isfinite(one.values), one.values, np.nan) for one in series]
     with np.errstate(all="ignore"):
-        levels = [
-            np.clip(s.values, -1e300, 1e300) if base is None else np.log(s.values) / np.log(base)
-            for s in series
-        ]
-    levels = [np.where(np.isfinite(s.values), level, np.nan) for s, level in zip(series, levels, strict=True)]
+        levels = [np.clip(v, -1e300, 1e300) if base is None else np.log(v) / np.log(base) for v in levels]
     finite = np.concatenate([level[np.isfinite(level)] for level in levels])
     low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 1.0)
     if base is not None:
@@ -124,14 +121,11 @@ def lines(label: str, axis: Axis, series: Sequence[Series], height: int, base: i
 
 def _path(axis: Axis, steps: Array, y: Array) -> str:
     """Return a line's SVG path. Each column keeps its highest and its lowest point, so that no spike is lost."""
-    if not len(steps):
-        return ""
     y = np.where(np.isfinite(y), y, np.nan)
     starts = np.flatnonzero(np.diff(axis.columns(steps), prepend=-1))
+    tops, bottoms = np.fmin.reduceat(y, starts), np.fmax.reduceat(y, starts)
     commands, drawing = [], False
-    for x, top, bottom in zip(
-        axis.x(steps[starts]), np.fmin.reduceat(y, starts), np.fmax.reduceat(y, starts), strict=True
-    ):
+    for x, top, bottom in zip(axis.x(steps[starts]), tops, bottoms, strict=True):
         if not math.isnan(top):
             commands.append(f"L{x:.1f} {top:.1f}" if drawing else f"M{x:.1f} {top:.1f}h0")
             commands.append(f"V{bottom:.1f}" if bottom - top > 0.1 else "")

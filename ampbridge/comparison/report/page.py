@@ -71,10 +71,8 @@ def collection_page(title: str, lines: Sequence[str], comparisons: Sequence[tupl
     for name, comparison in comparisons:
         opened = " open" if not comparison.matches or len(comparisons) == 1 else ""
         style, word = ("matches", "match") if comparison.matches else ("differs", "no match")
-        parts.append(
-            f'<details{opened}><summary class="{style}">{_text(name)}: {word}</summary>'
-            f"{_section(comparison)}</details>"
-        )
+        summary = f'<summary class="{style}">{_text(name)}: {word}</summary>'
+        parts.append(f"<details{opened}>{summary}{_section(comparison)}</details>")
     return _document(title, "\n".join(parts))
 
 
@@ -90,16 +88,11 @@ def _document(title: str, body: str) -> str:
 
 def _section(comparison: Comparison) -> str:
     headline, *details = verdict_lines(comparison)
-    parts = [
-        f'<div class="verdict{"" if comparison.matches else " differs"}"><h2>{_text(headline)}</h2>',
-        *(f"<p>{_text(line)}</p>" for line in details),
-        "</div>",
-        *(
-            f'<p><span class="key {letter.lower()}"></span><b>{letter}</b> {_text(curve.name)}'
-            f"<small>{len(curve.steps):,} steps</small></p>"
-            for letter, curve in (("A", comparison.a), ("B", comparison.b))
-        ),
-    ]
+    parts = [f'<div class="verdict{"" if comparison.matches else " differs"}"><h2>{_text(headline)}</h2>']
+    parts += [*(f"<p>{_text(line)}</p>" for line in details), "</div>"]
+    for letter, curve in (("A", comparison.a), ("B", comparison.b)):
+        key = f'<span class="key {letter.lower()}"></span><b>{letter}</b>'
+        parts.append(f"<p>{key} {_text(curve.name)}<small>{len(curve.steps):,} steps</small></p>")
     if len(comparison.a.steps) and len(comparison.b.steps):
         parts += _charts(comparison)
     if comparison.tensors:

@@ -48,10 +48,8 @@ def _horizon_lines(horizon: Horizon) -> list[str]:
     elif horizon.lone_overflow is None:
         rest = ", and the learning rates, skips and scales to agree"
     else:
-        rest = (
-            ", and the learning rates to agree; once one run overflowed alone, "
-            f"at step {horizon.lone_overflow}, skips were only counted and scales not compared"
-        )
+        alone = f"once one run overflowed alone, at step {horizon.lone_overflow}"
+        rest = f", and the learning rates to agree; {alone}, skips were only counted and scales not compared"
     subject = "Tensors" if horizon.of == "tensors" else "Single losses"
     return [
         f"{subject} were compared up to step {horizon.step}. At the next, {horizon.why}.",
@@ -69,20 +67,18 @@ def comparison_json(result: Comparison) -> dict[str, Any]:
     Returns:
         Plain data with the keys that docs/compare.md lists.
     """
-    found = result.difference
-    keys = ("step", "stage", "tensor", "tensor_in_b", "what", "a", "b")
+    first = None
+    if (found := result.difference) is not None:
+        keys = ("step", "stage", "tensor", "tensor_in_b", "what", "a", "b")
+        first = {key: json_value(getattr(found, key)) for key in keys}
+        first |= {"looks_like": "rounding" if found.is_rounding else "defect", "why": found.why}
     return {
         "version": VERSION,
         "match": result.matches,
         "summary": verdict_lines(result),
         "standard": result.standard,
         "runs": [{"name": curve.name, "steps": len(curve.steps)} for curve in (result.a, result.b)],
-        "first_difference": found
-        and {
-            **{key: json_value(getattr(found, key)) for key in keys},
-            "looks_like": "rounding" if found.is_rounding else "defect",
-            "why": found.why,
-        },
+        "first_difference": first,
         "horizon": result.horizon and vars(result.horizon),
         "notes": result.notes,
         "tensors_step": result.tensors_step,

@@ -97,6 +97,7 @@ def test_options_settle_what_is_ambiguous(read):
     assert read("g,d\n1,2\n", loss_columns=["other", "D"]).losses.tolist() == [2]
     assert read("step,loss\n5,2\n5,1\n", step_columns=["none"]).steps.tolist() == [1, 2]
     assert read("step;loss\n500;0,5\n1.000;0,4\n").steps.tolist() == [500, 1000]
+    assert read("step,loss\n1.000,0.5\n2.000,0.4\n").steps.tolist() == [1, 2]
     assert read("loss;scale\n0,5;65.536\n0,4;512\n").scales.tolist() == [65536, 512]
 
 
