@@ -1,8 +1,12 @@
-"""What the tests of copying weights and of moving runs share."""
+"""What the tests of porting, copying weights and moving runs share."""
+
+import contextlib
 
 import keras
 import numpy as np
 import torch
+
+from support import ROOT
 
 RNG = np.random.default_rng(0)
 
@@ -22,3 +26,11 @@ def scrambled(model):
 
 def built(*layers, shape=(3,)):
     return keras.Sequential([keras.Input(shape), *layers])
+
+
+def run_page_here(page, folder):
+    """Run a page's Python blocks in this process, since another would spend longer on importing frameworks."""
+    blocks = (ROOT / page).read_text().split("```python\n")[1:]
+    assert blocks
+    with contextlib.chdir(folder):
+        exec("\n".join(block.partition("```")[0] for block in blocks), {})

@@ -1,6 +1,5 @@
 """Checkpoints move between the three frameworks."""
 
-import contextlib
 import json
 
 import numpy as np
@@ -27,8 +26,8 @@ from ampbridge import (
 from ampbridge.conformance.harness import assert_same_state
 from ampbridge.equivalence.workloads import Case, make_workload
 from ampbridge_paddle.testing import programs
-from porting.frameworks.helpers import built, normal, scrambled
-from support import DATA, ROOT
+from porting.frameworks.helpers import built, normal, run_page_here, scrambled
+from support import DATA
 
 pytestmark = pytest.mark.filterwarnings("error::ampbridge.AmpWarning")
 TENSORS = {"torch": torch.tensor, "paddle": paddle.to_tensor, "keras": tf.constant}
@@ -183,7 +182,7 @@ def with_header(state, **changes):
         (lambda s: s | {"weight/0.weight": np.zeros(2, np.float32)}, "'0.weight' is not of the size"),
         (
             lambda s: {k: v for k, v in s.items() if k != "buffer/1.running_var"},
-            "lacks the buffer '1.running_var'",
+            "lacks the buffer entry '1.running_var'",
         ),
         (lambda s: s | {"window/used": np.zeros((1, 2), np.float32)}, "open window"),
     ],
@@ -231,8 +230,4 @@ def test_layer_outputs_are_alike_in_all_three():
 
 
 def test_the_page_runs(tmp_path):
-    """In this process, since another would spend longer on importing three frameworks than on the page."""
-    blocks = (ROOT / "docs" / "moving.md").read_text().split("```python\n")[1:]
-    assert blocks
-    with contextlib.chdir(tmp_path):
-        exec("\n".join(block.partition("```")[0] for block in blocks), {})
+    run_page_here("docs/moving.md", tmp_path)

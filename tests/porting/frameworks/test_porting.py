@@ -18,7 +18,8 @@ from ampbridge import AmpWarning, DynamicScale, MixedPrecision, Policy, optim
 from ampbridge.cli import main
 from ampbridge_paddle.testing import programs
 from porting.frameworks import port_corpus
-from support import ROOT, run_page
+from porting.frameworks.helpers import run_page_here
+from support import ROOT
 
 SIZE, STEPS = 16, 6
 RNG = np.random.default_rng(0)
@@ -300,8 +301,9 @@ def test_a_paddle_program(baseline, tmp_path):
     assert {gap["gradient"] for gap in result["tensors"]} == {0}
 
 
-def test_the_guide_prints_what_it_says(tmp_path):
-    printed = run_page("docs/porting.md", tmp_path)
+def test_the_guide_prints_what_it_says(tmp_path, capfd):
+    run_page_here("docs/porting.md", tmp_path)
+    printed = capfd.readouterr().out
     quoted = re.findall(
         r"^(?:First difference|Match):.*", (ROOT / "docs/porting.md").read_text(), re.MULTILINE
     )
