@@ -27,7 +27,7 @@ MODES = [
     for mode in modes.split()
 ]
 EAGER = [("torch", "eager"), ("tensorflow", "eager"), ("paddle", "dygraph")]
-QUICK = [("torch", "eager"), ("tensorflow", "graph"), ("paddle", "dygraph"), ("paddle", "static")]
+QUICK = [("torch", "eager"), ("tensorflow", "graph"), ("paddle", "dygraph")]
 
 
 def verified_without_a_cpp_compiler(folder, modes, *options):
@@ -97,7 +97,7 @@ def test_the_readme_shows_the_loss_that_bert_learns_down_to():
     [
         pytest.param(Case("conv", "bfloat16", "O1", "exact", 12), MODES, marks=pytest.mark.long),
         pytest.param(Case("mlp", "float16", "O1", "native", 16), MODES, marks=pytest.mark.long),
-        (Case("conv", "bfloat16", "O1", "exact", 12), QUICK),
+        (Case("conv", "bfloat16", "O1", "exact", 12), [*QUICK, ("paddle", "static")]),
         (Case("mlp", "float16", "O1", "native", 16), QUICK),
         (Case("mlp", "bfloat16", "O2", "exact", 16), MODES),
         (Case("mlp", "float32", "O1", "exact", 16), EAGER),
@@ -106,8 +106,10 @@ def test_the_readme_shows_the_loss_that_bert_learns_down_to():
             Case("conv", "float32", "O2", "native", 40),
             [("torch", "eager"), ("paddle", "dygraph"), ("paddle", "to_static")],
         ),
-        (Case("bert", "bfloat16", "O1", "exact", 8), EAGER),
-        (Case("bert", "bfloat16", "O2", "native", 8), EAGER),
+        pytest.param(Case("bert", "bfloat16", "O1", "exact", 8), EAGER, marks=pytest.mark.long),
+        pytest.param(Case("bert", "bfloat16", "O2", "native", 8), EAGER, marks=pytest.mark.long),
+        (Case("bert", "bfloat16", "O1", "exact", 2), EAGER),
+        (Case("bert", "bfloat16", "O2", "native", 3), EAGER),
     ],
     ids=lambda value: str(value) if isinstance(value, Case) else len(value),
 )

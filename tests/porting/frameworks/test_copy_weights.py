@@ -229,16 +229,18 @@ def test_a_port_that_pads_and_permutes_by_hand_raises_no_alarm():
 
 
 @pytest.mark.parametrize("passing", ["run", "model"])
-def test_a_live_run_gives_and_takes_its_masters(passing):
-    model, between = tn.Sequential(tn.Linear(3, 3)), pn.Linear(3, 3)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_live_run_gives_and_takes_its_masters(passing, dtype):
+    """A float32 model's parameters are the master weights. A half model has separate ones."""
+    model, between = tn.Sequential(tn.Linear(3, 3)).to(dtype), pn.Linear(3, 3)
     amp = MixedPrecision(model, optim.SGD(), Policy("bfloat16", level="O2"))
     copy_weights(amp if passing == "run" else model, between)
     np.testing.assert_equal(between.weight.numpy(), amp.master_weights()["0.weight"].T)
     between.weight.set_value(np.full((3, 3), 1.001, np.float32))
     copy_weights(between, amp if passing == "run" else model)
     np.testing.assert_equal(amp.master_weights()["0.weight"], np.float32(1.001))
-    assert model[0].weight.dtype == torch.bfloat16
-    with pytest.raises(SettingError, match="holds the master"):
+    torch.testing.assert_close(model[0].weight, torch.full((3, 3), 1.001, dtype=dtype), rtol=0, atol=0)
+    with pytest.raises(SettingError, match="being trained, you can also pass its MixedPrecision"):
         copy_weights(between, model[0])
 
 

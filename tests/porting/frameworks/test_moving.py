@@ -101,7 +101,11 @@ def assert_relay_equals_one_run(make, batches, folder):
 
 @pytest.mark.parametrize(
     ("name", "dtype", "level"),
-    [("conv", "float16", "O1"), ("conv", "bfloat16", "O2"), ("bert", "float16", "O2")],
+    [
+        ("conv", "float16", "O1"),
+        pytest.param("conv", "bfloat16", "O2", marks=pytest.mark.long),
+        ("bert", "float16", "O2"),
+    ],
 )
 def test_a_workload_moves_through_all_three_frameworks(name, dtype, level, tmp_path):
     case = Case(name, dtype, level, "exact", 30)
