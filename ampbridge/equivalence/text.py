@@ -2,6 +2,7 @@
 
 import collections
 import re
+import unicodedata
 from importlib import resources
 
 import numpy as np
@@ -34,7 +35,7 @@ def tokenize(text: str | None) -> list[list[int]]:
     if text is None:
         text = resources.files("ampbridge.equivalence").joinpath("data/opticks.txt").read_text("utf-8")
     pieces = []
-    for sentence in re.split(r"[.!?;\u3002]", text.lower()):
+    for sentence in re.split(r"[.!?;\u3002]", unicodedata.normalize("NFC", text).lower()):
         words = _WORD.findall(sentence)
         pieces += [words[start : start + _MOST_WORDS] for start in range(0, len(words), _MOST_WORDS)]
     if len(pieces) < 3:

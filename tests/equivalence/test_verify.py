@@ -168,6 +168,10 @@ def test_a_users_text_in_the_encodings_people_save(tmp_path, encoding):
     assert np.all(present >= masked)
 
 
+def test_a_combining_accent_does_not_split_its_word():
+    assert text.tokenize("Nai\u0308ve. Na\u00efve! Two words.") == [[5], [5], [6, 7]]
+
+
 @pytest.mark.parametrize(
     ("content", "cause"), [(b"", "0 sentence"), (b"Just one.", "1 sentence"), (b"\0\1", "plain text")]
 )
