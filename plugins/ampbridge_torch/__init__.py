@@ -8,6 +8,8 @@ from ampbridge.backend import Backend, Framework, Kit, Trainer, Workload, Worklo
 
 
 class Torch(Framework):
+    """Recognises torch's modules and optimizers, and makes the backend of each run."""
+
     name = "torch"
     module = "torch"
     install = "pip install torch"
@@ -40,13 +42,15 @@ class Torch(Framework):
 
 
 class TorchWorkloads(Workloads):
+    """Supplies the torch models that `ampbridge verify` and the conformance tests train."""
+
     backend = "torch"
     names = ("bert", "conv", "linear", "mlp")
 
     def trainer(self, workload: Workload, mode: str, thorough: bool) -> AbstractContextManager[Trainer]:
-        from ampbridge_torch.testing.workloads import trainer
+        from ampbridge_torch.testing.workloads import TorchTrainer
 
-        return trainer(workload, mode, thorough)
+        return nullcontext(TorchTrainer(workload, mode, thorough))
 
     def kit(self, mode: str) -> AbstractContextManager[Kit]:
         from ampbridge_torch.testing.kit import TorchKit
@@ -56,9 +60,19 @@ class TorchWorkloads(Workloads):
 
 @hookimpl
 def ampbridge_framework() -> Framework:
+    """Register the plugin.
+
+    Returns:
+        The backend `torch`, with the modes `eager` and `compile`.
+    """
     return Torch()
 
 
 @hookimpl
 def ampbridge_workloads() -> Workloads:
+    """Register the plugin's test models.
+
+    Returns:
+        The models of the backend `torch`.
+    """
     return TorchWorkloads()

@@ -115,9 +115,9 @@ class TorchBackend(Backend):
     def add_scaled(
         self, sums: Mapping[Weight, Cell], gradients: Mapping[Weight, Tensor], factor: Tensor
     ) -> Sequence[Weight]:
-        if not self._is_eager_on_host():
-            return list(gradients)
-        return chunked.add_scaled(sums, gradients, float(factor))
+        if self._is_eager_on_host():
+            return chunked.add_scaled(sums, gradients, float(factor))
+        return list(gradients)
 
     def possibly_written(self, weights: Sequence[Weight]) -> Sequence[Weight]:
         return storage.possibly_written(weights) if self._is_eager_on_host() else weights
@@ -196,9 +196,7 @@ class TorchBackend(Backend):
     def sums_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
         if torch.compiler.is_compiling() or (self._exact and not self._on_host):
             return super().sums_of_squares(tensors)
-        if self._exact:
-            return norms.wide_sums_of_squares(tensors)
-        return norms.sums_of_squares(tensors, self._on_host)
+        return norms.wide_sums(tensors) if self._exact else norms.sums_of_squares(tensors, self._on_host)
 
     def peaks(self, tensors: Sequence[Tensor]) -> Tensor:
         if torch.compiler.is_compiling():
@@ -215,13 +213,13 @@ class TorchBackend(Backend):
 
     def run(self, work: Callable[[], Record]) -> Record:
         # A user's own torch.compile lacks the settings that keep the roundings, so it is left out.
-        return _eagerly(work)() if torch.compiler.is_compiling() else work()
+        return cast(Record, torch.compiler.disable(work)()) if torch.compiler.is_compiling() else work()
 
     def run_update(self, update: Callable[[MicroBatch], StepResult], inputs: MicroBatch) -> StepResult:
         if not torch.compiler.is_compiling():
             return update(inputs)
         if not self._in_compiled_step:
-            return _eagerly(update)(inputs)
+            return cast(StepResult, torch.compiler.disable(update)(inputs))
         # Dynamo cannot hold a torch optimizer's step in the graph, so it is handed out to run afterwards.
         deferred: Any = {"afterwards": (update, inputs)}
         return deferred if self._optimizers else update(inputs)
@@ -251,14 +249,5 @@ class TorchBackend(Backend):
 
         return run
 
-    # Results
-
-    def to_numpy(self, tensor: Tensor) -> Array | None:
-        return to_numpy(tensor)
-
-    def watch(self, tensor: Tensor, on_read: Callable[[], None]) -> Tensor:
-        return watched(tensor, on_read)
-
-
-def _eagerly(function: Callable[..., Record]) -> Callable[..., Record]:
-    return cast(Callable[..., Record], torch.compiler.disable(function))
+    to_numpy = staticmethod(to_numpy)
+    watch = staticmethod(watched)

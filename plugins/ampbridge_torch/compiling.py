@@ -3,7 +3,7 @@
 import types
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -11,6 +11,15 @@ from ampbridge import AmpWarning, SettingError
 from ampbridge.backend import StepFunction, StepResult, Tensor
 from ampbridge_torch.devices import has_cpp_compiler
 from ampbridge_torch.private import compiler
+
+_NO_COMPILER = (
+    "There is no C++ compiler for inductor, so the step is compiled with aot_eager, which is no "
+    "faster than eager. Install g++, or pass backend='aot_eager' to say that this is meant."
+)
+_BROKEN_GRAPH = (
+    "The step does not fit one graph ({}), so the loss function is compiled in parts and the "
+    "update runs eagerly. fullgraph=True shows the cause; fullgraph=False accepts this."
+)
 
 
 class CompiledStep:
@@ -20,12 +29,7 @@ class CompiledStep:
         self, step: StepFunction, loss_fn: Callable[..., Any], options: Mapping[str, Any], on_cpu: bool
     ) -> None:
         if "backend" not in options and on_cpu and not has_cpp_compiler():
-            warnings.warn(
-                "There is no C++ compiler for inductor, so the step is compiled with aot_eager, which is no "
-                "faster than eager. Install g++, or pass backend='aot_eager' to say that this is meant.",
-                AmpWarning,
-                stacklevel=5,
-            )
+            warnings.warn(_NO_COMPILER, AmpWarning, stacklevel=5)
             options = {**options, "backend": "aot_eager"}
         self._step, self._insist = step, options.get("fullgraph")
         self._whole = _compiled(lambda *inputs: step(loss_fn, *inputs), {**options, "fullgraph": True})
@@ -33,26 +37,20 @@ class CompiledStep:
         self._in_one_graph = self._insist is not False
 
     def __call__(self, batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> StepResult:
-        if self._in_one_graph:
-            try:
-                with compiler.tracing_autograd(), compiler.preserving_casts(), torch.enable_grad():
-                    fields: StepResult = self._whole(batch, weight, scale)
-                return fields
-            except compiler.tracing_errors() as error:  # Tracing comes first, so nothing has run yet.
-                if self._insist:
-                    raise
-                reason = str(error).strip().partition("\n")[0]
-            # An error of the loss function's own comes out of this call, as it would eagerly.
-            fields = self._step(self._loss_fn, batch, weight, scale)
-            self._in_one_graph = False
-            warnings.warn(
-                f"The step does not fit one graph ({reason}), so the loss function is compiled in parts and "
-                "the update runs eagerly. fullgraph=True shows the cause; fullgraph=False accepts this.",
-                AmpWarning,
-                stacklevel=5,
-            )
-            return fields
-        return self._step(self._loss_fn, batch, weight, scale)
+        if not self._in_one_graph:
+            return self._step(self._loss_fn, batch, weight, scale)
+        try:
+            with compiler.tracing_autograd(), compiler.preserving_casts(), torch.enable_grad():
+                return cast(StepResult, self._whole(batch, weight, scale))
+        except compiler.tracing_errors() as error:  # Tracing comes first, so nothing has run yet.
+            if self._insist:
+                raise
+            reason = str(error).strip().partition("\n")[0]
+        # An error of the loss function's own comes out of this call, as it would eagerly.
+        result = self._step(self._loss_fn, batch, weight, scale)
+        self._in_one_graph = False
+        warnings.warn(_BROKEN_GRAPH.format(reason), AmpWarning, stacklevel=5)
+        return result
 
 
 def _compiled(function: Any, options: Mapping[str, Any]) -> Any:

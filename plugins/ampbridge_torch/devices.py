@@ -23,10 +23,8 @@ def on_host(device: torch.device) -> bool:
 
 def has_half_kernels(device: torch.device, dtype: str) -> bool:
     if device.type == "cpu":
-        capabilities = torch.cpu.get_capabilities()
-        return torch.backends.mkldnn.is_available() and any(
-            capabilities.get(name) for name in _CPU_INSTRUCTIONS.get(dtype, ())
-        )
+        found = map(torch.cpu.get_capabilities().get, _CPU_INSTRUCTIONS.get(dtype, ()))
+        return torch.backends.mkldnn.is_available() and any(found)
     if device.type == "cuda" and dtype == "bfloat16":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return True

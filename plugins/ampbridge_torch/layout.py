@@ -14,6 +14,7 @@ from ampbridge_torch.model import Models
 from ampbridge_torch.state.cells import to_numpy
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_CONVOLUTION_SETTINGS = ("transposed", "stride", "dilation", "padding", "padding_mode", "groups")
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 _NORMS = (*_BATCH_NORMS, *_INSTANCE_NORMS, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
@@ -55,18 +56,8 @@ def _describe(found: Description, name: str, module: nn.Module) -> None:
     if isinstance(module, nn.Linear):
         found.linear(name, held.weight, held.bias, out_first=True)
     elif isinstance(module, _CONVOLUTIONS):
-        found.convolution(
-            name,
-            held.weight,
-            held.bias,
-            transposed=module.transposed,
-            stride=module.stride,
-            dilation=module.dilation,
-            padding=module.padding,
-            padding_mode=module.padding_mode,
-            groups=module.groups,
-            channels_last=False,
-        )
+        settings = {setting: getattr(module, setting) for setting in _CONVOLUTION_SETTINGS}
+        found.convolution(name, held.weight, held.bias, channels_last=False, **settings)
     elif isinstance(module, nn.Embedding | nn.EmbeddingBag):
         found.embedding(name, held.weight)
     elif isinstance(module, nn.MultiheadAttention):

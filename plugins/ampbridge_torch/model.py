@@ -76,6 +76,7 @@ class Models:
         if len(devices) > 1:
             raise SettingError(f"The weights are on {sorted(map(str, devices))}; move them to one device.")
         self.device = devices.pop() if devices else torch.device("cpu")
+        self.weight_of = {p: w for w, p in self.parameters.items()}
         # These two are dicts because dynamo cannot trace a set of tensors.
         self._own = {p: p for p in self.parameters.values()}
         self.rounded = {p: None for w, p in self.parameters.items() if w.half and w.stored.dtype == "float32"}
@@ -132,9 +133,7 @@ class Models:
         return kind(casting, self.device.type, self._own, rounded, self._has_half_kernels)
 
     def buffers(self) -> list[Buffer]:
-        return [
-            Buffer(name, cell, cell.rolls_back) for name, cell in self._buffers if cell.tensor is not None
-        ]
+        return [Buffer(key, cell, cell.rolls_back) for key, cell in self._buffers if cell.tensor is not None]
 
     def keep_buffer_types(self) -> None:
         for _, cell in self._buffers:

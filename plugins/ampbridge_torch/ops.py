@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from ampbridge.backend import Ops, Shape, Tensor
-from ampbridge_torch.autocast.rounding import TINY, rounded_without_gradient
+from ampbridge_torch.autocast.rounding import TINY, round_to, rounded
 from ampbridge_torch.private import foreach
 
 
@@ -45,7 +45,8 @@ class TorchOps(Ops):
         return x.to(getattr(torch, dtype))
 
     def round_half(self, x: Tensor, dtype: str) -> Tensor:
-        return rounded_without_gradient(x, getattr(torch, dtype))
+        """Only a compiler needs the custom operator, whose overhead an eager call can do without."""
+        return (rounded if torch.compiler.is_compiling() else round_to)(x, getattr(torch, dtype), False)
 
     def narrow(self, x: Tensor) -> Tensor:
         # The flush comes last, so that a compiler finds no pair of casts to cancel with the next widening.

@@ -7,6 +7,7 @@ import torch
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
+Call = tuple[Arguments, Keywords]
 
 
 def is_floating(value: object) -> bool:
@@ -24,20 +25,17 @@ def map_floating(convert: Callable[[torch.Tensor], torch.Tensor], value: Any) ->
     return value
 
 
-def floating_tensors(args: Arguments, kwargs: Keywords) -> list[torch.Tensor]:
-    found = []
-    for value in (*args, *kwargs.values()):
-        found += [v for v in (value if type(value) in (list, tuple) else (value,)) if is_floating(v)]
-    return found
+def floating(args: Arguments, kwargs: Keywords) -> list[torch.Tensor]:
+    """List the floating-point tensors among the arguments, and inside those that are lists."""
+    groups = [value if type(value) in (list, tuple) else (value,) for value in (*args, *kwargs.values())]
+    return [value for group in groups for value in group if is_floating(value)]
 
 
-def argument(args: Arguments, kwargs: Keywords, position: int, name: str) -> Any:
+def get(args: Arguments, kwargs: Keywords, position: int, name: str) -> Any:
     return args[position] if len(args) > position else kwargs.get(name)
 
 
-def with_argument(
-    args: Arguments, kwargs: Keywords, position: int, name: str, value: Any
-) -> tuple[Arguments, Keywords]:
+def replace(args: Arguments, kwargs: Keywords, position: int, name: str, value: Any) -> Call:
     if len(args) > position:
         return (*args[:position], value, *args[position + 1 :]), kwargs
     return args, {**kwargs, name: value}

@@ -17,17 +17,8 @@ import torch
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 from ampbridge.backend import Casting, Verdict
-from ampbridge_torch.autocast import operations
-from ampbridge_torch.autocast.arguments import (
-    Arguments,
-    Keywords,
-    argument,
-    floating_tensors,
-    is_floating,
-    map_floating,
-    overflows,
-    with_argument,
-)
+from ampbridge_torch.autocast import arguments, operations
+from ampbridge_torch.autocast.arguments import Arguments, Call, Keywords, is_floating, map_floating
 from ampbridge_torch.autocast.rounding import HALF_TYPES, NARROW_RANGES
 from ampbridge_torch.private import compiler
 from ampbridge_torch.private.tensors import base_of, function_modes
@@ -49,16 +40,12 @@ def _name_of(func: Any) -> str:
     return "collective" if is_collective else str(getattr(func, "__name__", ""))
 
 
-def _as_weight(tensor: torch.Tensor) -> torch.Tensor:
+def _as_weight(tensor: torch.Tensor, shares_master: bool = False) -> torch.Tensor:
     if not isinstance(tensor, torch.nn.Parameter):
         setattr(tensor, _MARK, True)
+        if shares_master:
+            setattr(tensor, _MASTER_MARK, True)
     return tensor
-
-
-def _as_master_view(tensor: torch.Tensor) -> torch.Tensor:
-    if not isinstance(tensor, torch.nn.Parameter):
-        setattr(tensor, _MASTER_MARK, True)
-    return _as_weight(tensor)
 
 
 def _unrounded(tensor: torch.Tensor) -> torch.Tensor:
@@ -102,7 +89,7 @@ class AutocastContext(TorchFunctionMode):
         self,
         casting: Casting,
         device_type: str,
-        parameters: Mapping[torch.Tensor, torch.Tensor],
+        owned: Mapping[torch.Tensor, torch.Tensor],
         rounded: Collection[torch.Tensor],
         has_half_kernels: bool = False,
     ) -> None:
@@ -111,10 +98,10 @@ class AutocastContext(TorchFunctionMode):
         self.half = getattr(torch, casting.dtype)
         self.rounded = rounded
         """The float32 parameters that every use must see rounded."""
-        self.parameters = parameters
+        self.owned = owned
+        """The run's parameters, each as its own key."""
         self.has_half_kernels = has_half_kernels
-        self.suspended = False
-        self.in_backward = False
+        self.suspended = self.in_backward = False
         self.layer: Verdict = None
         """What the policy's lists say of the innermost listed layer that is running."""
         self.copies: dict[torch.Tensor, torch.Tensor] = {}
@@ -147,7 +134,7 @@ class AutocastContext(TorchFunctionMode):
     def precision(self, kind: str, args: Arguments, kwargs: Keywords) -> str:
         layer: Verdict = "deny" if not self.casts() else "allow" if self.layer == "allow" else None
         tells_apart = self.casting.exact or self.casting.deny_ops
-        if kind == "matmul" and tells_apart and any(is_weight(t) for t in floating_tensors(args, kwargs)):
+        if kind == "matmul" and tells_apart and any(is_weight(t) for t in arguments.floating(args, kwargs)):
             kind = "linear"
         return self.casting.precision(kind, layer)
 
@@ -194,13 +181,13 @@ class AutocastContext(TorchFunctionMode):
                 return redispatch_function(func, types, args, kwargs)
         if name in operations.VIEWS:
             return self._view(name, func, args, kwargs)
-        if is_floating(kwargs.get("out")):
+        if kwargs.get("out") is not None:
+            if not is_floating(kwargs["out"]):
+                return func(*args, **kwargs)
             out, kwargs = kwargs["out"], {key: value for key, value in kwargs.items() if key != "out"}
             result = self.__torch_function__(func, types, args, kwargs)
             out = out if out.shape == result.shape else out.resize_(result.shape)
             return self._in_place("copy_", torch.Tensor.copy_, (out, result), {})
-        if kwargs.get("out") is not None:
-            return func(*args, **kwargs)
         if name in operations.WEIGHT_ARITHMETIC and self._may_compute_weight(name, args, kwargs):
             # Evaluation computes such values too, and must see the weights rounded. Only a later write tells
             # the two apart, so the result carries a second value for that write, computed from the masters.
@@ -226,23 +213,20 @@ class AutocastContext(TorchFunctionMode):
             return False
         if _is_in_place(name):
             return hasattr(args[0], _UNROUNDED)
-        operands = floating_tensors(args, kwargs)
+        operands = arguments.floating(args, kwargs)
         weights = [tensor for tensor in operands if self._is_master(tensor) or hasattr(tensor, _UNROUNDED)]
-        return bool(weights) and all(
-            t.layout == torch.strided and t.numel() <= weights[0].numel() for t in operands
-        )
+        size = weights[0].numel() if weights else -1  # Anything larger holds a batch.
+        return bool(weights) and all(t.layout == torch.strided and t.numel() <= size for t in operands)
 
-    def _prepare_embedding(
-        self, sparse: int, args: Arguments, kwargs: Keywords
-    ) -> tuple[Arguments, Keywords]:
-        table, max_norm = argument(args, kwargs, 1, "weight"), argument(args, kwargs, 3, "max_norm")
+    def _prepare_embedding(self, sparse: int, args: Arguments, kwargs: Keywords) -> Call:
+        table, max_norm = arguments.get(args, kwargs, 1, "weight"), arguments.get(args, kwargs, 3, "max_norm")
         if max_norm is not None and table in self.rounded and not self.casting.exact:
             # The lookup renormalises its rows in place, which would reach only the working copy.
-            ids, order = argument(args, kwargs, 0, "input"), argument(args, kwargs, 4, "norm_type")
+            ids, order = arguments.get(args, kwargs, 0, "input"), arguments.get(args, kwargs, 4, "norm_type")
             torch.embedding_renorm_(table.detach(), ids, max_norm, order or 2.0)
-        if argument(args, kwargs, sparse, "sparse"):
+        if arguments.get(args, kwargs, sparse, "sparse"):
             # A sparse gradient cannot flow back through a cast, and the step needs it dense in any case.
-            return with_argument(args, kwargs, sparse, "sparse", False)
+            return arguments.replace(args, kwargs, sparse, "sparse", False)
         return args, kwargs
 
     def _with_own_context(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -250,7 +234,7 @@ class AutocastContext(TorchFunctionMode):
 
         def covered(*args: Any, **kwargs: Any) -> Any:
             inner = type(self)(
-                self.casting, self.device_type, self.parameters, self.rounded, self.has_half_kernels
+                self.casting, self.device_type, self.owned, self.rounded, self.has_half_kernels
             )
             inner.layer, inner.copies = self.layer, dict(self.copies)
             with inner:
@@ -267,9 +251,9 @@ class AutocastContext(TorchFunctionMode):
         base = None if is_weight(tensor) else base_of(tensor)
         if base is not None and base in self._traced_copies:
             return _as_weight(tensor)
-        if base is None or base not in self.parameters:
+        if base is None or base not in self.owned:
             return tensor
-        parameter = self.parameters[base]
+        parameter = self.owned[base]
         if tensor.numel() == parameter.numel() and 0 not in tensor.stride():
             return _as_weight(self.working(parameter).as_strided(tensor.size(), tensor.stride()))
         return _as_weight(self.working_copy(tensor, parameter in self.rounded and not self._in_island()))
@@ -322,7 +306,7 @@ class AutocastContext(TorchFunctionMode):
         if name != "data" and self._is_master(source):
             trains = source in self.rounded and source.requires_grad and name != "detach"
             if not gathers and (may_write or not trains):
-                return map_floating(_as_master_view, func(*args, **kwargs))
+                return map_floating(lambda view: _as_weight(view, shares_master=True), func(*args, **kwargs))
             source = self.working(source)
         elif not may_write:
             source = self.working(source)
@@ -334,9 +318,8 @@ class AutocastContext(TorchFunctionMode):
         if not args:  # The functions of `nn.init` pass their target by keyword.
             self.copies.clear()
             return func(**kwargs)
-        target = args[0]
-        read = self.working
-        if any(map(is_weight, floating_tensors(args[:1], {}))):
+        target, read = args[0], self.working
+        if any(map(is_weight, arguments.floating(args[:1], {}))):
             self.copies.clear()
             read = _unrounded if self.rounded and not _needs_gradient(args, kwargs) else read
         rest, kwargs = map_floating(read, (args[1:], kwargs))
@@ -347,7 +330,7 @@ class AutocastContext(TorchFunctionMode):
                 rest, kwargs = map_floating(lambda tensor: tensor.to(target.dtype), (rest, kwargs))
             if name in operations.TAKES_SCALAR and target.dtype in NARROW_RANGES:
                 top = NARROW_RANGES[target.dtype]
-                rest = tuple([min(max(v, -top), top) if overflows(v, top) else v for v in rest])
+                rest = tuple([min(max(v, -top), top) if arguments.overflows(v, top) else v for v in rest])
         return func(target, *rest, **kwargs)
 
 
@@ -356,7 +339,9 @@ def _is_in_place(name: str) -> bool:
 
 
 def _needs_gradient(args: Arguments, kwargs: Keywords) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in floating_tensors(args, kwargs))
+    return torch.is_grad_enabled() and any(
+        tensor.requires_grad for tensor in arguments.floating(args, kwargs)
+    )
 
 
 def _gathers(index: object) -> bool:

@@ -6,15 +6,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ampbridge_torch.autocast import operations
-from ampbridge_torch.autocast.arguments import (
-    Arguments,
-    Keywords,
-    argument,
-    is_floating,
-    map_floating,
-    with_argument,
-)
+from ampbridge_torch.autocast import arguments, operations
+from ampbridge_torch.autocast.arguments import Arguments, Call, Keywords, is_floating, map_floating
 from ampbridge_torch.autocast.context import AutocastContext, is_weight
 from ampbridge_torch.autocast.rounding import HALF_TYPES, rounded
 
@@ -38,10 +31,11 @@ class ExactContext(AutocastContext):
             return self._cast(func, args, kwargs)
         if name in operations.FLOAT32_SETTINGS:
             args, kwargs = _with_float32_setting(args, kwargs, *operations.FLOAT32_SETTINGS[name])
-        if name == "batch_norm" and func is F.batch_norm:
-            return self._batch_norm(*args, **kwargs)
-        if name == "instance_norm" and func is F.instance_norm:
-            return self._instance_norm(*args, **kwargs)
+        if name in ("batch_norm", "instance_norm") and func is getattr(F, name):
+            flag = "training" if name == "batch_norm" else "use_input_stats"
+            names = ("input", "running_mean", "running_var", "weight", "bias", flag, "momentum", "eps")
+            given = {**dict(zip(names, args, strict=False)), **kwargs}
+            return (_batch_norm if name == "batch_norm" else _instance_norm)(given, self.widen)
         if name in ("softmax", "log_softmax", "sum", "mean") and kwargs.get("dtype") == torch.float32:
             kwargs = {**kwargs, "dtype": torch.float64}
         kind = operations.KINDS.get(name)
@@ -62,52 +56,33 @@ class ExactContext(AutocastContext):
         source = self.widen(args[0]).to(result.device)
         return rounded(source, result.dtype, True) if result.dtype in HALF_TYPES else source
 
-    def _batch_norm(
-        self,
-        input: torch.Tensor,
-        running_mean: torch.Tensor | None,
-        running_var: torch.Tensor | None,
-        weight: torch.Tensor | None = None,
-        bias: torch.Tensor | None = None,
-        training: bool = False,
-        momentum: float = 0.1,
-        eps: float = 1e-5,
-    ) -> torch.Tensor:
-        x, mean, variance, weight, bias = map_floating(
-            self.widen, (input, running_mean, running_var, weight, bias)
-        )
-        if not training:
-            return F.batch_norm(x, mean, variance, weight, bias, False, 0.0, eps)
-        if running_mean is not None and running_var is not None:
-            # The biased variance, as the other frameworks keep it.
-            seen = torch.var_mean(x.detach(), [0, *range(2, x.ndim)], correction=0)
-            keep = _float32(1 - momentum)
-            running_var.copy_(rounded(variance * keep + seen[0] * (1 - keep), torch.float32, False))
-            running_mean.copy_(rounded(mean * keep + seen[1] * (1 - keep), torch.float32, False))
-        return F.batch_norm(x, None, None, weight, bias, True, 0.0, eps)
 
-    def _instance_norm(
-        self,
-        input: torch.Tensor,
-        running_mean: Any = None,
-        running_var: Any = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> torch.Tensor:
-        x, mean, variance, args, kwargs = map_floating(
-            self.widen, (input, running_mean, running_var, args, kwargs)
-        )
-        result = F.instance_norm(x, mean, variance, *args, **kwargs)
-        if running_mean is not None:
-            running_mean.copy_(mean)
-            running_var.copy_(variance)
-        return result
+def _batch_norm(given: Keywords, widen: Any) -> torch.Tensor:
+    wide = map_floating(widen, given)
+    if not given.get("training"):
+        return F.batch_norm(**wide)
+    if given["running_mean"] is not None and given["running_var"] is not None:
+        # The biased variance, as the other frameworks keep it.
+        x, keep = wide["input"].detach(), _float32(1 - given.get("momentum", 0.1))
+        variance, mean = torch.var_mean(x, [0, *range(2, x.ndim)], correction=0)
+        for name, seen in (("running_var", variance), ("running_mean", mean)):
+            given[name].copy_(rounded(wide[name] * keep + seen * (1 - keep), torch.float32, False))
+    return F.batch_norm(**{**wide, "running_mean": None, "running_var": None})
+
+
+def _instance_norm(given: Keywords, widen: Any) -> torch.Tensor:
+    wide = map_floating(widen, given)
+    result = F.instance_norm(**wide)
+    if given.get("running_mean") is not None:
+        given["running_mean"].copy_(wide["running_mean"])
+        given["running_var"].copy_(wide["running_var"])
+    return result
 
 
 def _with_float32_setting(
     args: Arguments, kwargs: Keywords, position: int, name: str, default: float
-) -> tuple[Arguments, Keywords]:
-    given = argument(args, kwargs, position, name)
+) -> Call:
+    given = arguments.get(args, kwargs, position, name)
     if not isinstance(given, int | float | None):
         return args, kwargs
-    return with_argument(args, kwargs, position, name, _float32(default if given is None else given))
+    return arguments.replace(args, kwargs, position, name, _float32(default if given is None else given))

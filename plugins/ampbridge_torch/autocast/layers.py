@@ -19,7 +19,13 @@ _FLOAT32 = Casting("float32")
 
 
 class Forward:
-    """Applies the layer lists inside autocast. Outside it, lets half parameters take float32 inputs."""
+    """Applies the layer lists inside autocast. Outside it, lets half parameters take float32 inputs.
+
+    Args:
+        module: The layer whose `forward` it replaces.
+        verdict: What `allow_layers` and `deny_layers` say of that layer.
+        halved: Whether a run has converted parameters inside it to half.
+    """
 
     def __init__(self, module: torch.nn.Module, verdict: Verdict, halved: bool) -> None:
         self.module, self.verdict, self.halved = module, verdict, halved
@@ -37,15 +43,12 @@ class Forward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         contexts = active_contexts()
-        if not contexts:
-            if not self.halved:
-                return self._call(args, kwargs)
+        if not contexts and self.halved:
             with NativeContext(_FLOAT32, "cpu", {}, ()):
                 return self._call(args, kwargs)
-        context = contexts[-1]
-        if self.verdict is None or context.half == torch.float32:
+        if not contexts or self.verdict is None or contexts[-1].half == torch.float32:
             return self._call(args, kwargs)
-        allows = self.verdict == "allow"
+        context, allows = contexts[-1], self.verdict == "allow"
         if not allows:
             args, kwargs = map_floating(context.widen, (args, kwargs))
         before, context.layer = context.layer, self.verdict

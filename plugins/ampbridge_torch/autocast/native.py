@@ -5,17 +5,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ampbridge_torch.autocast import operations
-from ampbridge_torch.autocast.arguments import (
-    Arguments,
-    Keywords,
-    argument,
-    floating_tensors,
-    is_floating,
-    map_floating,
-    overflows,
-    with_argument,
-)
+from ampbridge_torch.autocast import arguments, operations
+from ampbridge_torch.autocast.arguments import Arguments, Call, Keywords, is_floating, map_floating
 from ampbridge_torch.autocast.context import AutocastContext
 from ampbridge_torch.autocast.rounding import HALF_TYPES, NARROW_RANGES
 from ampbridge_torch.devices import LEAST_HALF_QUERIES
@@ -44,31 +35,29 @@ class NativeContext(AutocastContext):
     def compute(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
         if name in operations.TAKES_SCALAR and self.half in NARROW_RANGES:
             for value in (*args, *kwargs.values()):
-                if overflows(value, NARROW_RANGES[self.half]):
+                if arguments.overflows(value, NARROW_RANGES[self.half]):
                     return self._in_float32(func, args, kwargs)
         kind = operations.KINDS.get(name)
         if kind is not None:
             return self._listed(kind, name, func, args, kwargs)
-        if name in operations.NEEDS_RANGE:
+        if name in operations.NEEDS_RANGE or (name in operations.ONE_TYPE and _has_mixed_types(args, kwargs)):
             return self._in_float32(func, args, kwargs)
         if name == "embedding" and func is F.embedding:
             return self._embedding(*args, **kwargs)
-        if name in operations.ONE_TYPE and _has_mixed_types(args, kwargs):
-            return self._in_float32(func, args, kwargs)
         return func(*args, **kwargs)
 
     def _listed(self, kind: str, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
         precision = self.precision(kind, args, kwargs)
         if kind == "elementwise" and precision != "inputs":
             # Arithmetic on scalars is how losses are put together; the lists are about activations.
-            if len([t for t in floating_tensors(args, kwargs) if t.ndim]) < 2:
+            if len([t for t in arguments.floating(args, kwargs) if t.ndim]) < 2:
                 precision = "inputs"
         elif name in ("batch_norm", "instance_norm"):
             return self._with_statistics(precision, func, args, kwargs)
-        if precision == "inputs" and kind not in ("norm", "softmax"):
+        if kwargs.get("inplace") or (precision == "inputs" and kind not in ("norm", "softmax")):
             return func(*args, **kwargs)
-        if precision != "half" or kwargs.get("inplace"):
-            return func(*args, **kwargs) if kwargs.get("inplace") else self._in_float32(func, args, kwargs)
+        if precision != "half":
+            return self._in_float32(func, args, kwargs)
         if name == "scaled_dot_product_attention":
             args, kwargs = _with_finite_mask(args, kwargs, torch.finfo(self.half).min)
         args, kwargs = map_floating(self._halve, (args, kwargs))
@@ -81,7 +70,7 @@ class NativeContext(AutocastContext):
         if not self.has_half_kernels or self.device_type != "cpu":
             return self.has_half_kernels
         if name == "scaled_dot_product_attention":
-            query = argument(args, kwargs, 0, "query")
+            query = arguments.get(args, kwargs, 0, "query")
             return bool(query.is_nested or query.shape[-2] >= LEAST_HALF_QUERIES)
         # A CPU's recurrent kernels keep the cell state in half precision, where small additions are lost.
         return name not in operations.RECURRENT
@@ -92,14 +81,14 @@ class NativeContext(AutocastContext):
 
     def _with_statistics(self, precision: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
         """Running statistics are updated in place, so they must reach the kernel as they are."""
-        others = floating_tensors(args[1:], kwargs)
+        others = arguments.floating(args[1:], kwargs)
         if precision == "half" or (others and others[0].dtype in HALF_TYPES):
             return func(self._halve(args[0]), *args[1:], **kwargs)
         return func(self.widen(args[0]) if precision == "full" else args[0], *args[1:], **kwargs)
 
     def _embedding(self, ids: torch.Tensor, table: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         """A CPU sums a repeated row's gradients in the table's dtype, where half precision would stall."""
-        renormalises = argument(args, kwargs, 1, "max_norm") is not None
+        renormalises = arguments.get(args, kwargs, 1, "max_norm") is not None
         trains = table.requires_grad and torch.is_grad_enabled()
         if self.device_type == "cpu" and table.dtype in HALF_TYPES and trains and not renormalises:
             return F.embedding(ids, table.float(), *args, **kwargs).to(table.dtype)
@@ -107,12 +96,13 @@ class NativeContext(AutocastContext):
 
 
 def _has_mixed_types(args: Arguments, kwargs: Keywords) -> bool:
-    return len({tensor.dtype for tensor in floating_tensors(args, kwargs)}) > 1
+    return len({tensor.dtype for tensor in arguments.floating(args, kwargs)}) > 1
 
 
-def _with_finite_mask(args: Arguments, kwargs: Keywords, least: float) -> tuple[Arguments, Keywords]:
+def _with_finite_mask(args: Arguments, kwargs: Keywords, least: float) -> Call:
     """Keep a mask of -1e9 from becoming -inf in the half type."""
-    mask = argument(args, kwargs, 3, "attn_mask")
+    mask = arguments.get(args, kwargs, 3, "attn_mask")
     if not is_floating(mask):
         return args, kwargs
-    return with_argument(args, kwargs, 3, "attn_mask", torch.where(mask.isinf(), mask, mask.clamp(min=least)))
+    finite = torch.where(mask.isinf(), mask, mask.clamp(min=least))
+    return arguments.replace(args, kwargs, 3, "attn_mask", finite)

@@ -18,7 +18,7 @@ def flushed(x: torch.Tensor) -> torch.Tensor:
     return torch.hardshrink(x, TINY * (1 - 2.0**-23))
 
 
-def _round(x: torch.Tensor, dtype: torch.dtype, gradient_too: bool) -> torch.Tensor:
+def round_to(x: torch.Tensor, dtype: torch.dtype, gradient_too: bool) -> torch.Tensor:
     """`x` rounded to `dtype` by way of float32, in its own type. From float64, subnormals flush first."""
     single = x.to(torch.float32)
     if x.dtype == torch.float64 and dtype != torch.float16:  # float16 has nothing that small
@@ -26,7 +26,7 @@ def _round(x: torch.Tensor, dtype: torch.dtype, gradient_too: bool) -> torch.Ten
     return single.to(dtype).to(x.dtype, copy=x.dtype == dtype)
 
 
-rounded = torch.library.custom_op("ampbridge::rounded", _round, mutates_args=())
+rounded = torch.library.custom_op("ampbridge::rounded", round_to, mutates_args=())
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
@@ -39,8 +39,3 @@ def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, Non
 
 rounded.register_fake(lambda x, dtype, gradient_too: torch.empty_like(x))
 rounded.register_autograd(_backward, setup_context=_remember)
-
-
-def rounded_without_gradient(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """`rounded` outside autograd, without the operator's overhead where nothing is being compiled."""
-    return (rounded if torch.compiler.is_compiling() else _round)(x, dtype, False)

@@ -27,7 +27,38 @@ _ON_UPDATE = "applied update"
 
 
 class AmpPrecision(Precision):
-    """Pass it in `plugins=`. `amp` is the run once there is one, and `report` its latest report."""
+    """Trains under a policy with Lightning's Trainer or Fabric. Pass it to either in `plugins=`.
+
+    Lightning calls every method but `attach`, which a user of Fabric calls once.
+
+    Args:
+        policy: The precision, the loss scaling and the other settings.
+
+    Attributes:
+        amp: The run. It is None until the Trainer starts or `attach` is called, and after the Trainer ends.
+        report: The report of the latest micro-batch, or None before the first.
+
+    Example:
+        >>> import lightning, torch
+        >>> from ampbridge import Policy
+        >>> from ampbridge_torch.lightning import AmpPrecision
+        >>> class Regression(lightning.LightningModule):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.layer = torch.nn.Linear(4, 1)
+        ...
+        ...     def training_step(self, x):
+        ...         return self.layer(x).square().mean()
+        ...
+        ...     def configure_optimizers(self):
+        ...         return torch.optim.AdamW(self.parameters())
+        >>> precision = AmpPrecision(Policy("float16", level="O2", loss_scale=128))
+        >>> quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        >>> trainer = lightning.Trainer(plugins=precision, max_epochs=1, devices=1, **quiet)
+        >>> trainer.fit(Regression(), torch.utils.data.DataLoader(torch.ones(16, 4), batch_size=8))
+        >>> bool(precision.report.applied), float(precision.report.scale)
+        (True, 128.0)
+    """
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
@@ -42,7 +73,16 @@ class AmpPrecision(Precision):
         self._last_state: dict[str, Any] = {}
 
     def attach(self, model: Any, optimizer: Any, *, scheduler: Any = None) -> MixedPrecision:
-        """For Fabric, which shows a plugin no optimizer in time: call it with what `fabric.setup` returned."""
+        """Start the run under Fabric, which does not show its plugins the optimizer early enough.
+
+        Args:
+            model: The model that `fabric.setup` returned.
+            optimizer: The optimizer that `fabric.setup` returned.
+            scheduler: A learning-rate scheduler, which advances with each applied update.
+
+        Returns:
+            The run, which is also `amp`.
+        """
         inner = getattr(optimizer, "optimizer", optimizer)
         if hasattr(scheduler, "optimizer") and scheduler.optimizer is optimizer:
             scheduler.optimizer = inner
@@ -51,6 +91,7 @@ class AmpPrecision(Precision):
         return self.amp
 
     def connect(self, model: Any, optimizers: list[Any], lr_schedulers: list[Any]) -> tuple[Any, Any, Any]:
+        """Start a run for the Trainer's `model`, and return it with `optimizers` and `lr_schedulers`."""
         module = self._module = model if isinstance(model, LightningModule) else model.module
         self._trains, self._automatic = module.trainer.state.fn == "fit", module.automatic_optimization
         if not self._trains:
@@ -86,21 +127,26 @@ class AmpPrecision(Precision):
 
     @contextlib.contextmanager
     def forward_context(self) -> Iterator[None]:
+        """Return the autocast context of a training, validation or prediction step."""
         if self._automatic:
             self._finish()
         with self._run().autocast():
             yield
 
     def convert_output(self, data: Any) -> Any:
+        """Return `data` with its half tensors converted to float32."""
         return map_floating(lambda tensor: tensor.float() if tensor.dtype in HALF_TYPES else tensor, data)
 
     def pre_backward(self, tensor: Any, module: Any) -> Any:
+        """Run the Trainer's hooks for `module` before the backward pass, and return the loss `tensor`."""
         return tensor if self._module is None else super().pre_backward(tensor, module)
 
     def post_backward(self, tensor: Any, module: Any) -> Any:
+        """Run the Trainer's hooks for `module` after the backward pass of the loss `tensor`."""
         return None if self._module is None else super().post_backward(tensor, module)
 
     def backward(self, tensor: Any, model: Any, *optimizer: Any, retain_graph: bool = False) -> None:
+        """Scale the loss `tensor` of `model`, and compute its gradients as `MixedPrecision.backward` does."""
         length = self._run().policy.accumulate
         if self._automatic:
             if model.trainer.accumulate_grad_batches != length:
@@ -118,6 +164,7 @@ class AmpPrecision(Precision):
     def optimizer_step(
         self, optimizer: Any, model: Any = None, closure: Callable[[], Any] | None = None
     ) -> Any:
+        """Run `closure` and the hooks of `model`, update with `optimizer`, and return the closure's result."""
         result = None if closure is None else closure()
         if model is not None:
             for callback in model.trainer.callbacks:
@@ -129,15 +176,17 @@ class AmpPrecision(Precision):
         return result
 
     def unscale_gradients(self, optimizer: Any) -> None:
+        """Refuse, because the step itself unscales and clips the gradients of `optimizer`."""
         raise SettingError(
             "Clipping is part of ampbridge's step. Set Policy(clip_norm=...) in place of this call."
         )
 
     def clip_gradients(self, optimizer: Any, *settings: Any, **keywords: Any) -> None:
+        """Refuse, as `unscale_gradients` does."""
         self.unscale_gradients(optimizer)
 
     def state_dict(self) -> dict[str, Any]:
-        """As tensors and text, which `torch.load(weights_only=True)` accepts."""
+        """Return the run's state as tensors and text, which `torch.load(weights_only=True)` accepts."""
         if self.amp is None or not self._trains:
             return self._last_state
         if self._automatic:
@@ -146,6 +195,7 @@ class AmpPrecision(Precision):
         return {key: value if key == "header" else torch.from_numpy(value) for key, value in state.items()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Resume from what `state_dict` returned. A Trainer that only evaluates ignores it."""
         if self._trains or self.amp is None:
             arrays = {k: value if k == "header" else value.cpu().numpy() for k, value in state_dict.items()}
             self._run().load_state_dict(arrays)

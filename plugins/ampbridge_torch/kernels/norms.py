@@ -53,11 +53,11 @@ def sums_of_squares(tensors: Sequence[torch.Tensor], on_host: bool) -> Tensor:
         for index, norm in zip(group, norms.tolist(), strict=True):
             sums[index] = norm * norm
     if not 1e-20 < sum(sums) < 1e38:  # A square may have left float32's range, though no value has.
-        return wide_sums_of_squares(tensors)
+        return wide_sums(tensors)
     return torch.tensor(sums, dtype=torch.float64, device="cpu")
 
 
-def wide_sums_of_squares(tensors: Sequence[torch.Tensor]) -> Tensor:
+def wide_sums(tensors: Sequence[torch.Tensor]) -> Tensor:
     """Return the sums of squares of CPU tensors, computed in float64 throughout."""
     scratch = Scratch()
     return torch.tensor([_dot(t, torch.float64, scratch) for t in tensors], dtype=torch.float64, device="cpu")

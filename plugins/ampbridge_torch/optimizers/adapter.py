@@ -8,6 +8,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ampbridge import SettingError
 from ampbridge.backend import Array, Gradients, NativeOptimizer, Tensor, Weight, refusals
+from ampbridge_torch.autocast.arguments import is_floating
 from ampbridge_torch.model import Models
 from ampbridge_torch.optimizers.serialization import decode, encode
 from ampbridge_torch.private import foreach
@@ -21,13 +22,12 @@ class TorchOptimizer(NativeOptimizer):
         self._exact = exact
         self._optimizer, self._scheduler, self._device = optimizer, scheduler, models.device
         self.kind = f"torch.{type(optimizer).__name__}"
-        by_parameter = {parameter: weight for weight, parameter in models.parameters.items()}
         held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         for parameter in held:
-            if parameter not in by_parameter:
+            if parameter not in models.weight_of:
                 raise refusals.foreign_parameter(parameter)
         self._count = len(held)
-        self._parameters = {by_parameter[p]: p for p in held if by_parameter[p].trainable}
+        self._parameters = {models.weight_of[p]: p for p in held if models.weight_of[p].trainable}
         self.weights = list(self._parameters)
         self._targets = {weight: self._target(weight) for weight in self.weights}
 
@@ -53,7 +53,7 @@ class TorchOptimizer(NativeOptimizer):
         for old, target in new.items():
             if old in state and old is not target:
                 state[target] = {
-                    key: value.to(target.dtype) if _is_moment(value) else value
+                    key: value.to(target.dtype) if is_floating(value) and value.ndim else value
                     for key, value in state.pop(old).items()
                 }
 
@@ -139,13 +139,10 @@ class TorchOptimizer(NativeOptimizer):
         state, groups = self._optimizer.state, self._optimizer.param_groups
         tree = {
             "state": {w.name: state[target] for w, target in self._targets.items() if target in state},
-            "groups": [
-                {k: v for k, v in group.items() if k not in ("params", "param_names")} for group in groups
-            ],
+            "groups": [{k: v for k, v in g.items() if k not in ("params", "param_names")} for g in groups],
             "scheduler": None if self._scheduler is None else self._scheduler.state_dict(),
         }
-        rest = {"tree": encode(tree, "", arrays), "scheduler": type(self._scheduler).__name__}
-        return arrays, rest
+        return arrays, {"tree": encode(tree, "", arrays), "scheduler": type(self._scheduler).__name__}
 
     def loader(self, arrays: Mapping[str, Array], rest: Any) -> Callable[[], None]:
         optimizer, targets = self._optimizer, {w.name: target for w, target in self._targets.items()}
@@ -173,10 +170,6 @@ class TorchOptimizer(NativeOptimizer):
                 self._scheduler.load_state_dict(schedule)
 
         return load
-
-
-def _is_moment(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.ndim > 0
 
 
 def _check(optimizer: Any, scheduler: Any) -> None:

@@ -3,28 +3,25 @@
 import contextlib
 import sys
 import types
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 
-def preserving_casts() -> AbstractContextManager[Any]:
+def preserving_casts() -> Any:
     """Stop inductor from dropping half roundings between the operations that it fuses."""
     if "torch._dynamo" not in sys.modules:  # Then nothing is compiled, and the import takes a second.
         return contextlib.nullcontext()
     from torch._inductor import config
 
-    patch: AbstractContextManager[Any] = config.patch(emulate_precision_casts=True)
-    return patch
+    return config.patch(emulate_precision_casts=True)
 
 
-def tracing_autograd() -> AbstractContextManager[Any]:
+def tracing_autograd() -> Any:
     """Let dynamo put `torch.autograd.grad` into the graph."""
     from torch._dynamo import config
 
-    patch: AbstractContextManager[Any] = config.patch(trace_autograd_ops=True)
-    return patch
+    return config.patch(trace_autograd_ops=True)
 
 
 def tracing_errors() -> tuple[type[Exception], ...]:

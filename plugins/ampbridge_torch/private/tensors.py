@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-
-def function_modes() -> list[Any]:
-    """This thread's TorchFunctionModes, innermost last. Autograd carries them into its own threads."""
-    return list(torch.overrides._get_current_function_mode_stack())
+plain_results = torch._C._disabled_torch_function_impl
+"""The `__torch_function__` of a tensor subclass whose operations give ordinary tensors."""
+function_modes = torch.overrides._get_current_function_mode_stack
+"""Lists this thread's TorchFunctionModes, innermost last. Autograd carries them into its own threads."""
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -18,8 +18,3 @@ def version_of(tensor: torch.Tensor) -> int:
 def base_of(tensor: torch.Tensor) -> Any:
     """The tensor that this one is a view of, or None."""
     return tensor._base
-
-
-def plain_results() -> Any:
-    """The `__torch_function__` of a tensor subclass whose operations give ordinary tensors."""
-    return torch._C._disabled_torch_function_impl

@@ -23,6 +23,8 @@ from ampbridge_torch.state.shards import shard_of, sharded_like
 
 class TorchReplicas(Replicas):
     overlaps = True
+    _takes_local_gradients = False
+    """Whether a gradient that is not to be reduced must come off its parameter, or the engine would keep it."""
 
     def __init__(self, wrappers: list[Any], models: Models, policy: Policy, group: Any) -> None:
         self._wrappers, self._models, self._policy, self._group = wrappers, models, policy, group
@@ -30,16 +32,14 @@ class TorchReplicas(Replicas):
         self.is_first = self._rank == 0
         self._parameters = {w: p for w, p in models.parameters.items() if w.trainable}
         self._handles: list[Any] = []
+        self._unused: set[Weight] = set()
         self._fold: Fold | None = None
         self._seen: dict[Weight, Tensor] | None = None
         """During our backward pass, the weights that have had a gradient, with it if it is not reduced."""
 
     def _require_all(self, covered: set[Any], wrapper: str) -> None:
-        for weight, parameter in self._parameters.items():
-            if parameter not in covered:
-                raise SettingError(
-                    f"The weight {weight.name!r} is outside {wrapper}. Wrap every model whole."
-                )
+        if outside := [w.name for w, parameter in self._parameters.items() if parameter not in covered]:
+            raise SettingError(f"The weight {outside[0]!r} is outside {wrapper}. Wrap every model whole.")
 
     @abstractmethod
     def install(self) -> None:
@@ -60,22 +60,15 @@ class TorchReplicas(Replicas):
         with suspended(parameter.device.type), torch.no_grad():
             if self._fold is None:
                 seen[weight] = parameter.grad if weight not in seen else seen[weight] + parameter.grad
-                self._kept_local(parameter)
+                if self._takes_local_gradients:
+                    parameter.grad = None
             elif weight in seen:
                 raise AmpError(
                     f"{weight.name!r} got two gradients in one pass. Checkpoint with use_reentrant=False."
                 )
             else:
-                seen[weight] = None
-                parameter.grad = self._fold(weight, self._real(weight, parameter.grad)).to(
-                    parameter.grad.dtype
-                )
-
-    def _kept_local(self, parameter: torch.Tensor) -> None:
-        """Called once a gradient that is not to be reduced has been taken."""
-
-    def _real(self, weight: Weight, gradient: Tensor) -> Tensor | None:
-        return gradient
+                seen[weight], own = None, None if weight in self._unused else parameter.grad
+                parameter.grad = self._fold(weight, own).to(parameter.grad.dtype)
 
     @contextlib.contextmanager
     def backward(self, fold: Fold | None) -> Iterator[None]:
@@ -93,17 +86,14 @@ class TorchReplicas(Replicas):
     def gradients(self) -> list[Tensor | None]:
         """Return the gradients that `differentiate` produced."""
 
-    def _mean(self, tensor: Tensor) -> Tensor:
-        share = tensor / self.count  # first, as DDP does, so that a half sum cannot overflow
+    def mean(self, vector: Tensor, when: Tensor | None) -> Tensor:
+        share = vector / self.count  # first, as DDP does, so that a half sum cannot overflow
         dist.all_reduce(share, group=self._group)
         return share
 
-    def mean(self, vector: Tensor, when: Tensor | None) -> Tensor:
-        return self._mean(vector)
-
     def mean_gradients(self, gradients: Mapping[Weight, Tensor], when: Tensor | None) -> dict[Weight, Tensor]:
         wire = getattr(torch, self._policy.dtype) if self._policy.reduce_in_half else torch.float32
-        means = {w: self._mean(g.to(wire).contiguous()).float() for w, g in gradients.items()}
+        means = {w: self.mean(g.to(wire).contiguous(), when).float() for w, g in gradients.items()}
         return {w: shard_of(sharded_like(self._parameters[w], mean)) for w, mean in means.items()}
 
     def own_cell(self, name: str, shape: Shape, dtype: str) -> Cell:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ampbridge import Policy, SettingError
-from ampbridge.backend import Tensor, Weight
+from ampbridge.backend import Tensor
 from ampbridge_torch.autocast.context import suspended
 from ampbridge_torch.model import Models
 from ampbridge_torch.private.modules import expect_every_gradient
@@ -26,7 +26,6 @@ class DdpReplicas(TorchReplicas):
             raise SettingError(
                 "DDP would sum a half model's gradients in half. Wrap it in float32, and use O2."
             )
-        self._unused: set[Weight] = set()
 
     def install(self) -> None:
         if self._policy.reduce_in_half:
@@ -45,18 +44,12 @@ class DdpReplicas(TorchReplicas):
                 stack.enter_context(ddp.no_sync())
             yield
 
-    def _real(self, weight: Weight, gradient: Tensor) -> Tensor | None:
-        return None if weight in self._unused else gradient
-
     def differentiate(self, scaled: Tensor, retain: bool) -> None:
         self._unused = set()
-        if self._fold is not None:
+        for ddp in self._wrappers if self._fold is not None else ():
+            searched = [p for p in ddp.parameters() if p.requires_grad and ddp.find_unused_parameters]
             with suspended(scaled.device.type):
-                for ddp in self._wrappers:
-                    everything = [
-                        p for p in ddp.parameters() if p.requires_grad and ddp.find_unused_parameters
-                    ]
-                    expect_every_gradient(ddp, _touching(everything))
+                expect_every_gradient(ddp, _touching(searched))
         if scaled.requires_grad:
             scaled.backward(retain_graph=retain)
         if self._fold is not None:

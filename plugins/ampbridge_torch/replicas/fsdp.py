@@ -16,6 +16,8 @@ from ampbridge_torch.state.shards import is_sharded, shard_of
 
 
 class FsdpReplicas(TorchReplicas):
+    _takes_local_gradients = True
+
     def __init__(self, wrappers: list[Any], models: Models, policy: Policy) -> None:
         sharded = [p for p in models.parameters.values() if is_sharded(p)]
         mesh = sharded[0].device_mesh
@@ -32,13 +34,12 @@ class FsdpReplicas(TorchReplicas):
         self._awaiting_backward = False
         self._paused: list[AutocastContext] = []
         self._gathered: set[torch.Tensor] = set()
-        by_parameter = {p: w for w, p in models.parameters.items()}
         self._slots = {
             wrapper: [
-                (module, name, by_parameter[parameter])
+                (module, name, models.weight_of[parameter])
                 for module in wrapper.modules()
                 for name, parameter in module.named_parameters(recurse=False)
-                if parameter in by_parameter
+                if parameter in models.weight_of
             ]
             for wrapper in wrappers
         }
@@ -94,9 +95,6 @@ class FsdpReplicas(TorchReplicas):
     def _sync(self, reducing: bool) -> None:
         for wrapper in self._wrappers:
             wrapper.set_requires_gradient_sync(reducing, recurse=False)
-
-    def _kept_local(self, parameter: torch.Tensor) -> None:
-        parameter.grad = None
 
     def differentiate(self, scaled: Tensor, retain: bool) -> None:
         self._awaiting_backward = False

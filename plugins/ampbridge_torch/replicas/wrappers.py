@@ -24,18 +24,12 @@ def find_wrappers(models: Sequence[Any]) -> list[Any]:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     if fsdp is not None and any(isinstance(m, fsdp.FullyShardedDataParallel) for m in modules):
         raise SettingError("The first FSDP flattens weights out of reach. Use FSDP2: fully_shard(model).")
-    found = [
-        m
-        for m in modules
-        if isinstance(m, DistributedDataParallel) or (fsdp and isinstance(m, fsdp.FSDPModule))
-    ]
+    kinds = (DistributedDataParallel, fsdp.FSDPModule) if fsdp else DistributedDataParallel
+    found = [module for module in modules if isinstance(module, kinds)]
     wrappers = (thing for thing in gc.get_objects() if issubclass(type(thing), DistributedDataParallel))
     return found or [w for w in wrappers if unwrap_compiled(getattr(w, "module", w)) in modules]
 
 
 def replicas_of(wrappers: list[Any], models: Models, policy: Policy) -> TorchReplicas | None:
-    if not wrappers:
-        return None
-    if all(isinstance(wrapper, DistributedDataParallel) for wrapper in wrappers):
-        return DdpReplicas(wrappers, models, policy)
-    return FsdpReplicas(wrappers, models, policy)
+    is_ddp = all(isinstance(wrapper, DistributedDataParallel) for wrapper in wrappers)
+    return (DdpReplicas if is_ddp else FsdpReplicas)(wrappers, models, policy) if wrappers else None

@@ -62,14 +62,10 @@ class ParameterCell(TensorCell):
 
     def __init__(self, parameter: torch.nn.Parameter, dtype: str) -> None:
         super().__init__(parameter)
-        self._shape, self._dtype = tuple(parameter.shape), dtype
+        self._dtype = dtype
 
     def read(self) -> Tensor:
         return self.tensor.detach()
-
-    @property
-    def shape(self) -> Shape:
-        return self._shape
 
     @property
     def dtype(self) -> str:
@@ -93,8 +89,7 @@ class BufferCell(TensorCell):
         return self.tensor.dtype != torch.bool and not isinstance(self.tensor, torch.nn.Parameter)
 
     def read(self) -> Tensor:
-        tensor = self.tensor
-        return tensor.detach() if tensor.requires_grad else tensor
+        return self.tensor.detach() if self.tensor.requires_grad else self.tensor
 
     def keep_type(self) -> None:
         """Restore the buffer's dtype, since a tensor that was bound to it inside autocast may have another."""

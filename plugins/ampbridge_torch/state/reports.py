@@ -19,7 +19,7 @@ def _after_check(name: str) -> Callable[..., Any]:
 class Watched(torch.Tensor):
     """A report's field: an ordinary tensor, except that reading its value raises the run's recorded errors."""
 
-    __torch_function__ = plain_results()
+    __torch_function__ = plain_results
     on_read: Callable[[], None]
 
 

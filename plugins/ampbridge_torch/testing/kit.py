@@ -24,6 +24,9 @@ def _linear(state: Mapping[str, Array], name: str) -> nn.Linear:
 
 
 class TorchKit(Kit):
+    compiler = "aot_eager"
+    """The backend of `torch.compile` that runs the traced step in the mode `compile`."""
+
     def weights(self, values: Mapping[str, Array], frozen: Collection[str] = ()) -> Any:
         model = nn.Module()
         for name, value in values.items():
@@ -73,6 +76,6 @@ class TorchKit(Kit):
         return run
 
     def step(self, amp: Any, loss_fn: Callable[..., Any]) -> Callable[..., Report]:
-        options = {"backend": "aot_eager", "fullgraph": True} if self.mode == "compile" else {}
+        options = {"backend": self.compiler, "fullgraph": True} if self.mode == "compile" else {}
         compiled: Callable[..., Report] = amp.compile(loss_fn, self.mode, **options)
         return compiled

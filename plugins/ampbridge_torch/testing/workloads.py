@@ -1,7 +1,6 @@
 """The equivalence suite's models, in torch's built-in layers. docs/verify.md defines them."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -39,16 +38,12 @@ class Mlp(nn.Module):
 class Conv(nn.Module):
     def __init__(self, workload: Workload) -> None:
         super().__init__()
-        (middle, channels), last = (
-            workload.state["conv1.weight"].shape[:2],
-            len(workload.state["conv2.weight"]),
-        )
+        middle, channels = workload.state["conv1.weight"].shape[:2]
+        last = len(workload.state["conv2.weight"])
         norm = {"eps": workload.settings["epsilon"], "momentum": 1 - workload.settings["momentum"]}
         self.conv1, self.norm1 = nn.Conv2d(channels, middle, 3, padding=1), nn.BatchNorm2d(middle, **norm)
-        self.conv2, self.norm2 = (
-            nn.Conv2d(middle, last, 3, padding=1, bias=False),
-            nn.BatchNorm2d(last, **norm),
-        )
+        self.conv2 = nn.Conv2d(middle, last, 3, padding=1, bias=False)
+        self.norm2 = nn.BatchNorm2d(last, **norm)
         self.head = _linear(workload.state, "head")
 
     def forward(self, images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
@@ -128,10 +123,9 @@ class TorchTrainer(Trainer):
         self._device, self._workload = default_device(), workload
         self._model = build(workload).to(self._device)
         self._amp = ampbridge.MixedPrecision(self._model, workload.optimizer, workload.policy)
-        options = {}
         if mode == "compile":
             self.note = "inductor" if thorough and has_cpp_compiler() else "aot_eager"
-            options = {"backend": self.note, "fullgraph": True}
+        options = {"backend": self.note, "fullgraph": True} if mode == "compile" else {}
         self._step = self._amp.compile(self._model, mode, **options)
 
     def step(self, batch: tuple[Array, ...]) -> tuple[float, bool, float]:
@@ -156,8 +150,3 @@ class TorchTrainer(Trainer):
             name, updates = f"{norm}.variance", int(self._model.get_submodule(norm).num_batches_tracked)
             left = workload.state[name] * workload.settings["momentum"] ** updates
             state[name] = left + (state[name] - left) * ((count - 1) / count)
-
-
-@contextlib.contextmanager
-def trainer(workload: Workload, mode: str, thorough: bool) -> Iterator[Trainer]:
-    yield TorchTrainer(workload, mode, thorough)

@@ -60,7 +60,7 @@ def test_scoped_compiler_settings():
 
 def test_plain_results():
     class Special(torch.Tensor):
-        __torch_function__ = tensors.plain_results()
+        __torch_function__ = tensors.plain_results
 
     assert type(torch.ones(1).as_subclass(Special) + 1) is torch.Tensor
 
