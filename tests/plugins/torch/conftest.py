@@ -1,7 +1,28 @@
+import gc
+import os
+import sys
+import tempfile
+
 import pytest
 import torch
 
 from ampbridge_torch.devices import default_device
+from ampbridge_torch.testing.kit import TorchKit
+from support import THOROUGH
+
+
+def pytest_configure(config):
+    """Make the whole session cheaper, the conformance tests included."""
+    # Tracing makes millions of objects, and every collection would walk torch's own again.
+    gc.freeze()
+    gc.set_threshold(50_000)
+    if not THOROUGH:
+        # Dynamo still traces each step into one graph. AOTAutograd and inductor run in test_compiling.py.
+        TorchKit.compiler = "eager"
+    if sys.dont_write_bytecode:  # Every child process would compile torch's sources again.
+        cache = tempfile.TemporaryDirectory()
+        config.add_cleanup(cache.cleanup)
+        os.environ.update(PYTHONDONTWRITEBYTECODE="", PYTHONPYCACHEPREFIX=cache.name)
 
 
 @pytest.fixture(autouse=True)

@@ -12,6 +12,10 @@ from ampbridge import AmpWarning, DynamicScale, MixedPrecision, Policy, optim
 from ampbridge.conformance.harness import assert_same_state
 
 
+def long(*values):
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
 class Awkward(nn.Module):
     """What dynamo hides from a function mode: attributes, iteration, and attention's own projections."""
 
@@ -39,7 +43,9 @@ def eagerly(amp, model):
     return amp.compile(model, "eager")
 
 
-@pytest.mark.parametrize(("level", "arithmetic"), [("O1", "exact"), ("O2", "exact"), ("O2", "native")])
+@pytest.mark.parametrize(
+    ("level", "arithmetic"), [long("O1", "exact"), ("O2", "exact"), long("O2", "native")]
+)
 def test_views_of_weights_round_as_they_do_eagerly(level, arithmetic):
     model, ids = Awkward(), torch.randint(9, (3, 5))
     policy = Policy("float16", level=level, arithmetic=arithmetic, loss_scale=8)
@@ -116,8 +122,15 @@ def recomputed(layer, x):
     return checkpoint(lambda h: layer(h).tanh(), x, use_reentrant=False)
 
 
-@pytest.mark.parametrize("arithmetic", ["exact", "native"])
-@pytest.mark.parametrize("call", [with_a_break, recomputed])
+@pytest.mark.parametrize(
+    ("call", "arithmetic"),
+    [
+        (with_a_break, "exact"),
+        long(with_a_break, "native"),
+        long(recomputed, "exact"),
+        (recomputed, "native"),
+    ],
+)
 def test_graph_breaks_and_recomputation(call, arithmetic, recwarn):
     model, x = Block(call), torch.randn(3, 4)
     policy = Policy("float16", level="O2", arithmetic=arithmetic, loss_scale=8, deny_layers="first")
@@ -143,11 +156,11 @@ OWN_WAYS = {
 }
 
 
-def test_inductor_keeps_the_roundings_whoever_calls_it():
+@pytest.mark.parametrize("way", OWN_WAYS)
+def test_inductor_keeps_the_roundings_whoever_calls_it(way):
     model, x, policy = Block(chain), torch.randn(3, 4), Policy("float16", level="O2", loss_scale=8)
     expected = trained(model, policy, eagerly, x)[0]
-    for way, make_step in OWN_WAYS.items():
-        assert trained(model, policy, make_step, x)[0] == pytest.approx(expected, rel=1e-6), way
+    assert trained(model, policy, OWN_WAYS[way], x)[0] == pytest.approx(expected, rel=1e-6)
 
 
 def test_without_a_cpp_compiler_it_says_so_and_still_compiles(monkeypatch):

@@ -6,12 +6,20 @@ from ampbridge import MixedPrecision, Policy, optim
 from support import assert_example_learns
 
 
+@pytest.mark.long
 def test_the_pretrained_example_learns():
     assert_example_learns("finetune_minilm.py")
 
 
-@pytest.mark.parametrize("arithmetic", ["native", "exact"])
-@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+@pytest.mark.parametrize(
+    ("kind", "arithmetic"),
+    [
+        ("gpt2", "native"),
+        ("llama", "exact"),
+        pytest.param("gpt2", "exact", marks=pytest.mark.long),
+        pytest.param("llama", "native", marks=pytest.mark.long),
+    ],
+)
 def test_a_language_model_trains_with_recomputation_then_generates_and_saves(kind, arithmetic, tmp_path):
     sizes = {"vocab_size": 32, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = AutoConfig.for_model(kind, intermediate_size=32, bos_token_id=0, eos_token_id=0, **sizes)

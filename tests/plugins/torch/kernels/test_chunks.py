@@ -96,6 +96,16 @@ def test_a_master_keeps_its_digits_when_the_layout_changes_after_set_up(dtype):
     np.testing.assert_array_equal(amp.master_weights()["weight"], (start - slope * 2**-20).cpu())
 
 
+def test_a_subclass_with_its_own_formula_does_not_get_the_fused_kernel():
+    class Signed(optim.AdamW):
+        def formula(self, f, lr, weight_decay, count):
+            return lambda value, gradient, slots: (value - gradient.sign(), slots)
+
+    model = nn.ParameterList([torch.zeros(3), torch.zeros(CHUNK_SIZE)])
+    MixedPrecision(model, Signed(), Policy("bfloat16")).step(lambda: model[0].sum() + model[1].sum())
+    assert [weight.unique().tolist() for weight in model] == [[-1], [-1]]
+
+
 @pytest.mark.parametrize("own", [False, True], ids=["neutral", "torch's"])
 def test_gradients_that_share_memory_are_unscaled_once(own):
     model = nn.ParameterList([torch.zeros(3, 2), torch.zeros(3, 2)])

@@ -59,7 +59,7 @@ def test_the_checkpoint_from_before_a_death_is_whole(played):
     assert run["w"] == pytest.approx(0.9)
 
 
-@pytest.mark.parametrize("engine", SCENARIOS)
+@pytest.mark.parametrize("engine", ["ddp", pytest.param("fsdp", marks=pytest.mark.long)])
 def test_the_example_learns(engine, tmp_path):
     status, output = torchrun(ROOT / "examples" / "replicas_torch.py", engine, cwd=tmp_path)
     losses = [float(loss) for loss in re.findall(r"  loss (\S+)", output)]
