@@ -37,6 +37,8 @@ class Bag(nn.ParameterList):
 
 
 class Given(torch.autograd.Function):
+    """Gives each weight a gradient of its own type, as a real backward pass does: float32 at O2 too."""
+
     @staticmethod
     def forward(ctx: Any, gradients: Sequence[torch.Tensor], *weights: torch.Tensor) -> torch.Tensor:
         ctx.gradients, ctx.types = gradients, [weight.dtype for weight in weights]
@@ -187,12 +189,13 @@ def memory() -> Iterator[Row]:
         "O1": ({}, 16),
         "O2": ({"level": "O2"}, 16),
         "O2 without masters": ({"level": "O2", "master_weights": False}, 12),
+        "O2, a half model": ({"level": "O2"}, 16),
         "O2, accumulating": ({"level": "O2", "accumulate": 2}, 20),
         "O2, torch's fused AdamW": ({"level": "O2"}, 16),
     }
     for name, (settings, allowed) in cases.items():
         before = _bytes_held()
-        model = Bag(start)
+        model = Bag(start).half() if "half model" in name else Bag(start)
         optimizer = torch.optim.AdamW(model, LR, fused=True) if "torch's" in name else optim.AdamW(LR)
         contender, _ = ours(model, gradients, optimizer, **settings)
         interleaved({name: contender}, 1, warm_up=0)
