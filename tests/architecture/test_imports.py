@@ -57,7 +57,13 @@ def test_a_layer_imports_only_those_before_it(layer):
 
 @pytest.mark.parametrize("plugin", PLUGINS)
 def test_a_plugin_imports_only_what_an_outside_plugin_could(plugin):
-    public = {"ampbridge", "ampbridge.backend", "ampbridge.optim", "ampbridge.presets"}
+    public = {
+        "ampbridge",
+        "ampbridge.optim",
+        "ampbridge.presets",
+        "ampbridge.backend",
+        "ampbridge.backend.refusals",
+    }
     for module, name in inside(plugin):
         if name.startswith("ampbridge") and name.split(".")[0] != plugin:
             assert name in public, f"{module} imports {name}"

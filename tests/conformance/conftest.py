@@ -7,6 +7,16 @@ from ampbridge.conformance.harness import Harness
 from support import THOROUGH
 
 GRAPHS = [("tensorflow", "v1"), ("tensorflow", "xla"), ("paddle", "pir"), ("torch", "compile")]
+SLOW_IN = {
+    "test_no_growth_over_2000_steps": "tensorflow paddle",
+    "test_a_long_window_is_summed_in_float32": "tensorflow paddle",
+    "test_the_average_follows_a_half_weight_in_float32": "tensorflow paddle",
+    "test_each_dialect": "tensorflow paddle",
+    "test_mindspore_bert_with_momentum_from_2_to_the_32": "tensorflow",
+    "test_onnx_runtimes_eight_micro_batches": "tensorflow",
+    "test_nvidias_recipe_in_a_static_graph": "xla compile",
+}
+"""Tests that take hundreds of steps or trace a BERT, and where only `make test-full` runs them."""
 
 
 def pytest_generate_tests(metafunc):
@@ -25,21 +35,27 @@ def graph_harness(request):
         yield Harness(kit), backend
 
 
+def is_slow(item):
+    place = item.callspec.id.split("-") if hasattr(item, "callspec") else ()
+    return bool(set(place) & set(SLOW_IN.get(item.originalname, "").split()))
+
+
 def pytest_collection_modifyitems(config, items):
     """Building a graph takes seconds, so a test's cases are dealt out among a backend's graph modes.
 
-    Every test still runs in every mode, and every case both eagerly and in a graph.
+    Every test still runs in every mode, and every case eagerly. A sole graph mode gets every second case.
     """
-    cases, spared = collections.defaultdict(dict), []
+    if THOROUGH:
+        return
+    cases, spared = collections.defaultdict(dict), [item for item in items if is_slow(item)]
     for item in items:
-        if THOROUGH or "ampbridge_mode" not in item.fixturenames:
-            continue
-        backend, mode = item.callspec.params["ampbridge_mode"]
-        if mode != plugins().frameworks[backend].modes[0]:
-            cases[item.function, backend].setdefault(mode, []).append(item)
+        if "ampbridge_mode" in item.fixturenames:
+            backend, mode = item.callspec.params["ampbridge_mode"]
+            if mode != plugins().frameworks[backend].modes[0]:
+                cases[item.function, backend].setdefault(mode, []).append(item)
     for by_mode in cases.values():
         for turn, in_mode in enumerate(by_mode.values()):
-            kept = in_mode[turn :: len(by_mode)] or [in_mode[turn % len(in_mode)]]
+            kept = in_mode[turn :: max(2, len(by_mode))] or [in_mode[turn % len(in_mode)]]
             spared += [item for item in in_mode if item not in kept]
     config.hook.pytest_deselected(items=spared)
     items[:] = [item for item in items if item not in spared]
