@@ -11,7 +11,7 @@ read in the model's own float32 islands, through `.data`, and by whatever is wri
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.overrides import TorchFunctionMode, redispatch_function
@@ -40,11 +40,11 @@ def _name_of(func: Any) -> str:
     return "collective" if is_collective else str(getattr(func, "__name__", ""))
 
 
-def _as_weight(tensor: torch.Tensor, shares_master: bool = False) -> torch.Tensor:
+def _as_weight(tensor: torch.Tensor, master_view: Literal["plain", "detached", None] = None) -> torch.Tensor:
     if not isinstance(tensor, torch.nn.Parameter):
         setattr(tensor, _MARK, True)
-        if shares_master:
-            setattr(tensor, _MASTER_MARK, True)
+        if master_view is not None:
+            setattr(tensor, _MASTER_MARK, master_view)
     return tensor
 
 
@@ -53,7 +53,7 @@ def _unrounded(tensor: torch.Tensor) -> torch.Tensor:
     if not hasattr(tensor, _UNROUNDED):
         return tensor
     seen, value = getattr(tensor, _UNROUNDED)
-    return torch.where(tensor == seen, value, tensor).float()
+    return torch.where(tensor == seen, value, tensor).float() if seen.shape == tensor.shape else tensor
 
 
 def active_contexts() -> "list[AutocastContext]":
@@ -113,9 +113,13 @@ class AutocastContext(TorchFunctionMode):
     def compute(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
         raise NotImplementedError
 
-    def derivative(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
-        """Run a call that a hook or a custom autograd function makes during the backward pass."""
-        return func(*args, **kwargs)
+    def derivative_operands(self, kind: str, operands: Call) -> Call:
+        """Prepare the operands of a call that a custom autograd function makes in its backward pass.
+
+        Such a function has saved the master, although its forward pass read the working copy.
+        """
+        args, kwargs = map_floating(lambda x: x.to(self.half) if self._is_master(x) else x, operands)
+        return args, kwargs
 
     def _is_master(self, tensor: torch.Tensor) -> bool:
         """Whether the tensor is read rounded but shares its memory with a float32 master."""
@@ -166,7 +170,7 @@ class AutocastContext(TorchFunctionMode):
         if name in operations.BACKWARD:
             return self._backward(func, types, args, kwargs)
         if self.in_backward and not self.casts() and not torch.is_grad_enabled():
-            return self.derivative(name, func, args, kwargs)  # not a recomputed forward pass
+            return self._derivative(name, func, args, kwargs)  # not a recomputed forward pass
         if torch.compiler.is_compiling() or self.casting.exact:
             args, kwargs = map_floating(self._redirect_view, (args, kwargs))
         if torch.compiler.is_compiling():
@@ -197,8 +201,19 @@ class AutocastContext(TorchFunctionMode):
             return result
         return self._call(name, func, args, kwargs)
 
+    def _derivative(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        if name in operations.VIEWS and args and is_floating(args[0]) and self._is_master(args[0]):
+            return self._view(
+                name, func, args, kwargs
+            )  # A re-entrant checkpoint detaches its arguments here.
+        targets = 1 if _is_in_place(name) else 0
+        if kind := operations.KINDS.get(name.removesuffix("_" * targets).removesuffix("_backward")):
+            rest, kwargs = self.derivative_operands(kind, (args[targets:], kwargs))
+            args = (*args[:targets], *rest)
+        return func(*args, **kwargs)
+
     def _call(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
-        if _is_in_place(name):
+        if _is_in_place(name) or (kwargs.get("inplace") and args and self._is_master(args[0])):
             return self._in_place(name, func, args, kwargs)
         if name in operations.SPARSE_FLAGS:
             args, kwargs = self._prepare_embedding(operations.SPARSE_FLAGS[name], args, kwargs)
@@ -215,8 +230,11 @@ class AutocastContext(TorchFunctionMode):
             return hasattr(args[0], _UNROUNDED)
         operands = arguments.floating(args, kwargs)
         weights = [tensor for tensor in operands if self._is_master(tensor) or hasattr(tensor, _UNROUNDED)]
-        size = weights[0].numel() if weights else -1  # Anything larger holds a batch.
-        return bool(weights) and all(t.layout == torch.strided and t.numel() <= size for t in operands)
+        if not weights or any(t.layout != torch.strided or t.numel() > weights[0].numel() for t in operands):
+            return False
+        # An activation is larger than the weight, unless the batch is of one. Then its type tells it apart.
+        others = [t for t in operands if not (is_weight(t) or hasattr(t, _UNROUNDED))]
+        return all(t.dtype == torch.float32 or t.numel() == 1 for t in others)
 
     def _prepare_embedding(self, sparse: int, args: Arguments, kwargs: Keywords) -> Call:
         table, max_norm = arguments.get(args, kwargs, 1, "weight"), arguments.get(args, kwargs, 3, "max_norm")
@@ -265,6 +283,9 @@ class AutocastContext(TorchFunctionMode):
         if name == "dtype" and not self.casts() and isinstance(tensor, torch.nn.Parameter):
             # Recurrent layers compare this with their input's type, and models cast their inputs to it.
             return self.wide if tensor.dtype in (*HALF_TYPES, torch.float32) else tensor.dtype
+        if name == "dtype" and self.casts() and self._is_master(tensor):
+            # Models cast their inputs to it. A state dict's tensors tell the truth, since they may be saved.
+            return tensor.dtype if getattr(tensor, _MASTER_MARK, None) == "detached" else self.half
         return getter(tensor)
 
     def _assign(self, setter: Any, tensor: torch.Tensor, value: Any) -> Any:
@@ -305,8 +326,11 @@ class AutocastContext(TorchFunctionMode):
             self.copies.pop(source, None)
         if name != "data" and self._is_master(source):
             trains = source in self.rounded and source.requires_grad and name != "detach"
-            if not gathers and (may_write or not trains):
-                return map_floating(lambda view: _as_weight(view, shares_master=True), func(*args, **kwargs))
+            reinterprets = name == "view" and isinstance(args[-1], torch.dtype)
+            if not (gathers or reinterprets) and (may_write or not trains):
+                detaches = name == "detach" and not self.in_backward
+                mark: Any = "detached" if detaches else getattr(source, _MASTER_MARK, "plain")
+                return map_floating(lambda view: _as_weight(view, mark), func(*args, **kwargs))
             source = self.working(source)
         elif not may_write:
             source = self.working(source)

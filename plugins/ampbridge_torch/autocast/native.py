@@ -23,11 +23,17 @@ class NativeContext(AutocastContext):
             self.copies = {p: copy for p, copy in self.copies.items() if p.grad is None}
         return weight.to(self.half) if rounds else weight
 
-    def derivative(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
-        """A custom function saves the master itself, and then multiplies it by a half gradient."""
-        if operations.KINDS.get(name) == "matmul" and _has_mixed_types(args, kwargs):
-            args, kwargs = map_floating(self._halve, (args, kwargs))
-        return func(*args, **kwargs)
+    def derivative_operands(self, kind: str, operands: Call) -> Call:
+        """Beside float32 operands only, the master is left as it is: the function may be a float32 island."""
+        if not any(tensor.dtype == self.half for tensor in arguments.floating(*operands)):
+            return operands
+        is_product = kind in (
+            "conv",
+            "matmul",
+        )  # These refuse mixed types, also in a tensor made from a master.
+        return (
+            map_floating(self._halve, operands) if is_product else super().derivative_operands(kind, operands)
+        )
 
     def _halve(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.half)

@@ -56,7 +56,7 @@ INSPECTING = word_set(
     """size dim ndimension numel nelement stride storage_offset element_size is_contiguous is_floating_point
     is_complex data_ptr untyped_storage get_device register_hook retain_grad item tolist numpy __array__
     __len__ __hash__ __repr__ __format__ __bool__ __float__ __int__ __index__ __deepcopy__ __reduce_ex__
-    __delete__ as_subclass collective"""
+    __delete__ as_subclass collective register_post_accumulate_grad_hook"""
 )
 """They must see the tensor itself, not a working copy."""
 
@@ -67,7 +67,8 @@ MIXES_IN_PLACE = word_set("add_ sub_ mul_ div_ copy_ __iadd__ __isub__ __imul__ 
 
 WEIGHT_ARITHMETIC = word_set(
     """add sub mul div add_ sub_ mul_ div_ __add__ __radd__ __iadd__ __sub__ __rsub__ __isub__ __mul__ __rmul__
-    __imul__ __truediv__ __itruediv__ neg lerp lerp_ addcmul addcdiv clamp clamp_ clip clone normalize"""
+    __imul__ __truediv__ __itruediv__ neg lerp lerp_ addcmul addcdiv clamp clamp_ clip clone normalize
+    float to"""
 )
 """New weights are computed from old ones with these. None draws random numbers, so each may run twice."""
 
