@@ -162,7 +162,7 @@ class Recorder:
 
     def _state(self) -> dict[str, Array]:
         """Collective, where weights are sharded."""
-        return self._model.read({piece.source for piece in self._pieces})
+        return self._model.read({piece.source for piece in self._pieces} & set(self._model.names()))
 
     def _header(self) -> bytes:
         state = self._state()

@@ -65,8 +65,10 @@ class ModelState:
         Returns:
             Their values by name, in the model's own order and layout. Half types come as float32.
         """
+        cells = self._cells()
+        checks.known_keys("The model", names, cells, "tensor")
         with self._backend.outside():
-            return {n: np.asarray(c.numpy(), order="C") for n, c in self._cells().items() if n in names}
+            return {n: np.asarray(c.numpy(), order="C") for n, c in cells.items() if n in names}
 
     def write(self, values: Mapping[str, Array]) -> None:
         """Replace tensors.

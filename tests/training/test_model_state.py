@@ -11,6 +11,8 @@ def test_weights_and_buffers_are_read_and_written_by_name(harness):
     assert state.names() == [*run.amp.trainable_names, "norm.mean", "norm.variance"]
     assert sorted(piece.source for piece in state.pieces()) == sorted(state.names())
     assert not state.is_sharded
+    with pytest.raises(SettingError, match="no tensor 'head.bais'"):
+        state.read(["head.bais"])
     new = {"head.bias": np.float32([1, 1 + 2**-20]), "norm.mean": np.arange(6, dtype=np.float32)}
     state.write(new)
     assert_same_state(state.read(new), new)
