@@ -11,7 +11,7 @@ read in the model's own float32 islands, through `.data`, and by whatever is wri
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode, redispatch_function
@@ -40,11 +40,11 @@ def _name_of(func: Any) -> str:
     return "collective" if is_collective else str(getattr(func, "__name__", ""))
 
 
-def _as_weight(tensor: torch.Tensor, master_view: Literal["plain", "detached", None] = None) -> torch.Tensor:
+def _as_weight(tensor: torch.Tensor, shares_master: bool = False) -> torch.Tensor:
     if not isinstance(tensor, torch.nn.Parameter):
         setattr(tensor, _MARK, True)
-        if master_view is not None:
-            setattr(tensor, _MASTER_MARK, master_view)
+        if shares_master:
+            setattr(tensor, _MASTER_MARK, True)
     return tensor
 
 
@@ -203,9 +203,8 @@ class AutocastContext(TorchFunctionMode):
 
     def _derivative(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
         if name in operations.VIEWS and args and is_floating(args[0]) and self._is_master(args[0]):
-            return self._view(
-                name, func, args, kwargs
-            )  # A re-entrant checkpoint detaches its arguments here.
+            # A re-entrant checkpoint detaches its arguments here.
+            return self._view(name, func, args, kwargs)
         targets = 1 if _is_in_place(name) else 0
         if kind := operations.KINDS.get(name.removesuffix("_" * targets).removesuffix("_backward")):
             rest, kwargs = self.derivative_operands(kind, (args[targets:], kwargs))
@@ -283,9 +282,6 @@ class AutocastContext(TorchFunctionMode):
         if name == "dtype" and not self.casts() and isinstance(tensor, torch.nn.Parameter):
             # Recurrent layers compare this with their input's type, and models cast their inputs to it.
             return self.wide if tensor.dtype in (*HALF_TYPES, torch.float32) else tensor.dtype
-        if name == "dtype" and self.casts() and self._is_master(tensor):
-            # Models cast their inputs to it. A state dict's tensors tell the truth, since they may be saved.
-            return tensor.dtype if getattr(tensor, _MASTER_MARK, None) == "detached" else self.half
         return getter(tensor)
 
     def _assign(self, setter: Any, tensor: torch.Tensor, value: Any) -> Any:
@@ -326,11 +322,10 @@ class AutocastContext(TorchFunctionMode):
             self.copies.pop(source, None)
         if name != "data" and self._is_master(source):
             trains = source in self.rounded and source.requires_grad and name != "detach"
-            reinterprets = name == "view" and isinstance(args[-1], torch.dtype)
-            if not (gathers or reinterprets) and (may_write or not trains):
-                detaches = name == "detach" and not self.in_backward
-                mark: Any = "detached" if detaches else getattr(source, _MASTER_MARK, "plain")
-                return map_floating(lambda view: _as_weight(view, mark), func(*args, **kwargs))
+            if name == "view" and isinstance(args[-1], torch.dtype):
+                return func(self.working(source).to(source.dtype), *args[1:])  # as wide as its `dtype` says
+            if not gathers and (may_write or not trains):
+                return map_floating(lambda view: _as_weight(view, shares_master=True), func(*args, **kwargs))
             source = self.working(source)
         elif not may_write:
             source = self.working(source)

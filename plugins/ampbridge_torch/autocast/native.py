@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from ampbridge_torch.autocast import arguments, operations
 from ampbridge_torch.autocast.arguments import Arguments, Call, Keywords, is_floating, map_floating
-from ampbridge_torch.autocast.context import AutocastContext
+from ampbridge_torch.autocast.context import AutocastContext, is_weight
 from ampbridge_torch.autocast.rounding import HALF_TYPES, NARROW_RANGES
 from ampbridge_torch.devices import LEAST_HALF_QUERIES
 
@@ -27,13 +27,10 @@ class NativeContext(AutocastContext):
         """Beside float32 operands only, the master is left as it is: the function may be a float32 island."""
         if not any(tensor.dtype == self.half for tensor in arguments.floating(*operands)):
             return operands
-        is_product = kind in (
-            "conv",
-            "matmul",
-        )  # These refuse mixed types, also in a tensor made from a master.
-        return (
-            map_floating(self._halve, operands) if is_product else super().derivative_operands(kind, operands)
-        )
+        if kind not in ("conv", "matmul"):
+            return super().derivative_operands(kind, operands)
+        args, kwargs = map_floating(self._halve, operands)  # Products refuse mixed types.
+        return args, kwargs
 
     def _halve(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.half)
@@ -50,6 +47,9 @@ class NativeContext(AutocastContext):
             return self._in_float32(func, args, kwargs)
         if name == "embedding" and func is F.embedding:
             return self._embedding(*args, **kwargs)
+        if self.rounded and name not in operations.CASTS and _has_float32_inputs(args, kwargs):
+            # A model that casts its input to `weight.dtype` expects the two to have one type.
+            args, kwargs = map_floating(self.widen, (args, kwargs))
         return func(*args, **kwargs)
 
     def _listed(self, kind: str, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
@@ -103,6 +103,11 @@ class NativeContext(AutocastContext):
 
 def _has_mixed_types(args: Arguments, kwargs: Keywords) -> bool:
     return len({tensor.dtype for tensor in arguments.floating(args, kwargs)}) > 1
+
+
+def _has_float32_inputs(args: Arguments, kwargs: Keywords) -> bool:
+    inputs = [tensor for tensor in arguments.floating(args, kwargs) if tensor.ndim and not is_weight(tensor)]
+    return {tensor.dtype for tensor in inputs} == {torch.float32}
 
 
 def _with_finite_mask(args: Arguments, kwargs: Keywords, least: float) -> Call:

@@ -7,7 +7,7 @@ RECURRENT = word_set("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cel
 KINDS = dict.fromkeys(RECURRENT, "linear") | word_table(
     # A "matmul" with a weight among its operands counts as "linear".
     matmul="""linear bilinear matmul __matmul__ __rmatmul__ linalg_matmul mm bmm mv dot vdot inner addmm addmv
-    addbmm baddbmm einsum tensordot chain_matmul linalg_multi_dot linalg_vecdot grouped_mm
+    addbmm baddbmm einsum tensordot chain_matmul linalg_multi_dot linalg_vecdot grouped_mm _grouped_mm
     scaled_dot_product_attention""",
     conv="conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d conv_tbc convolution",
     norm="layer_norm group_norm rms_norm batch_norm instance_norm",

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors import torch as safetensors
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -29,9 +30,10 @@ class Product(torch.autograd.Function):
 
 
 USES = {
-    "its dtype": lambda x, w: (x.float() * 1.01).to(w.dtype) * w[0, 0],
-    "a view's dtype": lambda x, w: (x.float() * 1.01).to(w.mT.dtype) * w[0, 0],
-    "its bits": lambda x, w: x * w.view(w.dtype)[0, 0],
+    "its bits": lambda x, w: x.float() * w.view(w.dtype)[0, 0],
+    "an operation that wants one type": lambda x, w: (
+        x * torch.heaviside(x.detach().to(w.dtype), w[0].detach()).float()
+    ),
     "a function that multiplies": lambda x, w: Product.apply(x, w, *[lambda a, w: a * w[0, 0]] * 2),
     "a function that convolves": lambda x, w: Product.apply(
         x, w, F.conv1d, lambda g, w: nn.grad.conv1d_input(g.shape, w, g)
@@ -62,10 +64,27 @@ def test_a_weight_acts_as_that_of_a_half_model(use):
     torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
-def test_a_state_dict_under_autocast_tells_its_true_type():
+def test_parameters_saved_under_autocast_are_the_masters():
     model = nn.Linear(4, 4)
     with run(model).autocast():
-        assert {value.contiguous().dtype for value in model.state_dict().values()} == {torch.float32}
+        files = [safetensors.save(model.state_dict()), safetensors.save(dict(model.named_parameters()))]
+    for file in files:
+        torch.testing.assert_close(safetensors.load(file), dict(model.state_dict()), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("arithmetic", ["native", "exact"])
+def test_a_model_that_casts_to_its_weights_type_computes_alike_when_compiled(arithmetic):
+    single, x, losses = nn.Linear(4, 4), torch.randn(8, 4), []
+    for compiles in (False, True):
+        model = copy.deepcopy(single)
+        amp = run(model, arithmetic=arithmetic)
+
+        def loss_fn(x, model=model):
+            return (model(x).float() * 1.01).to(model.weight.dtype).float().square().sum()
+
+        report = amp.compile(loss_fn, backend="eager")(x) if compiles else amp.step(loss_fn, x)
+        losses.append(float(report.loss))
+    assert losses[0] == losses[1]
 
 
 @pytest.mark.parametrize("arithmetic", ["native", "exact"])
