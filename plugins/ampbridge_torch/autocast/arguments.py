@@ -44,3 +44,12 @@ def replace(args: Arguments, kwargs: Keywords, position: int, name: str, value: 
 def overflows(value: object, largest: float) -> bool:
     """Whether `value` is a finite Python number whose magnitude exceeds `largest`."""
     return isinstance(value, int | float) and largest < abs(value) < float("inf")
+
+
+def needs_gradient(args: Arguments, kwargs: Keywords) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in floating(args, kwargs))
+
+
+def gathers(index: object) -> bool:
+    """Whether indexing copies rows, as an embedding does, instead of making a view."""
+    return any(isinstance(i, torch.Tensor | list) for i in (index if isinstance(index, tuple) else (index,)))

@@ -3,10 +3,6 @@
 `torch.autocast` is enabled inside it too. Besides doing its usual work, its flag tells the context whether to
 cast: a model may disable it around a float32 island, a denied layer does the same, and activation
 checkpointing restores it for the pass that it recomputes.
-
-At O2 a float32 parameter is its own master. Operations read a rounded working copy of it, which lives no longer
-than the context and the autograd graph, and in-place operations write to the parameter itself. The master is
-read in the model's own float32 islands, through `.data`, and by whatever is written into a weight.
 """
 
 import contextlib
@@ -19,41 +15,17 @@ from torch.overrides import TorchFunctionMode, redispatch_function
 from ampbridge.backend import Casting, Verdict
 from ampbridge_torch.autocast import arguments, operations
 from ampbridge_torch.autocast.arguments import Arguments, Call, Keywords, is_floating, map_floating
-from ampbridge_torch.autocast.rounding import HALF_TYPES, NARROW_RANGES
+from ampbridge_torch.autocast.weights import WeightAccess, as_weight, is_weight
 from ampbridge_torch.private import compiler
-from ampbridge_torch.private.tensors import base_of, function_modes
+from ampbridge_torch.private.tensors import function_modes
 
-_MARK = "_ampbridge_weight"
-_MASTER_MARK = "_ampbridge_master_view"
-_UNROUNDED = "_ampbridge_unrounded"
 _ATTENTION = compiler.traceable_attention()
-
-
-def is_weight(tensor: torch.Tensor) -> bool:
-    """Whether the tensor is a parameter, its working copy, or a view of either."""
-    return isinstance(tensor, torch.nn.Parameter) or getattr(tensor, _MARK, False)
 
 
 @compiler.constant_while_tracing
 def _name_of(func: Any) -> str:
     is_collective = str(getattr(func, "__module__", "")).startswith("torch.distributed")
     return "collective" if is_collective else str(getattr(func, "__name__", ""))
-
-
-def _as_weight(tensor: torch.Tensor, shares_master: bool = False) -> torch.Tensor:
-    if not isinstance(tensor, torch.nn.Parameter):
-        setattr(tensor, _MARK, True)
-        if shares_master:
-            setattr(tensor, _MASTER_MARK, True)
-    return tensor
-
-
-def _unrounded(tensor: torch.Tensor) -> torch.Tensor:
-    """Return a result as the masters would have given it, apart from elements that were changed since."""
-    if not hasattr(tensor, _UNROUNDED):
-        return tensor
-    seen, value = getattr(tensor, _UNROUNDED)
-    return torch.where(tensor == seen, value, tensor).float() if seen.shape == tensor.shape else tensor
 
 
 def active_contexts() -> "list[AutocastContext]":
@@ -80,10 +52,8 @@ def suspended(device_type: str, *, dropping_copies: bool = False) -> Iterator[No
                 context.copies.clear()
 
 
-class AutocastContext(TorchFunctionMode):
-    """What `native` and `exact` share: working copies of weights, views of them, and in-place functions."""
-
-    wide: torch.dtype
+class AutocastContext(WeightAccess, TorchFunctionMode):
+    """What `native` and `exact` share: sorting each call that the model makes, before one of them computes it."""
 
     def __init__(
         self,
@@ -93,22 +63,10 @@ class AutocastContext(TorchFunctionMode):
         rounded: Collection[torch.Tensor],
         has_half_kernels: bool = False,
     ) -> None:
-        super().__init__()
-        self.casting, self.device_type = casting, device_type
-        self.half = getattr(torch, casting.dtype)
-        self.rounded = rounded
-        """The float32 parameters that every use must see rounded."""
-        self.owned = owned
-        """The run's parameters, each as its own key."""
+        TorchFunctionMode.__init__(self)
+        WeightAccess.__init__(self, casting, device_type, owned, rounded)
         self.has_half_kernels = has_half_kernels
         self.suspended = self.in_backward = False
-        self.layer: Verdict = None
-        """What the policy's lists say of the innermost listed layer that is running."""
-        self.copies: dict[torch.Tensor, torch.Tensor] = {}
-        self._traced_copies: dict[torch.Tensor, None] = {}
-
-    def working_copy(self, weight: torch.Tensor, rounds: bool) -> torch.Tensor:
-        raise NotImplementedError
 
     def compute(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
         raise NotImplementedError
@@ -121,42 +79,12 @@ class AutocastContext(TorchFunctionMode):
         args, kwargs = map_floating(lambda x: x.to(self.half) if self._is_master(x) else x, operands)
         return args, kwargs
 
-    def _is_master(self, tensor: torch.Tensor) -> bool:
-        """Whether the tensor is read rounded but shares its memory with a float32 master."""
-        return tensor in self.rounded or (hasattr(tensor, _MASTER_MARK) and bool(self.rounded))
-
-    def widen(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor if tensor.dtype in (self.wide, torch.float64) else tensor.to(self.wide)
-
-    def casts(self) -> bool:
-        return bool(torch.is_autocast_enabled(self.device_type))
-
-    def _in_island(self) -> bool:
-        """Whether the model has turned autocast off. A denied layer is no island, as in other frameworks."""
-        return not self.casts() and self.layer != "deny"
-
     def precision(self, kind: str, args: Arguments, kwargs: Keywords) -> str:
         layer: Verdict = "deny" if not self.casts() else "allow" if self.layer == "allow" else None
         tells_apart = self.casting.exact or self.casting.deny_ops
         if kind == "matmul" and tells_apart and any(is_weight(t) for t in arguments.floating(args, kwargs)):
             kind = "linear"
         return self.casting.precision(kind, layer)
-
-    def working(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Return a parameter's working copy. It is cached, so a tied weight's gradient is rounded once."""
-        is_parameter = isinstance(tensor, torch.nn.Parameter)
-        if not is_parameter and not (hasattr(tensor, _MASTER_MARK) and self.rounded):
-            return tensor
-        if not is_parameter or (tensor in self.rounded and self._in_island()):
-            return _as_weight(self.working_copy(tensor, not self._in_island()))
-        if tensor in self.copies:
-            return self.copies[tensor]
-        copy = _as_weight(self.working_copy(tensor, tensor in self.rounded))
-        if torch.compiler.is_compiling() and copy is not tensor:
-            self._traced_copies[copy] = None
-        if torch.is_grad_enabled() and copy is not tensor:
-            self.copies[tensor] = copy
-        return copy
 
     def __torch_function__(self, func: Any, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -193,58 +121,28 @@ class AutocastContext(TorchFunctionMode):
             out = out if out.shape == result.shape else out.resize_(result.shape)
             return self._in_place("copy_", torch.Tensor.copy_, (out, result), {})
         if name in operations.WEIGHT_ARITHMETIC and self._may_compute_weight(name, args, kwargs):
-            # Evaluation computes such values too, and must see the weights rounded. Only a later write tells
-            # the two apart, so the result carries a second value for that write, computed from the masters.
-            operands, settings = map_floating(lambda tensor: _unrounded(tensor).float(), (args, kwargs))
-            value, result = func(*operands, **settings), self._call(name, func, args, kwargs)
-            setattr(result, _UNROUNDED, (result.clone(), value))
-            return result
+            return self._with_unrounded(lambda: self._call(name, func, args, kwargs), func, args, kwargs)
         return self._call(name, func, args, kwargs)
 
     def _derivative(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
         if name in operations.VIEWS and args and is_floating(args[0]) and self._is_master(args[0]):
             # A re-entrant checkpoint detaches its arguments here.
             return self._view(name, func, args, kwargs)
-        targets = 1 if _is_in_place(name) else 0
+        targets = 1 if operations.is_in_place(name) else 0
         if kind := operations.KINDS.get(name.removesuffix("_" * targets).removesuffix("_backward")):
             rest, kwargs = self.derivative_operands(kind, (args[targets:], kwargs))
             args = (*args[:targets], *rest)
         return func(*args, **kwargs)
 
     def _call(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
-        if _is_in_place(name) or (kwargs.get("inplace") and args and self._is_master(args[0])):
+        if operations.is_in_place(name) or (kwargs.get("inplace") and args and self._is_master(args[0])):
             return self._in_place(name, func, args, kwargs)
         if name in operations.SPARSE_FLAGS:
             args, kwargs = self._prepare_embedding(operations.SPARSE_FLAGS[name], args, kwargs)
         result = self.compute(name, func, *map_floating(self.working, (args, kwargs)))
         if name in operations.CASTS and is_floating(result) and is_floating(args[0]) and is_weight(args[0]):
-            _as_weight(result)
+            as_weight(result)
         return result
-
-    def _may_compute_weight(self, name: str, args: Arguments, kwargs: Keywords) -> bool:
-        """Whether a call could be part of a weight's next value, as in `0.999 * teacher + 0.001 * student`."""
-        if not self.rounded or _needs_gradient(args, kwargs):
-            return False
-        if _is_in_place(name):
-            return hasattr(args[0], _UNROUNDED)
-        operands = arguments.floating(args, kwargs)
-        weights = [tensor for tensor in operands if self._is_master(tensor) or hasattr(tensor, _UNROUNDED)]
-        if not weights or any(t.layout != torch.strided or t.numel() > weights[0].numel() for t in operands):
-            return False
-        # An activation is larger than the weight, unless the batch is of one. Then its type tells it apart.
-        others = [t for t in operands if not (is_weight(t) or hasattr(t, _UNROUNDED))]
-        return all(t.dtype == torch.float32 or t.numel() == 1 for t in others)
-
-    def _prepare_embedding(self, sparse: int, args: Arguments, kwargs: Keywords) -> Call:
-        table, max_norm = arguments.get(args, kwargs, 1, "weight"), arguments.get(args, kwargs, 3, "max_norm")
-        if max_norm is not None and table in self.rounded and not self.casting.exact:
-            # The lookup renormalises its rows in place, which would reach only the working copy.
-            ids, order = arguments.get(args, kwargs, 0, "input"), arguments.get(args, kwargs, 4, "norm_type")
-            torch.embedding_renorm_(table.detach(), ids, max_norm, order or 2.0)
-        if arguments.get(args, kwargs, sparse, "sparse"):
-            # A sparse gradient cannot flow back through a cast, and the step needs it dense in any case.
-            return arguments.replace(args, kwargs, sparse, "sparse", False)
-        return args, kwargs
 
     def _with_own_context(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Give a function a context of its own, because a subgraph of dynamo's may not mutate this one."""
@@ -259,48 +157,6 @@ class AutocastContext(TorchFunctionMode):
 
         return covered
 
-    def _redirect_view(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Redirect a view of a bare parameter to its working copy.
-
-        The context has not seen such a view being taken. That happened before it was entered, or under
-        dynamo, which shows a mode neither `weight.T` nor iteration.
-        """
-        base = None if is_weight(tensor) else base_of(tensor)
-        if base is not None and base in self._traced_copies:
-            return _as_weight(tensor)
-        if base is None or base not in self.owned:
-            return tensor
-        parameter = self.owned[base]
-        if tensor.numel() == parameter.numel() and 0 not in tensor.stride():
-            return _as_weight(self.working(parameter).as_strided(tensor.size(), tensor.stride()))
-        return _as_weight(self.working_copy(tensor, parameter in self.rounded and not self._in_island()))
-
-    def _attribute(self, getter: Any, tensor: torch.Tensor) -> Any:
-        name = getattr(getter.__self__, "__name__", "")
-        if name in operations.VIEWS:
-            return self._view(name, getter, (tensor,), {})
-        if name == "dtype" and not self.casts() and isinstance(tensor, torch.nn.Parameter):
-            # Recurrent layers compare this with their input's type, and models cast their inputs to it.
-            return self.wide if tensor.dtype in (*HALF_TYPES, torch.float32) else tensor.dtype
-        return getter(tensor)
-
-    def _assign(self, setter: Any, tensor: torch.Tensor, value: Any) -> Any:
-        if tensor in self.rounded and getattr(setter.__self__, "__name__", "") == "data":
-            self.copies.pop(tensor, None)
-            value = self._merged(tensor, _unrounded(value))
-        return setter(tensor, value)
-
-    def _merged(self, master: torch.Tensor, value: Any) -> Any:
-        """Return the float32 value to store when `value` is written over a master.
-
-        A value that was computed from the working copy, such as `weight.tril()`, mostly repeats the
-        master's rounding. Those elements keep the master, or every step would erase its small updates.
-        """
-        if not is_floating(value) or value.dtype == master.dtype or value.shape != master.shape:
-            return value
-        master = master.detach().to(value.device)
-        return torch.where(value == master.to(self.half), master, value.float())
-
     def _backward(self, func: Any, types: Any, args: Arguments, kwargs: Keywords) -> Any:
         """Stay on the stack, so that blocks recomputed during the backward pass are cast as before."""
         if torch.compiler.is_compiling():
@@ -311,58 +167,3 @@ class AutocastContext(TorchFunctionMode):
                 return redispatch_function(func, types, args, kwargs)
         finally:
             self.in_backward = before
-
-    def _view(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
-        if not args or not is_floating(args[0]) or not is_weight(args[0]):
-            return func(*args, **kwargs)
-        source, gathers = args[0], name == "__getitem__" and _gathers(args[1])
-        # Outside autograd a view may be taken to write through it, which a view of a copy would lose.
-        may_write = name == "data" or not torch.is_grad_enabled()
-        if may_write:
-            self.copies.pop(source, None)
-        if name != "data" and self._is_master(source):
-            trains = source in self.rounded and source.requires_grad and name != "detach"
-            if name == "view" and isinstance(args[-1], torch.dtype):
-                return func(self.working(source).to(source.dtype), *args[1:])  # as wide as its `dtype` says
-            if not gathers and (may_write or not trains):
-                return map_floating(lambda view: _as_weight(view, shares_master=True), func(*args, **kwargs))
-            source = self.working(source)
-        elif not may_write:
-            source = self.working(source)
-        if gathers:
-            return func(self.widen(source) if self.casting.exact else source, *args[1:])
-        return map_floating(_as_weight, func(source, *args[1:], **kwargs))
-
-    def _in_place(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
-        if not args:  # The functions of `nn.init` pass their target by keyword.
-            self.copies.clear()
-            return func(**kwargs)
-        target, read = args[0], self.working
-        if any(map(is_weight, arguments.floating(args[:1], {}))):
-            self.copies.clear()
-            read = _unrounded if self.rounded and not _needs_gradient(args, kwargs) else read
-        rest, kwargs = map_floating(read, (args[1:], kwargs))
-        if is_floating(target):
-            if name == "copy_" and rest and self._is_master(target):
-                rest = (self._merged(target, rest[0]), *rest[1:])
-            if name not in operations.MIXES_IN_PLACE:
-                rest, kwargs = map_floating(lambda tensor: tensor.to(target.dtype), (rest, kwargs))
-            if name in operations.TAKES_SCALAR and target.dtype in NARROW_RANGES:
-                top = NARROW_RANGES[target.dtype]
-                rest = tuple([min(max(v, -top), top) if arguments.overflows(v, top) else v for v in rest])
-        return func(target, *rest, **kwargs)
-
-
-def _is_in_place(name: str) -> bool:
-    return name in operations.IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
-
-
-def _needs_gradient(args: Arguments, kwargs: Keywords) -> bool:
-    return torch.is_grad_enabled() and any(
-        tensor.requires_grad for tensor in arguments.floating(args, kwargs)
-    )
-
-
-def _gathers(index: object) -> bool:
-    """Whether indexing copies rows, as an embedding does, instead of making a view."""
-    return any(isinstance(i, torch.Tensor | list) for i in (index if isinstance(index, tuple) else (index,)))

@@ -7,8 +7,9 @@ import torch.nn.functional as F
 
 from ampbridge_torch.autocast import arguments, operations
 from ampbridge_torch.autocast.arguments import Arguments, Call, Keywords, is_floating, map_floating
-from ampbridge_torch.autocast.context import AutocastContext, is_weight
+from ampbridge_torch.autocast.context import AutocastContext
 from ampbridge_torch.autocast.rounding import HALF_TYPES, NARROW_RANGES
+from ampbridge_torch.autocast.weights import is_weight
 from ampbridge_torch.devices import LEAST_HALF_QUERIES
 
 

@@ -85,3 +85,7 @@ FLOAT32_SETTINGS = {
     "elu": (1, "alpha", 1.0),
 }
 """The position, name and default of settings that `exact` rounds to float32, as other frameworks do."""
+
+
+def is_in_place(name: str) -> bool:
+    return name in IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))

@@ -1,0 +1,216 @@
+"""How a parameter is read and written under autocast.
+
+At O2 a float32 parameter is its own master. Operations read a rounded working copy of it, which lives no longer
+than the context and the autograd graph, and in-place operations write to the parameter itself. The master is
+read in the model's own float32 islands, through `.data`, and by whatever is written into a weight.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import torch
+
+from ampbridge.backend import Casting, Verdict
+from ampbridge_torch.autocast import arguments, operations
+from ampbridge_torch.autocast.arguments import Arguments, Call, Keywords, is_floating, map_floating
+from ampbridge_torch.autocast.rounding import HALF_TYPES, NARROW_RANGES
+from ampbridge_torch.private.tensors import base_of
+
+_MARK = "_ampbridge_weight"
+_MASTER_MARK = "_ampbridge_master_view"
+_UNROUNDED = "_ampbridge_unrounded"
+
+
+def is_weight(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is a parameter, its working copy, or a view of either."""
+    return isinstance(tensor, torch.nn.Parameter) or getattr(tensor, _MARK, False)
+
+
+def as_weight(tensor: torch.Tensor, shares_master: bool = False) -> torch.Tensor:
+    if not isinstance(tensor, torch.nn.Parameter):
+        setattr(tensor, _MARK, True)
+        if shares_master:
+            setattr(tensor, _MASTER_MARK, True)
+    return tensor
+
+
+def _unrounded(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a result as the masters would have given it, apart from elements that were changed since."""
+    if not hasattr(tensor, _UNROUNDED):
+        return tensor
+    seen, value = getattr(tensor, _UNROUNDED)
+    return torch.where(tensor == seen, value, tensor).float() if seen.shape == tensor.shape else tensor
+
+
+class WeightAccess:
+    """The part of an autocast context that keeps working copies, and sends each use to a copy or a master."""
+
+    wide: torch.dtype
+
+    def __init__(
+        self,
+        casting: Casting,
+        device_type: str,
+        owned: Mapping[torch.Tensor, torch.Tensor],
+        rounded: Collection[torch.Tensor],
+    ) -> None:
+        self.casting, self.device_type = casting, device_type
+        self.half = getattr(torch, casting.dtype)
+        self.rounded = rounded
+        """The float32 parameters that every use must see rounded."""
+        self.owned = owned
+        """The run's parameters, each as its own key."""
+        self.layer: Verdict = None
+        """What the policy's lists say of the innermost listed layer that is running."""
+        self.copies: dict[torch.Tensor, torch.Tensor] = {}
+        self._traced_copies: dict[torch.Tensor, None] = {}
+
+    def working_copy(self, weight: torch.Tensor, rounds: bool) -> torch.Tensor:
+        raise NotImplementedError
+
+    def _is_master(self, tensor: torch.Tensor) -> bool:
+        """Whether the tensor is read rounded but shares its memory with a float32 master."""
+        return tensor in self.rounded or (hasattr(tensor, _MASTER_MARK) and bool(self.rounded))
+
+    def widen(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if tensor.dtype in (self.wide, torch.float64) else tensor.to(self.wide)
+
+    def casts(self) -> bool:
+        return bool(torch.is_autocast_enabled(self.device_type))
+
+    def _in_island(self) -> bool:
+        """Whether the model has turned autocast off. A denied layer is no island, as in other frameworks."""
+        return not self.casts() and self.layer != "deny"
+
+    def working(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return a parameter's working copy. It is cached, so a tied weight's gradient is rounded once."""
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        if not is_parameter and not (hasattr(tensor, _MASTER_MARK) and self.rounded):
+            return tensor
+        if not is_parameter or (tensor in self.rounded and self._in_island()):
+            return as_weight(self.working_copy(tensor, not self._in_island()))
+        if tensor in self.copies:
+            return self.copies[tensor]
+        copy = as_weight(self.working_copy(tensor, tensor in self.rounded))
+        if torch.compiler.is_compiling() and copy is not tensor:
+            self._traced_copies[copy] = None
+        if torch.is_grad_enabled() and copy is not tensor:
+            self.copies[tensor] = copy
+        return copy
+
+    def _may_compute_weight(self, name: str, args: Arguments, kwargs: Keywords) -> bool:
+        """Whether a call could be part of a weight's next value, as in `0.999 * teacher + 0.001 * student`."""
+        if not self.rounded or arguments.needs_gradient(args, kwargs):
+            return False
+        if operations.is_in_place(name):
+            return hasattr(args[0], _UNROUNDED)
+        operands = arguments.floating(args, kwargs)
+        weights = [tensor for tensor in operands if self._is_master(tensor) or hasattr(tensor, _UNROUNDED)]
+        if not weights or any(t.layout != torch.strided or t.numel() > weights[0].numel() for t in operands):
+            return False
+        # An activation is larger than the weight, unless the batch is of one. Then its type tells it apart.
+        others = [t for t in operands if not (is_weight(t) or hasattr(t, _UNROUNDED))]
+        return all(t.dtype == torch.float32 or t.numel() == 1 for t in others)
+
+    def _with_unrounded(self, call: Callable[[], Any], func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        """Give the result of `call` a second value, computed from the masters, for a later write to a weight.
+
+        Evaluation computes such results too, and must see the weights rounded. Only the write tells them apart.
+        """
+        operands, settings = map_floating(lambda tensor: _unrounded(tensor).float(), (args, kwargs))
+        value, result = func(*operands, **settings), call()
+        setattr(result, _UNROUNDED, (result.clone(), value))
+        return result
+
+    def _prepare_embedding(self, sparse: int, args: Arguments, kwargs: Keywords) -> Call:
+        table, max_norm = arguments.get(args, kwargs, 1, "weight"), arguments.get(args, kwargs, 3, "max_norm")
+        if max_norm is not None and table in self.rounded and not self.casting.exact:
+            # The lookup renormalises its rows in place, which would reach only the working copy.
+            ids, order = arguments.get(args, kwargs, 0, "input"), arguments.get(args, kwargs, 4, "norm_type")
+            torch.embedding_renorm_(table.detach(), ids, max_norm, order or 2.0)
+        if arguments.get(args, kwargs, sparse, "sparse"):
+            # A sparse gradient cannot flow back through a cast, and the step needs it dense in any case.
+            return arguments.replace(args, kwargs, sparse, "sparse", False)
+        return args, kwargs
+
+    def _redirect_view(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Redirect a view of a bare parameter to its working copy.
+
+        The context has not seen such a view being taken. That happened before it was entered, or under
+        dynamo, which shows a mode neither `weight.T` nor iteration.
+        """
+        base = None if is_weight(tensor) else base_of(tensor)
+        if base is not None and base in self._traced_copies:
+            return as_weight(tensor)
+        if base is None or base not in self.owned:
+            return tensor
+        parameter = self.owned[base]
+        if tensor.numel() == parameter.numel() and 0 not in tensor.stride():
+            return as_weight(self.working(parameter).as_strided(tensor.size(), tensor.stride()))
+        return as_weight(self.working_copy(tensor, parameter in self.rounded and not self._in_island()))
+
+    def _attribute(self, getter: Any, tensor: torch.Tensor) -> Any:
+        name = getattr(getter.__self__, "__name__", "")
+        if name in operations.VIEWS:
+            return self._view(name, getter, (tensor,), {})
+        if name == "dtype" and not self.casts() and isinstance(tensor, torch.nn.Parameter):
+            # Recurrent layers compare this with their input's type, and models cast their inputs to it.
+            return self.wide if tensor.dtype in (*HALF_TYPES, torch.float32) else tensor.dtype
+        return getter(tensor)
+
+    def _assign(self, setter: Any, tensor: torch.Tensor, value: Any) -> Any:
+        if tensor in self.rounded and getattr(setter.__self__, "__name__", "") == "data":
+            self.copies.pop(tensor, None)
+            value = self._merged(tensor, _unrounded(value))
+        return setter(tensor, value)
+
+    def _merged(self, master: torch.Tensor, value: Any) -> Any:
+        """Return the float32 value to store when `value` is written over a master.
+
+        A value that was computed from the working copy, such as `weight.tril()`, mostly repeats the
+        master's rounding. Those elements keep the master, or every step would erase its small updates.
+        """
+        if not is_floating(value) or value.dtype == master.dtype or value.shape != master.shape:
+            return value
+        master = master.detach().to(value.device)
+        return torch.where(value == master.to(self.half), master, value.float())
+
+    def _view(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        if not args or not is_floating(args[0]) or not is_weight(args[0]):
+            return func(*args, **kwargs)
+        source, gathers = args[0], name == "__getitem__" and arguments.gathers(args[1])
+        # Outside autograd a view may be taken to write through it, which a view of a copy would lose.
+        may_write = name == "data" or not torch.is_grad_enabled()
+        if may_write:
+            self.copies.pop(source, None)
+        if name != "data" and self._is_master(source):
+            trains = source in self.rounded and source.requires_grad and name != "detach"
+            if name == "view" and isinstance(args[-1], torch.dtype):
+                return func(self.working(source).to(source.dtype), *args[1:])  # as wide as its `dtype` says
+            if not gathers and (may_write or not trains):
+                return map_floating(lambda view: as_weight(view, shares_master=True), func(*args, **kwargs))
+            source = self.working(source)
+        elif not may_write:
+            source = self.working(source)
+        if gathers:
+            return func(self.widen(source) if self.casting.exact else source, *args[1:])
+        return map_floating(as_weight, func(source, *args[1:], **kwargs))
+
+    def _in_place(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        if not args:  # The functions of `nn.init` pass their target by keyword.
+            self.copies.clear()
+            return func(**kwargs)
+        target, read = args[0], self.working
+        if any(map(is_weight, arguments.floating(args[:1], {}))):
+            self.copies.clear()
+            read = _unrounded if self.rounded and not arguments.needs_gradient(args, kwargs) else read
+        rest, kwargs = map_floating(read, (args[1:], kwargs))
+        if is_floating(target):
+            if name == "copy_" and rest and self._is_master(target):
+                rest = (self._merged(target, rest[0]), *rest[1:])
+            if name not in operations.MIXES_IN_PLACE:
+                rest, kwargs = map_floating(lambda tensor: tensor.to(target.dtype), (rest, kwargs))
+            if name in operations.TAKES_SCALAR and target.dtype in NARROW_RANGES:
+                top = NARROW_RANGES[target.dtype]
+                rest = tuple([min(max(v, -top), top) if arguments.overflows(v, top) else v for v in rest])
+        return func(target, *rest, **kwargs)
