@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
+from ampbridge.spec.checks import printable
 from ampbridge.spec.ops import Array, Tensor
 
 
@@ -96,7 +97,9 @@ class Report:
             return None
         if bool(self.forward_fault):
             return "the loss was not finite before scaling, so the fault is in the forward pass or the data"
-        return f"the gradients of {', '.join(self.overflowed) or 'all weights together'} overflowed"
+        return (
+            f"the gradients of {printable(', '.join(self.overflowed)) or 'all weights together'} overflowed"
+        )
 
     def __repr__(self) -> str:
         names = ("loss", "applied", "skipped", "scale", "grad_norm")

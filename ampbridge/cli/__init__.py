@@ -3,11 +3,17 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 import ampbridge
 from ampbridge.cli import backends, compare, verify
-from ampbridge.comparison.report.verdict import printable
+from ampbridge.spec.checks import printable
 from ampbridge.spec.errors import AmpError
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))  # It may quote a file's name.
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -20,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         The exit status: 0 for success or a match, 1 for a difference, 2 for input that cannot be used, and 130
         after Ctrl-C.
     """
-    parser = argparse.ArgumentParser(prog="ampbridge", description=ampbridge.__doc__)
+    parser = _Parser(prog="ampbridge", description=ampbridge.__doc__)
     parser.add_argument("--version", action="version", version=f"ampbridge {ampbridge.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in (backends, verify, compare):
@@ -32,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return int(options.run(options))
     except AmpError as error:
-        print(f"ampbridge: {printable(str(error))}", file=sys.stderr)
+        print(f"ampbridge: {printable(error)}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

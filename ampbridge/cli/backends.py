@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from ampbridge.backend.discovery import is_installed, plugins
 from ampbridge.cli import terminal
-from ampbridge.comparison.report.verdict import printable
+from ampbridge.spec.checks import printable
 from ampbridge.spec.formats import HALF_TYPES
 
 

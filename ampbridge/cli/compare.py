@@ -1,7 +1,7 @@
 """Find the first place where two recordings or loss logs differ."""
 
 import argparse
-from pathlib import Path
+import os
 from typing import Any
 
 from ampbridge.cli import terminal
@@ -18,7 +18,7 @@ from ampbridge.spec.formats import dtype_name
 def add_options(parser: argparse.ArgumentParser) -> None:
     """Add this subcommand's arguments to `parser`."""
     parser.epilog = "Exit status: 0 for a match, 1 for a difference, 2 for input that cannot be used."
-    parser.add_argument("a", metavar="A", help="a file from ampbridge.record, or a log in CSV or JSON lines")
+    parser.add_argument("a", metavar="A", help="a file from ampbridge.record, or a log in CSV or JSON")
     parser.add_argument("b", metavar="B", help="another")
     parser.add_argument("--json", metavar="FILE", help="also write the result as data")
     parser.add_argument("--html", metavar="FILE", help="also write a page with the curves and the tensors")
@@ -35,11 +35,11 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     """Compare the two files and print the verdict. Return 0 for a match and 1 for a difference."""
     terminal.require_writable(options.json, options.html)
-    taken = {Path(options.a).resolve(), Path(options.b).resolve()}
+    taken = {os.path.realpath(options.a), os.path.realpath(options.b)}
     for path in filter(None, (options.json, options.html)):
-        if Path(path).resolve() in taken:
+        if os.path.realpath(path) in taken:
             raise SettingError(f"{path} is named twice, and would be overwritten. Choose another name.")
-        taken.add(Path(path).resolve())
+        taken.add(os.path.realpath(path))
     if options.tolerance is not None:
         checks.number("--tolerance", options.tolerance, least=0)
     result = compare_files(

@@ -10,8 +10,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ampbridge.comparison.report.verdict import printable
 from ampbridge.files.text import write_text
+from ampbridge.spec.checks import printable
 from ampbridge.spec.errors import SettingError
 
 
@@ -49,6 +49,12 @@ def say(*lines: str) -> None:
 def require_writable(*paths: str | None) -> None:
     """Refuse a bad output path before the work and not after it. A path that is None was not asked for."""
     for path in (path for path in paths if path is not None):
+        try:
+            os.stat(path)
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            raise SettingError(f"Cannot write {path}: {error.strerror}.") from error
         folder = Path(path).absolute().parent
         if Path(path).is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
             raise SettingError(f"Cannot write {path}: name a file in a folder that exists and is writable.")

@@ -8,11 +8,12 @@ from rich.progress import Progress
 
 from ampbridge.cli import terminal
 from ampbridge.comparison.report.page import collection_page
-from ampbridge.comparison.report.verdict import format_value, printable
+from ampbridge.comparison.report.verdict import format_value
 from ampbridge.equivalence.plan import Selection, make_plan
 from ampbridge.equivalence.verdicts import Verdict
 from ampbridge.equivalence.verify import passed, verdicts_json, verify
 from ampbridge.files.text import write_text
+from ampbridge.spec.checks import printable
 from ampbridge.spec.formats import FORMATS
 
 _LISTS = {

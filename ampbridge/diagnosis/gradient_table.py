@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ampbridge.backend import Array, Casting, Fields, Tensor
+from ampbridge.spec.checks import printable
 from ampbridge.spec.errors import AmpError
 from ampbridge.spec.formats import FORMATS
 from ampbridge.training.arguments import with_extras
@@ -57,11 +58,12 @@ class GradientTable:
     def format(self, fetched: Array | None = None) -> str:
         """Return the rows as text. `fetched` is as in `rows`."""
         rows = self.rows(fetched)
-        width = max(len("layer"), *(len(row.layer) for row in rows))
+        names = [printable(row.layer) for row in rows]
+        width = max(len("layer"), *map(len, names))
         lines = [f"{'layer':<{width}}  underflow  subnormal  doublings to overflow"]
-        for row in rows:
+        for name, row in zip(names, rows, strict=True):
             figures = f"{row.underflow:9.1%}  {row.subnormal:9.1%}  {row.headroom:21.1f}"
-            lines.append(f"{row.layer:<{width}}  {figures}{'  overflowed' if row.overflowed else ''}")
+            lines.append(f"{name:<{width}}  {figures}{'  overflowed' if row.overflowed else ''}")
         return "\n".join(lines)
 
     def __str__(self) -> str:

@@ -13,8 +13,9 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a path in the same folder to write. It takes the place of `path` once it is on disk."""
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_file():
-        raise OSError(f"{target} is not a regular file")
-    draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.tmp")
+        raise OSError("it is not a regular file")
+    # The target's name may already be as long as the file system allows, so it is no part of the draft's.
+    draft = target.with_name(f".ampbridge-{secrets.token_hex(8)}.tmp")
     try:
         draft.touch(exist_ok=False)
         mode = draft.stat().st_mode

@@ -7,6 +7,7 @@ from pathlib import Path
 import charset_normalizer
 
 from ampbridge.files.atomic import replacing
+from ampbridge.spec.checks import printable
 from ampbridge.spec.errors import SettingError
 
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
@@ -32,9 +33,11 @@ def read_text(path: str | os.PathLike[str], *, limit: int, truncate: bool = Fals
         with open(path, "rb") as file:
             data = file.read(limit + 2)
     except OSError as error:
-        raise SettingError(f"Cannot read {path}: {error.strerror or error}.") from error
+        raise SettingError(f"Cannot read {printable(path)}: {error.strerror or error}.") from error
     if len(data) > limit and not truncate:
-        raise SettingError(f"Cannot read {path}: it is larger than the limit of {limit / 2**20:g} MiB.")
+        raise SettingError(
+            f"Cannot read {printable(path)}: it is larger than the limit of {limit / 2**20:g} MiB."
+        )
     if len(data) > limit:
         data = data[: next((end for end in range(limit, 0, -2) if _CHARACTER_START.match(data, end)), limit)]
     # The library ranks encodings by how much a sample looks like prose, which progress bars, colour codes and
@@ -44,7 +47,7 @@ def read_text(path: str | os.PathLike[str], *, limit: int, truncate: bool = Fals
         data, steps=1, chunk_size=0, cp_isolation=_ENCODINGS, preemptive_behaviour=False
     ).best()
     if match is None or "\0" in (text := str(match)):
-        raise SettingError(f"Cannot read {path}: it is not text. Save it as plain text in UTF-8.")
+        raise SettingError(f"Cannot read {printable(path)}: it is not text. Save it as plain text in UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -65,4 +68,4 @@ def write_text(path: str | os.PathLike[str], text: str) -> None:
         with replacing(path) as draft:
             draft.write_text(text, "utf-8")
     except OSError as error:
-        raise SettingError(f"Cannot write {path}: {error.strerror or error}.") from error
+        raise SettingError(f"Cannot write {printable(path)}: {error.strerror or error}.") from error

@@ -62,8 +62,8 @@ def record(
         yield recorder
     if not recorder.steps:
         warnings.warn(
-            f"{path} holds no step. In your own tf.function, a v1 graph or a Paddle program, pass each "
-            "step's values to the recorder's add().",
+            f"{checks.printable(path)} holds no step. In your own tf.function, a v1 graph or a Paddle "
+            "program, pass each step's values to the recorder's add().",
             AmpWarning,
             stacklevel=3,
         )
@@ -106,7 +106,9 @@ class Recorder:
     def add(self, report: Report | Mapping[str, Any]) -> None:
         """Write the step that has just run: a report that your own graph returned, or fetched values."""
         if not self._open:
-            raise AmpError(f"The recording {self._path} has ended. Call add() inside its with block.")
+            raise AmpError(
+                f"The recording {checks.printable(self._path)} has ended. Call add() inside its with block."
+            )
         if isinstance(report, Report):
             if report is self._last:
                 return
@@ -152,7 +154,9 @@ class Recorder:
         try:
             yield
         except OSError as error:
-            raise SettingError(f"Cannot write {self._path}: {error.strerror or error}.") from error
+            raise SettingError(
+                f"Cannot write {checks.printable(self._path)}: {error.strerror or error}."
+            ) from error
 
     def _write(self, data: bytes) -> None:
         rest = memoryview(data)

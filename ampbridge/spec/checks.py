@@ -18,15 +18,27 @@ INT32_MAX = 2**31 - 1
 T = TypeVar("T")
 
 
+def printable(name: object) -> str:
+    """A name, a path or other text from outside, with every character that a terminal would not show escaped."""
+    text = str(name)
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
 def shown(value: object) -> str:
     """The value's repr, cut to a length that suits a message."""
-    text = repr(value)
+    try:
+        text = printable(repr(value))
+    except (ValueError, RecursionError):  # An int of thousands of digits, or deep nesting.
+        return "a value too large to show"
     return text if len(text) <= 80 else text[:77] + "..."
 
 
 def suggestion(word: object, known: Iterable[str]) -> str:
     """A sentence that offers the known word nearest to a wrong one; empty if none is near."""
-    nearest = difflib.get_close_matches(str(word)[:200], list(known), n=1, cutoff=0.5)
+    text = word[:200] if isinstance(word, str) else shown(word)
+    nearest = difflib.get_close_matches(text, list(known), n=1, cutoff=0.5)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 

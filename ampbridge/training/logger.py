@@ -60,7 +60,7 @@ class Logger:
             return
         tensors = self.fetches(report) if isinstance(report, Report) else report
         # Read first, so that the time includes the work still queued on the device.
-        values = [f"{name} {float(value):.6g}" for name, value in tensors.items()]
+        values = [f"{checks.printable(name)} {float(value):.6g}" for name, value in tensors.items()]
         now = time.perf_counter()
         speed = f"samples/s {self._samples / max(now - self._since, 1e-9):.1f}"
         self._samples, self._since = 0, now

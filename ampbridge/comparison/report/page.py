@@ -9,8 +9,9 @@ import numpy as np
 from ampbridge.comparison.exact import curves
 from ampbridge.comparison.report import charts
 from ampbridge.comparison.report.charts import Axis, Series
-from ampbridge.comparison.report.verdict import printable, verdict_lines
+from ampbridge.comparison.report.verdict import verdict_lines
 from ampbridge.comparison.result import Comparison
+from ampbridge.spec.checks import printable
 
 _MOST_TENSORS = 50
 _STYLE = """
@@ -41,7 +42,7 @@ td:has(.bar) { white-space: nowrap } tr.first { font-weight: 700; color: var(--b
 
 
 def _text(text: object) -> str:
-    return html.escape(printable(str(text)))
+    return html.escape(printable(text))
 
 
 def comparison_page(comparison: Comparison) -> str:

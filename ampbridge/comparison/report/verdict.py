@@ -6,6 +6,7 @@ import numpy as np
 
 from ampbridge.comparison.recordings.recording import json_value
 from ampbridge.comparison.result import Comparison, Horizon
+from ampbridge.spec.checks import printable
 
 VERSION = 1
 
@@ -17,9 +18,10 @@ def verdict_lines(result: Comparison) -> list[str]:
         result: The comparison.
 
     Returns:
-        A headline, followed by the sentences that explain it.
+        A headline, followed by the sentences that explain it. Control characters in names are escaped.
     """
-    return _finding(result) + (_horizon_lines(result.horizon) if result.horizon else [])
+    lines = _finding(result) + (_horizon_lines(result.horizon) if result.horizon else [])
+    return list(map(printable, lines))
 
 
 def _finding(result: Comparison) -> list[str]:
@@ -89,8 +91,3 @@ def comparison_json(result: Comparison) -> dict[str, Any]:
 def format_value(value: float | bool | str) -> str:
     """Return a value as text. A float gets nine digits, which tell any two float32 values apart."""
     return f"{value:.9g}" if isinstance(value, float) else str(value)
-
-
-def printable(text: str) -> str:
-    """Return text from a user's file or a plugin with every control character escaped."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
