@@ -14,7 +14,8 @@ from safetensors.numpy import save_file
 
 from ampbridge.backend import Replicas
 from ampbridge.files.atomic import replacing
-from ampbridge.spec.checks import shown
+from ampbridge.files.parsing import parse_json
+from ampbridge.spec.checks import printable, shown
 from ampbridge.spec.errors import CheckpointError
 
 _LARGEST_HEADER = 100_000_000  # safetensors' own limit, in bytes
@@ -37,7 +38,7 @@ def _failing_as(verb: str, path: object, outcome: str) -> Iterator[None]:
         yield
     except (CheckpointError, OSError, SafetensorError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise CheckpointError(f"Cannot {verb} {path}: {cause}. {outcome}") from error
+        raise CheckpointError(printable(f"Cannot {verb} {path}: {cause}. {outcome}")) from error
 
 
 def write(path: str | os.PathLike[str], state: Mapping[str, Any]) -> None:
@@ -113,8 +114,8 @@ def _read(path: Path) -> dict[str, Any]:
                 raise CheckpointError("it is a safetensors file, but not one that amp.save wrote")
             names = file.keys()
             state = {name: file.get_tensor(name) for name in names} | {"header": metadata["header"]}
-        recorded = dict(json.loads(metadata["crc32"]))
-    except (SafetensorError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        recorded = dict(parse_json(metadata["crc32"]))
+    except (SafetensorError, TypeError, ValueError, AttributeError) as error:
         raise CheckpointError(f"it is cut off or damaged ({error})") from error
     found = _checksums(state)
     for name in recorded | found:

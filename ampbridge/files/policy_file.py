@@ -13,6 +13,7 @@ from typing import Any
 import tomli_w
 
 from ampbridge.backend.discovery import plugins
+from ampbridge.files.parsing import DEEPEST_NESTING, TOO_DEEP, TOO_LONG, BeyondLimit, parse_json
 from ampbridge.files.text import read_text, write_text
 from ampbridge.spec import checks, presets
 from ampbridge.spec.errors import SettingError
@@ -27,12 +28,18 @@ _TEXT_SETTINGS = ("dtype", "level", "allow_layers", "deny_layers", "dialect")
 _CHOICES = ("kind", "preset", "forgive_on")
 _NUMBER = r"[-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _POWER = r"(\d{1,9}(?:\.\d{1,9})?) *(?:\*\*|\^) *(?:\(([-+]?\d{1,4})\)|([-+]?\d{1,4}))"
-# Strings and comments are matched first, so that nothing inside them is touched.
+# Strings and comments are matched first, so that nothing inside them is touched. One that is never closed
+# matches too, or the search would start again at each quote inside it.
+_STRING = r'"(?:[^"\\\n]|\\.)*+"?'
+_LONG_STRING = r'"{3}(?:[^"\\]|\\[\s\S]|"(?!""))*+"{0,5}'
+_LITERAL = r"'{3}(?:[^']|'(?!''))*+'{0,5}|'[^'\n]*+'?"
+_TEXT = re.compile(rf"{_LONG_STRING}|{_STRING}|{_LITERAL}|#.*")
 _LOOSE_VALUE = re.compile(
-    rf"""(?P<kept>"(?:[^"\\\n]|\\.)*"|'[^'\n]*'|\#[^\n]*)|(?P<lead>[=:][ \t]*)"""
+    rf"""(?P<kept>{_TEXT.pattern})|(?P<lead>[=:][ \t]*+)"""
     rf"""(?P<value>{_POWER}|[A-Za-z][\w.]*)(?=[ \t]*(?:[,}}\#\n]|\Z))"""
 )
-_NOT_JSON = re.compile(r"""("(?:[^"\\\n]|\\.)*")|(?://|#).*|,(?=(?:\s|//.*)*+[]}])""")
+_NOT_JSON = re.compile(rf"({_STRING})|(?://|#).*|,(?=(?:\s|(?://|#).*)*+[]}}])")
+_DEEP_KEY = re.compile(rf"(?:\.[\w \t-]*+){{{DEEPEST_NESTING}}}")
 _WORDS: dict[str, object] = {"true": True, "false": False, "none": None, "null": None}
 
 
@@ -56,9 +63,9 @@ def load_policy(path: str | os.PathLike[str]) -> Policy:
     text = read_text(path, limit=SIZE_LIMIT).replace("\N{NO-BREAK SPACE}", " ")
     try:
         return _policy(_parse(text, Path(path).suffix.lower()))
-    except (ValueError, RecursionError) as error:
-        cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
-        raise SettingError(f"Cannot load the policy {path}: {cause}") from error
+    except ValueError as error:
+        cause = f"it {error}." if isinstance(error, BeyondLimit) else error
+        raise SettingError(checks.printable(f"Cannot load the policy {path}: {cause}")) from error
 
 
 def save_policy(policy: Policy, path: str | os.PathLike[str]) -> None:
@@ -78,7 +85,7 @@ def save_policy(policy: Policy, path: str | os.PathLike[str]) -> None:
     """
     suffix = Path(path).suffix.lower()
     if suffix not in (".toml", ".json"):
-        raise SettingError(f"A policy file's name must end in .toml or .json; got {path}.")
+        raise SettingError(f"A policy file's name must end in .toml or .json; got {checks.printable(path)}.")
     if not dataclasses.is_dataclass(policy.scale_rule):
         raise SettingError(f"{type(policy.scale_rule).__name__} must be a dataclass to be written to a file.")
     table = {"version": VERSION, **policy_table(policy)}
@@ -119,8 +126,17 @@ def _parse(text: str, suffix: str) -> object:
     text = _NOT_JSON.sub(r"\1", text) if is_json else text
     text = _LOOSE_VALUE.sub(lambda m: m["kept"] or f'{m["lead"]}"{m["value"]}"', text)
     if is_json and text.strip():
-        return json.loads(text, object_pairs_hook=_without_repeats)
-    return tomllib.loads(text)
+        return parse_json(text, _without_repeats)
+    if _DEEP_KEY.search(_TEXT.sub("", text)):  # tomllib's time grows with the square of a key's dots.
+        raise BeyondLimit(TOO_DEEP)
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError:
+        raise
+    except RecursionError as error:
+        raise BeyondLimit(TOO_DEEP) from error
+    except ValueError as error:  # Python converts no integer of thousands of digits.
+        raise BeyondLimit(TOO_LONG) from error
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -147,7 +163,7 @@ def _value(key: str, value: object) -> object:
         try:
             return math.pow(float(power[1]), int(power[2] or power[3]))
         except (OverflowError, ValueError) as error:
-            raise SettingError(f"{key} is {value}, which is out of range.") from error
+            raise SettingError(f"{key} is {word}, which is out of range.") from error
     if len(word) < 100 and re.fullmatch(_NUMBER, word):
         return int(word) if word.lstrip("+-").isdigit() else float(word)
     return _WORDS.get(word, value)

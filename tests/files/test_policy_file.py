@@ -105,13 +105,23 @@ def test_encodings(tmp_path, encoding, comment):
     [
         ("p.toml", "```toml\ndtype = 'fp16'\ndeny_layers = ['a//b,]#']\n```\n"),
         ("p.txt", '```json\n{"dtype": "fp16", "deny_layers": ["a//b,]#"]}\n```'),
-        ("p.json", '// it\'s "ours\n{"dtype": fp16, # half\n"deny_layers": ["a//b,]#",], // the end\n}'),
+        (
+            "p.json",
+            '// it\'s "ours\n{"dtype": fp16, # half\n"deny_layers": ["a//b,]#", # one\n], // the end\n}',
+        ),
     ],
     ids=["fenced toml", "fenced json", "json with comments and trailing commas"],
 )
 def test_a_policy_that_was_pasted_or_annotated(tmp_path, name, text):
     (tmp_path / name).write_text(text)
     assert load_policy(tmp_path / name) == Policy("float16", deny_layers=["a//b,]#"])
+
+
+@pytest.mark.parametrize("quote", ['"', "'", '"""\n', "'''\n"])
+def test_nothing_inside_a_string_or_a_comment_is_taken_for_a_key_or_a_value(tmp_path, quote):
+    name = "a." * 100 + "b = c, d"
+    (tmp_path / "p.toml").write_text(f"dtype = fp16  # {name}\ndeny_layers = {quote}{name}{quote.strip()}")
+    assert load_policy(tmp_path / "p.toml") == Policy("float16", deny_layers=[name])
 
 
 def test_an_empty_json_file_lacks_its_dtype(tmp_path):
@@ -142,6 +152,16 @@ def test_a_preset_by_name(tmp_path):
         (b'{"dtype": "fp16", "DTYPE": "bf16"}', "twice"),
         (b"dtype = '\x81'", "not text"),
         (b"a = " + b"[" * 100_000, "nested too deeply"),
+        (b'{"a": ' + b"[" * 100_000, "nested too deeply"),
+        (b"a." * 40_000 + b"a = 1", "nested too deeply"),
+        (b"[" + b'"a" . ' * 40_000 + b"a]", "nested too deeply"),
+        (b'a = {b = """\n""", ' + b"c." * 40_000 + b"c = 1}", "nested too deeply"),
+        (b'dtype = "' + b'\\"' * 400_000, "Unterminated string"),
+        (b'{"dtype": "' + b'\\"' * 400_000, "Unterminated string"),
+        (b"dtype = 'fp16'\naccumulate = " + b"9" * 5000, "number that is too long"),
+        (b'{"dtype": "fp16", "accumulate": ' + b"9" * 5000 + b"}", "number that is too long"),
+        (b"dtype = 'fp16'\naccumulate = 0x" + b"f" * 5000, "accumulate must be a whole number"),
+        (b"dtype = 'fp16'\nlevel = 0x" + b"f" * 5000, "level must be one of"),
         (b"#" * (2**20 + 1), "1 MiB"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -5,6 +5,7 @@ makes a gap jump. So the recent gaps are kept, and a gap beyond its tolerance is
 """
 
 import collections
+import functools
 import math
 
 import numpy as np
@@ -49,6 +50,8 @@ class NativeTolerances(Tolerances):
         self._overflow_scale = math.inf
         """The lowest loss scale at which both runs have overflowed."""
         self._peak_lr = self._next_scale = 0.0
+        # All the micro-batches of an update ask the same, and an answer costs time for each tensor.
+        self._weight_effect = functools.lru_cache(maxsize=1)(self._measure_weight_effect)
 
     # The tolerances. `Tolerances` documents each method.
 
@@ -71,14 +74,23 @@ class NativeTolerances(Tolerances):
         if self._loss_rtol is not None:
             return self._loss_rtol * max(abs(a.current.loss), abs(b.current.loss))
         allowed = float(loss_tolerance(self.dtype, self.updates, a.current.loss))
-        if a.previous_weights == b.previous_weights:
-            return allowed
-        apart = self._previous_weight_gaps()
+        effect = self._weight_effect(
+            a.previous_weights, b.previous_weights, a.last_gradients, b.last_gradients
+        )
         if a.last_gradients is None or b.last_gradients is None:
-            effect = max(a.current.norm, b.current.norm) * float(np.linalg.norm(apart))
-        else:
-            effect = float(larger_norms(a.unpack(a.last_gradients), b.unpack(b.last_gradients)) @ apart)
+            effect *= max(a.current.norm, b.current.norm)
         return allowed + effect if math.isfinite(effect) else allowed
+
+    def _measure_weight_effect(
+        self, weights_a: str | None, weights_b: str | None, gradients_a: str | None, gradients_b: str | None
+    ) -> float:
+        """Bound what the gap in the weights does to the loss. Without gradients, take one of norm 1."""
+        if weights_a == weights_b:
+            return 0.0
+        apart = distances(self._a.unpack(weights_a), self._b.unpack(weights_b))
+        if gradients_a is None or gradients_b is None:
+            return float(np.linalg.norm(apart))
+        return float(larger_norms(self._a.unpack(gradients_a), self._b.unpack(gradients_b)) @ apart)
 
     def output(self, norm: float) -> float:
         return norm * (self._rtol() if self.updates else 16 * max(self._format.unit_roundoff, 2.0**-17))

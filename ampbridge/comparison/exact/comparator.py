@@ -31,6 +31,7 @@ class Comparator:
 
     def __init__(self, a: RunCursor, b: RunCursor, tolerances: Tolerances | None = None) -> None:
         self.a, self.b, self.tolerances = a, b, tolerances or Tolerances(a, b)
+        self._partners = {x.layer: y.layer for x, y in zip(a.pieces, b.pieces, strict=True)}
         self.allowed_gaps = array.array("d")
         """The gap that was allowed between the losses at each step so far."""
 
@@ -71,7 +72,7 @@ class Comparator:
 
     def _outputs(self, in_loss: Difference | None) -> Difference | None:
         """Return the first layer whose output differs, or else the difference in the loss."""
-        partners = {x.layer: y.layer for x, y in zip(self.a.pieces, self.b.pieces, strict=True)}
+        partners = self._partners
         outputs = [key for key in self.a.current.tensors if key[0] == "output" and key[1] in partners]
         step, agreed = self.a.step, None
         for kind, layer, call in outputs:

@@ -73,7 +73,7 @@ def optimizer_settings(run: RunCursor) -> dict[str, str]:
     texts = run.recording.optimizers
     if len(texts) != 1 or not texts[0].startswith(("SGD(", "Adam(", "AdamW(")):
         return {}
-    given = {name: text.strip("'") for name, text in re.findall(r"(\w+)=(\([^()]*\)|[^,()]+)", texts[0])}
+    given = {name: text.strip("'") for name, text in re.findall(r"\b(\w+)=(\([^()]*\)|[^,()]+)", texts[0])}
     names = ["momentum", "nesterov", "betas", "eps", "variant"]
     if given.get("groups") == "()":  # Parameter groups can spell the same weight decay in many ways.
         names.append("weight_decay")

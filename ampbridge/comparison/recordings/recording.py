@@ -6,6 +6,7 @@ steps followed by a remainder that can be ignored.
 
 import array
 import base64
+import codecs
 import json
 import math
 import operator
@@ -20,6 +21,7 @@ from ampbridge.backend import Array
 from ampbridge.backend.layout import Piece, pieces_from_json, pieces_to_json
 from ampbridge.comparison.recordings.fingerprints import FINGERPRINT
 from ampbridge.comparison.result import Curve
+from ampbridge.files.parsing import BeyondLimit, parse_json
 from ampbridge.spec import checks
 from ampbridge.spec.errors import SettingError
 from ampbridge.spec.formats import FORMATS
@@ -27,7 +29,7 @@ from ampbridge.spec.formats import FORMATS
 FORMAT = "ampbridge.recording"
 VERSION = 1
 LONGEST_LINE = 2**31
-_DAMAGE = (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
+_DAMAGE = (LookupError, TypeError, ValueError, AttributeError, OverflowError)
 
 TensorKey = tuple[str, str, int]
 """The kind of tensor (weight, gradient or output), its name, and for an output which call of the layer made it."""
@@ -97,6 +99,15 @@ def is_recording(path: str) -> bool:
         raise SettingError(f"Cannot read {path}: {error.strerror or error}.") from error
 
 
+def _entry(line: bytes) -> Any:
+    return parse_json(line.removeprefix(codecs.BOM_UTF8).decode())
+
+
+def _fits_an_array(piece: Piece) -> bool:
+    """Apply NumPy's limits. The axes are counted first, since the product of very many takes quadratic time."""
+    return len(piece.view) <= 64 and piece.source_size < 2**63
+
+
 class RecordedStep:
     """One step of a recording.
 
@@ -122,7 +133,7 @@ class RecordedStep:
         self.norm, self.lr = float(entry["norm"]), float(entry["lr"])
         self.applied, self.skipped = bool(entry["applied"]), bool(entry["skipped"])
         self.ends_accumulation = self.applied or self.skipped
-        self.overflowed = [str(name) for name in entry.get("overflowed", ())]
+        self.overflowed = {str(name) for name in entry.get("overflowed", ())}
         self.gradients: str | None = entry.get("gradients")
         self.weights: str | None = entry.get("weights")
         self.tensors = tensors
@@ -146,7 +157,7 @@ class Recording:
         self.steps = self._read_steps()
         """An iterator over the steps that have not been read yet."""
         with self._reading():
-            header = json.loads(file.readline(LONGEST_LINE))
+            header = _entry(file.readline(LONGEST_LINE))
             version = operator.index(header["version"])
         if version != VERSION:
             found = checks.shown(version)
@@ -158,7 +169,7 @@ class Recording:
             self.exact = self.policy["arithmetic"] == "exact"
             self.optimizers = [str(text) for text in header["optimizers"]]
             self.pieces = pieces_from_json(header["pieces"])
-            if any(piece.source_size >= 2**63 for piece in self.pieces):
+            if not all(map(_fits_an_array, self.pieces)):
                 raise ValueError("a shape is impossible")
             self.transposed = {str(name): int(digest) for name, digest in header["transposed"].items()}
             self.initial_weights = self.fingerprints(header["weights"])
@@ -168,8 +179,9 @@ class Recording:
         try:
             yield
         except _DAMAGE as error:
+            cause = f"it {error}" if isinstance(error, BeyondLimit) else checks.shown(error)
             raise SettingError(
-                f"{self.path} is damaged at line {self._line} ({checks.shown(error)}). Record it again."
+                f"{self.path} is damaged at line {self._line} ({cause}). Record it again."
             ) from error
 
     def fingerprints(self, text: str) -> Array:
@@ -182,7 +194,7 @@ class Recording:
         resume = self._file.tell()
         with self._reading():
             self._file.seek(offset)
-            entry = json.loads(self._file.readline(LONGEST_LINE))
+            entry = _entry(self._file.readline(LONGEST_LINE))
             self._file.seek(resume)
             data = base64.b64decode(entry["data"], validate=True)
             return np.frombuffer(data, "<f4").reshape(entry["shape"])
@@ -214,7 +226,7 @@ class Recording:
                     return
                 if text.isspace():
                     continue
-                entry = json.loads(text)
+                entry = _entry(text)
                 if "tensor" in entry:
                     key = (str(entry["of"]), str(entry["tensor"]), int(entry["call"]))
                     tensors[key] = self._file.tell() - len(text)

@@ -20,3 +20,25 @@ def test_a_recording_in_another_encoding_is_not_taken_for_a_log(tmp_path):
     (tmp_path / "copy").write_text(SAMPLE.read_text(), "utf-16")
     with pytest.raises(SettingError, match="recording that was reformatted"):
         compare_files(str(SAMPLE), str(tmp_path / "copy"))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"accumulate":1', '"accumulate":' + "9" * 5000, "line 1 .it has a number that is too long"),
+        ('"loss":', '"loss":' + "9" * 5000 + '.5,"was":', "line 2 .it has a number that is too long"),
+        ('"allow_ops":[]', '"allow_ops":' + "[" * 900 + "]" * 900, "line 1 .it is nested too deeply"),
+        ('"loss":', '"loss":' + "[" * 100_000, "line 2 .it is nested too deeply"),
+        ('"view":[', '"view":[' + f"{2**62}," * 50_000, "line 1"),
+    ],
+    ids=["long integer", "long float", "deep", "very deep", "many axes"],
+)
+def test_a_value_beyond_the_limits_is_damage(tmp_path, old, new, cause):
+    (tmp_path / "copy").write_text(SAMPLE.read_text().replace(old, new, 1))
+    with pytest.raises(SettingError, match=f"damaged at {cause}"):
+        compare_files(str(SAMPLE), str(tmp_path / "copy"))
+
+
+def test_a_long_word_in_the_optimizer_is_only_a_note(tmp_path):
+    (tmp_path / "copy").write_text(SAMPLE.read_text().replace("AdamW(", "AdamW(" + "w" * 200_000 + ", "))
+    assert compare_files(str(SAMPLE), str(tmp_path / "copy")).matches
