@@ -1,8 +1,10 @@
 """Opens two files, each a recording or a loss log, and chooses how to compare them."""
 
 import itertools
+import os
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -68,9 +70,12 @@ def compare_files(
             if a.exact and b.exact and a.dtype == b.dtype and not tolerance:
                 return _compare_recordings(Comparator(*cursors))
             return _compare_recordings(NativeComparator(*cursors, dtype, tolerance))
+        logs_a = logs_b = logs or LogOptions()
+        if os.path.samefile(path_a, path_b):  # Two runs in one file, as in a chart's export.
+            logs_b = replace(logs_a, loss_columns=logs_a.loss_columns[::-1])
         (curve_a, notes_a), (curve_b, notes_b) = (
-            run.read_to_end() if isinstance(run, Recording) else read_log(run, logs or LogOptions())
-            for run in (a, b)
+            run.read_to_end() if isinstance(run, Recording) else read_log(run, options)
+            for run, options in ((a, logs_a), (b, logs_b))
         )
         result = compare_logs(curve_a, curve_b, dtype, tolerance)
         result.notes += _labelled(notes_a, notes_b)

@@ -1,1 +1,5 @@
-"""Loss logs from any trainer: `tables` parses a file, `columns` finds its curve, and `compare` compares two."""
+"""Loss logs from any trainer.
+
+`csv_logs` and `json_logs` parse a file into `tables`, `names` chooses the columns, `columns` makes them a curve,
+and `compare` compares two curves.
+"""

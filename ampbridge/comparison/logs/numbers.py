@@ -10,6 +10,7 @@ import numpy as np
 
 from ampbridge.backend import Array
 from ampbridge.comparison.logs.tables import Table, UnusableLog
+from ampbridge.files.parsing import BeyondLimit, parse_float
 from ampbridge.spec import checks
 
 _BLANKS = {"", "-", "--", "\u2013", "\u2014", "na", "n/a", "#n/a", "null", "none"}
@@ -57,7 +58,7 @@ def parse_column(
     if decimal != "," and None not in cells and (flags or bool not in set(map(type, cells))):
         try:
             values = np.fromiter(map(float, cells), float, len(cells))
-            if not (whole and table.separator and "." in "".join(cells)):
+            if not (np.isinf(values).any() or (whole and table.separator and "." in "".join(cells))):
                 return values, np.ones(len(cells), bool)
         except (ValueError, TypeError, OverflowError):
             pass
@@ -80,10 +81,12 @@ def parse_column(
             grouped = _GROUPED[grouping].fullmatch(text.partition(mark)[0])
             plain = text.replace(grouping, "").replace(",", ".") if grouped else "not a number"
         try:
-            values[row], given[row] = _FLAGS[text] if flags and text in _FLAGS else float(plain), True
+            values[row], given[row] = _FLAGS[text] if flags and text in _FLAGS else parse_float(plain), True
+        except BeyondLimit as error:
+            raise UnusableLog(f"{table.place(row)} {error}, under {checks.shown(name)}") from None
         except ValueError:
             raise UnusableLog(
-                f"line {table.lines[row]} has {checks.shown(cells[row])} under {checks.shown(name)}, which is "
+                f"{table.place(row)} has {checks.shown(cells[row])} under {checks.shown(name)}, which is "
                 f"not a number with {mark!r} as its decimal mark"
             ) from None
     return values, given
@@ -92,8 +95,9 @@ def parse_column(
 def _tidied(cell: Any) -> str:
     text = str(cell).strip().lower()
     if not text.isascii() or " " in text or "'" in text or "(" in text:
-        text = unicodedata.normalize("NFKC", text)
-        if inner := re.fullmatch(r"(?:tensor|tf\.tensor|np\.float\d+)\(\[?([^,\])]+).*\)", text):
+        # One character at a time, since sorting a long run of accents takes quadratic time.
+        text = text if text.isascii() else "".join(unicodedata.normalize("NFKC", c) for c in text)
+        if inner := re.fullmatch(r"(?:tensor|tf\.tensor|np\.float\d+)\(\[?([^,\])]++).*\)", text):
             return inner[1]
         text = re.sub(r"(?<=\d)[\s'\u2019](?=\d{3}\b)", "", text).replace("\u2212", "-").lstrip("'")
     return _WORDS.get(text, text)
@@ -109,6 +113,6 @@ def _decimal_mark(table: Table, name: str, texts: Sequence[str]) -> str:
         return "."
     row, text = with_commas[0]
     raise UnusableLog(
-        f"{checks.shown(text)} on line {table.lines[row]}, under {checks.shown(name)}, could have a decimal "
+        f"{checks.shown(text)} on {table.place(row)}, under {checks.shown(name)}, could have a decimal "
         "comma or a thousands separator. Say which with --decimal , or --decimal ."
     )

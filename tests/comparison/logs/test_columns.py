@@ -7,17 +7,6 @@ import pytest
 
 from ampbridge import AmpError
 from ampbridge.comparison.logs import tables
-from ampbridge.comparison.logs.columns import LogOptions, read_log
-
-
-@pytest.fixture
-def read(tmp_path):
-    def run(content, **options):
-        (tmp_path / "log").write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_log(str(tmp_path / "log"), LogOptions(**options))[0]
-
-    return run
-
 
 FORMS = {
     "plain": "step,loss\n1,2.5\n2,0.125\n",
@@ -79,7 +68,7 @@ def test_losses_that_are_not_finite(read, content):
         ("step,loss\n1,2\n,1\n", "line 3 has a loss, but no whole number"),
         ('{"loss": 1}\n{"loss": }\n', "line 2 is not JSON"),
         ('{"loss": true}\n', "line 1 has True"),
-        ('{"loss": [1, 2]}\n', "not a number"),
+        ('{"loss": [1, 2]}\n' * 2, "not a number"),
         ('{"loss": 1, "x": ' + "[" * 40 + "]" * 40 + "}", "limit of 32"),
         ('{"loss": ' + "[" * 100_000, "limit of 32"),
         (b"\x80\x04\0\0", "not text"),
@@ -99,6 +88,63 @@ def test_options_settle_what_is_ambiguous(read):
     assert read("step;loss\n500;0,5\n1.000;0,4\n").steps.tolist() == [500, 1000]
     assert read("step,loss\n1.000,0.5\n2.000,0.4\n").steps.tolist() == [1, 2]
     assert read("loss;scale\n0,5;65.536\n0,4;512\n").scales.tolist() == [65536, 512]
+
+
+ROWS = "step,loss\n1,2.5\n2,0.125\n"
+LINES = '{"step": 1, "loss": 2.5}\n{"step": 2, "loss": 0.125}\n'
+MANY = ["loss", *(f"loss{index}" for index in range(999))]
+LARGE = {
+    "blank lines above": "\n" * 90_000 + ROWS,
+    "blank lines within": ROWS.replace("\n2", "\n" * 90_000 + "2"),
+    "blank lines above json": " \n" * 90_000 + LINES,
+    "spaces between cells": ROWS.replace(",", " " * 100_000),
+    "spaces in json": LINES.replace("{", "{" + " " * 100_000),
+    "spaces in a title": "run" + " " * 100_000 + "three\n" + ROWS,
+    "many totals": ROWS + "total,2.625\n" * 30_000,
+    "many decimals": ROWS.replace("2.5", "2.5" + "0" * 5000),
+    "wide header, short rows": ",".join(MANY) + "\n2.5\n0.125\n" + ",\n" * 50_000,
+    "wide record, short records": json.dumps(dict.fromkeys(MANY, 2.5))
+    + '\n{"loss": 0.125}'
+    + "\n{}" * 50_000,
+}
+
+
+@pytest.mark.parametrize("form", LARGE)
+def test_a_large_and_odd_log_is_read(read, form):
+    curve = read(LARGE[form])
+    assert (curve.steps.tolist(), curve.losses.tolist()) == ([1, 2], [2.5, 0.125])
+
+
+@pytest.mark.parametrize(
+    ("form", "filling", "cause"),
+    [
+        ("step,loss\n1,@\n", "9" * 5000, "line 2 has a number that is too long, under 'loss'"),
+        ("step;loss\n1;@,5\n", "9" * 5000, "line 2 has a number that is too long, under 'loss'"),
+        ("step,loss\n@,1\n", "9" * 5000, "line 2 has a number that is too long, under 'step'"),
+        ('{"loss": 1}\n{"loss": @}', "9" * 5000, "line 2 has a number that is too long"),
+        ('{"loss": 1}\n{"loss": @.5}', "9" * 5000, "line 2 has a number that is too long"),
+        ('[{"loss": @}]', "9" * 5000, "number that is too long"),
+        ('[{"loss": @}]', "9" * 400, "number that is too long"),
+        ("{'loss': [@]}", "9" * 5000, "number that is too long"),
+        ('{"log_history": [{"loss": 1, "step": @}]}', "9" * 5000, "number that is too long"),
+        ("[[1, @", "[" * 100_000, "limit of 32"),
+        ("{'loss': @", "[" * 100_000, "limit of 32"),
+        ('{"loss": 1}\n{"loss": 1@}\n', "," * 50_000, "line 2 is not JSON"),
+        ('{"loss": 1}\n{"loss": "@}\n', '\\"' * 100_000, "line 2 is not JSON"),
+        ("step,loss\n1,tensor(@\n", "1" * 100_000, "not a number"),
+        ("step,loss\n1,@\n", "\u0301\u0316" * 50_000, "not a number"),
+        ('{"loss": 1, "@": {"a": 1}}', "k" * 100_000, "longer than the limit"),
+    ],
+    ids=lambda value: ascii(value[:20]),
+)
+def test_a_large_and_odd_log_is_refused(read, form, filling, cause):
+    with pytest.raises(AmpError, match=cause):
+        read(form.replace("@", filling))
+
+
+def test_lines_are_counted_with_the_blank_ones(read):
+    with pytest.raises(AmpError, match="line 203 has 'oops'"):
+        read("\n" * 200 + "step,loss\n\n1,oops\n")
 
 
 def test_the_limit_of_size(read, monkeypatch):
