@@ -2,24 +2,27 @@
 
 import functools
 import os
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from ampbridge.backend import Array, Report, StepResult, Tensor, refusals
+from ampbridge.backend import Array, Backend, Report, Tensor
 from ampbridge.backend.discovery import plugins
 from ampbridge.diagnosis.gradient_table import GradientTable, measure_gradients
 from ampbridge.files import checkpoint_file
 from ampbridge.spec import checks
-from ampbridge.spec.errors import AmpError, SettingError
+from ampbridge.spec.errors import AmpError, AmpWarning, SettingError
 from ampbridge.spec.policy import Policy
 from ampbridge.training import arguments, checkpoint
+from ampbridge.training.compiled import CompiledLoss
+from ampbridge.training.loop import Loop
 from ampbridge.training.model_state import ModelState
-from ampbridge.training.passes import Observer, Passes
-from ampbridge.training.pending import PendingBackward
-from ampbridge.training.setup import make_step
-from ampbridge.training.step import GradientEditor
+from ampbridge.training.passes import Observer
+from ampbridge.training.run import Run
+from ampbridge.training.setup import Setup
+from ampbridge.training.step import GradientEditor, Step
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -81,13 +84,19 @@ class MixedPrecision:
                 f"policy must be a Policy, such as Policy('float16'); got {checks.shown(policy)}."
             )
         models, optimizers = arguments.several("model", model), arguments.several("optimizer", optimizer)
-        self._framework = plugins().for_models(models)
-        self.framework, self.models = self._framework.name, tuple(models)
-        self._step = make_step(self._framework, models, optimizers, policy, scheduler, edit_gradients)
-        self._backend, self._casting, self._passes = self._step.backend, policy.casting, Passes(self._step)
-        self._pending: PendingBackward | None = None
-        self._autocast_has_run = self._exported = False
+        framework = plugins().for_models(models)
+        self.framework, self.models = framework.name, tuple(models)
+        self._run = Run(Setup(framework, optimizers, policy, scheduler, edit_gradients), models)
+        self._loop = Loop(self._run)
         _RUNNING.add(self)
+
+    @property
+    def _step(self) -> Step:
+        return self._run.step
+
+    @property
+    def _backend(self) -> Backend:
+        return self._run.step.backend
 
     # Facts, for trainers and tools
 
@@ -99,12 +108,13 @@ class MixedPrecision:
     @property
     def trainable_names(self) -> tuple[str, ...]:
         """The names of the weights that train, in the model's own order."""
+        self._loop.catch_up()
         return tuple(self._step.alarms.names)
 
     @property
     def is_running(self) -> bool:
         """True until `export` ends the run."""
-        return not self._exported
+        return not self._loop.exported
 
     @property
     def is_first(self) -> bool:
@@ -114,7 +124,7 @@ class MixedPrecision:
     @property
     def awaits_update(self) -> bool:
         """Whether `backward` has been called, and `update` has not yet followed."""
-        return self._pending is not None
+        return self._run.pending is not None
 
     @property
     @_outside
@@ -130,6 +140,7 @@ class MixedPrecision:
     @property
     def model_state(self) -> ModelState:
         """Access to the master weights and buffers as NumPy arrays, and to their common layout."""
+        self._loop.catch_up()
         return ModelState(self._step.state)
 
     @staticmethod
@@ -143,26 +154,32 @@ class MixedPrecision:
 
     # A whole step
 
-    @_outside
-    def step(self, loss_fn: Callable[..., Any], *batch: Any, weight: Any = 1, scale: Any = None) -> Report:
+    def step(
+        self,
+        loss_fn: Callable[..., Any],
+        *batch: Any,
+        weight: Any = 1,
+        scale: Any = None,
+        optimizer: Any = None,
+        **keywords: Any,
+    ) -> Report:
         """Train on one micro-batch, and update the weights if it completes an accumulation window.
 
+        If it fails or is interrupted before the update, the run is as it was. Ctrl-C waits for an update.
+
         Args:
-            loss_fn: Called with the batch under autocast. It returns a loss, or `(loss, extras)`.
+            loss_fn: Called with the batch under autocast. It returns a loss, or `(loss, extras)`, or an
+                object with a `loss`, as a Hugging Face model does.
             *batch: The arguments of `loss_fn`.
             weight: The micro-batch's share of the window's mean, such as its number of tokens.
             scale: A loss scale to use for this step. The policy's own scaler is then left as it is.
+            optimizer: Update with only this one of the run's optimizers, as a GAN does.
+            **keywords: The keyword arguments of `loss_fn`.
 
         Returns:
             What happened. Nothing waits for the device until you read it.
         """
-        arguments.require_function(loss_fn)
-        self._ready("step")
-
-        def work(batch: tuple[Any, ...], weight: Any, scale: Any) -> StepResult:
-            return self._passes.whole(loss_fn, batch, self._passes.weight(weight), self._passes.scale(scale))
-
-        return self._report(self._backend.run_step(work, batch, weight, scale))
+        return self._loop.step(loss_fn, batch, keywords, weight, scale, optimizer)
 
     def compile(
         self, loss_fn: Callable[..., Any], mode: str | None = None, **options: Any
@@ -175,40 +192,29 @@ class MixedPrecision:
             **options: Passed to the compiler.
 
         Returns:
-            A function that takes `*batch`, `weight` and `scale`, and does what `step` does.
+            A function that takes the arguments of `step` after `loss_fn`, and does what `step` does.
         """
-        arguments.require_function(loss_fn)
-        self._require_running()
-        if mode == self._framework.modes[0] and not options:
-            return lambda *batch, **keywords: self.step(loss_fn, *batch, **keywords)
-        build = functools.partial(self._backend.compile, self._passes.whole, loss_fn, mode, options)
-        variants = {self._step.shows_gradients: build()}  # An observer's step returns more, so it is another.
+        compiled = CompiledLoss(self._loop, self._run, loss_fn, mode, options)
 
-        def step(*batch: Any, weight: Any = 1, scale: Any = None) -> Report:
-            with self._backend.outside():
-                self._ready("step")
-                shows = self._step.shows_gradients
-                if shows not in variants:
-                    variants[shows] = build()
-                result = variants[shows](batch, self._passes.weight(weight), self._passes.scale(scale))
-                return self._report(result)
+        def step(
+            *batch: Any, weight: Any = 1, scale: Any = None, optimizer: Any = None, **keywords: Any
+        ) -> Report:
+            self._loop.require_running()  # This reference keeps the run among those that are `running`.
+            return compiled.step(batch, keywords, weight, scale, optimizer)
 
         return step
 
-    @_outside
     def flush(self) -> Report:
         """End an accumulation window early, as at the end of an epoch.
 
         Returns:
             The report of the update. If no micro-batch was held, it is neither applied nor skipped.
         """
-        self._ready("flush")
-        return self._report(self._backend.run(self._step.flush), flushed=True)
+        return self._loop.flush()
 
     # The parts of a step
 
-    @contextmanager
-    def autocast(self) -> Iterator[None]:
+    def autocast(self) -> AbstractContextManager[None]:
         """Compute in the policy's precision. On its own this changes no weight and no loss scale.
 
         Returns:
@@ -227,15 +233,8 @@ class MixedPrecision:
             >>> bool(amp.update().applied)
             True
         """
-        self._require_running()
-        if self._pending is None:
-            with self._backend.outside():
-                self._step.rollback.remember(self._step.at_start(), again=self._autocast_has_run)
-            self._autocast_has_run = True
-        with self._passes.surroundings(), self._backend.autocast(self._casting):
-            yield
+        return self._loop.autocast()
 
-    @_outside
     def backward(
         self,
         loss: Tensor,
@@ -255,22 +254,7 @@ class MixedPrecision:
             retain_graph: Set it on all but the last of the losses that share a forward pass. TensorFlow
                 needs a persistent tape for those.
         """
-        self._require_running()
-        self._backend.check_models()
-        share, outside_scale = self._passes.weight(1 if weight is None else weight), self._passes.scale(scale)
-        if self._pending is not None:
-            if weight is not None:
-                raise SettingError("weight belongs to the micro-batch: give it with the first backward only.")
-            share = self._pending.weight
-            self._pending.gradients()
-            self._clear_gradients()
-        micro_batch = self._passes.differentiate(
-            loss, share, outside_scale, tape, retain_graph=retain_graph, first=self._pending is None
-        )
-        if self._pending is None:
-            self._pending = PendingBackward(self._step, micro_batch)
-        else:
-            self._pending.add(micro_batch)
+        self._loop.backward(loss, tape, weight, scale, retain_graph)
 
     @_outside
     def gradients(self) -> dict[str, Tensor]:
@@ -279,7 +263,7 @@ class MixedPrecision:
         Returns:
             The float32 gradients by name. `update` uses whatever this mapping holds by then.
         """
-        pending = self._require_pending("gradients")
+        pending = self._loop.require_pending("gradients")
         replicas = self._backend.replicas
         if replicas is not None and replicas.overlaps and pending.weight is not None:
             raise AmpError(
@@ -288,23 +272,16 @@ class MixedPrecision:
             )
         return pending.gradients()
 
-    @_outside
-    def update(self) -> Report:
+    def update(self, *, optimizer: Any = None) -> Report:
         """Finish the micro-batch that `backward` began, and clear its gradients.
+
+        Args:
+            optimizer: As in `step`. The gradients of the other optimizers' weights are dropped.
 
         Returns:
             What happened, as from `step`.
         """
-        micro_batch = self._require_pending("update").batch()
-        self._clear_gradients()
-        self._pending = None
-        return self._report(self._passes.run_update(micro_batch))
-
-    def _clear_gradients(self) -> None:
-        """If the backend finds them tampered with, the micro-batch is dropped so that the run can go on."""
-        pending, self._pending = self._pending, None
-        self._backend.clear_gradients()
-        self._pending = pending
+        return self._loop.update(optimizer)
 
     # Looking
 
@@ -318,20 +295,19 @@ class MixedPrecision:
         Returns:
             A context manager.
         """
-        if self._passes.observer is not None:
+        if self._loop.passes.observer is not None:
             raise AmpError("This run is already being recorded. End that recording first.")
-        self._passes.observer, self._step.shows_gradients = observer, True
+        self._loop.passes.observer, self._step.shows_gradients = observer, True
         try:
             yield
         finally:
-            self._passes.observer, self._step.shows_gradients = None, False
+            self._loop.passes.observer, self._step.shows_gradients = None, False
 
     def check(self) -> None:
         """Raise the aborts and warnings recorded so far. Call it where a graph's reports are only fetched."""
         self._step.alarms.check()
 
-    @_outside
-    def inspect_gradients(self, loss_fn: Callable[..., Any], *batch: Any) -> GradientTable:
+    def inspect_gradients(self, loss_fn: Callable[..., Any], *batch: Any, **keywords: Any) -> GradientTable:
         """Measure how much of each layer's gradient underflows, and how near it is to overflow.
 
         It runs the batch twice, once in float32, and trains nothing.
@@ -339,12 +315,13 @@ class MixedPrecision:
         Args:
             loss_fn: As in `step`.
             *batch: Its arguments.
+            **keywords: Its keyword arguments.
 
         Returns:
             A table to print, with one row for each layer.
         """
-        self._require_idle("inspect_gradients")
-        return measure_gradients(self._step, loss_fn, batch)
+        forward, values = arguments.with_keywords(loss_fn, tuple(keywords)), (*batch, *keywords.values())
+        return self._loop.trying("inspect_gradients", lambda: measure_gradients(self._step, forward, values))
 
     @_outside
     def master_weights(self) -> dict[str, Array]:
@@ -353,6 +330,7 @@ class MixedPrecision:
         Returns:
             Every weight as a float32 array by name, in the model's own order and layout.
         """
+        self._loop.catch_up()
         return {w.name: cell.numpy() for w, cell in self._step.state.masters.cells.items()}
 
     @_outside
@@ -362,38 +340,60 @@ class MixedPrecision:
         Returns:
             Every weight's average, as in `master_weights`.
         """
-        average = self._step.average
-        if average is None:
-            raise SettingError("This run keeps no moving average. Set Policy(ema_decay=...), such as 0.999.")
-        started = int(self._step.updates.numpy()) > 0
-        return self.master_weights() | {w.name: cell.numpy() for w, cell in average.cells.items() if started}
+        self._loop.catch_up()
+        return self.master_weights() | {w.name: value for w, value in self._run.averages().items()}
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """Put the moving average into the model for a block, to evaluate or save it. The run goes on after it.
+
+        Returns:
+            A context manager. At its end the weights and the running statistics are as they were before it.
+
+        Example:
+            >>> import torch
+            >>> from ampbridge import MixedPrecision, Policy, optim
+            >>> model = torch.nn.Linear(1, 1, bias=False)
+            >>> _ = torch.nn.init.zeros_(model.weight)
+            >>> amp = MixedPrecision(model, optim.SGD(1), Policy("bfloat16", ema_decay=0.75))
+            >>> _ = amp.step(model, torch.ones(1))
+            >>> with amp.averaged():
+            ...     model.weight.item()
+            -0.25
+            >>> model.weight.item()
+            -1.0
+        """
+        return self._loop.averaged()
 
     # Ending and resuming
 
-    @_outside
     def export(self, *, averaged: bool = False) -> None:
         """End the run, and leave the model in the types that it came in, holding the master weights.
 
         Args:
             averaged: Leave it holding their moving average instead.
         """
-        if self._exported and not averaged:
+        if self._loop.exported and not averaged:
             return
-        self._require_idle("export")
-        values = self.averaged_weights() if averaged else self.master_weights()
-        self._backend.restore({w: values[w.name] for w in self._backend.weights})
-        self._exported = True
+        self._loop.export(averaged)
         _RUNNING.discard(self)
+        if self._run.guard.broken_by is not None:
+            warnings.warn(
+                "An error struck the last update, so it may be half applied.", AmpWarning, stacklevel=2
+            )
 
     @_outside
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, *, frozen: bool = True) -> dict[str, Any]:
         """Collect all that is needed to resume, even in the middle of an accumulation window.
+
+        Args:
+            frozen: False leaves frozen weights out. Loading then checks that the model has the same ones.
 
         Returns:
             NumPy arrays by name, and JSON text under `header`.
         """
-        self._require_idle("saving")
-        return checkpoint.collect(self._step, self._framework.name)
+        self._loop.require_idle("saving")
+        self._loop.catch_up()
+        return checkpoint.collect(self._step, self.framework, frozen=checks.flag("frozen", frozen))
 
     def load_state_dict(self, state: Mapping[str, Any], *, mapping: Any = None) -> None:
         """Resume from a state dict. One that does not fit is refused, and nothing is loaded.
@@ -402,17 +402,18 @@ class MixedPrecision:
             state: What `state_dict` returned, in this framework or another.
             mapping: Which of its layers are which of this model's, as in `copy_weights`.
         """
-        self._load(state, "the state", mapping)
+        self._loop.load(state, "the state", mapping)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], *, frozen: bool = True) -> None:
         """Write `state_dict` as a safetensors file, atomically. An aborted run raises instead.
 
         Every replica must call it. The first writes the file, and all return once it is there.
 
         Args:
             path: The file to write.
+            frozen: As in `state_dict`. With False, a LoRA run's file holds only its adapters and their state.
         """
-        state = self.state_dict()
+        state = self.state_dict(frozen=frozen)
         self.check()
         checkpoint_file.write_once(path, state, self._backend.replicas)
 
@@ -423,47 +424,4 @@ class MixedPrecision:
             path: A file that `save` wrote, in this framework or another.
             mapping: As in `load_state_dict`.
         """
-        self._load(checkpoint_file.read(path), os.fspath(path), mapping)
-
-    @_outside
-    def _load(self, state: Mapping[str, Any], source: str, mapping: Any) -> None:
-        self._require_idle("loading")
-        checkpoint.restore(self._step, state, source, self._framework.name, mapping)
-        self._autocast_has_run = False
-
-    # Guards
-
-    def _ready(self, action: str) -> None:
-        self._require_idle(action)
-        self._backend.check_models()
-        if not self._backend.tracing():
-            self._step.alarms.poll()
-
-    def _report(self, result: StepResult, *, flushed: bool = False) -> Report:
-        self._autocast_has_run = False
-        report = self._backend.report(result, self._step.alarms)
-        if self._step.accumulator is not None:
-            self._step.accumulator.count(flushed=flushed)
-        if not self._backend.tracing():
-            self._step.alarms.remember(result["alarms"])
-            if self._passes.observer is not None:
-                self._passes.observer.stepped(report)
-        return report
-
-    def _require_running(self) -> None:
-        if self._exported:
-            raise AmpError("export() has ended this run. Make a new MixedPrecision to train further.")
-
-    def _require_idle(self, action: str) -> None:
-        self._require_running()
-        if self._pending is not None:
-            raise refusals.update_missing(action)
-
-    def _require_pending(self, action: str) -> PendingBackward:
-        self._require_running()
-        if self._pending is None:
-            raise AmpError(
-                f"amp.{action}() needs amp.backward(loss) first. The framework's own backward pass does not "
-                "scale the loss, so its gradients cannot be used."
-            )
-        return self._pending
+        self._loop.load(checkpoint_file.read(path), os.fspath(path), mapping)

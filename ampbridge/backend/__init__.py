@@ -15,7 +15,7 @@ from ampbridge.backend.optimizers import Gradients, NativeOptimizer
 from ampbridge.backend.records import CompiledFunction, Fields, MicroBatch, StepFunction, StepResult
 from ampbridge.backend.replicas import Fold, Replicas
 from ampbridge.backend.report import Reader, Report
-from ampbridge.backend.state import Buffer, Cell, Weight, bucketed, join_names
+from ampbridge.backend.state import Buffer, Cell, Weight, WeightSettings, bucketed, join_names
 from ampbridge.backend.storage import Storage
 from ampbridge.backend.workload import Trainer, Workload
 from ampbridge.spec.arithmetic import Arithmetic, ExactArithmetic
@@ -65,6 +65,7 @@ __all__ = [
     "Verdict",
     "Weight",
     "WeightPlan",
+    "WeightSettings",
     "Workload",
     "Workloads",
     "bucketed",

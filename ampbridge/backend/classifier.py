@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from ampbridge.backend.state import Cell, Weight
+from ampbridge.backend.state import Cell, Weight, WeightSettings
 from ampbridge.spec.casting import Verdict
 from ampbridge.spec.errors import SettingError
 from ampbridge.spec.formats import HALF_TYPES
@@ -17,7 +17,7 @@ HalfStorage: TypeAlias = Literal["refused", "widened", "kept", "preferred"]
 """What a backend does with half parameters.
 
 refused: it cannot train them.
-widened: it converts them to float32 for as long as the run lasts.
+widened: it converts the trainable ones to float32 for as long as the run lasts.
 kept: it trains them as they are, beside separate master weights if the policy has those.
 preferred: as `kept`, and in a run without master weights it also converts float32 parameters to half.
 """
@@ -46,11 +46,14 @@ class LayerRecord:
         paths: Each dotted name that leads to it, in the model's order. A shared layer has several.
         layer_type: Its class.
         aliases: Other names by which `allow_layers` and `deny_layers` may select it, such as Keras's.
+        keeps_float32: Whether the model asks for it to run in float32. It is then denied, unless the policy
+            lists it.
     """
 
     paths: Sequence[str]
     layer_type: type
     aliases: Sequence[str] = ()
+    keeps_float32: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,13 +64,15 @@ class ParameterRecord:
         name: Its dotted name.
         layer: The layer that holds it.
         dtype: The name of its type.
-        trainable: Whether it gets gradients.
+        trainable: Whether the run trains it.
+        settings: Its own learning rate, penalty and constraint.
     """
 
     name: str
     layer: LayerRecord
     dtype: str
     trainable: bool
+    settings: WeightSettings = WeightSettings()  # noqa: RUF009 - it is immutable
 
 
 @dataclass(frozen=True)
@@ -90,8 +95,8 @@ class WeightPlan:
 
     def weight(self, stored: Cell, master: Cell | None = None) -> Weight:
         """Return the weight, given the parameter's cell `stored`, and a `master` if it needs one."""
-        parameter = self.parameter
-        return Weight(parameter.name, stored, master, self.half, parameter.trainable, self.norm_or_bias)
+        name, trainable, settings = self.parameter.name, self.parameter.trainable, self.parameter.settings
+        return Weight(name, stored, master, self.half, trainable, self.norm_or_bias, settings)
 
 
 class Classifier:
@@ -101,19 +106,30 @@ class Classifier:
         layers: Every layer, the models themselves included.
         policy: The run's policy.
         half_storage: What the backend does with half parameters.
+        changed: Whether the models have changed during the run, so that a listed layer may be gone.
 
     Raises:
         SettingError: If the policy lists a layer that the models do not have.
     """
 
-    def __init__(self, layers: Sequence[LayerRecord], policy: Policy, half_storage: HalfStorage) -> None:
+    def __init__(
+        self,
+        layers: Sequence[LayerRecord],
+        policy: Policy,
+        half_storage: HalfStorage,
+        *,
+        changed: bool = False,
+    ) -> None:
         self._policy, self._casting, self._half_storage = policy, policy.casting, half_storage
         names = {path: {path} for layer in layers for own in layer.paths for path in _ancestry(own)[::-1]}
         for layer in layers:
             for path in layer.paths:
                 names[path] |= {*layer.paths, *layer.aliases}
-        self._casting.check_layers([*names, *(alias for layer in layers for alias in layer.aliases)])
+        if not changed:
+            self._casting.check_layers([*names, *(alias for layer in layers for alias in layer.aliases)])
         self._listed = {path: self._casting.verdict(known_as) for path, known_as in names.items()}
+        for path in (path for layer in layers if layer.keeps_float32 for path in layer.paths):
+            self._listed[path] = self._listed[path] or "deny"
 
     def verdict(self, layer: LayerRecord) -> Verdict:
         """Return what the policy's lists say of `layer`, or else of the nearest listed layer around it.
@@ -126,13 +142,17 @@ class Classifier:
         """Return how `parameter` is to be held, or refuse its type with a SettingError."""
         policy, dtype, storage = self._policy, parameter.dtype, self._half_storage
         may_be_half = dtype in HALF_TYPES and storage != "refused"
+        norm = is_norm(parameter.layer.layer_type)
+        norm_or_bias = norm or "bias" in parameter.name.rpartition(".")[2]
+        if may_be_half and not parameter.trainable:  # The base under adapters: it is used as it is.
+            half = self._casting.half_weights and dtype == policy.dtype
+            return WeightPlan(parameter, dtype, False, half, norm_or_bias)
         if dtype != "float32" and not (may_be_half and self._casting.half_weights and dtype == policy.dtype):
             cure = f"use Policy({dtype!r}, level='O2'), or " if may_be_half else ""
             raise SettingError(
                 f"The weight {parameter.name!r} is {dtype}, which {policy.dtype} at {policy.level} cannot "
-                f"train: {cure}convert the model to float32."
+                f"train: {cure}convert the model to float32.{' A frozen weight may stay half.' * may_be_half}"
             )
-        norm = is_norm(parameter.layer.layer_type)
         half = may_be_half or self._casting.rounds_weight(in_norm=norm, layer=self.verdict(parameter.layer))
         if storage == "widened":
             dtype = "float32"
@@ -140,8 +160,7 @@ class Classifier:
         elif storage == "preferred" and half and parameter.trainable and not policy.master_weights:
             dtype = policy.dtype
         needs_master = dtype in HALF_TYPES and parameter.trainable and policy.master_weights
-        is_bias = "bias" in parameter.name.rpartition(".")[2]
-        return WeightPlan(parameter, dtype, needs_master, half, norm or is_bias)
+        return WeightPlan(parameter, dtype, needs_master, half, norm_or_bias)
 
 
 def _ancestry(path: str) -> list[str]:

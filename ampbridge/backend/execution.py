@@ -9,6 +9,7 @@ from ampbridge.backend.report import Reader, Report
 from ampbridge.spec.ops import Array, Tensor
 
 Record = TypeVar("Record", bound=Mapping[str, Any])
+T = TypeVar("T")
 
 
 class Execution(ABC):
@@ -16,6 +17,21 @@ class Execution(ABC):
 
     counts_on_host: bool = False
     """Whether the host sees every step run, so that it knows a window's end without asking the device."""
+
+    memory_errors: tuple[type[BaseException], ...] = (MemoryError,)
+    """What the framework raises when memory runs out. In a compiled step that may strike the update."""
+
+    def save_modes(self) -> Callable[[], None]:
+        """Return a function that puts this thread's modes, patches and tapes back as they are now.
+
+        The core calls it after a failure, which may have struck at any line, even one that was putting a
+        patch on or taking it off.
+        """
+        return lambda: None
+
+    def untraced(self, work: Callable[[], T]) -> T:
+        """Run `work` and return its result, hidden from a user's own compiler if that cannot follow a step."""
+        return work()
 
     @abstractmethod
     def tracing(self) -> bool:
@@ -48,7 +64,7 @@ class Execution(ABC):
         """Traced. Run all that follows the backward pass, and return its result.
 
         `update` is the same function on every call and depends on `inputs` alone, so an eager backend may
-        compile it once for each pattern of None among them.
+        compile it once for each pattern of None and of plain Python values among them.
         """
         return update(inputs)
 

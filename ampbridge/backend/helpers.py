@@ -1,5 +1,6 @@
 """Small routines that several plugins need."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ def map_nested(convert: Callable[[Any], Any], value: Any, *, named: bool = False
     Args:
         convert: Called on each leaf, tensor or not.
         value: The nested value.
-        named: Whether to look inside named tuples too.
+        named: Whether to look inside named tuples and subclasses of dict too, such as a model's output.
 
     Returns:
         A value of the same structure.
@@ -26,6 +27,13 @@ def map_nested(convert: Callable[[Any], Any], value: Any, *, named: bool = False
         return {key: map_nested(convert, item, named=named) for key, item in value.items()}
     if named and isinstance(value, tuple) and hasattr(value, "_fields"):
         return kind(*[map_nested(convert, item, named=named) for item in value])
+    if named and isinstance(value, dict):
+        items = {key: map_nested(convert, item, named=named) for key, item in value.items()}
+        if hasattr(value, "__dataclass_fields__"):
+            return kind(**items)
+        value = copy.copy(value)
+        value.update(items)
+        return value
     return convert(value)
 
 

@@ -13,6 +13,10 @@ class NoOwnOptimizers(Exception):
     """The framework has no optimizers of its own, so the neutral ones are all that it can use."""
 
 
+class NoChanges(Exception):
+    """The backend has no `successor` in this mode, so its models cannot change during a run."""
+
+
 class Kit(ABC):
     """Builds small models as a user would. One kit serves one test.
 
@@ -82,6 +86,24 @@ class Kit(ABC):
     def set_rate(self, optimizer: Any, lr: float) -> None:
         """Set the `optimizer`'s learning rate to `lr`, as a callback would."""
         raise NoOwnOptimizers
+
+    # Changes to a model of `weights`. Where a backend cannot follow them, their tests are skipped.
+
+    def set_trainable(self, model: Any, name: str, trainable: bool) -> None:
+        """Freeze the parameter `name` of a `model`, or unfreeze it if `trainable`."""
+        raise NoChanges
+
+    def put(self, model: Any, name: str, value: Array) -> None:
+        """Give a `model` a new trainable parameter of this `value`, in the place of any that has the `name`."""
+        raise NoChanges
+
+    def read(self, model: Any, name: str) -> Array:
+        """Return the value of the parameter `name` of a `model`, by the framework's own means."""
+        raise NoChanges
+
+    def copy(self, model: Any) -> Any:
+        """Return a deep copy of a `model`."""
+        raise NoChanges
 
     # Running
 

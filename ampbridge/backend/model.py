@@ -1,7 +1,9 @@
 """A backend's first job: giving access to the models' tensors, and making new state beside them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Self
 
 from ampbridge.backend.optimizers import NativeOptimizer
 from ampbridge.backend.state import Buffer, Cell, Weight
@@ -14,6 +16,8 @@ class ModelAccess(ABC):
     ops: Ops
     weights: Sequence[Weight]
     """All floating-point parameters, frozen ones too, in the model's own order."""
+    inherited: Mapping[Weight, Weight]
+    """In a `successor`: for each weight whose parameter the earlier backend had too, that backend's weight."""
 
     @abstractmethod
     def native_optimizer(self, optimizer: object, scheduler: object | None) -> NativeOptimizer:
@@ -25,7 +29,10 @@ class ModelAccess(ABC):
 
     @abstractmethod
     def restore(self, values: Mapping[Weight, Array]) -> None:
-        """Host. Undo `install`, and put these float32 `values` into the models' parameters."""
+        """Host. Undo `install`, and put these float32 `values` into the models' parameters.
+
+        A frozen weight already has its value, and looking that up costs a copy.
+        """
 
     @abstractmethod
     def cell(self, name: str, shape: Shape, dtype: str, fill: float = 0) -> Cell:
@@ -48,4 +55,38 @@ class ModelAccess(ABC):
 
     @abstractmethod
     def check_models(self) -> None:
-        """Raise an AmpError if a weight was added, replaced, moved or unfrozen since set-up."""
+        """Raise an AmpError if a weight was added, replaced, resized, moved or unfrozen since set-up.
+
+        After `refusals.model_changed`, `unfrozen` or `optimizer_changed`, the core asks for a `successor`.
+        """
+
+    def successor(self, trained: Collection[str]) -> Self | None:
+        """Host. Inspect the models as they are now, and return a backend that can take this one's place.
+
+        The core sets it up as it does a first backend, and hands it this one's cells for the weights that
+        it has `inherited`. Nothing may change before its `install`, which also takes over from this
+        backend: `restore` is not called on this one.
+
+        A weight that was trainable stays so, and keeps its separate master weight. An adapted optimizer
+        keeps its state for the inherited weights whose shape is the same, and a parameter that has
+        replaced another under the same name takes that one's place in it.
+
+        Args:
+            trained: The names of further weights to treat as trainable although they are frozen now,
+                because a checkpoint holds their moments.
+
+        Returns:
+            The new backend, or None if models cannot change here, as in a finished graph.
+
+        Raises:
+            AmpError: If the models cannot be trained as they are now.
+        """
+        return None
+
+    def frozen_now(self) -> Collection[Weight]:
+        """Return the trainable weights that the user has frozen since. They get no gradients."""
+        return ()
+
+    def on_host(self) -> AbstractContextManager[object]:
+        """Return a context in which "Host" methods work even while the user's own function is traced."""
+        return nullcontext()

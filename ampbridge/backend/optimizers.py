@@ -86,6 +86,10 @@ class NativeOptimizer(ABC):
             CheckpointError: If they do not fit this optimizer.
         """
 
+    def first_state(self, weights: Sequence[Weight]) -> dict[str, Array]:
+        """Host. Return the arrays that `loader` needs for `weights`, which were frozen when it was saved."""
+        return {}
+
     def state_cells(self) -> Mapping[str, Cell]:
         """Return the cells that hold its state, if it keeps any in cells, for `Backend.attach_state`."""
         return {}

@@ -27,6 +27,12 @@ class MicroBatch(TypedDict):
     """Eagerly, if the host knows: whether this is the last micro-batch of its accumulation window."""
     reduced_in_backward: NotRequired[set[Weight]]
     """Eagerly, if the engine has already averaged the gradients: the weights that this replica used."""
+    optimizer: NotRequired[int]
+    """The position of the one optimizer to update with, if the user chose one."""
+    certain: NotRequired[tuple[int, ...]]
+    """If `weight` may be 0: the positions of the gradients that the window has from other micro-batches too."""
+    revision: NotRequired[int]
+    """It changes when the update does, so that a compiled update is traced again."""
 
 
 def new_micro_batch(

@@ -3,9 +3,13 @@
 import inspect
 from typing import Any
 
-from ampbridge.spec.errors import AmpError, CheckpointError, SettingError
+from ampbridge.spec.errors import AmpError, AmpWarning, CheckpointError, SettingError
 
 _START_AGAIN = "Call amp.export() before such a change, and make a new MixedPrecision after it."
+
+
+class ModelChanged(AmpError):
+    """A change that the run follows if the backend has a `successor`. Only otherwise does the user see it."""
 
 
 def not_built(name: str, cure: str = "Run one batch through it first.") -> SettingError:
@@ -16,14 +20,19 @@ def not_built(name: str, cure: str = "Run one batch through it first.") -> Setti
 def model_changed(name: str | None = None) -> AmpError:
     """The models no longer have the weights that set-up saw. `name` is one that differs, if it is known."""
     what = "a weight or layer" if name is None else repr(name)
-    return AmpError(
+    return ModelChanged(
         f"The model changed after set-up: {what} was added, replaced, converted or moved. {_START_AGAIN}"
     )
 
 
 def unfrozen(name: str) -> AmpError:
     """The weight `name` was frozen at set-up, and is not now."""
-    return AmpError(f"The weight {name!r} was unfrozen after set-up. {_START_AGAIN}")
+    return ModelChanged(f"The weight {name!r} was unfrozen after set-up. {_START_AGAIN}")
+
+
+def cannot_follow(name: str, change: str) -> AmpError:
+    """The weight `name` has undergone a `change` that no successor can serve, such as "moved to cuda"."""
+    return AmpError(f"The weight {name!r} was {change} after set-up. {_START_AGAIN}")
 
 
 def wrapped_late() -> AmpError:
@@ -54,6 +63,22 @@ def changed_gradient(name: str) -> AmpError:
     )
 
 
+def early_optimizer_step() -> AmpError:
+    """The user stepped or cleared a framework's optimizer while the weights held scaled gradients."""
+    return AmpError(
+        "An optimizer was called between amp.backward and amp.update, when the gradients are still scaled. "
+        "amp.update steps the optimizer and clears the gradients, so remove your own call."
+    )
+
+
+def scaled_hook(name: str) -> AmpWarning:
+    """The weight `name` has a gradient hook, and the loss is scaled. This one is a warning."""
+    return AmpWarning(
+        f"A gradient hook on {name!r} will see the gradient multiplied by the loss scale. To read or change "
+        "unscaled gradients, use amp.gradients() or edit_gradients=."
+    )
+
+
 def update_missing(action: str) -> AmpError:
     """`action` was asked for between `amp.backward` and `amp.update`."""
     return AmpError(f"amp.backward() was not followed by amp.update(). Call that before {action}.")
@@ -69,7 +94,7 @@ def foreign_parameter(parameter: Any) -> SettingError:
 
 def optimizer_changed() -> AmpError:
     """A framework's optimizer no longer has the parameters that set-up saw."""
-    return AmpError(f"Parameters were added to the optimizer after set-up. {_START_AGAIN}")
+    return ModelChanged(f"Parameters were added to the optimizer after set-up. {_START_AGAIN}")
 
 
 def requires_closure(optimizer: Any) -> bool:

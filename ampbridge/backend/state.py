@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -44,6 +44,22 @@ class Cell(ABC):
         """Host. Store `value`, an array of the cell's shape, cast to the cell's type."""
 
 
+@dataclass(frozen=True)
+class WeightSettings:
+    """What a model says about how one of its parameters trains. A neutral optimizer obeys it.
+
+    Args:
+        lr_scale: A factor on the learning rate.
+        penalty: The L1 and L2 coefficients. `l1 * sign(w) + l2 * w` is added to the clipped gradient, in
+            place of the optimizer's own L2 penalty. Decoupled weight decay still applies.
+        constraint: Traced. Maps the weight's float32 value after each update to the value to keep.
+    """
+
+    lr_scale: float = 1.0
+    penalty: tuple[float, float] | None = None
+    constraint: Callable[[Tensor], Tensor] | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Weight:
     """One floating-point parameter of the model. A tied parameter appears once.
@@ -54,8 +70,10 @@ class Weight:
         master: A separate float32 master weight. Only a half `stored` has one, and only with
             `Policy.master_weights`.
         half: Whether the forward pass sees it rounded to the policy's half type.
-        trainable: Whether it gets gradients.
+        trainable: Whether the run trains it. It stays true if the weight is frozen later, so that its moments
+            are kept.
         norm_or_bias: Whether `spare_norms_and_biases` exempts it from weight decay.
+        settings: Its own learning rate, penalty and constraint.
     """
 
     name: str
@@ -64,6 +82,7 @@ class Weight:
     half: bool
     trainable: bool
     norm_or_bias: bool
+    settings: WeightSettings = WeightSettings()
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,14 +94,19 @@ class Buffer:
         cell: Where the model keeps it.
         undo: Whether a skipped step rolls it back. That is right for running statistics, and wrong for a
             random generator's state.
+        random: Whether it is a random generator's state, which only a failed step rolls back.
+        frozen: Whether it is a constant parameter, such as a quantized weight. `save(frozen=False)` leaves
+            it out.
     """
 
     name: str
     cell: Cell
     undo: bool
+    random: bool = False
+    frozen: bool = False
 
 
-Saved: TypeAlias = Literal["always", "mid_window", "never"]
+Saved: TypeAlias = Literal["always", "mid_window", "unless_zero", "never"]
 """When a checkpoint holds an entry. One saved only in mid-window is zero between accumulation windows."""
 
 Transfer: TypeAlias = Literal["as_is", "like_weight", "like_gradient", "buffer", "per_weight", "reset"]
@@ -92,7 +116,7 @@ as_is: unchanged, as a scalar does.
 like_weight: in its weight's layout. A part with no counterpart takes the weight's present value.
 like_gradient: in its weight's layout. A part with no counterpart starts at zero.
 buffer: paired like a weight if it is floating, and otherwise by name.
-per_weight: a vector with one flag for each trainable weight.
+per_weight: a vector with one flag or count for each trainable weight.
 reset: it does not move, and starts at zero.
 """
 

@@ -1,10 +1,10 @@
-"""Short names for the plugin's fixtures, and the one reason for which a test may be skipped."""
+"""Short names for the plugin's fixtures, and the reasons for which a test may be skipped."""
 
 from collections.abc import Generator
 
 import pytest
 
-from ampbridge.backend.kit import NoOwnOptimizers
+from ampbridge.backend.kit import NoChanges, NoOwnOptimizers
 from ampbridge.conformance.harness import Harness
 
 
@@ -26,3 +26,5 @@ def pytest_pyfunc_call() -> Generator[None, object, object]:
         return (yield)
     except NoOwnOptimizers:
         pytest.skip("the framework has no optimizers of its own")
+    except NoChanges:
+        pytest.skip("models cannot change in this mode")

@@ -121,7 +121,7 @@ class _Mover:
         if first.transfer == "reset":
             return {first.key: np.zeros(first.cell.full_shape, first.cell.dtype)}
         if first.transfer == "per_weight":
-            return {first.key: self._flags(saved.get("", np.zeros(())))}
+            return {first.key: self._flags(saved.get("", np.zeros(())), first.per_replica)}
         if first.transfer == "buffer":
             return {entry.key: self._buffer(entry, saved) for entry in family}
         if not first.per_replica:
@@ -162,9 +162,9 @@ class _Mover:
             return same.astype(now.dtype)
         return self._tensor(name, now, saved, entry.group)
 
-    def _flags(self, saved: Array) -> Array:
-        """A flag holds for a packed weight if it holds for one of its parts. Each replica has a row."""
-        if saved.shape[1:] != (len(self._trainable),):
+    def _flags(self, saved: Array, per_replica: bool) -> Array:
+        """A packed weight takes the largest flag or count among its parts."""
+        if saved.shape[per_replica:] != (len(self._trainable),):
             raise CheckpointError(_WINDOW_UNFIT)
         columns = [[self._places[s] for s in self._sources(w.name)] for w in self._masters if w.trainable]
-        return np.stack([saved[:, column].max(axis=1, initial=0) for column in columns], axis=1)
+        return np.stack([saved[..., column].max(axis=-1, initial=0) for column in columns], axis=-1)

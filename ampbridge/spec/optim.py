@@ -27,8 +27,8 @@ class Group:
     A parameter that matches several groups belongs to the first of them.
 
     Args:
-        params: Names of parameters, or shell patterns such as `"head.*"`. Each must match a trainable
-            parameter of the model.
+        params: Names of parameters, or shell patterns such as `"head.*"`. Each must match a parameter
+            of the model, which may be frozen for now.
         lr_scale: A factor on the optimizer's learning rate.
         weight_decay: The group's weight decay. None keeps what the optimizer would have used.
 

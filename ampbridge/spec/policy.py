@@ -131,6 +131,11 @@ class Policy:
         return DynamicScale() if is_needed or self.loss_scale == "dynamic" else StaticScale(1.0)
 
     @property
+    def scales_loss(self) -> bool:
+        """Whether the loss scale is ever other than 1."""
+        return self.scale_rule != StaticScale(1.0)
+
+    @property
     def casting(self) -> Casting:
         """The part of the policy that autocast follows."""
         return Casting(

@@ -32,6 +32,10 @@ class GradientAccumulator:
         }
         self._loss = add("loss")
         self._counted: int | None = None
+        self.optimizer: int | None = None
+        """The one optimizer that the open window is for, if the user chose one."""
+        self.traced = False
+        """Whether a graph of the user's own has that choice built in."""
 
     def at_start(self) -> Tensor:
         return self.position.read() < self._backend.ops.constant(1, "int32")

@@ -12,12 +12,14 @@ from ampbridge.training.state import RunState
 
 _NAMES = ("gave_up", "times_stuck", "low_scale", "out_of_range", "skips_in_a_row", "bad_losses_in_a_row")
 _PROBLEMS = 4  # The first four record a problem, and the others only count.
+_STEPS_UNREAD = 100
+"""Where reading the alarms waits for the device, a loop that reads no report still does so this often."""
 
 
 class Alarms:
     """`advance` records problems on the device. Reading a report, `poll` and `check` raise them on the host."""
 
-    def __init__(self, state: RunState) -> None:
+    def __init__(self, state: RunState, earlier: "Alarms | None" = None) -> None:
         backend = self._backend = state.backend
         self._policy, self._format = state.policy, FORMATS[state.policy.dtype]
         self.names: Sequence[str] = tuple(w.name for w in state.trainable)
@@ -31,15 +33,26 @@ class Alarms:
             )
         # In a format with float32's range, the check of the gradients is enough.
         self._watched = [w for w in state.trainable if w.half and self._format.has_narrow_range]
-        self._warned = {"times_stuck": 0, "low_scale": 0}
+        self._warned: dict[str, int] = earlier._warned if earlier else {"times_stuck": 0, "low_scale": 0}
         self._unread: Tensor | None = None
+        self._steps_unread = 0
 
     def advance(
-        self, *, applied: Tensor, skipped: Tensor, bad_loss: Tensor, gave_up: Tensor, scale: Tensor
+        self,
+        *,
+        applied: Tensor,
+        skipped: Tensor,
+        bad_loss: Tensor,
+        gave_up: Tensor,
+        scale: Tensor,
+        streak: Cell | None,
     ) -> None:
+        """`streak` counts the skips of an optimizer that updates alone, which another's updates must not hide."""
         ops = self._backend.ops
         zero, one = ops.constant(0, "int32"), ops.constant(1, "int32")
         old = {name: cell.read() for name, cell in self.cells.items()}
+        if streak is not None:
+            old["skips_in_a_row"] = streak.read()
         skips = ops.where(applied, zero, old["skips_in_a_row"] + ops.cast(skipped, "int32"))
         limit = ops.constant(self._policy.stuck_after, "int32")
         newly_stuck = ops.both(skips >= limit, old["skips_in_a_row"] < limit)
@@ -57,6 +70,8 @@ class Alarms:
             new["out_of_range"] = self._out_of_range()
         for name, value in new.items():
             self.cells[name].write(value)
+        if streak is not None:
+            streak.write(skips)
 
     def _out_of_range(self) -> Tensor:
         """The position, from 1, of a weight whose working copy is infinite; 0 if there is none."""
@@ -88,7 +103,9 @@ class Alarms:
         ops, alarms, self._unread = self._backend.ops, self._unread, None
         if alarms is not None:
             problems = ops.unpack(alarms, [(_PROBLEMS,), (len(_NAMES) - _PROBLEMS,)])[0]
-            if self._backend.peek(ops.max(problems) > ops.constant(0, "float32")):
+            found = self._backend.peek(ops.max(problems) > ops.constant(0, "float32"))
+            self._steps_unread = 0 if found is not None else self._steps_unread + 1
+            if found or self._steps_unread >= _STEPS_UNREAD:
                 self._announce(self._backend.to_numpy(alarms))
 
     def check(self) -> None:
@@ -102,6 +119,7 @@ class Alarms:
     def _announce(self, values: Array | None) -> None:
         if values is None:
             return
+        self._steps_unread = 0
         state = dict(zip(_NAMES, map(int, values), strict=True))
         if state["out_of_range"]:
             raise TrainingAborted(

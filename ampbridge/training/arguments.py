@@ -1,7 +1,7 @@
 """What users pass to a run, and what their loss functions return."""
 
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,15 +15,43 @@ def with_extras(loss_fn: Callable[..., Any]) -> Callable[..., tuple[Tensor, Any]
 
     def forward(*batch: Any) -> tuple[Tensor, Any]:
         result = loss_fn(*batch)
+        if isinstance(result, Mapping):
+            return _named_loss(result.get("loss")), result
         if not isinstance(result, tuple | list):
-            return result, None
-        if len(result) != 2:
-            raise SettingError(
-                f"The loss function must return a loss or (loss, extras), not {len(result)} values."
-            )
-        return result[0], result[1]
+            return (_named_loss(result.loss), _fields(result)) if hasattr(result, "loss") else (result, None)
+        if len(result) == 2 and getattr(result, "loss", result[0]) is result[0]:
+            return result[0], result[1]
+        if hasattr(result, "loss"):
+            return _named_loss(result.loss), result
+        raise SettingError(
+            f"The loss function must return a loss or (loss, extras), not {len(result)} values."
+        )
 
     return forward
+
+
+def _named_loss(loss: Tensor | None) -> Tensor:
+    if loss is None:
+        raise SettingError(
+            "The result of the loss function has no `loss`. A Hugging Face model computes one only if the "
+            "batch has `labels`."
+        )
+    return loss
+
+
+def _fields(result: object) -> dict[str, Any]:
+    """A graph cannot return an object of any class, so its attributes go into a dict."""
+    return {name: value for name, value in getattr(result, "__dict__", {}).items() if name[0] != "_"}
+
+
+def with_keywords(loss_fn: Callable[..., Any], names: tuple[str, ...]) -> Callable[..., Any]:
+    """`loss_fn` as a function of one flat batch, whose last values are the keywords of these `names`."""
+
+    def forward(*batch: Any) -> Any:
+        count = len(batch) - len(names)
+        return loss_fn(*batch[:count], **{names[i]: batch[count + i] for i in range(len(names))})
+
+    return forward if names else loss_fn
 
 
 def is_plain(value: object) -> bool:

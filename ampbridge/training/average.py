@@ -1,6 +1,8 @@
 """An exponential moving average of the master weights, kept in float32 and moved only by applied updates."""
 
-from ampbridge.backend import Tensor
+from collections.abc import Iterable
+
+from ampbridge.backend import Tensor, Weight
 from ampbridge.training.masters import buckets
 from ampbridge.training.state import RunState
 
@@ -12,14 +14,14 @@ class MovingAverage:
 
     def seed(self, gate: Tensor | None) -> None:
         """Start from the masters. It waits for the first update, since a graph's weights have no value before."""
-        self._move(gate, seeding=True)
+        self._move(self.cells, gate, seeding=True)
 
-    def follow(self, gate: Tensor | None) -> None:
-        self._move(gate, seeding=False)
+    def follow(self, weights: Iterable[Weight], gate: Tensor | None) -> None:
+        self._move(weights, gate, seeding=False)
 
-    def _move(self, gate: Tensor | None, *, seeding: bool) -> None:
+    def _move(self, weights: Iterable[Weight], gate: Tensor | None, *, seeding: bool) -> None:
         f = self._state.f
-        for bucket in buckets(self._state.backend, self.cells):
+        for bucket in buckets(self._state.backend, weights):
             cells = [self.cells[w] for w in bucket.weights]
             old, new = bucket.read(cells), self._state.masters.read(bucket)
             if not seeding:

@@ -3,7 +3,6 @@
 Loading has two phases. Everything is checked first, so that a bad checkpoint leaves nothing half loaded.
 """
 
-import functools
 import json
 import statistics
 from collections.abc import Callable, Mapping, Sequence
@@ -18,11 +17,14 @@ from ampbridge.layouts import translating
 from ampbridge.layouts.differences import warn
 from ampbridge.spec import checks
 from ampbridge.spec.errors import CheckpointError
+from ampbridge.training import frozen as frozen_weights
+from ampbridge.training.run import Run
 from ampbridge.training.state import RunState
 from ampbridge.training.step import Step
 
 FORMAT = "ampbridge.checkpoint"
-VERSION = 1
+VERSIONS = (1, 2)
+"""A checkpoint that needs nothing of version 2 is written as version 1, which every release reads."""
 
 
 def _settings(step: Step) -> dict[str, Any]:
@@ -37,89 +39,99 @@ def _settings(step: Step) -> dict[str, Any]:
 
 
 def _saved(state: RunState, mid_window: bool) -> list[StateEntry]:
-    return [e for e in state.entries() if e.saved == "always" or (mid_window and e.saved == "mid_window")]
+    return [e for e in state.entries() if e.saved != "never" and (mid_window or e.saved != "mid_window")]
 
 
-def collect(step: Step, framework: str) -> dict[str, Any]:
-    state = step.state
-    mid_window = step.accumulator is not None and int(step.accumulator.position.numpy()) > 0
-    arrays = {entry.key: _read(state, entry) for entry in _saved(state, mid_window)}
+def collect(step: Step, framework: str, *, frozen: bool) -> dict[str, Any]:
+    state, accumulator = step.state, step.accumulator
+    mid_window = accumulator is not None and int(accumulator.position.numpy()) > 0
+    digests = {} if frozen else frozen_weights.digests(state)
+    entries = [entry for entry in _saved(state, mid_window) if entry.key not in digests]
+    arrays = {entry.key: state.read(entry) for entry in entries}
+    counters = [entry.key for entry in entries if entry.saved == "unless_zero"]
+    arrays = {key: array for key, array in arrays.items() if key not in counters or array.any()}
     if mid_window:
-        arrays |= step.rollback.saved()
+        arrays |= step.rollback.window.saved()
     optimizers = []
     for index, updater in enumerate(step.updaters):
         own, rest = updater.state()
         arrays |= {f"optimizer{index}/{name}": array for name, array in own.items()}
         optimizers.append(rest)
+    newer = {
+        "counters": [key for key in counters if key in arrays] or None,
+        "left_out": digests or None,
+        "window_optimizer": accumulator.optimizer if accumulator is not None and mid_window else None,
+    }
+    newer = {key: value for key, value in newer.items() if value is not None}
     header = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": 2 if newer else 1,
         "framework": framework,
         "settings": _settings(step),
         "open_window": step.policy.accumulate if mid_window else None,
         "optimizers": optimizers,
-        "pieces": pieces_to_json(step.backend.pieces()),
+        **({} if digests else {"pieces": pieces_to_json(step.backend.pieces())}),
         "trainable": [w.name for w in state.trainable],
     }
-    return {"header": json.dumps(header)} | {key: np.asarray(array) for key, array in arrays.items()}
+    return {"header": json.dumps(header | newer)} | {key: np.asarray(array) for key, array in arrays.items()}
 
 
-def _read(state: RunState, entry: StateEntry) -> Array:
-    if not entry.per_replica:
-        return entry.cell.numpy()
-    return np.stack(state.apart.collect(entry.cell) if state.apart else [entry.cell.numpy()])
-
-
-def _write(state: RunState, entry: StateEntry, array: Array) -> None:
-    if not entry.per_replica:
-        entry.cell.load(array)
-        return
-    count = state.apart.count if state.apart else 1
-    # Replicas are averaged in the end, so another number of them can each go on from the mean.
-    values = [np.asarray(value) for value in (array if len(array) == count else [array.mean(axis=0)] * count)]
-    if state.apart:
-        state.apart.distribute(entry.cell, values)
-    else:
-        entry.cell.load(values[0])
-
-
-def restore(
-    step: Step, saved: Mapping[str, Any], source: str, framework: str, mapping: Mapping[Any, Any] | None
-) -> None:
-    """`framework` is this run's. Another's checkpoint, or one with a mapping, is translated first."""
-    cautions: list[str] = []
+def restore(run: Run, saved: Mapping[str, Any], source: str, mapping: Mapping[Any, Any] | None) -> None:
+    """Another framework's checkpoint, or one with a mapping, is translated first."""
+    step, cautions = run.step, list[str]()
     try:
         header = _header(saved)
-        across = header.get("framework") != framework
+        across = header.get("framework") != run.setup.framework.name
         moving = across or mapping is not None
         if moving:
             translating.require_neutral(header, [o.kind for o in step.state.native_optimizers.values()])
+            frozen_weights.require_whole(header)
         _check_settings(step, header)
+        if not moving and (asleep := frozen_weights.frozen_since(step.state, header)):
+            step = run.successor(asleep) or step
         arrays, mid_window = _arrays(saved), header.get("open_window") is not None
-        entries = _saved(step.state, mid_window) + (step.rollback.entries() if mid_window else [])
+        entries = _saved(step.state, mid_window) + (step.rollback.window.entries() if mid_window else [])
+        entries = frozen_weights.without_left_out(entries, header)
+        zeros = [e for e in entries if e.saved == "unless_zero" and e.key not in header.get("counters", ())]
         if moving:
-            pieces = step.backend.pieces()
-            arrays, cautions = translating.translate(header, arrays, entries, pieces, mapping, across)
-        actions = _plan(step, header, arrays, entries)
+            pieces, moved = step.backend.pieces(), [entry for entry in entries if entry not in zeros]
+            arrays, cautions = translating.translate(header, arrays, moved, pieces, mapping, across)
+        frozen_weights.move_statistics(arrays, entries)
+        unfrozen = [] if moving else frozen_weights.add_unfrozen(step, header, arrays, entries)
+        arrays = {entry.key: np.zeros(entry.cell.shape, entry.cell.dtype) for entry in zeros} | arrays
+        loaders = _check(step, header, arrays, entries)
+        arrays |= step.counts.joined(arrays, set(unfrozen))
+        if run.is_in_users_graph and (step is not run.step or step.counts.would_regroup(arrays)):
+            raise CheckpointError(
+                "some of its weights have had fewer updates than others, which a graph that is already traced "
+                "cannot follow. Make a new MixedPrecision, and load before its first step is traced"
+            )
     except CheckpointError as error:
         raise CheckpointError(
             f"Cannot load {source}: {str(error).rstrip('.')}. Nothing was loaded."
         ) from error
-    warn(cautions, stacklevel=5)
-    for action in actions:
-        action()
+    warn(cautions, stacklevel=11)
+    run.guard.phase = "writing"
+    if step is not run.step:
+        run.adopt(step)
+    for entry in entries:
+        if entry.saved != "never":
+            step.state.write(entry, arrays[entry.key])
+    for loader in loaders:
+        loader()
     if mid_window:
-        step.rollback.load(arrays)
+        step.rollback.window.load(arrays)
     else:
         _end_window(step.state)
-    step.after_load()
+    step.after_load(header.get("window_optimizer"))
+    run.guard.phase, run.guard.broken_by = "held", None
 
 
 def _end_window(state: RunState) -> None:
     for entry in state.entries():
         if entry.saved == "mid_window":
             zeros = np.zeros(entry.cell.full_shape, entry.cell.dtype)
-            _write(state, entry, zeros[None] if entry.per_replica else zeros)
+            state.write(entry, zeros[None] if entry.per_replica else zeros)
 
 
 def _header(saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -132,12 +144,17 @@ def _header(saved: Mapping[str, Any]) -> dict[str, Any]:
         ) from error
     if not known:
         raise CheckpointError(f"it is a {checks.shown(header['format'])}, not a checkpoint")
-    if version != VERSION:
+    if version not in VERSIONS:
         raise CheckpointError(
-            f"it has format version {checks.shown(version)}, and this ampbridge reads {VERSION}; upgrade it"
+            f"it has format version {checks.shown(version)}, and this ampbridge reads 1 and 2; upgrade it"
         )
     if not isinstance(header.get("settings"), dict) or not isinstance(header.get("optimizers"), list):
         raise CheckpointError("its header lacks the settings or the optimizers")
+    for key, kind in {"counters": list, "left_out": dict, "trainable": list}.items():
+        if not isinstance(value := header.get(key, kind()), kind) or not all(type(v) is str for v in value):
+            raise CheckpointError(f"the entry {key!r} of its header is damaged")
+    if header.get("window_optimizer") not in (None, *range(len(header["optimizers"]))):
+        raise CheckpointError("the entry 'window_optimizer' of its header is damaged")
     return dict(header)
 
 
@@ -164,10 +181,10 @@ def _arrays(saved: Mapping[str, Any]) -> dict[str, Array]:
     return {str(key): np.asarray(value) for key, value in saved.items() if key != "header"}
 
 
-def _plan(
+def _check(
     step: Step, header: Mapping[str, Any], arrays: Mapping[str, Array], entries: Sequence[StateEntry]
 ) -> list[Callable[[], None]]:
-    """Check every array, and return the actions that load them."""
+    """Check every array, and return the actions that load what the optimizers keep for themselves."""
     theirs: dict[str, dict[str, Array]] = {}
     for key, array in arrays.items():
         theirs.setdefault(key.partition("/")[0], {})[key.partition("/")[2]] = array
@@ -180,9 +197,7 @@ def _plan(
     if not checks.FLOAT32_TINY <= float(scale) <= checks.FLOAT32_MAX:
         raise CheckpointError(f"its loss scale is {scale}, which is not a positive finite number")
 
-    actions: list[Callable[[], None]] = [
-        functools.partial(_write, step.state, e, arrays[e.key]) for e in entries if e.saved != "never"
-    ]
+    actions = []
     for index, (updater, rest) in enumerate(zip(step.updaters, header["optimizers"], strict=True)):
         actions.append(updater.loader(theirs.pop(f"optimizer{index}", {}), rest))
     if theirs:

@@ -1,6 +1,6 @@
 """The gradients of a micro-batch or of a whole accumulation window, with what is known about them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from ampbridge.backend import MicroBatch, Ops, Tensor, Weight
@@ -34,6 +34,14 @@ class AccumulatedGradients:
         anything = ops.constant(True, "bool") if self.surely_used else ops.max(self.has_gradient) > zero
         return anything if self.weight is None else ops.both(anything, self.weight > zero)
 
+    def keep_only(self, ops: Ops, weights: Sequence[Weight], chosen: Collection[Weight]) -> None:
+        """Forget the gradients of all `weights` but the `chosen` ones, and their overflows too."""
+        mask = ops.constant([float(w in chosen) for w in weights], "float32")
+        self.gradients = {w: g for w, g in self.gradients.items() if w in chosen}
+        self.surely_used = [w for w in self.surely_used if w in chosen]
+        self.has_gradient = self.has_gradient * mask
+        self.found_inf = None if self.found_inf is None else self.found_inf * mask
+
     def maybe_unused(self, ops: Ops, weights: Sequence[Weight]) -> dict[Weight, Tensor]:
         """For each weight whose gradient may be mere zeros, a flag that holds if it is real."""
         surely_used = set(self.surely_used)
@@ -48,23 +56,34 @@ def present(weights: Sequence[Weight], batch: MicroBatch) -> dict[Weight, Tensor
     return {w: g for w, g in zip(weights, batch["gradients"], strict=True) if g is not None}
 
 
-def of_micro_batch(ops: Ops, weights: Sequence[Weight], batch: MicroBatch) -> AccumulatedGradients:
+def of_micro_batch(
+    ops: Ops, weights: Sequence[Weight], batch: MicroBatch, *, replicated: bool = False
+) -> AccumulatedGradients:
     gradients, share = present(weights, batch), batch["weight"]
     used = batch.get("reduced_in_backward", gradients)
+    surely_used = [w for w in gradients if w in used]
+    has_gradient = ops.constant([float(w in used) for w in weights], "float32")
+    found_inf = None if batch["found_inf"] is None else ops.cast(batch["found_inf"], "float32")
     bad_loss = ops.negate(ops.isfinite(batch["loss"]))
     if share is not None:
         # A micro-batch of weight 0 is left out whole, because the mean loss over no items is NaN.
         zero = ops.constant(0, "float32")
         bad_share = ops.negate(ops.both(ops.isfinite(share), share >= zero))
         bad_loss = ops.either(ops.both(bad_loss, share > zero), bad_share)
+        found_inf = None if found_inf is None else weighted(ops, share, found_inf)
+        if "certain" in batch:
+            surely_used = [weights[place] for place in batch["certain"]]
+        # A replica that takes a weight for used must say so, or the others would not update it.
+        if not (replicated and surely_used):
+            has_gradient = weighted(ops, share, has_gradient)
     return AccumulatedGradients(
         gradients,
         batch["divisor"],
         weight=share,
-        has_gradient=ops.constant([float(w in used) for w in weights], "float32"),
-        surely_used=[w for w in gradients if w in used],
+        has_gradient=has_gradient,
+        surely_used=surely_used,
         bad_loss=bad_loss,
-        found_inf=None if batch["found_inf"] is None else ops.cast(batch["found_inf"], "float32"),
+        found_inf=found_inf,
         loss=batch["loss"],
         due=ops.constant(True, "bool"),
         reduced="reduced_in_backward" in batch,

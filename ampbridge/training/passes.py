@@ -4,10 +4,11 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, Protocol
 
-from ampbridge.backend import Array, MicroBatch, Report, StepResult, Tensor
+from ampbridge.backend import Array, Backend, MicroBatch, Report, StepResult, Tensor
 from ampbridge.backend.records import new_micro_batch
 from ampbridge.spec import checks
 from ampbridge.training import arguments
+from ampbridge.training.run import Run
 from ampbridge.training.step import Step
 
 
@@ -25,22 +26,55 @@ class Observer(Protocol):
 
 
 class Passes:
-    def __init__(self, step: Step) -> None:
-        self._step, self._backend, self._casting = step, step.backend, step.policy.casting
-        self._update = step.update  # One object for the whole run, which a backend may compile.
+    def __init__(self, run: Run) -> None:
+        self._run, self._casting = run, run.setup.policy.casting
+        # One object for the whole run, which a backend may compile.
+        self._update: Callable[[MicroBatch], StepResult] = lambda batch: run.writing(
+            lambda: run.step.update(batch)
+        )
         self.observer: Observer | None = None
+        self._zero: Tensor | None = None
+        """The last weight that was given as the number 0."""
+        self._in_every_trace: set[str] | None = None
+        """The weights that have a gradient in every step that has been traced."""
+
+    @property
+    def _step(self) -> Step:
+        return self._run.step
+
+    @property
+    def _backend(self) -> Backend:
+        return self._run.step.backend
 
     def whole(
-        self, loss_fn: Callable[..., Any], batch: tuple[Any, ...], weight: Tensor, scale: Tensor
+        self,
+        loss_fn: Callable[..., Any],
+        batch: tuple[Any, ...],
+        weight: Tensor,
+        scale: Tensor,
+        only: int | None = None,
     ) -> StepResult:
-        """A whole step, traceable."""
-        backend = self._backend
+        """A whole step, traceable. `only` is the position of the one optimizer to update with."""
+        guard, is_traced = self._run.guard, self._backend.tracing()
+        guard.phase = "checks"
         self._step.rollback.remember(self._step.at_start())
+        if is_traced:
+            self._step.rollback.mark(unfinished=True)
+        else:
+            guard.phase = "passes"
         with self.surroundings():
-            loss, extras, tape = backend.run_forward(arguments.with_extras(loss_fn), batch, self._casting)
+            loss, extras, tape = self._backend.run_forward(
+                arguments.with_extras(loss_fn), batch, self._casting
+            )
+        if not is_traced and self._backend.replicas is None:
+            self._run.follow_models()  # The forward pass may have built, converted or unfrozen a layer.
         micro_batch = self.differentiate(loss, weight, scale, tape)
-        backend.clear_gradients()
-        return {**self.run_update(micro_batch), "extras": backend.detach(extras)}
+        self._backend.clear_gradients()
+        extras = self._backend.detach(extras)
+        result = self.run_update(micro_batch, only)
+        if is_traced:
+            guard.phase = "compiled"
+        return {**result, "extras": extras}
 
     def _reduces_in_backward(self) -> bool:
         accumulator, replicas = self._step.accumulator, self._backend.replicas
@@ -84,18 +118,47 @@ class Passes:
         with nullcontext() if backend.replicas is None else backend.replicas.backward(fold):
             return {**batch, "gradients": backend.backward(loss, scale, self._casting, tape, retain_graph)}
 
-    def run_update(self, micro_batch: MicroBatch) -> StepResult:
-        accumulator, backend = self._step.accumulator, self._backend
-        if accumulator is not None and backend.counts_on_host and not backend.tracing():
-            micro_batch = {**micro_batch, "ends_window": accumulator.ends_next()}
-        if self._step.editor is not None or self._step.shows_gradients:
-            return self._update(micro_batch)  # A backend's cached update would hold neither.
-        return backend.run_update(self._update, micro_batch)
+    def run_update(self, micro_batch: MicroBatch, only: int | None) -> StepResult:
+        step, backend, batch = self._step, self._backend, micro_batch.copy()
+        if step.accumulator is not None and backend.counts_on_host and not backend.tracing():
+            batch["ends_window"] = step.accumulator.ends_next()
+        if only is not None:
+            batch["optimizer"] = only
+        if step.counts.revision:
+            batch["revision"] = step.counts.revision
+        if (certain := self._certain(batch)) is not None:
+            batch["certain"] = certain
+        if step.editor is not None or step.shows_gradients:
+            return self._update(batch)  # A backend's cached update would hold neither.
+        return self._run.writing(lambda: backend.run_update(self._update, batch))
+
+    def _certain(self, batch: MicroBatch) -> tuple[int, ...] | None:
+        """Which gradients the update may count on although the micro-batch's weight may be 0. None is all."""
+        step, backend = self._step, self._backend
+        if step.accumulator is None and step.sync is None:
+            return None
+        if not backend.tracing():
+            return () if self.is_weightless(batch["weight"]) else None
+        if backend.counts_on_host:  # Its host runs a micro-batch of weight 0 eagerly.
+            return None
+        present = {w.name: p for p, w in enumerate(step.weights) if batch["gradients"][p] is not None}
+        always = set(present) if self._in_every_trace is None else self._in_every_trace & set(present)
+        self._in_every_trace = always
+        return None if len(always) == len(present) else tuple(p for n, p in present.items() if n in always)
+
+    def is_weightless(self, weight: Tensor | None) -> bool:
+        """Whether a micro-batch's weight is known to be 0, without a wait for the device."""
+        if weight is None or weight is self._zero:
+            return weight is not None
+        return self._backend.peek(weight > self._step.f.number(0)) is False
 
     def weight(self, weight: Any) -> Tensor | None:
         if not arguments.is_plain(weight):
             return self._backend.ops.cast(self._backend.scalar(weight, "weight"), "float32")
         value = checks.number("weight", arguments.plain(weight), least=0)
+        if value == 0:
+            self._zero = self._step.f.number(0)
+            return self._zero
         # Inside a window a weight of 1 is a tensor too, so that a compiled step has one trace for all.
         return None if value == 1 and self._step.policy.accumulate == 1 else self._step.f.number(value)
 

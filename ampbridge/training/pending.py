@@ -44,6 +44,21 @@ class PendingBackward:
         if batch["scale"] is not None:
             self._batch["scale"] = batch["scale"]
 
+    def move_to(self, step: Step) -> None:
+        """Go on in the step that has taken over after a change to the models. `gradients` came before it."""
+        ops, sums, batch = step.backend.ops, self.gradients(), self._batch
+        pairs, earlier = step.state.inherited.items(), self._step.weights
+        moved = {w.name: sums[old.name] for w, old in pairs if old.name in sums}
+        sums.clear()
+        sums.update(moved)
+        flags = ops.unpack(ops.cast(batch["found_inf"], "float32"), [()] * len(earlier))
+        found, zero = dict(zip(earlier, flags, strict=True)), step.f.number(0)
+        kept = {w: found[old] for w, old in pairs}
+        batch["found_inf"] = ops.pack([kept.get(w, zero) for w in step.weights]) > zero
+        if "reduced_in_backward" in batch:
+            batch["reduced_in_backward"] = {w for w, old in pairs if old in batch["reduced_in_backward"]}
+        self._step = step
+
     def batch(self) -> MicroBatch:
         if self._unscaled is None:
             return self._batch

@@ -1,7 +1,7 @@
-"""Rolling back running statistics after a skipped step.
+"""Rolling back running statistics after a skipped window, a failed step or a micro-batch of weight 0.
 
-The forward pass updates them before anyone knows whether the window will count, so a copy is taken when
-the window opens. One packed copy per type keeps the cost to a few operations.
+The forward pass updates them before anyone knows whether it will count, so a copy is taken beforehand.
+One packed copy per type keeps the cost to a few operations.
 """
 
 import math
@@ -20,17 +20,30 @@ class _Copy(NamedTuple):
     shapes: dict[str, Shape]
 
 
-class BufferRollback:
-    def __init__(self, state: RunState) -> None:
-        self._state, self._backend = state, state.backend
+class BufferCopy:
+    """The buffers as they were at one moment. It holds the states of generators too if `random`."""
+
+    def __init__(
+        self, state: RunState, name: str, earlier: "BufferCopy | None" = None, *, random: bool = False
+    ) -> None:
+        self._state, self._backend, self._name, self._random = state, state.backend, name, random
         self._copies: dict[str, _Copy] = {}
         self._made = 0
+        if earlier is not None:
+            for dtype, (cell, shapes) in earlier._copies.items():
+                self._copies[dtype] = _Copy(self._new_cell(dtype, cell.shape), shapes)
+            return
         for dtype, cells in self._groups().items():
             self._copy_for(dtype, cells)
 
+    def _new_cell(self, dtype: str, shape: Shape) -> Cell:
+        self._made += 1
+        key, label = f"copy/{self._name}/{dtype}", f"{self._name}/{self._made}"
+        return self._state.add(key, shape, dtype, label=label, saved="never")
+
     def _groups(self) -> dict[str, dict[str, Cell]]:
         groups: dict[str, dict[str, Cell]] = {}
-        for name, cell in self._state.rolled_back().items():
+        for name, cell in self._state.rolled_back(random=self._random).items():
             groups.setdefault(cell.dtype, {})[name] = cell
         return groups
 
@@ -40,10 +53,8 @@ class BufferRollback:
     def _copy_for(self, dtype: str, cells: Mapping[str, Cell]) -> Cell:
         """The place for these buffers' copy; a new one if the model has made or resized any of them."""
         if not self._fits(dtype, cells):
-            self._made += 1
             size = sum([math.prod(cell.shape) for cell in cells.values()])
-            cell = self._state.add(f"copy/{dtype}", (size,), dtype, label=f"undo/{self._made}", saved="never")
-            self._copies[dtype] = _Copy(cell, _shapes(cells))
+            self._copies[dtype] = _Copy(self._new_cell(dtype, (size,)), _shapes(cells))
         return self._copies[dtype].cell
 
     def remember(self, at_start: Tensor | None, *, again: bool = False) -> None:
@@ -112,6 +123,35 @@ class BufferRollback:
     def load(self, arrays: Mapping[str, Array]) -> None:
         for dtype, cells in self._groups().items():
             self._copy_for(dtype, cells).load(np.concatenate([arrays[f"undo/{n}"].ravel() for n in cells]))
+
+
+class Rollback:
+    """The copies from before the window and from before the micro-batch, which are often one and the same."""
+
+    def __init__(self, state: RunState, window: BufferCopy, earlier: "Rollback | None") -> None:
+        self._backend, self.window, self.micro_batch = state.backend, window, window
+        before = None if earlier is None or earlier.micro_batch is earlier.window else earlier.micro_batch
+        if before or state.policy.accumulate > 1 or any(b.random for b in state.backend.buffers()):
+            self.micro_batch = BufferCopy(state, "redo", before, random=True)
+        self._unfinished = state.add("copy/unfinished", (), "int32", label="redo/unfinished", saved="never")
+        self.compiled: bool = earlier is not None and earlier.compiled
+        """Whether steps run as compiled functions, of which only the device knows how far they came."""
+
+    def remember(self, at_start: Tensor | None, *, again: bool = False) -> None:
+        self.window.remember(at_start, again=again)
+        if self.micro_batch is not self.window:
+            self.micro_batch.remember(None, again=again)
+
+    def mark(self, *, unfinished: bool) -> None:
+        """Traced. Note on the device that a compiled step has begun, or has ended."""
+        if self.compiled and self._backend.buffers():
+            self._unfinished.write(self._backend.ops.constant(int(unfinished), "int32"))
+
+    def after_compiled_failure(self) -> None:
+        """Host. Undo the forward pass of a compiled step that stopped on its way."""
+        if int(self._unfinished.numpy()):
+            self.micro_batch.put_back(None)
+            self.mark(unfinished=False)
 
 
 def _shapes(cells: Mapping[str, Cell]) -> dict[str, Shape]:

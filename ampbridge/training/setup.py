@@ -1,12 +1,13 @@
-"""From what the user passed to a step that is ready to run. The models change only after every check."""
+"""From what the user passed to a step that is ready to run. Nothing here changes the models."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from ampbridge.backend import Framework
+from ampbridge.backend import Backend, Framework
 from ampbridge.backend.discovery import plugins
 from ampbridge.files.policy_file import policy_table
 from ampbridge.spec import checks
+from ampbridge.spec.casting import require_matches
 from ampbridge.spec.errors import SettingError
 from ampbridge.spec.optim import Optimizer
 from ampbridge.spec.policy import Policy
@@ -17,36 +18,63 @@ from ampbridge.training.sync import require_agreement
 from ampbridge.training.updaters import NativeUpdater, NeutralUpdater, Updater
 
 
-def make_step(
-    framework: Framework,
-    models: Sequence[Any],
-    optimizers: Sequence[Any],
-    policy: Policy,
-    scheduler: Any,
-    editor: GradientEditor | None,
-) -> Step:
-    """The arguments are those of `MixedPrecision`."""
-    if editor is not None and not callable(editor):
-        raise SettingError(f"edit_gradients must be a function; got {checks.shown(editor)}.")
-    schedulers = list(scheduler) if isinstance(scheduler, list | tuple) else [scheduler] * len(optimizers)
-    if len(schedulers) != len(optimizers):
-        raise SettingError("scheduler must list one scheduler, or None, for each optimizer.")
+class Setup:
+    """The arguments of `MixedPrecision`, from which a step is made at first and whenever the models change."""
 
-    backend = framework.backend(models, policy)
-    state = RunState(backend, policy)
-    if not state.trainable:
-        raise SettingError("The model has no trainable weights. Build it first, or unfreeze a layer.")
-    updaters = [_updater(framework, state, *pair) for pair in zip(optimizers, schedulers, strict=True)]
-    if backend.replicas is not None:
-        settings = {
-            "optimizer": [updater.settings() for updater in updaters],
-            "scheduler": [repr(s) if isinstance(s, Schedule) else type(s).__name__ for s in schedulers],
-            "weight": {w.name: [w.stored.full_shape, w.trainable] for w in backend.weights},
-        }
-        require_agreement(backend.replicas, policy_table(policy) | settings)
-    step = Step(state, updaters, editor)
-    backend.install()
-    return step
+    def __init__(
+        self,
+        framework: Framework,
+        optimizers: Sequence[Any],
+        policy: Policy,
+        scheduler: Any,
+        editor: GradientEditor | None,
+    ) -> None:
+        if editor is not None and not callable(editor):
+            raise SettingError(f"edit_gradients must be a function; got {checks.shown(editor)}.")
+        schedulers = list(scheduler) if isinstance(scheduler, list | tuple) else [scheduler] * len(optimizers)
+        if len(schedulers) != len(optimizers):
+            raise SettingError("scheduler must list one scheduler, or None, for each optimizer.")
+        self.framework, self.policy, self._editor = framework, policy, editor
+        self._optimizers, self._schedulers = optimizers, schedulers
+
+    def position_of(self, optimizer: object | None) -> int | None:
+        """Check the argument `optimizer` of a step, and return its place among the run's."""
+        if optimizer is None:
+            return None
+        for index, own in enumerate(self._optimizers):
+            if own is optimizer:
+                return index
+        raise SettingError(
+            f"optimizer must be one of those that MixedPrecision was given; got another "
+            f"{type(optimizer).__name__}."
+        )
+
+    def step(self, backend: Backend, earlier: Step | None = None) -> Step:
+        state = RunState(backend, self.policy, earlier.state if earlier else None)
+        if not state.trainable:
+            raise SettingError("The model has no trainable weights. Build it first, or unfreeze a layer.")
+        if earlier is None:
+            self._require_patterns_match([weight.name for weight in backend.weights])
+        pairs = zip(self._optimizers, self._schedulers, strict=True)
+        updaters = [_updater(self.framework, state, *pair) for pair in pairs]
+        if backend.replicas is not None:
+            settings = {
+                "optimizer": [updater.settings() for updater in updaters],
+                "scheduler": [
+                    repr(s) if isinstance(s, Schedule) else type(s).__name__ for s in self._schedulers
+                ],
+                "weight": {w.name: [w.stored.full_shape, w.trainable] for w in backend.weights},
+            }
+            require_agreement(backend.replicas, policy_table(self.policy) | settings)
+        return Step(state, updaters, self._editor, earlier)
+
+    def _require_patterns_match(self, names: Sequence[str]) -> None:
+        """A frozen weight counts as a match, since it may be unfrozen later."""
+        for optimizer in self._optimizers:
+            if isinstance(optimizer, Optimizer):
+                require_matches("params", optimizer.params or (), names)
+                for group in optimizer.groups:
+                    require_matches("Group", group.params, names)
 
 
 def _updater(framework: Framework, state: RunState, optimizer: object, scheduler: object | None) -> Updater:

@@ -4,19 +4,33 @@ Every part of the step makes its cells here, and says what they are. Saving, loa
 framework and rolling back all go over the registry, so new state needs no change in any of them.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ampbridge.backend import Arithmetic, Backend, Cell, ExactArithmetic, NativeOptimizer, Shape, Weight
+import numpy as np
+
+from ampbridge.backend import (
+    Arithmetic,
+    Array,
+    Backend,
+    Cell,
+    ExactArithmetic,
+    NativeOptimizer,
+    Shape,
+    Weight,
+)
 from ampbridge.backend.state import StateEntry
 from ampbridge.spec.policy import Policy
 from ampbridge.training.masters import Masters
 
 
 class RunState:
-    """The registry, with what every part of the step works with: the backend, the policy and the weights."""
+    """The registry, with what every part of the step works with: the backend, the policy and the weights.
 
-    def __init__(self, backend: Backend, policy: Policy) -> None:
+    After the models have changed, a new registry takes over the cells of the `earlier` one that still fit.
+    """
+
+    def __init__(self, backend: Backend, policy: Policy, earlier: "RunState | None" = None) -> None:
         self.backend, self.policy = backend, policy
         self.f = (ExactArithmetic if policy.arithmetic == "exact" else Arithmetic)(backend.ops)
         self.masters = Masters(backend, policy)
@@ -26,6 +40,13 @@ class RunState:
         self.native_optimizers: dict[str, NativeOptimizer] = {}
         """By group. They save and load their own state, which cannot move between frameworks."""
         self._entries: dict[str, StateEntry] = {}
+        self._shapes: dict[Weight, Shape] = {w: w.stored.full_shape for w in self.trainable}
+        self._earlier = earlier
+        self.inherited: dict[Weight, Weight] = {}
+        """The trainable weights that go on from one of the earlier registry's. The others start afresh."""
+        if earlier is not None:
+            pairs = [(w, backend.inherited[w]) for w in self.trainable if w in backend.inherited]
+            self.inherited = {w: old for w, old in pairs if earlier._shapes.get(old) == self._shapes[w]}
         backend.attach_state(self.cells)
 
     def add(
@@ -53,7 +74,9 @@ class RunState:
             The cell.
         """
         backend, label, weight = self.backend, label or key, shape if isinstance(shape, Weight) else None
-        if facts.get("per_replica") and self.apart is not None:
+        if kept := self._kept(key, shape, facts.get("transfer")):
+            cell = kept.cell
+        elif facts.get("per_replica") and self.apart is not None:
             whole = shape.stored.full_shape if isinstance(shape, Weight) else shape
             cell = self.apart.own_cell(label, whole, dtype)
         elif isinstance(shape, Weight):
@@ -63,15 +86,56 @@ class RunState:
         self._entries[key] = StateEntry(key, cell, weight, **facts)
         return cell
 
+    def _kept(self, key: str, shape: Shape | Weight, transfer: str | None) -> StateEntry | None:
+        if self._earlier is None or transfer in ("per_weight", "reset"):
+            return None
+        if not isinstance(shape, Weight):
+            entry = self._earlier._entries.get(key)
+            return entry if entry is not None and entry.cell.shape == shape else None
+        old = self.inherited.get(shape)
+        return None if old is None else self._earlier._entries.get(key.removesuffix(shape.name) + old.name)
+
+    def take_over(self) -> None:
+        """Host. Fill the cells that could not be kept from the earlier registry, and let go of that one."""
+        earlier = self._earlier
+        assert earlier is not None
+        places = {w: place for place, w in enumerate(earlier.trainable)}
+        sources = [places[self.inherited[w]] if w in self.inherited else None for w in self.trainable]
+        for key, entry in self._entries.items():
+            if entry.transfer == "per_weight":
+                self.write(entry, reordered(earlier.read(earlier._entries[key]), sources))
+            elif entry.transfer == "like_weight" and entry.weight and entry.weight not in self.inherited:
+                entry.cell.load(self.masters.cells[entry.weight].numpy())
+        self._earlier = None
+
+    def read(self, entry: StateEntry) -> Array:
+        """Host. An entry's value as a checkpoint holds it."""
+        if not entry.per_replica:
+            return entry.cell.numpy()
+        return np.stack(self.apart.collect(entry.cell) if self.apart else [entry.cell.numpy()])
+
+    def write(self, entry: StateEntry, array: Array) -> None:
+        """Host. Undo `read`."""
+        if not entry.per_replica:
+            entry.cell.load(array)
+            return
+        count = self.apart.count if self.apart else 1
+        # Replicas are averaged in the end, so another number of them can each go on from the mean.
+        rows = [np.asarray(row) for row in (array if len(array) == count else [array.mean(axis=0)] * count)]
+        if self.apart:
+            self.apart.distribute(entry.cell, rows)
+        else:
+            entry.cell.load(rows[0])
+
     def entries(self) -> list[StateEntry]:
         """Host. The master weights, the models' buffers as they are now, and all that was added."""
         weights = [StateEntry(f"weight/{w.name}", c, w, "like_weight") for w, c in self.masters.cells.items()]
         buffers = [StateEntry(f"buffer/{b.name}", b.cell, transfer="buffer") for b in self.backend.buffers()]
         return [*weights, *buffers, *self._entries.values()]
 
-    def rolled_back(self) -> dict[str, Cell]:
+    def rolled_back(self, *, random: bool = False) -> dict[str, Cell]:
         """Traced. The cells that the forward pass changes and a skipped step must put back, by name."""
-        return {buffer.name: buffer.cell for buffer in self.backend.buffers() if buffer.undo}
+        return {b.name: b.cell for b in self.backend.buffers() if b.undo or (random and b.random)}
 
     def cells(self) -> Mapping[str, Cell]:
         """Host. Every cell on the device. A master weight appears as the cells that store it."""
@@ -81,3 +145,9 @@ class RunState:
         for group, optimizer in self.native_optimizers.items():
             cells |= {f"{group}/{name}": cell for name, cell in optimizer.state_cells().items()}
         return cells
+
+
+def reordered(values: Array, sources: Sequence[int | None]) -> Array:
+    """Rearrange the last axis, which has one value for each weight. A weight with no source gets 0."""
+    padded = np.concatenate([values, np.zeros((*values.shape[:-1], 1), values.dtype)], axis=-1)
+    return padded[..., [-1 if source is None else source for source in sources]]

@@ -18,8 +18,10 @@ from ampbridge.spec.policy import Policy
 from ampbridge.training.accumulation import GradientAccumulator
 from ampbridge.training.alarms import Alarms
 from ampbridge.training.average import MovingAverage
+from ampbridge.training.counts import UpdateCounts
 from ampbridge.training.gradients import AccumulatedGradients, of_micro_batch
-from ampbridge.training.rollback import BufferRollback
+from ampbridge.training.guard import Guard
+from ampbridge.training.rollback import BufferCopy, Rollback
 from ampbridge.training.state import RunState
 from ampbridge.training.sync import GradientSync
 from ampbridge.training.updaters import Update, Updater
@@ -30,10 +32,18 @@ GradientEditor: TypeAlias = Callable[[dict[str, Tensor]], Mapping[str, Tensor] |
 class Step:
     """The transition that a micro-batch's gradients cause in a run's state."""
 
-    def __init__(self, state: RunState, updaters: Sequence[Updater], editor: GradientEditor | None) -> None:
+    def __init__(
+        self,
+        state: RunState,
+        updaters: Sequence[Updater],
+        editor: GradientEditor | None,
+        earlier: "Step | None" = None,
+    ) -> None:
+        """`earlier` is the step that this one takes over from, after the models have changed."""
         self.state, self.updaters, self.editor = state, updaters, editor
         self.backend, self.policy = state.backend, state.policy
         self.f, self.weights = state.f, state.trainable
+        self.guard: Guard = Guard() if earlier is None else earlier.guard
         policy, replicas = state.policy, state.backend.replicas
         self.rule = policy.scale_rule
         self.scale_cells = {
@@ -47,17 +57,25 @@ class Step:
         self.accumulator = GradientAccumulator(state) if policy.accumulate > 1 else None
         self.syncs_at_end = self.accumulator is not None and state.apart is not None
         """Whether the replicas average their gradients only when a window ends."""
-        self.rollback = BufferRollback(state)
-        self.alarms = Alarms(state)
+        window = BufferCopy(state, "undo", earlier.rollback.window if earlier else None)
+        self.alarms: Alarms = Alarms(state, earlier.alarms if earlier else None)
         self.average = None if policy.ema_decay is None else MovingAverage(state, policy.ema_decay)
-        self.shows_gradients = False
+        # New cells go last: Paddle numbers a program's variables, and users may have saved those.
+        self.rollback: Rollback = Rollback(state, window, earlier.rollback if earlier else None)
+        self.counts = UpdateCounts(state, self.updates, [u.counts_each_weight for u in updaters])
+        self._weights_of = [dict.fromkeys(updater.weights) for updater in updaters]
+        self.shows_gradients: bool = earlier is not None and earlier.shows_gradients
         """Whether reports carry the unscaled gradients, for an observer."""
+        if self.accumulator is not None and earlier is not None and earlier.accumulator is not None:
+            self.accumulator.optimizer = earlier.accumulator.optimizer
 
-    def after_load(self) -> None:
+    def after_load(self, window_optimizer: int | None) -> None:
         """Forget what the host knew about the state that a checkpoint has replaced."""
         self.alarms.forget()
+        self.counts.regroup()
         if self.accumulator is not None:
             self.accumulator.recount()
+            self.accumulator.optimizer = window_optimizer
 
     def scale(self) -> Tensor:
         return self.scale_cells["scale"].read()
@@ -67,19 +85,24 @@ class Step:
         return None if self.accumulator is None else self.accumulator.at_start()
 
     def update(self, batch: MicroBatch) -> StepResult:
-        grads = of_micro_batch(self.backend.ops, self.weights, batch)
+        backend, share = self.backend, batch["weight"]
+        grads = of_micro_batch(backend.ops, self.weights, batch, replicated=self.sync is not None)
+        if share is not None and backend.buffers():
+            backend.when(share <= self.f.number(0), self.rollback.micro_batch.put_back)
         if self.sync is not None and not self.syncs_at_end:
             grads = self.sync.combine(grads, self._scale_in_use(batch["scale"]), None)
         if self.accumulator is not None:
             grads = self.accumulator.add(grads)
-        return self._finish(grads, batch["scale"], batch.get("ends_window"))
+        result = self._finish(grads, batch["scale"], batch.get("ends_window"), batch.get("optimizer"))
+        self.rollback.mark(unfinished=False)
+        return result
 
     def flush(self) -> StepResult:
         if self.accumulator is not None:
-            return self._finish(self.accumulator.so_far(), None, None)
+            return self._finish(self.accumulator.so_far(), None, None, self.accumulator.optimizer)
         ops = self.backend.ops
         nothing = new_micro_batch([None] * len(self.weights), self.f.number(1), ops.abs(self.f.number(0)))
-        return self._finish(of_micro_batch(ops, self.weights, nothing), None, False)
+        return self._finish(of_micro_batch(ops, self.weights, nothing), None, False, None)
 
     def _scale_in_use(self, outside: Tensor | None) -> Tensor:
         return self.scale() if outside is None else outside
@@ -110,11 +133,16 @@ class Step:
         return {by_name[name]: self.f.take(g) for name, g in edits.items() if g is not None}
 
     def _finish(
-        self, grads: AccumulatedGradients, outside_scale: Tensor | None, ends_window: bool | None
+        self,
+        grads: AccumulatedGradients,
+        outside_scale: Tensor | None,
+        ends_window: bool | None,
+        only: int | None,
     ) -> StepResult:
+        """`only` is the position of the one optimizer to update with, or None for all."""
         backend, ops, f, accumulator = self.backend, self.backend.ops, self.f, self.accumulator
         updates = self.updates.read()
-        lr = self.updaters[0].lr(updates)
+        lr = self.updaters[only or 0].lr(self.counts.of_optimizer(only or 0))
         if ends_window is None and accumulator is not None:
             ends_window = backend.peek(grads.due)
         if ends_window is False:
@@ -124,6 +152,8 @@ class Step:
             grads = self.sync.combine(
                 grads, self._scale_in_use(outside_scale), None if ends_window else grads.due
             )
+        if only is not None:
+            grads.keep_only(ops, self.weights, self._weights_of[only])
 
         norm, overflow, overflowed = self._inspect(grads)
         live = ops.both(grads.due, grads.has_any(ops))
@@ -133,10 +163,10 @@ class Step:
 
         if self.average is not None:
             backend.when(updates < ops.constant(1, "int32"), self.average.seed)
-        self._apply(grads, norm, updates, applied)
-        backend.when(skipped, self.rollback.put_back)
-        self.updates.write(updates + ops.cast(applied, "int32"))
-        self._next_scale(grads, applied, skipped, outside_scale)
+        self._apply(grads, norm, applied, only)
+        backend.when(skipped, self.rollback.window.put_back)
+        self.counts.advance(applied, only, grads.has_gradient)
+        self._next_scale(grads, applied, skipped, outside_scale, only)
 
         norm = ops.where(live, norm, f.number(0))
         result = self._result(grads, applied, skipped, norm, ops.both(overflowed, skipped), lr, outside_scale)
@@ -155,8 +185,12 @@ class Step:
             seen = ops.cast(overflowed, "float32")
             found_inf = seen if found_inf is None else found_inf + seen
             shown = self.unscaled(grads.gradients, grads.divisor)
+            # Without a window nothing has been written yet, so a failure here still undoes the step.
+            undoable = self.accumulator is None and not self.backend.tracing()
+            self.guard.phase = "passes" if undoable else self.guard.phase
             returned = self.editor(shown)
             edited = self.edited(shown if returned is None else returned)
+            self.guard.phase = "writing" if undoable else self.guard.phase
             grads.surely_used = [*grads.surely_used, *(w for w in edited if w not in grads.gradients)]
             grads.gradients, grads.divisor = edited, self.f.number(1)
             norm, overflowed = self.measure(grads.gradients, grads.divisor)
@@ -166,7 +200,7 @@ class Step:
             overflowed = ops.either(overflowed, found_inf > zero)
         return norm, overflow, overflowed
 
-    def _apply(self, grads: AccumulatedGradients, norm: Tensor, updates: Tensor, applied: Tensor) -> None:
+    def _apply(self, grads: AccumulatedGradients, norm: Tensor, applied: Tensor, only: int | None) -> None:
         f, clip = self.f, self.f.number(1)
         if self.policy.clip_norm is not None:
             clip = CLIP_RULES[self.policy.clip_rule](f, norm, f.number(self.policy.clip_norm))
@@ -176,22 +210,27 @@ class Step:
         gradients = {w: g for w, g in grads.gradients.items() if known.get(w) is not False}
         used = {w: flag for w, flag in maybe_unused.items() if known[w] is None}
 
+        chosen = list(range(len(self.updaters))) if only is None else [only]
+
         def apply(gate: Tensor | None) -> None:
-            for updater in self.updaters:
-                # Sums outlive a gated update, and edited gradients are the user's tensors.
-                last = (
-                    updater is self.updaters[-1]
-                    and self.editor is None
-                    and (self.accumulator is None or gate is None)
-                )
-                updater.apply(Update(gradients, multiplier, used, updates, gate, disposable=last))
+            # Sums outlive a gated update, and edited gradients are the user's tensors.
+            disposable = self.editor is None and (self.accumulator is None or gate is None)
+            for index in chosen:
+                updates, cohorts = self.counts.of_optimizer(index), self.counts.of_cohorts(index)
+                last = disposable and index == chosen[-1]
+                self.updaters[index].apply(Update(gradients, multiplier, used, updates, cohorts, gate, last))
             if self.average is not None:
-                self.average.follow(gate)
+                self.average.follow(self.weights if only is None else self._weights_of[only], gate)
 
         self.backend.when(applied, apply)
 
     def _next_scale(
-        self, grads: AccumulatedGradients, applied: Tensor, skipped: Tensor, outside: Tensor | None
+        self,
+        grads: AccumulatedGradients,
+        applied: Tensor,
+        skipped: Tensor,
+        outside: Tensor | None,
+        only: int | None,
     ) -> None:
         ops = self.backend.ops
         old = {name: cell.read() for name, cell in self.scale_cells.items()}
@@ -214,6 +253,7 @@ class Step:
             bad_loss=ops.both(skipped, grads.bad_loss),
             gave_up=gave_up,
             scale=old["scale"] if outside is None else outside,
+            streak=None if only is None else self.counts.streaks.get(only),
         )
         for name, value in new.items():
             self.scale_cells[name].write(value)

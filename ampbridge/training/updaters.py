@@ -1,7 +1,7 @@
 """Optimizers bound to a run's weights: the neutral ones with their state, and the frameworks' own."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,11 +20,11 @@ from ampbridge.backend import (
     check_arrays,
 )
 from ampbridge.spec import checks
-from ampbridge.spec.casting import matching, require_matches
+from ampbridge.spec.casting import matching
 from ampbridge.spec.errors import CheckpointError, SettingError
-from ampbridge.spec.optim import Optimizer
+from ampbridge.spec.optim import SGD, Optimizer
 from ampbridge.spec.schedules import Schedule
-from ampbridge.training.masters import buckets
+from ampbridge.training.masters import Bucket, buckets
 from ampbridge.training.state import RunState
 
 
@@ -37,7 +37,9 @@ class Update:
     used: Mapping[Weight, Tensor]
     """The weights whose gradient counts only if their flag holds."""
     updates: Tensor
-    """How many were applied before this one."""
+    """How many this optimizer has applied before this one."""
+    cohorts: Sequence[tuple[Collection[Weight], Tensor]]
+    """If some weights have had fewer than that: sets of weights, each with how many updates it has had."""
     gate: Tensor | None
     """If it is given and false, nothing may change."""
     disposable: bool
@@ -54,6 +56,8 @@ class Updater(ABC):
 
     kind: str
     weights: Sequence[Weight]
+    counts_each_weight = False
+    """Whether it needs to be told how many updates each weight has had."""
 
     def __init__(self, state: RunState, schedule: Schedule | None) -> None:
         self._state, self._f, self._schedule = state, state.f, schedule
@@ -98,23 +102,22 @@ class NeutralUpdater(Updater):
         self._rule, self.kind = rule, rule.kind
         offers, exact = state.backend.kernel_offers(rule), state.policy.arithmetic == "exact"
         self._offers = [offer for offer in offers if offer.serves(rule, exact=exact)]
-        names = [w.name for w in state.trainable]
-        require_matches("params", rule.params or (), names)
-        for group in rule.groups:
-            require_matches("Group", group.params, names)
+        self.counts_each_weight = type(rule).formula is not SGD.formula
         self.weights = [w for w in state.trainable if rule.params is None or _selects(rule.params, w)]
+        self._alone = {w: None for w in self.weights if w.settings.penalty or w.settings.constraint}
+        """No kernel or bucket serves a weight with a penalty or a constraint of its own."""
         self._groups: dict[tuple[float, float], list[Weight]] = {}
         for weight in self.weights:
             self._groups.setdefault(self._settings(weight), []).append(weight)
 
     def _settings(self, weight: Weight) -> tuple[float, float]:
         """A weight's multiple of the learning rate, and its weight decay."""
-        rule = self._rule
+        rule, own, lr_scale = self._rule, weight.settings, 1.0
         decay = 0.0 if rule.spare_norms_and_biases and weight.norm_or_bias else rule.weight_decay
-        for group in rule.groups:
-            if _selects(group.params, weight):
-                return group.lr_scale, decay if group.weight_decay is None else group.weight_decay
-        return 1.0, decay
+        if group := next((g for g in rule.groups if _selects(g.params, weight)), None):
+            lr_scale, decay = group.lr_scale, decay if group.weight_decay is None else group.weight_decay
+        replaced = own.penalty is not None and not getattr(rule, "decoupled", False)
+        return lr_scale * own.lr_scale, 0.0 if replaced else decay
 
     def register(self, index: int) -> None:
         def add(name: str, like: Weight | Shape, **facts: Any) -> Cell:
@@ -140,22 +143,31 @@ class NeutralUpdater(Updater):
 
     def apply(self, update: Update) -> None:
         f, used, base_lr = self._f, update.used, self.lr(update.updates)
-        for (lr_scale, decay), members in self._groups.items():
-            lr = base_lr if lr_scale == 1 else f.mul(base_lr, f.number(lr_scale))
-            surely_used = [w for w in members if w in update.gradients and w not in used]
-            if surely_used:
-                self._update(surely_used, update, lr, decay, update.gate)
-            for weight in members:
-                if weight in used:
-                    gate = used[weight] if update.gate is None else f.ops.both(update.gate, used[weight])
-                    self._update([weight], update, lr, decay, gate)
+        for cohort, updates in update.cohorts or [((), update.updates)]:
+            count = updates + f.ops.constant(1, "int32")
+            for (lr_scale, decay), group in self._groups.items():
+                members = [w for w in group if w in cohort] if cohort else group
+                lr = base_lr if lr_scale == 1 else f.mul(base_lr, f.number(lr_scale))
+                if surely_used := [w for w in members if w in update.gradients and w not in used]:
+                    self._update(surely_used, update, lr, decay, count, update.gate)
+                for weight in members:
+                    if weight in used:
+                        gate = used[weight] if update.gate is None else f.ops.both(update.gate, used[weight])
+                        self._update([weight], update, lr, decay, count, gate)
 
     def _update(
-        self, weights: Sequence[Weight], update: Update, lr: Tensor, decay: float, gate: Tensor | None
+        self,
+        weights: Sequence[Weight],
+        update: Update,
+        lr: Tensor,
+        decay: float,
+        count: Tensor,
+        gate: Tensor | None,
     ) -> None:
         """Offer the weights to each kernel that serves their storage, and run the formula on the rest."""
-        f, ops, masters = self._f, self._f.ops, self._state.masters
-        count = update.updates + ops.constant(1, "int32")
+        f, ops, masters, backend = self._f, self._f.ops, self._state.masters, self._state.backend
+        alone = [Bucket(backend, [w]) for w in weights if w in self._alone]
+        weights = [w for w in weights if w not in self._alone]
         for offer in self._offers:
             for kind in offer.storages:
                 if served := [w for w in weights if masters.storage[w].kind == kind]:
@@ -165,14 +177,19 @@ class NeutralUpdater(Updater):
                     )
                     left = set(offer.kernel(job))
                     weights = [w for w in weights if w in left or w not in gradients]
-        if not weights:
+        if not weights and not alone:
             return
         formula = self._rule.formula(f, lr, decay, count)
-        for bucket in buckets(self._state.backend, weights):
+        for bucket in [*buckets(backend, weights), *alone]:
             cells = [[slot[w] for w in bucket.weights] for slot in self._slots]
             gradient = f.take(bucket.gather([update.gradients[w] for w in bucket.weights]))
             old, old_slots = masters.read(bucket), [bucket.read(column) for column in cells]
-            new, new_slots = formula(old, f.mul(gradient, update.multiplier), old_slots)
+            gradient, own = f.mul(gradient, update.multiplier), bucket.weights[0].settings
+            if own.penalty is not None:
+                gradient = _penalised(f, gradient, old, *own.penalty)
+            new, new_slots = formula(old, gradient, old_slots)
+            if own.constraint is not None:
+                new = f.take(own.constraint(new))
             if gate is not None:
                 new = ops.where(gate, new, old)
                 new_slots = [ops.where(gate, a, b) for a, b in zip(new_slots, old_slots, strict=True)]
@@ -217,6 +234,14 @@ class NativeUpdater(Updater):
 
     def loader(self, arrays: Mapping[str, Array], rest: Any) -> Callable[[], None]:
         return self._native.loader(arrays, rest)
+
+
+def _penalised(f: Arithmetic, gradient: Tensor, value: Tensor, l1: float, l2: float) -> Tensor:
+    if l1:
+        ops, zero = f.ops, f.number(0)
+        pull = ops.where(value > zero, f.number(l1), ops.where(value < zero, f.number(-l1), zero))
+        gradient = f.add(gradient, pull)
+    return f.add(gradient, f.mul(value, f.number(l2))) if l2 else gradient
 
 
 def _selects(patterns: Sequence[str], weight: Weight) -> bool:

@@ -1,9 +1,9 @@
 """The Backend for PyTorch. It hands each job to the module of that name."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, cast
+from typing import Any, Self, TypeVar, cast
 
 import torch
 
@@ -19,7 +19,6 @@ from ampbridge.backend import (
     MicroBatch,
     NativeOptimizer,
     Piece,
-    Record,
     Shape,
     StepFunction,
     StepResult,
@@ -31,7 +30,7 @@ from ampbridge.backend import (
 from ampbridge.optim import Optimizer
 from ampbridge_torch import layout
 from ampbridge_torch.autocast.arguments import is_floating
-from ampbridge_torch.autocast.context import suspended
+from ampbridge_torch.autocast.context import active_contexts, suspended
 from ampbridge_torch.compiling import CompiledStep
 from ampbridge_torch.devices import on_host
 from ampbridge_torch.gradients import BackwardPass
@@ -40,46 +39,84 @@ from ampbridge_torch.kernels.chunks import without_aliasing
 from ampbridge_torch.model import Models
 from ampbridge_torch.ops import TorchOps
 from ampbridge_torch.optimizers.adapter import TorchOptimizer
-from ampbridge_torch.private import compiler, foreach
+from ampbridge_torch.private import compiler, foreach, modes
 from ampbridge_torch.replicas.base import TorchReplicas
 from ampbridge_torch.replicas.wrappers import find_wrappers, replicas_of
 from ampbridge_torch.state.cells import TensorCell, state_like, to_numpy
 from ampbridge_torch.state.reports import watched
 from ampbridge_torch.state.shards import ShardCell, is_sharded
 
+T = TypeVar("T")
+_WHOLE_STEP = object()
+"""The `tape` of a forward pass that the core runs, after whose backward pass no code of the user's follows."""
+
 
 class TorchBackend(Backend):
     counts_on_host = True
+    memory_errors = (MemoryError, torch.OutOfMemoryError)
     replicas: TorchReplicas | None
 
-    def __init__(self, models: Sequence[object], policy: Policy) -> None:
-        wrappers = find_wrappers(models)
-        self._models = Models(models, policy, wrapped=bool(wrappers))
+    def __init__(
+        self,
+        models: Sequence[object],
+        policy: Policy,
+        earlier: "TorchBackend | None" = None,
+        trained: Collection[str] = (),
+    ) -> None:
+        self._roots, self._policy, self._earlier = models, policy, earlier
+        self._wrappers: list[Any] = find_wrappers(models) if earlier is None else earlier._wrappers
+        self._models: Models = Models(
+            models,
+            policy,
+            wrapped=bool(self._wrappers),
+            earlier=earlier._models if earlier else None,
+            trained=trained,
+        )
         self._exact = policy.arithmetic == "exact"
         self._device = self._models.device
         self.ops = TorchOps(self._device)
-        self.weights = list(self._models.parameters)
+        self.weights, self.inherited = list(self._models.parameters), self._models.inherited
+        self._trainable = {w: p for w, p in self._models.parameters.items() if w.trainable}
         self._optimizers: list[TorchOptimizer] = []
         self._in_compiled_step = False
-        self.replicas = replicas_of(wrappers, self._models, policy)
-        self._backward = BackwardPass(self._models, self.replicas)
-        self._unwrapped = None if wrappers else models
+        self.replicas = replicas_of(self._wrappers, self._models, policy)
+        warns: bool = policy.scales_loss if earlier is None else earlier._backward.warns
+        self._backward: BackwardPass = BackwardPass(self._models, self.replicas, warns)
+        self._may_be_wrapped: bool = earlier._may_be_wrapped if earlier else not self._wrappers
         self._on_host = on_host(self._device)
         if not self._on_host:  # On an accelerator a kernel launch costs more than a copy.
             self.pack_limit = 2**24
 
     # Set-up
 
+    def successor(self, trained: Collection[str]) -> Self | None:
+        if self.replicas is not None and not self.replicas.may_change():
+            return None
+        return type(self)(self._roots, self._policy, self, trained)
+
+    def frozen_now(self) -> Collection[Weight]:
+        return [weight for weight, parameter in self._trainable.items() if not parameter.requires_grad]
+
     def native_optimizer(self, optimizer: object, scheduler: object | None) -> NativeOptimizer:
-        self._optimizers.append(TorchOptimizer(optimizer, scheduler, self._models, self._exact))
+        before = [] if self._earlier is None else self._earlier._optimizers
+        earlier = before[len(self._optimizers)] if before else None
+        taken = {parameter for adapter in before for parameter in adapter.parameters()}
+        self._optimizers.append(
+            TorchOptimizer(optimizer, scheduler, self._models, self._exact, earlier, taken)
+        )
         return self._optimizers[-1]
 
     def install(self) -> None:
+        earlier = None if self._earlier is None else self._earlier.replicas
+        if earlier is not None:
+            earlier.restore()
         self._models.install()
         for optimizer in self._optimizers:
             optimizer.install()
         if self.replicas is not None:
-            self.replicas.install()
+            self.replicas.install(earlier)
+        self._earlier = None
+        self._backward.warn_of_hooks()
 
     def restore(self, values: Mapping[Weight, Array]) -> None:
         if self.replicas is not None:
@@ -136,10 +173,6 @@ class TorchBackend(Backend):
         return self._models.buffers()
 
     def check_models(self) -> None:
-        if self._unwrapped is not None:  # Once, at the first step.
-            if find_wrappers(self._unwrapped):
-                raise refusals.wrapped_late()
-            self._unwrapped = None
         self._models.check()
         for optimizer in self._optimizers:
             optimizer.check()
@@ -173,8 +206,10 @@ class TorchBackend(Backend):
             for parameter, data in working.items():
                 parameter.data = data
 
-    def recording(self) -> AbstractContextManager[Any]:
-        return cast(AbstractContextManager[Any], torch.enable_grad())
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[object]:
+        with torch.enable_grad():
+            yield _WHOLE_STEP
 
     def scalar(self, value: object, what: str) -> Tensor:
         if not isinstance(value, torch.Tensor) or value.numel() != 1:
@@ -184,7 +219,15 @@ class TorchBackend(Backend):
     def backward(
         self, loss: Tensor, scale: Tensor, casting: Casting, tape: Any, retain_graph: bool = False
     ) -> list[Tensor | None]:
-        return self._backward.run(loss, scale, casting, retain_graph)
+        if not torch.compiler.is_compiling():
+            self._refuse_late_wrapper()
+        return self._backward.run(loss, scale, casting, retain_graph, exposed=tape is not _WHOLE_STEP)
+
+    def _refuse_late_wrapper(self) -> None:
+        """Look once, at the first backward pass."""
+        if self._may_be_wrapped and find_wrappers(self._roots):
+            raise refusals.wrapped_late()
+        self._may_be_wrapped = False
 
     def clear_gradients(self) -> None:
         if not torch.compiler.is_compiling():
@@ -211,9 +254,20 @@ class TorchBackend(Backend):
     def peek(self, flag: Tensor) -> bool | None:
         return bool(flag) if self._is_eager_on_host() else None
 
-    def run(self, work: Callable[[], Record]) -> Record:
+    def save_modes(self) -> Callable[[], None]:
+        restore, contexts = modes.save(self._device.type), active_contexts()
+
+        def restore_all() -> None:
+            restore()
+            self._in_compiled_step = False
+            for context in contexts:
+                context.suspended = False
+
+        return restore_all
+
+    def untraced(self, work: Callable[[], T]) -> T:
         # A user's own torch.compile lacks the settings that keep the roundings, so it is left out.
-        return cast(Record, torch.compiler.disable(work)()) if torch.compiler.is_compiling() else work()
+        return cast(T, torch.compiler.disable(work)()) if torch.compiler.is_compiling() else work()
 
     def run_update(self, update: Callable[[MicroBatch], StepResult], inputs: MicroBatch) -> StepResult:
         if not torch.compiler.is_compiling():
@@ -236,6 +290,7 @@ class TorchBackend(Backend):
         compiled = CompiledStep(step, loss_fn, options, self._device.type == "cpu")
 
         def run(batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> StepResult:
+            self._refuse_late_wrapper()
             self._backward.refuse_unscaled_gradients()
             self._in_compiled_step = True
             try:

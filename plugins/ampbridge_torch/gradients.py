@@ -1,29 +1,52 @@
 """The scaled backward pass, and the guard on the `.grad` attributes that it leaves on the parameters."""
 
+import threading
+import warnings
+import weakref
+
 import torch
 
 from ampbridge.backend import Casting, Tensor, refusals
 from ampbridge_torch.kernels.chunks import without_aliasing
-from ampbridge_torch.model import RUNS, Models
+from ampbridge_torch.model import RUNS, RUNS_LOCK, Models
 from ampbridge_torch.private import compiler
-from ampbridge_torch.private.tensors import version_of
+from ampbridge_torch.private.tensors import has_gradient_hooks, version_of
 from ampbridge_torch.replicas.base import TorchReplicas
+from ampbridge_torch.state.scaled import guard
+
+_Borrowed = list[tuple[Models, int, list[tuple[torch.Tensor, Tensor]]]]
+"""Other runs, each with its count of passes and the gradients that its parameters had."""
+_PASSES: "weakref.WeakKeyDictionary[Models, tuple[int, int | None]]" = weakref.WeakKeyDictionary()
+"""For each run: how many backward passes it has begun, and the thread whose gradients are on its weights."""
 
 
 class BackwardPass:
-    """Takes the gradients of one run's trainable parameters."""
+    """Takes the gradients of one run's trainable parameters. `warns` says whether a hook needs a warning."""
 
-    def __init__(self, models: Models, replicas: TorchReplicas | None) -> None:
-        self._models, self._replicas = models, replicas
+    def __init__(self, models: Models, replicas: TorchReplicas | None, warns: bool) -> None:
+        self._models, self._replicas, self.warns = models, replicas, warns
         self._trainable = {w.name: p for w, p in models.parameters.items() if w.trainable}
         self._stamps: list[tuple[int, int] | None] | None = None
         """The identity and version of each `.grad` as the last backward pass left it."""
 
-    def run(self, loss: Tensor, scale: Tensor, casting: Casting, retain_graph: bool) -> list[Tensor | None]:
-        """Return the dense gradient of `loss * scale` for each trainable parameter, or None if it is unused."""
+    def warn_of_hooks(self) -> None:
+        for name, parameter in self._trainable.items() if self.warns else ():
+            if has_gradient_hooks(parameter, besides=int(self._replicas is not None)):
+                self.warns = False
+                warnings.warn(refusals.scaled_hook(name), stacklevel=2)
+                return
+
+    def run(
+        self, loss: Tensor, scale: Tensor, casting: Casting, retain_graph: bool, *, exposed: bool
+    ) -> list[Tensor | None]:
+        """Return the dense gradient of `loss * scale` for each trainable parameter, or None if it is unused.
+
+        `exposed` means that the user's code runs next, while the parameters hold the scaled gradients.
+        """
         parameters = list(self._trainable.values())
         if not torch.compiler.is_compiling():
             self.refuse_unscaled_gradients()
+            self.warn_of_hooks()
         if not loss.requires_grad and self._replicas is None:
             return [None] * len(parameters)
         with torch.enable_grad():
@@ -33,37 +56,50 @@ class BackwardPass:
             found = dict(zip(live, torch.autograd.grad(scaled, live, allow_unused=True), strict=True))
             return [_dense(found.get(p)) for p in parameters]
         self._backward(scaled, casting, retain_graph)
-        gradients = [p.grad for p in parameters]
-        self._stamps = [_stamp(gradient) for gradient in gradients]
-        if self._replicas is not None:
-            gradients = self._replicas.gradients()
-        return without_aliasing([_dense(gradient) for gradient in gradients])
+        gradients = [p.grad for p in parameters] if self._replicas is None else self._replicas.gradients()
+        gradients = without_aliasing([_dense(gradient) for gradient in gradients])
+        for parameter in parameters if exposed else ():
+            guard(parameter)
+        self._stamps = [_stamp(p.grad) for p in parameters]
+        return gradients
 
     def _backward(self, scaled: Tensor, casting: Casting, retain_graph: bool) -> None:
         """Call `backward`, because `autograd.grad` bypasses DDP's hooks and re-entrant checkpoints."""
-        others = [p for run in RUNS if run is not self._models for p in run.parameters.values()]
-        ours = set(self._trainable.values()) if others else set()
         # A generator's loss runs through the discriminator, whose own run must not find those gradients.
-        borrowed = [(p, p.grad) for p in others if p not in ours]
-        for parameter, _ in borrowed:
-            parameter.grad = None
+        borrowed: _Borrowed = []
         try:
+            with RUNS_LOCK:
+                _PASSES[self._models] = (_PASSES.get(self._models, (0,))[0] + 1, threading.get_ident())
+                self._borrow(borrowed)
             with compiler.preserving_casts(), self._models.autocast_context(casting):
                 if self._replicas is None:
                     scaled.backward(retain_graph=retain_graph)
                 else:
                     self._replicas.differentiate(scaled, retain_graph)
+            _give_back(borrowed)
         except BaseException:
+            _give_back(borrowed)
             self._drop()
             raise
-        finally:
-            for parameter, gradient in borrowed:
-                parameter.grad = gradient
+
+    def _borrow(self, borrowed: _Borrowed) -> None:
+        """Take the gradients off other runs' parameters, unless another thread is at work on those."""
+        others = [run for run in RUNS if run is not self._models]
+        ours = set(self._trainable.values()) if others else set()
+        for run in others:
+            count, thread = _PASSES.get(run, (0, None))
+            if thread in (None, threading.get_ident()):
+                gradients = [(p, p.grad) for p in run.parameters.values() if p not in ours]
+                borrowed.append((run, count, gradients))
+                for parameter, _ in gradients:
+                    parameter.grad = None
 
     def _drop(self) -> None:
         self._stamps = None
         for parameter in self._trainable.values():
             parameter.grad = None
+        with RUNS_LOCK:
+            _PASSES[self._models] = (_PASSES.get(self._models, (0,))[0], None)
 
     def refuse_unscaled_gradients(self) -> None:
         """Raise if the user's own `loss.backward()` has left a gradient on a parameter."""
@@ -82,6 +118,14 @@ class BackwardPass:
         self._drop()
         if changed:
             raise refusals.changed_gradient(changed[0])
+
+
+def _give_back(borrowed: _Borrowed) -> None:
+    with RUNS_LOCK:
+        for run, count, gradients in borrowed:
+            if _PASSES.get(run, (0,))[0] == count:  # Otherwise another thread has begun a pass of that run.
+                for parameter, gradient in gradients:
+                    parameter.grad = gradient
 
 
 def _stamp(gradient: Tensor | None) -> tuple[int, int] | None:

@@ -1,9 +1,10 @@
 """A run's view of its modules: which weights they have, how each is stored, and their names."""
 
 import gc
+import threading
 import weakref
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, cast
 
 import torch
 
@@ -16,6 +17,7 @@ from ampbridge.backend import (
     LayerRecord,
     ParameterRecord,
     Weight,
+    WeightSettings,
     join_names,
     refusals,
 )
@@ -25,12 +27,14 @@ from ampbridge_torch.autocast.exact import ExactContext
 from ampbridge_torch.autocast.native import NativeContext
 from ampbridge_torch.autocast.rounding import HALF_TYPES
 from ampbridge_torch.devices import has_half_kernels
-from ampbridge_torch.private.modules import own_parts, saved_buffer_names, unwrap_compiled
+from ampbridge_torch.integrations import keras_layers
+from ampbridge_torch.private.modules import fingerprint, own_parameters, saved_buffer_names, unwrap_compiled
 from ampbridge_torch.state.cells import BufferCell, ParameterCell, TensorCell, state_like, type_name
 from ampbridge_torch.state.shards import ShardCell, is_sharded
 
 RUNS: "weakref.WeakSet[Models]" = weakref.WeakSet()
 """The models of every run that has been set up and not yet exported."""
+RUNS_LOCK = threading.RLock()
 
 
 def _convert(parameter: torch.nn.Parameter, dtype: torch.dtype) -> None:
@@ -50,59 +54,147 @@ def _root(model: torch.nn.Module) -> torch.nn.Module:
     return model
 
 
-class Models:
-    """Lists the modules and parameters for the core's classifier, and stores them as it decides."""
+def _kept_in_float32(modules: Mapping[torch.nn.Module, str], dtype: str) -> list[str]:
+    """The parts of names that a Hugging Face model lists as too sensitive for this half type."""
+    lists = ["_keep_in_fp32_modules_strict", *(["_keep_in_fp32_modules"] if dtype == "float16" else [])]
+    return [f".{part}." for module in modules for name in lists for part in getattr(module, name, None) or ()]
 
-    def __init__(self, models: Sequence[Any], policy: Policy, *, wrapped: bool) -> None:
+
+class Models:
+    """Lists the modules and parameters for the core's classifier, and stores them as it decides.
+
+    After a change, a new one takes over from the `earlier` one. `trained` is as in `Backend.successor`.
+    """
+
+    def __init__(
+        self,
+        models: Sequence[Any],
+        policy: Policy,
+        *,
+        wrapped: bool,
+        earlier: "Models | None" = None,
+        trained: Collection[str] = (),
+    ) -> None:
         paths: dict[torch.nn.Module, list[str]] = {}
         for index, model in enumerate(models):
             for path, module in _root(model).named_modules(remove_duplicate=False):
                 paths.setdefault(module, []).append(join_names(str(index) if len(models) > 1 else "", path))
         self.modules = {module: names[0] for module, names in paths.items()}
         """Each module once, with its first name."""
-        self._layers = {module: LayerRecord(names, type(module)) for module, names in paths.items()}
+        self._earlier, self._trained = earlier, trained
+        self._keras = keras_layers.variables(self.modules)
+        self._layers, alone = self._records(paths, _kept_in_float32(self.modules, policy.dtype))
         # Converting a parameter that DDP or FSDP2 already holds would silently stop its all-reduce.
-        self._classifier = Classifier(list(self._layers.values()), policy, "kept" if wrapped else "preferred")
+        self._classifier = Classifier(
+            [*self._layers.values(), *alone.values()],
+            policy,
+            "kept" if wrapped else "preferred",
+            changed=bool(earlier),
+        )
         self.parameters: dict[Weight, torch.nn.Parameter] = {}
+        self.inherited: dict[Weight, Weight] = {}
         self._came_as: dict[torch.nn.Parameter, torch.dtype] = {}
-        self._buffers: list[tuple[str, BufferCell]] = []
+        self._buffers: list[Buffer] = []
+        self._seen: set[torch.Tensor] = set()
         for module, path in self.modules.items():
-            for name, parameter in module.named_parameters(recurse=False):
-                if parameter not in self._came_as:
-                    self._add(module, join_names(path, name), parameter)
-            for name in saved_buffer_names(module):
-                self._buffers.append((join_names(path, name), BufferCell(module, name)))
+            for leaf, parameter in own_parameters(module):
+                name = join_names(path, leaf)
+                self._add(module, leaf, name, parameter, alone.get(name))
+            for leaf in saved_buffer_names(module):
+                self._buffers.append(Buffer(join_names(path, leaf), BufferCell(module, leaf), undo=True))
         devices = {parameter.device for parameter in self.parameters.values()}
         if len(devices) > 1:
             raise SettingError(f"The weights are on {sorted(map(str, devices))}; move them to one device.")
-        self.device = devices.pop() if devices else torch.device("cpu")
+        self.device: torch.device = devices.pop() if devices else torch.device("cpu")
+        if earlier is not None and self.parameters and self.device != earlier.device:
+            raise refusals.cannot_follow(next(iter(self.parameters)).name, f"moved to {self.device}")
         self.weight_of = {p: w for w, p in self.parameters.items()}
         # These two are dicts because dynamo cannot trace a set of tensors.
         self._own = {p: p for p in self.parameters.values()}
         self.rounded = {p: None for w, p in self.parameters.items() if w.half and w.stored.dtype == "float32"}
         """The float32 parameters that the forward pass sees through a half working copy."""
+        self.shapes = {weight: parameter.shape for weight, parameter in self.parameters.items()}
         self._has_half_kernels = has_half_kernels(self.device, policy.dtype)
         self._layout: list[Any] = []
         self._sharded = any(map(is_sharded, self._came_as))
+        self._has_wrapped = False
+        """Whether the layers carry this run's wrappers, and not those of another run on the same model."""
         self._refuse_second_run()
 
-    def _add(self, module: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> None:
+    def _records(
+        self, paths: Mapping[torch.nn.Module, list[str]], kept: Sequence[str]
+    ) -> tuple[dict[torch.nn.Module, LayerRecord], dict[str, LayerRecord]]:
+        """Return each module's record, and one for each single parameter that is to be kept in float32."""
+
+        def is_kept(name: str) -> bool:
+            return any(part in f".{name}." for part in kept)
+
+        records = {
+            module: LayerRecord(names, type(module), keras_layers.aliases(module), is_kept(names[0]))
+            for module, names in paths.items()
+        }
+        leaves = [(m, join_names(paths[m][0], leaf)) for m in paths if kept for leaf, _ in own_parameters(m)]
+        return records, {name: LayerRecord([name], type(m), (), True) for m, name in leaves if is_kept(name)}
+
+    def _add(
+        self,
+        module: torch.nn.Module,
+        leaf: str,
+        name: str,
+        parameter: torch.nn.Parameter,
+        layer: LayerRecord | None,
+    ) -> None:
         if torch.nn.parameter.is_lazy(parameter) or parameter.is_meta:
             raise refusals.not_built(name)
+        variable = self._keras.get(parameter)
+        is_state = variable is not None and variable.is_state
         if not parameter.is_floating_point() and not parameter.is_complex():
-            self._buffers.append((name, BufferCell(module, name.rpartition(".")[2])))
-            return
-        was_halved = layers.was_halved(module) and parameter.dtype in HALF_TYPES
-        came_as = self._came_as[parameter] = torch.float32 if was_halved else parameter.dtype
-        record = ParameterRecord(name, self._layers[module], type_name(came_as), parameter.requires_grad)
-        plan = self._classifier.plan(record)
-        master = TensorCell(state_like(parameter).copy_(parameter.detach())) if plan.needs_master else None
-        cell = ShardCell(parameter) if is_sharded(parameter) else ParameterCell(parameter, plan.dtype)
-        self.parameters[plan.weight(cell, master)] = parameter
+            cell = BufferCell(module, leaf)
+            self._buffers.append(Buffer(name, cell, undo=False, random=is_state, frozen=not is_state))
+        elif parameter not in self._seen:
+            self._seen.add(parameter)
+            if is_state:
+                self._buffers.append(Buffer(name, BufferCell(module, leaf), undo=True))
+            else:
+                owner = module if variable is None else variable.layer
+                settings = WeightSettings(constraint=None if variable is None else variable.constraint)
+                self._add_weight(owner, name, parameter, layer or self._layers[owner], settings)
+
+    def _add_weight(
+        self,
+        module: torch.nn.Module,
+        name: str,
+        parameter: torch.nn.Parameter,
+        layer: LayerRecord,
+        settings: WeightSettings,
+    ) -> None:
+        earlier, master = self._earlier, None
+        old = None if earlier is None else earlier.weight_of.get(parameter)
+        trains = parameter.requires_grad or name in self._trained or (old is not None and old.trainable)
+        if earlier is not None and old is not None and old.stored.dtype == type_name(parameter.dtype):
+            came_as = earlier._came_as[parameter]
+            master = old.master if earlier.shapes[old] == parameter.shape else None
+        else:
+            was_halved = trains and layers.was_halved(module) and parameter.dtype in HALF_TYPES
+            came_as = torch.float32 if was_halved else parameter.dtype
+        self._came_as[parameter] = came_as
+        plan = self._classifier.plan(ParameterRecord(name, layer, type_name(came_as), trains, settings))
+        if plan.needs_master and master is None:
+            master = TensorCell(state_like(parameter).copy_(parameter.detach()))
+        stored = ShardCell(parameter) if is_sharded(parameter) else ParameterCell(parameter, plan.dtype)
+        weight = plan.weight(stored, master)
+        self.parameters[weight] = parameter
+        if old is not None:
+            self.inherited[weight] = old
+
+    def _others(self) -> "list[Models]":
+        with RUNS_LOCK:
+            return [run for run in RUNS if run is not self and run is not self._earlier]
 
     def _refuse_second_run(self) -> None:
         def held() -> list[str]:
-            return [w.name for run in RUNS for w, p in run.parameters.items() if w.half and p in self._own]
+            pairs = (pair for run in self._others() for pair in run.parameters.items())
+            return [w.name for w, p in pairs if w.half and w.trainable and p in self._own]
 
         if held():
             gc.collect()  # The earlier run may be unreachable, and only not collected yet.
@@ -111,21 +203,44 @@ class Models:
 
     def install(self) -> None:
         for weight, parameter in self.parameters.items():
-            parameter.grad = None
+            if weight not in self.inherited or not self.inherited[weight].trainable:
+                parameter.grad = None
             _convert(parameter, getattr(torch, weight.stored.dtype))
+        if self._earlier is not None:
+            self._earlier._release({*self._own, *self.modules})
+        self._wrap()
+        self._layout, self._earlier = self._current_layout(), None
+        with RUNS_LOCK:
+            RUNS.add(self)
+
+    def _wrap(self) -> None:
         halved = {parameter for parameter, dtype in self._came_as.items() if parameter.dtype != dtype}
         for module, layer in self._layers.items():
             layers.wrap(module, self._classifier.verdict(layer), not halved.isdisjoint(module.parameters()))
-        self._layout = self._current_layout()
-        RUNS.add(self)
+        self._tell_others()
+        self._has_wrapped = True
+
+    def _tell_others(self) -> None:
+        for run in self._others():
+            run._has_wrapped &= self.modules.keys().isdisjoint(run.modules)
+
+    def _release(self, staying: Collection[object] = ()) -> None:
+        """Give the modules and parameters back as they came, except those that are `staying` in the run."""
+        for weight, parameter in self.parameters.items():
+            if parameter not in staying and weight.stored.dtype == type_name(parameter.dtype):
+                _convert(parameter, self._came_as[parameter])
+        for module in self.modules:
+            if module not in staying:
+                layers.unwrap(module)
+        self._tell_others()
+        with RUNS_LOCK:
+            RUNS.discard(self)
 
     def restore(self, values: Mapping[Weight, Array]) -> None:
-        for weight, parameter in self.parameters.items():
-            _convert(parameter, self._came_as[parameter])
-            weight.stored.load(values[weight])
-        for module in self.modules:
-            layers.unwrap(module)
-        RUNS.discard(self)
+        self._release()
+        for weight in self.parameters:
+            if weight.trainable:
+                weight.stored.load(values[weight])
 
     def autocast_context(self, casting: Casting) -> AutocastContext:
         kind = ExactContext if casting.exact else NativeContext
@@ -133,16 +248,17 @@ class Models:
         return kind(casting, self.device.type, self._own, rounded, self._has_half_kernels)
 
     def buffers(self) -> list[Buffer]:
-        return [Buffer(key, cell, cell.rolls_back) for key, cell in self._buffers if cell.tensor is not None]
+        present = [buffer for buffer in self._buffers if _cell(buffer).tensor is not None]
+        # A mask is a constant, so a skipped step has nothing to put back.
+        return [Buffer(b.name, b.cell, False) if b.cell.dtype == "bool" and b.undo else b for b in present]
 
     def keep_buffer_types(self) -> None:
-        for _, cell in self._buffers:
-            cell.keep_type()
+        for buffer in self._buffers:
+            _cell(buffer).keep_type()
 
     def _current_layout(self) -> list[Any]:
         """Fingerprint the model without walking `parameters()`, which would slow a small model's step."""
-        parts = [id(part) for module in self.modules for part in own_parts(module, self._sharded)]
-        return [parts, [(p.dtype, p.device) for p in self._came_as]]
+        return [fingerprint(self.modules, self._sharded), [(p.dtype, p.device, p.shape) for p in self._own]]
 
     def check(self) -> None:
         if self._current_layout() != self._layout:
@@ -150,3 +266,9 @@ class Models:
         for weight, parameter in self.parameters.items():
             if not weight.trainable and parameter.requires_grad:
                 raise refusals.unfrozen(weight.name)
+        if not self._has_wrapped:
+            self._wrap()
+
+
+def _cell(buffer: Buffer) -> BufferCell:
+    return cast(BufferCell, buffer.cell)

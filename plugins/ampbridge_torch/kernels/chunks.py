@@ -25,7 +25,10 @@ def flat(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def same_layout(first: torch.Tensor, *others: torch.Tensor) -> bool:
-    """Whether the tensors are dense and laid out alike. If not, a kernel would pair the wrong elements."""
+    """Whether the tensors are dense and alike. If not, a kernel would pair the wrong elements, or overrun one."""
+    shape, device = first.shape, first.device
+    if any(other.shape != shape or other.device != device for other in others):
+        return False
     if first.is_contiguous():
         return bool(first.numel()) and all(map(torch.Tensor.is_contiguous, others))
     return _in_memory_order(first).is_contiguous() and all(o.stride() == first.stride() for o in others)

@@ -43,7 +43,11 @@ def _update(optimizer: Any, ops: Ops, on_host: bool, job: KernelUpdate) -> Seque
 
     rows = rows_of(job)
     in_place = job.storage.kind == "float32" and (job.gradients.disposable or not writes_back)
-    direct = {weight: row for weight, row in rows.items() if in_place and row[1].dtype == torch.float32}
+    direct = {
+        weight: row
+        for weight, row in rows.items()
+        if in_place and row[0].dtype == row[1].dtype == torch.float32
+    }
     copied = {weight: row for weight, row in rows.items() if on_host and weight not in direct}
     if direct:
         run(*columns(direct.values()))

@@ -1,6 +1,7 @@
 """A torch optimizer in the step. Where a parameter is half, the optimizer updates a float32 tensor instead."""
 
-from collections.abc import Callable, Mapping
+import types
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from ampbridge import SettingError
 from ampbridge.backend import Array, Gradients, NativeOptimizer, Tensor, Weight, refusals
 from ampbridge_torch.autocast.arguments import is_floating
 from ampbridge_torch.model import Models
+from ampbridge_torch.optimizers.schedulers import cover_new_groups
 from ampbridge_torch.optimizers.serialization import decode, encode
 from ampbridge_torch.private import foreach
 from ampbridge_torch.state.cells import TensorCell
@@ -17,19 +19,55 @@ from ampbridge_torch.state.shards import as_gradient_of, shard_of, sharded_like
 
 
 class TorchOptimizer(NativeOptimizer):
-    def __init__(self, optimizer: Any, scheduler: Any, models: Models, exact: bool) -> None:
+    """After a change it takes over from the `earlier` adapter. `taken` is all that the run's optimizers hold."""
+
+    def __init__(
+        self,
+        optimizer: Any,
+        scheduler: Any,
+        models: Models,
+        exact: bool,
+        earlier: "TorchOptimizer | None" = None,
+        taken: Collection[torch.Tensor] = (),
+    ) -> None:
         _check(optimizer, scheduler)
-        self._exact = exact
+        self._exact, self._models = exact, models
         self._optimizer, self._scheduler, self._device = optimizer, scheduler, models.device
         self.kind = f"torch.{type(optimizer).__name__}"
-        held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        for parameter in held:
-            if parameter not in models.weight_of:
+        self._heirs: dict[torch.Tensor, torch.Tensor | None] = {}
+        """For each tensor in the optimizer, the parameter that it stands for. None if that has left the model."""
+        self._stale: list[torch.Tensor] = []
+        """The tensors whose state no longer fits, since their parameter was replaced or resized."""
+        by_name = {weight.name: parameter for weight, parameter in models.parameters.items()}
+        for tensor, parameter in zip(self._held(), (earlier or self).parameters(), strict=True):
+            old = None if earlier is None else earlier._models.weight_of.get(parameter)
+            if parameter in models.weight_of:
+                self._heirs[tensor] = parameter
+            elif old is None:
                 raise refusals.foreign_parameter(parameter)
-        self._count = len(held)
-        self._parameters = {models.weight_of[p]: p for p in held if models.weight_of[p].trainable}
+            else:
+                heir = by_name.get(old.name)
+                is_new = heir is not None and models.weight_of[heir] not in models.inherited
+                self._heirs[tensor] = heir if is_new and heir not in taken else None
+            if (
+                earlier
+                and old
+                and (self._heirs[tensor] is not parameter or earlier._models.shapes[old] != parameter.shape)
+            ):
+                self._stale.append(tensor)
+        weights = [models.weight_of[p] for p in self._heirs.values() if p is not None]
+        self._parameters = {weight: models.parameters[weight] for weight in weights if weight.trainable}
         self.weights = list(self._parameters)
         self._targets = {weight: self._target(weight) for weight in self.weights}
+
+    _stands_for: Mapping[torch.Tensor, torch.Tensor] = types.MappingProxyType({})
+
+    def _held(self) -> list[torch.Tensor]:
+        return [tensor for group in self._optimizer.param_groups for tensor in group["params"]]
+
+    def parameters(self) -> list[torch.Tensor]:
+        """The parameters that the optimizer holds now, directly or through a float32 tensor."""
+        return [self._stands_for.get(tensor, tensor) for tensor in self._held()]
 
     def _target(self, weight: Weight) -> torch.Tensor:
         """What the optimizer updates. Without a master, a float32 stand-in that is empty between updates."""
@@ -41,24 +79,37 @@ class TorchOptimizer(NativeOptimizer):
         return torch.empty(0, dtype=torch.float32, device=self._device)
 
     def install(self) -> None:
-        self._repoint({self._parameters[w]: target for w, target in self._targets.items()})
+        for tensor in self._stale:
+            self._optimizer.state.pop(tensor, None)
+        targets = {self._parameters[weight]: target for weight, target in self._targets.items()}
+        self._repoint({tensor: targets.get(heir, heir) for tensor, heir in self._heirs.items()})
+        self._stands_for = {target: parameter for parameter, target in targets.items()}
+        self._heirs, self._stale, self._installed = {}, [], self._held()
+        cover_new_groups(self._scheduler)
 
     def restore(self) -> None:
-        self._repoint({target: self._parameters[w] for w, target in self._targets.items()})
+        self._repoint(self._stands_for)
 
-    def _repoint(self, new: Mapping[torch.Tensor, torch.Tensor]) -> None:
-        state = self._optimizer.state
+    def _repoint(self, new: Mapping[torch.Tensor, torch.Tensor | None]) -> None:
+        state, seen = self._optimizer.state, {None}
         for group in self._optimizer.param_groups:
-            group["params"][:] = [new.get(parameter, parameter) for parameter in group["params"]]
+            places = []
+            for place, tensor in enumerate(group["params"]):
+                if (target := new.get(tensor, tensor)) not in seen:
+                    seen.add(target)
+                    places.append(place)
+            group["params"][:] = [new.get(group["params"][place], group["params"][place]) for place in places]
+            if len(group.get("param_names", ())) > len(places):
+                group["param_names"] = [group["param_names"][place] for place in places]
         for old, target in new.items():
-            if old in state and old is not target:
+            if old in state and old is not target and target is not None:
                 state[target] = {
                     key: value.to(target.dtype) if is_floating(value) and value.ndim else value
                     for key, value in state.pop(old).items()
                 }
 
     def check(self) -> None:
-        if sum(len(group["params"]) for group in self._optimizer.param_groups) != self._count:
+        if list(map(id, self._held())) != list(map(id, self._installed)):
             raise refusals.optimizer_changed()
 
     def rate(self) -> Tensor:
@@ -87,6 +138,8 @@ class TorchOptimizer(NativeOptimizer):
         unscales = on_device and gradients.disposable and not self._exact
         for weight, gradient in zip(weights, self._prepared(weights, gradients, unscales), strict=True):
             self._targets[weight].grad = self._fitted(self._targets[weight], gradient)
+        if any(group.get("fused") for group in optimizer.param_groups):
+            self._fit_state(weights)
         lrs = [group.get("lr") for group in optimizer.param_groups]
         try:
             if factor is not None:
@@ -117,6 +170,22 @@ class TorchOptimizer(NativeOptimizer):
         if gradient.stride() != local.stride():  # A fused kernel pairs elements by memory.
             gradient = torch.empty_like(local).copy_(gradient)
         return gradient if local is target else as_gradient_of(target, gradient)
+
+    def _fit_state(self, weights: list[Weight]) -> None:
+        """A fused kernel pairs elements by memory, and checks no size. Loading or `model.to` may upset both."""
+        for weight in weights:
+            target = self._targets[weight]
+            state = self._optimizer.state.get(target, {})
+            for key, value in state.items():
+                if not isinstance(value, torch.Tensor) or key == "step":
+                    continue
+                if value.shape != target.shape:
+                    raise SettingError(
+                        f"The optimizer's {key} for {weight.name!r} has the shape {tuple(value.shape)}, and the "
+                        f"weight has {tuple(target.shape)}."
+                    )
+                if value.stride() != target.stride() or value.dtype != target.dtype:
+                    state[key] = torch.empty_like(target).copy_(value)
 
     def _prepared(self, weights: list[Weight], gradients: Gradients, unscales: bool) -> list[Tensor]:
         """Return float32 gradients. They stay scaled if the optimizer's fused kernel `unscales` them."""

@@ -1,5 +1,6 @@
 """Private attributes of modules and their wrappers."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,10 +11,35 @@ def saved_buffer_names(module: torch.nn.Module) -> list[str]:
     return [name for name in module._buffers if name not in module._non_persistent_buffers_set]
 
 
-def own_parts(module: torch.nn.Module, children_only: bool) -> tuple[Any, ...]:
-    """A module's children and parameters. FSDP2 swaps the parameters as it gathers them."""
-    children = module._modules.values()
-    return (*children,) if children_only else (*children, *module._parameters.values())
+def own_parameters(module: torch.nn.Module) -> list[tuple[str, torch.nn.Parameter]]:
+    """A module's own parameters. Unlike `named_parameters`, it never has Keras add a module to track them."""
+    return [(name, parameter) for name, parameter in module._parameters.items() if parameter is not None]
+
+
+def fingerprint(modules: Iterable[torch.nn.Module], is_sharded: bool) -> list[Any]:
+    """Which children, parameters and buffers the modules have. FSDP2 swaps the parameters as it gathers them."""
+    parts: list[Any] = []
+    for module in modules:
+        parts += (*module._modules, *module._parameters, *module._buffers, *map(id, module._modules.values()))
+        if not is_sharded:
+            parts += map(id, module._parameters.values())
+    return parts
+
+
+def reduced_parameters(ddp: Any) -> set[torch.Tensor]:
+    """The parameters that DDP's buckets still fit: those that trained, at this size, when it was made."""
+    buckets = [(b.parameters(), b.buffer().numel()) for b in ddp.reducer._get_zeros_like_grad_buckets()]
+    return {p for members, size in buckets if sum(p.numel() for p in members) == size for p in members}
+
+
+def keras_state(layer: Any) -> list[Any]:
+    """A Keras layer's own variables that never train, whether or not the layer is frozen."""
+    return [*layer._non_trainable_variables, *(generator.state for generator in layer._seed_generators)]
+
+
+def keras_weights(layer: Any) -> list[Any]:
+    """A Keras layer's other own variables."""
+    return list(layer._trainable_variables)
 
 
 def unwrap_compiled(model: torch.nn.Module) -> torch.nn.Module:

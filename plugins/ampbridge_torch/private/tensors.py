@@ -15,6 +15,11 @@ def version_of(tensor: torch.Tensor) -> int:
     return int(tensor._version)
 
 
+def has_gradient_hooks(tensor: torch.Tensor, besides: int) -> bool:
+    """Whether a hook will see the tensor's gradient, `besides` so many of our own after its accumulation."""
+    return bool(tensor._backward_hooks) or len(tensor._post_accumulate_grad_hooks or ()) > besides
+
+
 def base_of(tensor: torch.Tensor) -> Any:
     """The tensor that this one is a view of, or None."""
     return tensor._base

@@ -42,8 +42,12 @@ class TorchReplicas(Replicas):
             raise SettingError(f"The weight {outside[0]!r} is outside {wrapper}. Wrap every model whole.")
 
     @abstractmethod
-    def install(self) -> None:
-        """Register the hooks."""
+    def install(self, earlier: "TorchReplicas | None") -> None:
+        """Register the hooks. After a change to the models, the `earlier` adapter has removed its own."""
+
+    def may_change(self) -> bool:
+        """Return whether the models can be inspected anew now."""
+        return True
 
     def restore(self) -> None:
         for handle in self._handles:
@@ -51,7 +55,9 @@ class TorchReplicas(Replicas):
 
     def _watch(self, weight: Weight, parameter: torch.Tensor) -> None:
         hook = functools.partial(self._on_gradient, weight)
-        self._handles.append(parameter.register_post_accumulate_grad_hook(hook))
+        trains = parameter.requires_grad  # A weight that is frozen for now takes no hook.
+        self._handles.append(parameter.requires_grad_().register_post_accumulate_grad_hook(hook))
+        parameter.requires_grad_(trains)
 
     def _on_gradient(self, weight: Weight, parameter: torch.Tensor) -> None:
         seen = self._seen

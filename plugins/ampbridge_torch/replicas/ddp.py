@@ -10,7 +10,7 @@ from ampbridge import Policy, SettingError
 from ampbridge.backend import Tensor
 from ampbridge_torch.autocast.context import suspended
 from ampbridge_torch.model import Models
-from ampbridge_torch.private.modules import expect_every_gradient
+from ampbridge_torch.private.modules import expect_every_gradient, reduced_parameters
 from ampbridge_torch.replicas.base import TorchReplicas
 
 
@@ -26,9 +26,17 @@ class DdpReplicas(TorchReplicas):
             raise SettingError(
                 "DDP would sum a half model's gradients in half. Wrap it in float32, and use O2."
             )
+        reduced = {parameter for ddp in wrappers for parameter in reduced_parameters(ddp)}
+        wanted = set(self._parameters.values())
+        self._fits = wanted == reduced and all(len(ddp.parameters_to_ignore) == 0 for ddp in wrappers)
 
-    def install(self) -> None:
-        if self._policy.reduce_in_half:
+    @property
+    def overlaps(self) -> bool:  # type: ignore[override]
+        """DDP reduces the weights that it was made with, and waits for each. For any others the core reduces."""
+        return self._fits and all(parameter.requires_grad for parameter in self._parameters.values())
+
+    def install(self, earlier: TorchReplicas | None) -> None:
+        if self._policy.reduce_in_half and earlier is None:
             from torch.distributed.algorithms.ddp_comm_hooks import default_hooks as hooks
 
             hook = hooks.fp16_compress_hook if self._policy.dtype == "float16" else hooks.bf16_compress_hook
@@ -36,6 +44,15 @@ class DdpReplicas(TorchReplicas):
                 ddp.register_comm_hook(self._group, hook)
         for weight, parameter in self._parameters.items():
             self._watch(weight, parameter)
+        if earlier is not None:
+            self._share_new_weights(earlier._models)
+
+    def _share_new_weights(self, earlier: Models) -> None:
+        """Each process has drawn its own values for a new layer. All take the first's, as when DDP is made."""
+        for weight, parameter in self._models.parameters.items():
+            old = self._models.inherited.get(weight)
+            if old is None or earlier.shapes[old] != parameter.shape:
+                torch.distributed.broadcast(parameter.detach(), group=self._group, group_src=0)
 
     @contextlib.contextmanager
     def forward(self, reducing: bool) -> Iterator[None]:

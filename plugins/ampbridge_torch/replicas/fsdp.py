@@ -44,7 +44,13 @@ class FsdpReplicas(TorchReplicas):
             for wrapper in wrappers
         }
 
-    def install(self) -> None:
+    def may_change(self) -> bool:
+        """Not between the two passes, when whole parameters stand in the shards' places."""
+        for wrapper in () if self._awaiting_backward else self._wrappers:
+            wrapper.reshard()
+        return not self._awaiting_backward
+
+    def install(self, earlier: TorchReplicas | None) -> None:
         for wrapper in self._wrappers:
             # Around FSDP2's own hooks, whose copies and views of parameters autocast must not touch.
             self._handles += [

@@ -83,11 +83,6 @@ class BufferCell(TensorCell):
     def tensor(self) -> torch.Tensor:
         return getattr(self._module, self._name)
 
-    @property
-    def rolls_back(self) -> bool:
-        """Whether a skipped step undoes changes to it. Masks and integer parameters are constants."""
-        return self.tensor.dtype != torch.bool and not isinstance(self.tensor, torch.nn.Parameter)
-
     def read(self) -> Tensor:
         return self.tensor.detach() if self.tensor.requires_grad else self.tensor
 

@@ -1,5 +1,6 @@
 """The conformance tests' models in torch. They run on CUDA where there is one."""
 
+import copy
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -67,6 +68,18 @@ class TorchKit(Kit):
 
     def set_rate(self, optimizer: Any, lr: float) -> None:
         optimizer.param_groups[0]["lr"] = lr
+
+    def set_trainable(self, model: Any, name: str, trainable: bool) -> None:
+        getattr(model, name).requires_grad_(trainable)
+
+    def put(self, model: Any, name: str, value: Array) -> None:
+        model.register_parameter(name, nn.Parameter(_tensor(value)))
+
+    def read(self, model: Any, name: str) -> Array:
+        return to_numpy(getattr(model, name))
+
+    def copy(self, model: Any) -> Any:
+        return copy.deepcopy(model)
 
     def function(self, build: Callable[..., Mapping[str, Any]]) -> Callable[..., dict[str, Any]]:
         def run(*arrays: Array) -> dict[str, Any]:

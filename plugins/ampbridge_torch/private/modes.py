@@ -1,0 +1,45 @@
+"""A thread's stack of function modes, with its autocast, gradient and compiler settings."""
+
+import sys
+from collections.abc import Callable
+
+import torch
+
+_SETTINGS = {
+    "torch._inductor.config": "emulate_precision_casts",
+    "torch._dynamo.config": "trace_autograd_ops",
+}
+
+
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return int(torch.autocast_decrement_nesting())
+
+
+def save(device_type: str) -> Callable[[], None]:
+    """Return a function that puts them all back as they are now."""
+    stack, depth = torch.overrides._get_current_function_mode_stack(), _autocast_depth()
+    casts, dtype = torch.is_autocast_enabled(device_type), torch.get_autocast_dtype(device_type)
+    caches, differentiates = torch.is_autocast_cache_enabled(), torch.is_grad_enabled()
+    settings = [
+        (sys.modules[m], name, getattr(sys.modules[m], name))
+        for m, name in _SETTINGS.items()
+        if m in sys.modules
+    ]
+
+    def restore() -> None:
+        while torch._C._len_torch_function_stack():
+            torch._C._pop_torch_function_stack()
+        for mode in stack:
+            torch._C._push_on_torch_function_stack(mode)
+        while (now := _autocast_depth()) != depth:
+            (torch.autocast_decrement_nesting if now > depth else torch.autocast_increment_nesting)()
+        torch.set_autocast_enabled(device_type, casts)
+        torch.set_autocast_dtype(device_type, dtype)
+        torch.set_autocast_cache_enabled(caches)
+        torch.set_grad_enabled(differentiates)
+        for config, name, value in settings:
+            if getattr(config, name) != value:
+                setattr(config, name, value)
+
+    return restore
