@@ -108,7 +108,8 @@ class _Interrupts:
             self._waiting = [frame]
 
     def release(self) -> None:
-        if self._handler is not None and signal.getsignal(signal.SIGINT) == self:
-            signal.signal(signal.SIGINT, self._handler)
+        handler = self._handler
+        if handler is not None and signal.getsignal(signal.SIGINT) is self:
+            signal.signal(signal.SIGINT, handler)
         if self._waiting:
-            self._handler(signal.SIGINT, self._waiting.pop())
+            handler(signal.SIGINT, self._waiting.pop())

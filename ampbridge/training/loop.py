@@ -148,7 +148,7 @@ class Loop:
             run.step.backend.clear_gradients()
             return self._report(self.passes.run_update(micro_batch, only))
 
-        return self._guard.run(run.step.backend, guarded, "held", self._undo_part)
+        return self._guard.run(run.step.backend, guarded, "passes", self._undo_part)
 
     # Around a step
 
@@ -204,7 +204,7 @@ class Loop:
     def _undo_part(self, phase: Phase, error: BaseException) -> None:
         """Drop the micro-batch of the user's own loop, unless a call was refused and they can make it again."""
         if not isinstance(error, AmpError) or phase == "writing":
-            self._undo("passes" if self._autocast_has_run and phase != "writing" else "held", error)
+            self._undo(phase if self._autocast_has_run else "held", error)
 
     # Between steps
 

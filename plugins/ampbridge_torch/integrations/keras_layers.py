@@ -28,7 +28,7 @@ def aliases(module: Any) -> list[str]:
 
 def variables(modules: Iterable[torch.nn.Module]) -> dict[torch.Tensor, Variable]:
     """Return what Keras knows about each parameter that is one of its variables."""
-    found = {}
+    found: dict[torch.Tensor, Variable] = {}
     for layer in filter(_is_keras, modules):
         found |= {v.value: Variable(layer, False, v.constraint) for v in keras_weights(layer)}
         found |= {v.value: Variable(layer, not v.value.requires_grad, None) for v in keras_state(layer)}

@@ -1,6 +1,5 @@
 """A torch optimizer in the step. Where a parameter is half, the optimizer updates a float32 tensor instead."""
 
-import types
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -34,33 +33,33 @@ class TorchOptimizer(NativeOptimizer):
         self._exact, self._models = exact, models
         self._optimizer, self._scheduler, self._device = optimizer, scheduler, models.device
         self.kind = f"torch.{type(optimizer).__name__}"
+        self._stands_for: dict[torch.Tensor, torch.Tensor] = {}
         self._heirs: dict[torch.Tensor, torch.Tensor | None] = {}
         """For each tensor in the optimizer, the parameter that it stands for. None if that has left the model."""
         self._stale: list[torch.Tensor] = []
         """The tensors whose state no longer fits, since their parameter was replaced or resized."""
-        by_name = {weight.name: parameter for weight, parameter in models.parameters.items()}
         for tensor, parameter in zip(self._held(), (earlier or self).parameters(), strict=True):
-            old = None if earlier is None else earlier._models.weight_of.get(parameter)
-            if parameter in models.weight_of:
-                self._heirs[tensor] = parameter
-            elif old is None:
-                raise refusals.foreign_parameter(parameter)
-            else:
-                heir = by_name.get(old.name)
-                is_new = heir is not None and models.weight_of[heir] not in models.inherited
-                self._heirs[tensor] = heir if is_new and heir not in taken else None
-            if (
-                earlier
-                and old
-                and (self._heirs[tensor] is not parameter or earlier._models.shapes[old] != parameter.shape)
-            ):
-                self._stale.append(tensor)
+            self._heirs[tensor] = self._heir(parameter, earlier, taken)
+            if earlier is not None and (old := earlier._models.weight_of.get(parameter)):
+                is_resized = earlier._models.shapes[old] != parameter.shape
+                self._stale += [tensor] if is_resized or parameter not in models.weight_of else []
         weights = [models.weight_of[p] for p in self._heirs.values() if p is not None]
         self._parameters = {weight: models.parameters[weight] for weight in weights if weight.trainable}
         self.weights = list(self._parameters)
         self._targets = {weight: self._target(weight) for weight in self.weights}
 
-    _stands_for: Mapping[torch.Tensor, torch.Tensor] = types.MappingProxyType({})
+    def _heir(
+        self, parameter: torch.Tensor, earlier: "TorchOptimizer | None", taken: Collection[torch.Tensor]
+    ) -> torch.Tensor | None:
+        """The parameter itself or, if it has left the model, a new one of its name that no optimizer holds."""
+        models = self._models
+        if parameter in models.weight_of:
+            return parameter
+        old = None if earlier is None else earlier._models.weight_of.get(parameter)
+        if old is None:
+            raise refusals.foreign_parameter(parameter)
+        new = (p for w, p in models.parameters.items() if w.name == old.name and w not in models.inherited)
+        return next((heir for heir in new if heir not in taken), None)
 
     def _held(self) -> list[torch.Tensor]:
         return [tensor for group in self._optimizer.param_groups for tensor in group["params"]]

@@ -3,9 +3,21 @@
 import contextlib
 import sys
 import types
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+
+
+@contextlib.contextmanager
+def _switched_on(config: Any, name: str) -> Iterator[None]:
+    """`config.patch` would do, but each use leaves a context variable behind for good."""
+    before = getattr(config, name)
+    try:
+        setattr(config, name, True)
+        yield
+    finally:
+        setattr(config, name, before)
 
 
 def preserving_casts() -> Any:
@@ -14,14 +26,14 @@ def preserving_casts() -> Any:
         return contextlib.nullcontext()
     from torch._inductor import config
 
-    return config.patch(emulate_precision_casts=True)
+    return _switched_on(config, "emulate_precision_casts")
 
 
 def tracing_autograd() -> Any:
     """Let dynamo put `torch.autograd.grad` into the graph."""
     from torch._dynamo import config
 
-    return config.patch(trace_autograd_ops=True)
+    return _switched_on(config, "trace_autograd_ops")
 
 
 def tracing_errors() -> tuple[type[Exception], ...]:

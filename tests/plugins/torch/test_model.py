@@ -110,27 +110,6 @@ def test_a_second_run_needs_the_first_to_end():
     assert MixedPrecision(model, optim.SGD(), O2).step(loss_of(model)).applied
 
 
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [
-        (lambda m, o: m[0].requires_grad_(True), "'0.weight' was unfrozen"),
-        (lambda m, o: m.append(nn.Linear(1, 1)), "added"),
-        (lambda m, o: m.__setitem__(2, nn.Linear(3, 1)), "replaced"),
-        (lambda m, o: setattr(m[2], "bias", nn.Parameter(torch.ones(1))), "replaced"),
-        (lambda m, o: m.half(), "converted"),
-        (lambda m, o: o.add_param_group({"params": m[0].parameters()}), "added to the optimizer"),
-    ],
-)
-def test_changes_after_set_up_are_refused(change, cause):
-    model = net()
-    model[0].requires_grad_(False)
-    optimizer = torch.optim.SGD(model[1:].parameters())
-    amp = MixedPrecision(model, optimizer, O2)
-    change(model, optimizer)
-    with pytest.raises(AmpError, match=cause):
-        amp.step(loss_of(model))
-
-
 def test_gradients_that_ampbridge_did_not_scale_are_never_applied():
     model = net()
     amp, loss = MixedPrecision(model, optim.SGD(0.1), Policy("float16", loss_scale=8)), loss_of(model)

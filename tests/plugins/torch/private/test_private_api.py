@@ -7,7 +7,7 @@ from torch._dynamo import config as dynamo_config
 from torch._inductor import config as inductor_config
 from torch.overrides import TorchFunctionMode
 
-from ampbridge_torch.private import compiler, foreach, modules, tensors
+from ampbridge_torch.private import compiler, foreach, modes, modules, tensors
 
 
 class Listening(TorchFunctionMode):
@@ -119,9 +119,37 @@ def test_fused_adam(skip, expected):
     assert w.item() == pytest.approx(expected)
 
 
-def test_own_parts():
+def test_a_fingerprint_changes_with_each_part_of_a_module():
     model = nn.Linear(1, 1)
+    assert modules.own_parameters(model) == list(model.named_parameters())
+    seen, old = [modules.fingerprint([model], False)], model.weight
     model.inner = nn.ReLU()
-    assert list(map(id, modules.own_parts(model, False))) == list(
-        map(id, [model.inner, model.weight, model.bias])
-    )
+    seen.append(modules.fingerprint([model], False))
+    model.register_buffer("mask", torch.ones(1))
+    seen.append(modules.fingerprint([model], False))
+    sharded = modules.fingerprint([model], True)
+    model.weight = nn.Parameter(old.detach())
+    seen.append(modules.fingerprint([model], False))
+    assert len(set(map(tuple, seen))) == 4
+    assert modules.fingerprint([model], True) == sharded
+
+
+def test_gradient_hooks_are_found():
+    before, after = (torch.ones(1, requires_grad=True) for _ in range(2))
+    assert not tensors.has_gradient_hooks(before, 0)
+    before.register_hook(print)
+    after.register_post_accumulate_grad_hook(print)
+    assert [tensors.has_gradient_hooks(t, n) for t in (before, after) for n in (0, 1)] == [1, 1, 1, 0]
+
+
+def test_modes_that_were_left_on_are_taken_off():
+    with Listening() as outer:
+        restore = modes.save("cpu")
+        for context in (Listening(), torch.autocast("cpu", torch.float16), torch.no_grad()):
+            context.__enter__()
+        inductor_config.emulate_precision_casts = True
+        restore()
+        assert tensors.function_modes() == [outer]
+    assert (torch.is_autocast_enabled("cpu"), torch.is_grad_enabled()) == (False, True)
+    assert (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()) == (1, 0)
+    assert not inductor_config.emulate_precision_casts
