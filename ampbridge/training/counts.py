@@ -73,11 +73,11 @@ class UpdateCounts:
     # On the host
 
     def note_frozen(self, frozen: Collection[Weight]) -> None:
-        if self._missed and (frozen or self.frozen):
+        if frozen or self.frozen:
             members = set(frozen)
             flags = [weight in members for weight in self._weights]
             self.frozen = tuple(place for place, flag in enumerate(flags) if flag)
-            self._adopt(self._split([flags]))
+            self._adopt(self._split([flags] if self._missed else []))
 
     def join(self, weights: Collection[Weight]) -> None:
         """Start the counts of these weights from the next update."""
