@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from ampbridge import AmpError, Policy, SettingError, optim
+from ampbridge import AmpError, Policy, SettingError, StaticScale, optim
 from ampbridge.backend import (
     HALF_TYPES,
     Array,
@@ -36,7 +36,6 @@ from ampbridge_paddle.autocast import interception
 from ampbridge_paddle.autocast.context import AutocastContext
 from ampbridge_paddle.compiling import CompiledStep, check_mode, current_mode
 from ampbridge_paddle.devices import has_half_kernels, on_cpu
-from ampbridge_paddle.helpers import overriding
 from ampbridge_paddle.kernels import fused, numpy_kernels
 from ampbridge_paddle.model import Models
 from ampbridge_paddle.ops import PaddleOps
@@ -44,6 +43,7 @@ from ampbridge_paddle.optimizers import PaddleOptimizer
 from ampbridge_paddle.private import eager, ir, tracing
 from ampbridge_paddle.private import primitives as p
 from ampbridge_paddle.replicas import PaddleReplicas, find_wrappers
+from ampbridge_paddle.scopes import overriding
 from ampbridge_paddle.state import TensorCell, to_numpy
 
 
@@ -62,6 +62,7 @@ class PaddleBackend(Backend):
         self._on_cpu = on_cpu()
         self._half_kernels = policy.arithmetic == "native" and has_half_kernels(policy.dtype)
         self._exact = policy.arithmetic == "exact"
+        self._scales = policy.scale_rule != StaticScale(1.0)
         self.ops = PaddleOps()
         self._wrappers = find_wrappers(self._models)
         self.replicas = PaddleReplicas(self._wrappers, policy, self.ops) if self._wrappers else None
@@ -87,6 +88,7 @@ class PaddleBackend(Backend):
             self.replicas.install()
         for optimizer in self._optimizers:
             optimizer.install(self.cell)
+        self._warn_of_hooks()
 
     def restore(self, values: Mapping[Weight, Array]) -> None:
         self._models.restore(values)
@@ -161,8 +163,7 @@ class PaddleBackend(Backend):
         return interception.suspended()
 
     def recording(self) -> AbstractContextManager[Any]:
-        enabled: AbstractContextManager[Any] = paddle.enable_grad()
-        return enabled
+        return eager.gradient_mode(True)
 
     def scalar(self, value: Any, what: str) -> Tensor:
         if not p.is_tensor(value) or any(size != 1 for size in value.shape):
@@ -175,9 +176,16 @@ class PaddleBackend(Backend):
         scaled = gradients.scaled_loss(p.local(loss), scale)
         if not paddle.in_dynamic_mode():
             return gradients.in_program(scaled, self._trainable)
-        # Noticing a change to `grad` means reading it, which only a CPU does without a device sync.
-        expose = self._on_cpu and not self._in_step
-        return self._dygraph.backward(scaled, self._context(casting), retain_graph, expose)
+        self._warn_of_hooks()
+        found = self._dygraph.backward(scaled, self._context(casting), retain_graph)
+        if not self._in_step:
+            # Noticing a change to `grad` means reading it, which only a CPU does without a device sync.
+            self._dygraph.await_update(found, expose=self._on_cpu)
+        return found
+
+    def _warn_of_hooks(self) -> None:
+        if self._scales and not self._models.in_program:
+            self._dygraph.warn_of_hooks("it will see gradients that are multiplied by the loss scale")
 
     def clear_gradients(self) -> None:
         if paddle.in_dynamic_mode():
@@ -234,6 +242,7 @@ class PaddleBackend(Backend):
 
         def run(batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> StepResult:
             self._dygraph.refuse_foreign_gradients()
+            self._dygraph.warn_of_hooks("a compiled step does not call it")
             self._sync_schedulers()
             with overriding(self, _compiling=True):
                 result = compiled(batch, weight, scale)

@@ -1,16 +1,20 @@
 """The backward pass, which dygraph runs at once and a static program gets as further operators."""
 
-from collections.abc import Mapping
+import warnings
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-import paddle
-
+from ampbridge import AmpError, AmpWarning
 from ampbridge.backend import Tensor, refusals
 from ampbridge_paddle.autocast import interception
 from ampbridge_paddle.autocast.context import AutocastContext
+from ampbridge_paddle.autocast.patching import Attribute, Patches
 from ampbridge_paddle.kernels import numpy_kernels
-from ampbridge_paddle.model import INSTALLED, Models
-from ampbridge_paddle.private import eager, ir
+from ampbridge_paddle.model import Models, installed
+from ampbridge_paddle.private import eager, ir, optimizers
 from ampbridge_paddle.private import primitives as p
+from ampbridge_paddle.scopes import Scope
 
 
 def in_program(scaled: Tensor, parameters: list[Tensor]) -> list[Tensor | None]:
@@ -22,6 +26,28 @@ def in_program(scaled: Tensor, parameters: list[Tensor]) -> list[Tensor | None]:
     return [by_index.get(index) for index in range(len(parameters))]
 
 
+_awaiting: dict[int, frozenset[int]] = {}
+"""For each run that is between `backward` and `update`, the ids of its parameters."""
+_UPDATE = getattr(*optimizers.UPDATE)
+
+
+def _guarded_update(optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Stop any of Paddle's optimizers before it applies a gradient that is still scaled."""
+    held = set(map(id, optimizers.parameters_to_update(*args, **kwargs)))
+    if not all(map(held.isdisjoint, list(_awaiting.values()))):
+        raise AmpError("scaled")
+    return _UPDATE(optimizer, *args, **kwargs)
+
+
+_GUARD = Patches({}, lambda: [Attribute(*optimizers.UPDATE, _UPDATE, _guarded_update)])
+
+
+def _stop_waiting(run: int) -> None:
+    if run in _awaiting:
+        _GUARD.need(run, False)
+        del _awaiting[run]
+
+
 class DygraphBackward:
     """Calls `Tensor.backward`, because `paddle.grad` bypasses DataParallel's hooks and recomputed blocks."""
 
@@ -30,46 +56,71 @@ class DygraphBackward:
         self._parameters = {w.name: t for w, t in models.parameters.items() if w.trainable}
         self._exposed: Mapping[str, tuple[Tensor, bytes]] | None = None
         """The gradients that were left in the parameters' `grad`, with their fingerprints."""
+        weakref.finalize(self, _stop_waiting, id(self))
+        self._warned: set[str] = set()
 
-    def backward(
-        self, scaled: Tensor, context: AutocastContext, retain: bool, expose: bool
-    ) -> list[Tensor | None]:
-        """Return the gradient of each trainable parameter, or None for an unused one.
+    def warn_of_hooks(self, what_happens: str) -> None:
+        """Warn once if a weight has a hook, saying `what_happens` to it."""
+        if what_happens in self._warned:
+            return
+        for name, parameter in self._parameters.items():
+            if not parameter.stop_gradient and eager.has_had_hooks(parameter):
+                self._warned.add(what_happens)
+                message = (
+                    f"A hook was registered on the weight {name!r}, and {what_happens}. Pass edit_gradients= "
+                    "to MixedPrecision instead, which gets the unscaled gradients."
+                )
+                warnings.warn(message, AmpWarning, stacklevel=2)
+                return
 
-        With `expose`, the gradients also stay in `grad` until `clear`, which refuses any change to them.
-        """
+    def backward(self, scaled: Tensor, context: AutocastContext, retain: bool) -> list[Tensor | None]:
+        """Return the gradient of each trainable parameter, or None for an unused one."""
         self.refuse_foreign_gradients()
         if scaled.stop_gradient:
             return [None] * len(self._parameters)
-        ours = set(map(id, self._parameters.values()))
-        runs = [run for run in INSTALLED if run is not self._models and not run.in_program]
-        # A generator's loss runs through the discriminator, whose own run must not find those gradients.
-        others = {id(t): t for run in runs for t in run.parameters.values() if id(t) not in ours}
-        borrowed = list(zip(others.values(), eager.take_gradients(list(others.values())), strict=True))
+        others = self._of_other_runs(scaled)
         context.in_backward = True
-        try:
+        with _setting_aside([*self._parameters.values(), *others]):
             with interception.activated(context):
                 scaled.backward(retain_graph=retain)
-        finally:
-            gradients = self._take()
-            for parameter, gradient in borrowed:
-                eager.take_gradient(parameter)
-                if gradient is not None:
-                    eager.give_gradient(parameter, gradient)
+            return list(self._take().values())
+
+    def _of_other_runs(self, loss: Tensor) -> list[Tensor]:
+        """Return the parameters of other runs that the loss depends on, as a generator's does on its critic.
+
+        Those runs must not find its gradients. Any other run may be at work in another thread.
+        """
+        ours = set(map(id, self._parameters.values()))
+        runs = [run for run in installed() if run is not self._models and not run.in_program]
+        others = {id(t): t for run in runs for t in run.parameters.values() if id(t) not in ours}
+        used = {key: t for key, t in others.items() if key in self._models.visited}
+        unseen = [t for key, t in others.items() if key not in used and not t.stop_gradient]
+        return [*used.values(), *(eager.reached_by(loss, unseen) if unseen else ())]
+
+    def await_update(self, gradients: Sequence[Tensor | None], expose: bool) -> None:
+        """Keep optimizers off the parameters until `clear`.
+
+        With `expose`, the gradients stay in `grad` meanwhile, and `clear` refuses any change to them.
+        """
+        _awaiting[id(self)] = frozenset(map(id, self._parameters.values()))
+        _GUARD.need(id(self), True)
         if expose:
-            present = {name: gradient for name, gradient in gradients.items() if gradient is not None}
+            present = {name: g for name, g in zip(self._parameters, gradients, strict=True) if g is not None}
             self._exposed = {name: (g, numpy_kernels.fingerprint(g)) for name, g in present.items()}
             for name, gradient in present.items():
                 eager.give_gradient(self._parameters[name], gradient)
-        return list(gradients.values())
 
     def _take(self) -> dict[str, Tensor | None]:
+        _stop_waiting(id(self))
+        taken = eager.take_gradients(list(self._parameters.values()))
         self._exposed = None
-        return dict(zip(self._parameters, eager.take_gradients(list(self._parameters.values())), strict=True))
+        return dict(zip(self._parameters, taken, strict=True))
 
     def refuse_foreign_gradients(self) -> None:
+        are_ours = self._exposed or ()  # An interrupt can leave them behind.
         for name, gradient in self._take().items():
-            if gradient is not None and gradient.numpy().any():  # Optimizer.clear_grad leaves zeros.
+            # Optimizer.clear_grad leaves zeros.
+            if gradient is not None and name not in are_ours and gradient.numpy().any():
                 raise refusals.foreign_gradient(name)
 
     def clear(self) -> None:
@@ -78,15 +129,30 @@ class DygraphBackward:
             self.refuse_foreign_gradients()
             return
         for name, now in self._take().items():
-            ours, fingerprint = exposed.get(name, (None, None))
-            changed = ours is not None and numpy_kernels.fingerprint(ours) != fingerprint
-            is_replaced = now is not None and (ours is None or now.data_ptr() != ours.data_ptr())
-            is_new = is_replaced and numpy_kernels.read(now).any()  # Optimizer.clear_grad leaves zeros.
-            if changed or (is_new and numpy_kernels.fingerprint(now) != fingerprint):
+            if name not in exposed:
+                changed = now is not None and numpy_kernels.read(now).any()
+            else:
+                ours, fingerprint = exposed[name]
+                held = [ours] if now is not None and now.data_ptr() == ours.data_ptr() else [ours, now]
+                changed = any(g is None or numpy_kernels.fingerprint(g) != fingerprint for g in held)
+            if changed:
                 raise refusals.changed_gradient(name)
 
 
+def _setting_aside(parameters: Sequence[Tensor]) -> Scope:
+    """Let a backward pass write to these parameters' `grad`, which is afterwards what it was before."""
+    before = eager.read_gradients(parameters)
+
+    def put_back() -> None:
+        eager.take_gradients(parameters)
+        for parameter, gradient in zip(parameters, before, strict=True):
+            if gradient is not None:
+                eager.give_gradient(parameter, gradient)
+
+    return Scope(lambda: eager.take_gradients(parameters), put_back)
+
+
 def scaled_loss(loss: Tensor, scale: Tensor) -> Tensor:
-    with paddle.enable_grad():
+    with eager.gradient_mode(True):
         wide = "float64" if p.dtype_of(loss) == "float64" else "float32"
         return p.multiply(p.reshape(p.cast(loss, wide), ()), p.cast(scale, wide))

@@ -24,8 +24,12 @@ from ampbridge_paddle.state import BufferCell, ParameterCell, TensorCell
 
 _STATISTICS = ("_mean", "_variance", "weight_u", "weight_v")
 """Paddle keeps these as frozen parameters, although the forward pass updates them."""
-INSTALLED: "weakref.WeakSet[Models]" = weakref.WeakSet()
-"""The models of every run that has not ended."""
+_INSTALLED: "weakref.WeakValueDictionary[int, Models]" = weakref.WeakValueDictionary()
+
+
+def installed() -> "list[Models]":
+    """Return the models of every run that has not ended. Other threads may start and end runs meanwhile."""
+    return [models for reference in _INSTALLED.valuerefs() if (models := reference()) is not None]
 
 
 def identity(tensor: Tensor) -> object:
@@ -72,6 +76,7 @@ class Models:
         self._ours = self._keys(self.parameters)
         self._rounded = self._keys(weight for weight in self.parameters if weight.half)
         self._met: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.visited: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     def _visit(self, layer: Any, path: str) -> None:
         if type(layer).__name__.endswith("TranslatedLayer"):
@@ -127,6 +132,11 @@ class Models:
             self._met[id(layer)] = layer
             eager.mark_parameters(layer)
 
+    def visit(self, parameter: Tensor) -> None:
+        """Remember a parameter that a forward pass used, if it is another model's and gets gradients."""
+        if id(parameter) not in self._ours and p.is_eager(parameter) and not parameter.stop_gradient:
+            self.visited[id(parameter)] = parameter
+
     def require_known(self, wrapper: Any) -> None:
         """Refuse a DataParallel that set-up did not see, since it would reduce the gradients a second time."""
         if any(wrapper is known for known in self.wrappers):
@@ -145,14 +155,14 @@ class Models:
             if weight in self._half_dtypes:
                 eager.set_storage(parameter, p.cast(parameter.detach(), "float32"))
         self._signature = self._current_signature()
-        INSTALLED.add(self)
+        _INSTALLED[id(self)] = self
 
     def restore(self, values: Mapping[Weight, Array]) -> None:
         for weight, parameter in self.parameters.items():
             weight.stored.load(values[weight])
             if weight in self._half_dtypes:
                 eager.set_storage(parameter, p.to_half(parameter.detach(), self._half_dtypes[weight]))
-        INSTALLED.discard(self)
+        _INSTALLED.pop(id(self), None)
 
     def keep_buffer_types(self) -> None:
         for buffer in self.buffers:

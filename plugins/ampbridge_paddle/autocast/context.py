@@ -4,63 +4,63 @@ No tensor has a half dtype inside an autocast block. Values are rounded to half 
 compute dtype, which is float32, or float64 under `exact`.
 """
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import paddle
 
-from ampbridge import AmpError
+from ampbridge import AmpError, AmpWarning
 from ampbridge.backend import HALF_TYPES, Casting, Tensor, Verdict
-from ampbridge_paddle.autocast import exact, native, operations
+from ampbridge_paddle.autocast import exact, native, operations, regions
+from ampbridge_paddle.autocast.origins import Call, Origins, View
 from ampbridge_paddle.autocast.rounding import hookable, round_value, rounded
-from ampbridge_paddle.model import Models, identity
-from ampbridge_paddle.private import ir, operators, tracing
+from ampbridge_paddle.autocast.weights import FrozenProduct, WeightTags, WorkingCopies, take_view
+from ampbridge_paddle.devices import has_half_kernels
+from ampbridge_paddle.model import Models
+from ampbridge_paddle.private import eager, operators, tracing
 from ampbridge_paddle.private import primitives as p
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 Function = Callable[..., Any]
 _PRODUCTS = ("linear", "conv", "matmul")
-_TAG = "_ampbridge_weight"
-
-
-class _WeightTags:
-    """Records which tensors are copies or views of parameters, and whether those were rounded to half."""
-
-    def __init__(self) -> None:
-        self._values: dict[object, bool] = {}
-        """The tags of PIR values, which take no attributes."""
-
-    def of(self, tensor: Tensor) -> bool | None:
-        """Return whether the tensor is a rounded weight, or None if it does not come from a parameter."""
-        return self._values.get(tensor.id) if type(tensor) is paddle.pir.Value else vars(tensor).get(_TAG)
-
-    def tag(self, tensor: Tensor, half: bool | None) -> Tensor:
-        if half is not None and type(tensor) is paddle.pir.Value:
-            self._values[tensor.id] = half
-        elif half is not None:
-            setattr(tensor, _TAG, half)
-        return tensor
+_ROUNDED_SIGMOID = (
+    "A sigmoid was rounded to half precision before a cross entropy, which then loses the loss and the gradient "
+    "of confident predictions. Give the logits to binary_cross_entropy_with_logits instead."
+)
 
 
 class AutocastContext:
     """The state of one autocast block. `interception` hands it every operator through `call`."""
 
-    def __init__(self, casting: Casting, models: Models, half_kernels: bool) -> None:
-        self.casting, self.models, self.half_kernels = casting, models, half_kernels
+    def __init__(
+        self, casting: Casting, models: Models, half_kernels: bool, parent: "AutocastContext | None" = None
+    ) -> None:
+        self.run_casting, self.models, self.half_kernels = casting, models, half_kernels
         self.compute_dtype = "float64" if casting.exact else "float32"
-        self.layer_override: Verdict = None
+        self.region: regions.Region = parent.region if parent else regions.Region(casting)
+        """The run's casting, or that of the model's innermost `paddle.amp.auto_cast` block."""
+        self.layer_override: Verdict = parent.layer_override if parent else None
         """The precision that `allow_layers` or `deny_layers` gives the innermost listed layer now running."""
-        self.in_backward = False
-        self.tags = _WeightTags()
-        self.weight_cache: dict[object, tuple[Tensor, Tensor]] = {}
+        self.in_backward = self._has_rounded_sigmoid = False
+        self.tags: WeightTags = parent.tags if parent else WeightTags()
+        self.origins: Origins = parent.origins if parent else Origins(models.is_parameter)
+        self._copies = WorkingCopies(models, self.compute_dtype, self.tags, self.origins)
         self._replacements = exact.REPLACEMENTS if casting.exact else native.REPLACEMENTS
 
+    @property
+    def casting(self) -> Casting:
+        return self.region.casting
+
     def fork(self) -> "AutocastContext":
-        """Return a context in the same state, with a weight cache of its own."""
-        other = AutocastContext(self.casting, self.models, self.half_kernels)
-        other.layer_override, other.tags = self.layer_override, self.tags
-        return other
+        """Return a context in the same state, with working copies of its own."""
+        return AutocastContext(self.run_casting, self.models, self.half_kernels, self)
+
+    def drop_copies(self) -> None:
+        """Forget all that was computed from the parameters, which may have changed."""
+        self._copies.cache.clear()
+        self.origins.forget()
 
     # Operands
 
@@ -71,31 +71,27 @@ class AutocastContext:
         return self.tags.of(tensor) is not None or self.models.is_parameter(tensor)
 
     def operand(self, tensor: Tensor) -> Tensor:
-        """Return a tensor in the compute dtype, and rounded if it is a parameter that O2 keeps in half.
-
-        A parameter has one copy for the whole block, so that its gradient is summed before it is rounded.
-        """
+        """Return a tensor in the compute dtype, and rounded if it is a parameter that O2 keeps in half."""
         tensor = p.local(tensor)
         if not p.is_floating(tensor):
             return tensor
-        if not self.models.is_parameter(tensor):
-            return self.tags.tag(self.widen(tensor), self.tags.of(tensor))
-        half = self.casting.half_weights and self.models.is_rounded(tensor)
-        unchanged = not half and p.dtype_of(tensor) in (self.compute_dtype, "float64")
-        # to_static refuses a program that takes a view of a parameter and later updates it.
-        if unchanged and not tracing.in_to_static():
-            return tensor
-        program = None if p.is_eager(tensor) else ir.program_of(tensor)
-        key = identity(tensor), paddle.is_grad_enabled(), program
-        if key in self.weight_cache:
-            return self.weight_cache[key][1]
-        dtype = self.casting.dtype if half else "float32"
-        copy = p.copy(tensor) if unchanged else rounded(tensor, dtype, self.compute_dtype)
-        self.tags.tag(copy, half)
-        # A recomputed block has a backward pass of its own, which frees the graph of any copy that it uses.
-        if not self.in_backward and ir.is_at_top_level(copy):
-            self.weight_cache[key] = tensor, copy
-        return copy
+        if self.models.is_parameter(tensor):
+            # A recomputed block has a backward pass of its own, which frees the graph of any copy that it uses.
+            return self._copies.of(tensor, self.casting, keep=not self.in_backward)
+        view = self.origins.view_of(tensor)
+        if view is not None and view.stamp != self._stamp(view.parameter):
+            return self._current(view)
+        return self.tags.tag(self.widen(tensor), self.tags.of(tensor))
+
+    def _stamp(self, parameter: Tensor) -> object:
+        return self._copies.stamp(parameter, self.casting)
+
+    def _current(self, view: View) -> Tensor:
+        """Take a view again, of what its parameter reads as now."""
+        if any(step.call.name == "data" for step in view.steps):
+            return self.widen(view.taken_of(view.parameter, take_view))
+        copy = self.operand(view.parameter)
+        return self.tags.tag(view.taken_of(copy, take_view), self.tags.of(copy) or "float32")
 
     def _round(self, tensor: Tensor, round_gradient: bool = True) -> Tensor:
         return rounded(tensor, self.casting.dtype, self.compute_dtype, round_gradient)
@@ -106,7 +102,7 @@ class AutocastContext:
     def _round_operand(self, tensor: Tensor) -> Tensor:
         if self.casting.exact:
             return self._round(tensor, round_gradient=self.is_weight(tensor))
-        return tensor if self.tags.of(tensor) else self._round(tensor)
+        return tensor if self.tags.of(tensor) == self.casting.dtype else self._round(tensor)
 
     # Operators
 
@@ -123,23 +119,42 @@ class AutocastContext:
             )
         if name in ("batch_norm", "batch_norm_"):
             return self._batch_norm(function, args)
-        if name == "assign_out_":
-            return function(*reversed(self._in_place_operands(args[1], args[:1])))
+        if name in operations.WRITES_SECOND:
+            return self._write(Call(name, lambda out, x: function(x, out), (args[1], args[0]), {}, True))
         if name == "create_array" and operators.type_name(args[0]) == "float32":
             return function(operators.DTYPES[self.compute_dtype])
         if name == "array_write_":
             return function(*p.map_tensors(self.operand, args))
-        if name == "relu_":
-            return native.relu_(args[0])
         if name in operations.IN_PLACE_METHODS or (name.endswith("_") and name not in operations.METHODS):
             if not args or name == "share_data_":
                 return function(*p.map_tensors(p.local, args), **kwargs)
-            target, args, kwargs = self._in_place_operands(args[0], (args[1:], kwargs))
-            return function(target, *args, **kwargs)
-        if name == "detach" and not paddle.is_grad_enabled():  # The caller may write through the result.
-            self.weight_cache.clear()
-            return self.tags.tag(function(p.local(args[0])), False if self.is_weight(args[0]) else None)
-        return self._compute(name, function, *p.map_tensors(self.operand, (args, kwargs)))
+            return self._write(Call(name, native.relu_ if name == "relu_" else function, args, kwargs, True))
+        if name in ("linear", "matmul", "__matmul__") and self._is_frozen_product(args, kwargs):
+            return self._frozen_product(name, *args[:2], *(args[2:3] if name == "linear" else ()))
+        return self._read(Call(name, function, args, kwargs))
+
+    def _read(self, call: Call) -> Any:
+        """Run an operator that writes to none of its operands, and note its results' origin."""
+        name, function, args, kwargs, _ = call
+        if name in operations.ALIASES and p.is_eager(args[0]) and self._alias(call, alias := function(*args)):
+            return alias
+        if name == "data":
+            return function(*args)
+        result = self._compute(name, function, *p.map_tensors(self.operand, (args, kwargs)))
+        if name in operations.LAYERS:
+            return result
+        if not paddle.in_dynamic_mode():
+            args, kwargs = p.map_tensors(p.local, (args, kwargs))
+            call = Call(name, function, args, kwargs)
+        if _is_view(name, args) and self.origins.note_views(call, result, self._stamp):
+            return result
+        if name not in operations.RANDOM and (linked := self.origins.linked(call)):
+            self.origins.note(linked, result)
+        return result
+
+    def _alias(self, call: Call, alias: Tensor) -> bool:
+        """Note `weight.detach()` or `weight.data`. It stays on the master's memory, even after the block."""
+        return paddle.in_dynamic_mode() and self.origins.note_views(call, alias, lambda _: None)
 
     def _compute(self, name: str, function: Function, args: Arguments, kwargs: Keywords) -> Any:
         """Run an operator that writes to none of its operands, which are already in the compute dtype."""
@@ -147,19 +162,33 @@ class AutocastContext:
             return self._cast(function, args, kwargs)
         if name in operations.VIEWS and args and p.is_floating(args[0]):
             return self._view(name, function, args, kwargs)
+        if name in operations.TAKE_PROBABILITIES and self._has_rounded_sigmoid:
+            warnings.warn(_ROUNDED_SIGMOID, AmpWarning, stacklevel=1)
         if name == "embedding":  # A sparse gradient could not be rounded, nor summed with a tied use's.
             return function(*args[:3], False)
         if name in self._replacements and args and p.is_floating(args[0]):
             function = self._replacements[name]
         kind = operations.KINDS.get(name)
-        half = kind is not None and self._is_half(kind, args, kwargs)
+        half = self._is_half(name, args, kwargs)
         if self.casting.exact and len(args) == 2 and p.is_floating(args[0]):
             args = args[0], exact.number_operand(name, args[1])
         if not half:
             return function(*args, **kwargs)
-        return self._in_half(function, args, kwargs, self.half_kernels and kind in _PRODUCTS)
+        self._has_rounded_sigmoid |= name == "sigmoid"
+        has_kernel = kind in _PRODUCTS and name not in operations.NO_HALF_KERNEL and self._has_half_kernels()
+        return self._in_half(function, args, kwargs, has_kernel)
 
-    def _is_half(self, kind: str, args: Arguments, kwargs: Keywords) -> bool:
+    def _has_half_kernels(self) -> bool:
+        if self.casting.dtype == self.run_casting.dtype:
+            return self.half_kernels
+        return not self.casting.exact and has_half_kernels(self.casting.dtype)
+
+    def _is_half(self, name: str, args: Arguments, kwargs: Keywords) -> bool:
+        kind, listed = operations.KINDS.get(name), self.region.listed_as_half(name)
+        if listed is not None and self.layer_override != "deny":
+            return listed
+        if kind is None:
+            return False
         if kind == "matmul" and any(map(self.is_weight, p.floating_tensors((args, kwargs)))):
             kind = "linear"
         if self.casting.precision(kind, self.layer_override) != "half":
@@ -174,32 +203,116 @@ class AutocastContext:
         args, kwargs = p.map_floating(self._round_operand, (args, kwargs))
         return _map_outputs(self._round_result, function(*args, **kwargs))
 
+    def _is_frozen_product(self, args: Arguments, kwargs: Keywords) -> bool:
+        """Return whether Paddle would keep a wide copy of a frozen half matrix for the backward pass."""
+        if len(args) < 2 or not p.is_eager(args[1]) or p.dtype_of(args[1]) not in HALF_TYPES:
+            return False
+        x, weight, *rest = args
+        is_plain = not kwargs and not any(flag is True for flag in rest) and len(weight.shape) == 2
+        is_emulated = paddle.in_dynamic_mode() and not self.half_kernels and p.is_floating(x)
+        is_frozen = weight.stop_gradient and self.models.is_parameter(weight)
+        return is_plain and is_emulated and is_frozen and not x.stop_gradient and paddle.is_grad_enabled()
+
+    def _frozen_product(self, name: str, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        x, bias = p.map_tensors(self.operand, (x, bias))
+        half = self._is_half(name, (x, weight), {})
+        if half:
+            x, bias = p.map_floating(self._round_operand, (x, bias))
+        dtype, wide = self.casting.dtype, p.dtype_of(x)
+        rounds = half and p.dtype_of(weight) != dtype
+        product = FrozenProduct.apply(
+            x, lambda: round_value(weight, dtype, wide) if rounds else p.cast(weight, wide)
+        )
+        result = product if bias is None else p.add(product, p.cast(bias, wide))
+        return self._round_result(result) if half else hookable(result)
+
+    # Writes
+
     def _write_out(self, out: Any, result: Any) -> Any:
         if p.is_tensor(out):
-            return p.overwrite(out, result)
-        return tuple(p.overwrite(*pair) for pair in zip(out, result, strict=False))
+            return self._write(Call("overwrite", p.overwrite, (out, result), {}, True))
+        return tuple(self._write_out(*pair) for pair in zip(out, result, strict=False))
 
-    def _in_place_operands(self, target: Any, others: Arguments) -> Arguments:
-        """Return the target of an in-place operator as it is, and the other operands cast to its dtype."""
-        target = p.map_tensors(p.local, target)
+    def _write(self, call: Call) -> Any:
+        """Run an in-place operator. A write to a parameter, or to a view of one, reaches the master."""
+        (target, *others), kwargs = p.map_tensors(p.local, (call.args, call.kwargs))
         if not p.is_floating(target):
-            return target, *p.map_tensors(p.local, others)
-        if self.is_weight(target):
-            self.weight_cache.clear()
-            return target, *p.map_floating(lambda t: p.cast(p.local(t), p.dtype_of(target)), others)
+            return call.function(target, *others, **kwargs)
+        call = call._replace(args=(target, *others), kwargs=kwargs)
+        if call.name.removesuffix("_") in operations.VIEWS and self.origins.view_of(target) is not None:
+            result = call.function(*call.args, **kwargs)
+            self.origins.note_views(call._replace(in_place=False), result, lambda _: None)
+            return result
+        if (found := self._master_behind(target, (others, kwargs))) is not None:
+            parameter, master = found
+            others, kwargs = p.map_floating(lambda t: self.as_written(t, master), (others, kwargs))
+            self.origins.before_write(parameter)
+            result = call.function(master, *others, **kwargs)
+            return target if result is master else result
+        linked = None if call.name in operations.RANDOM else self.origins.linked(call)
+        self.origins.before_write(target)
+        result = self._in_place(call)
+        self.origins.note(linked, target)
+        if p.is_floating(result):
+            self.origins.same(result, target)
+        return result
+
+    def _in_place(self, call: Call) -> Any:
+        """Run an in-place operator on an activation, with the other operands cast to its dtype."""
+        target = call.args[0]
 
         def converted(tensor: Tensor) -> Tensor:
-            tensor = self.operand(tensor) if self.models.is_parameter(tensor) else p.local(tensor)
-            return p.cast(tensor, p.dtype_of(target))
+            is_weight = self.models.is_parameter(tensor) or self.origins.view_of(tensor) is not None
+            return p.cast(self.operand(tensor) if is_weight else tensor, p.dtype_of(target))
 
-        return target, *p.map_floating(converted, others)
+        others, kwargs = p.map_floating(converted, (call.args[1:], call.kwargs))
+        return call.function(target, *others, **kwargs)
+
+    def _master_behind(self, target: Tensor, others: Any) -> tuple[Tensor, Tensor] | None:
+        """Return the parameter that a write to `target` is meant for, and the part of it to write to."""
+        if self.models.is_parameter(target):
+            return target, target
+        view = self.origins.view_of(target)
+        if not paddle.in_dynamic_mode():
+            if view is not None and all(step.call.name == "detach" for step in view.steps):
+                return view.parameter, view.parameter
+            if view is not None and tracing.in_to_static():
+                raise AmpError("to_static cannot write through a view of a weight. Assign the whole weight.")
+            return None
+        if view is not None:
+            master = view.taken_of(eager.detached(view.parameter), take_view)
+            return (view.parameter, master) if eager.shares_memory(master, view.parameter) else None
+        if any(map(self.origins.is_computed, p.floating_tensors(others))):  # It may predate the block.
+            for parameter in self.models.parameters.values():
+                if eager.shares_memory(target, parameter):
+                    return parameter, target
+        return None
+
+    def as_written(self, value: Tensor, master: Tensor) -> Tensor:
+        """Return an operand of a write to `master`: in its dtype, and computed from masters alone."""
+        if self.origins.is_computed(value):
+            island = self.fork()
+            island.region = regions.island(self.run_casting)
+            value = self.origins.unrounded(value, island._run_again)
+        dtype = p.dtype_of(master)
+        return p.to_half(p.cast(value, "float32"), dtype) if dtype in HALF_TYPES else p.cast(value, dtype)
+
+    def _run_again(self, call: Call) -> Any:
+        args, kwargs = p.map_tensors(self.operand, (call.args, call.kwargs))
+        if not call.in_place:
+            return self._compute(call.name, call.function, args, kwargs)
+        target = p.copy(args[0])
+        result = self._in_place(call._replace(args=(target, *args[1:]), kwargs=kwargs))
+        return result if p.is_floating(result) else target
+
+    # Operators with rules of their own
 
     def _view(self, name: str, function: Function, args: Arguments, kwargs: Keywords) -> Any:
         result = function(p.viewable(args[0]), *args[1:], **kwargs)
         if not self.is_weight(args[0]) or (name == "__getitem__" and _gathers(args[1])):
             return result
-        half = bool(self.tags.of(args[0]))
-        return p.map_floating(lambda view: self.tags.tag(view, half), result)
+        dtype = self.tags.of(args[0]) or "float32"
+        return p.map_floating(lambda view: self.tags.tag(view, dtype), result)
 
     def _cast(self, function: Function, args: Arguments, kwargs: Keywords) -> Any:
         """Apply a model's own cast: one to float32 gives the compute dtype, and one to a half dtype rounds."""
@@ -211,7 +324,9 @@ class AutocastContext:
             result = p.cast(x, self.compute_dtype)
         else:
             return function(*args, **kwargs)
-        return self.tags.tag(result, bool(self.tags.of(x))) if self.is_weight(x) else result
+        if not self.is_weight(x) or self.models.is_parameter(result):
+            return result
+        return self.tags.tag(result, self.tags.of(x) or "float32")
 
     def _batch_norm(self, function: Function, args: Arguments) -> Any:
         """Run batch norm, and update the layer's running statistics.
@@ -221,7 +336,7 @@ class AutocastContext:
         x, weight, bias = p.map_tensors(self.operand, (args[0], args[3], args[4]))
         kept = [p.local(statistic) for statistic in args[1:3]]
         moving = [p.cast(statistic, p.dtype_of(x)) for statistic in kept]
-        half = self.casting.precision("norm", self.layer_override) == "half"
+        half = self._is_half("batch_norm", (), {})
         result = list(function(self._round(x) if half else x, *moving, weight, bias, *args[5:]))
         is_test, _, _, _, use_global_stats, trainable_statistics = args[5:]
         if not use_global_stats and (trainable_statistics or not is_test):
@@ -238,6 +353,11 @@ def _map_outputs(convert: Callable[[Tensor], Tensor], result: Any) -> Any:
     is_recurrent = len(result) == 3 and isinstance(result[2], list) and p.is_tensor(result[1])
     rest = (result[1], p.map_floating(convert, result[2])) if is_recurrent else result[1:]
     return p.map_floating(convert, result[0]), *rest
+
+
+def _is_view(name: str, args: Arguments) -> bool:
+    is_gather = name == "__getitem__" and _gathers(args[1])
+    return name in operations.VIEWS and bool(args) and p.is_floating(args[0]) and not is_gather
 
 
 def _gathers(index: object) -> bool:

@@ -1,61 +1,59 @@
 """How autocast gets to see operators. Paddle has no hook for that, so its entry points are wrapped.
 
-The wrappers are in place only while some thread is inside an autocast block or a step. Outside autocast they
-pass calls straight on to the original. A module's own name for an entry point, as after
-`from paddle.linalg import matmul`, is wrapped too.
+Outside autocast, and on other threads, the wrappers pass calls straight on to the original.
 """
 
-import contextlib
 import functools
 import inspect
-import operator
-import sys
 import threading
 import types
-from collections.abc import Iterator
+from collections.abc import Generator
 from typing import Any
 
 import paddle
 import paddle.nn.functional as F
 
-from ampbridge_paddle.autocast import legacy_ir, operations
+from ampbridge_paddle.autocast import legacy_ir, operations, regions
 from ampbridge_paddle.autocast.context import AutocastContext, Function
+from ampbridge_paddle.autocast.patching import Attribute, Patches
 from ampbridge_paddle.model import is_replicated
-from ampbridge_paddle.private import operators, tracing
+from ampbridge_paddle.private import guards, operators, tracing
 from ampbridge_paddle.private import primitives as p
+from ampbridge_paddle.scopes import Scope, overriding
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.context: AutocastContext | None = None
-        self.enclosing: list[AutocastContext | None] = []
+        self.open: tuple[AutocastContext, ...] = ()
 
 
 _thread = _Thread()
 
 
-@contextlib.contextmanager
-def suspended() -> Iterator[None]:
+def suspended() -> Scope:
     """Suspend autocast on this thread. Parameters may change meanwhile, so cached copies are dropped."""
-    try:
-        with activated(None):
-            yield
-    finally:
-        for context in (*_thread.enclosing, _thread.context):
-            if context is not None:
-                context.weight_cache.clear()
+    before = _thread.context
+
+    def resume() -> None:
+        for context in _thread.open:
+            context.drop_copies()
+        _thread.context = before
+
+    return Scope(lambda: setattr(_thread, "context", None), resume)
 
 
-@contextlib.contextmanager
-def activated(context: AutocastContext | None) -> Iterator[None]:
+def activated(context: AutocastContext | None) -> Scope:
     """Make this the thread's autocast context, or suspend the current one with None."""
-    _thread.enclosing.append(_thread.context)
-    _thread.context = context
-    try:
-        with contextlib.nullcontext() if context is None else _PATCHES.applied():
-            yield
-    finally:
-        _thread.context = _thread.enclosing.pop()
+    before = dict(vars(_thread))
+
+    def begin() -> None:
+        _thread.context = context
+        if context is not None:
+            _thread.open += (context,)
+            _PATCHES.applied().__enter__()  # It ends with the scope around it.
+
+    return Scope(begin, lambda: vars(_thread).update(before))
 
 
 def _wrap(original: Function, handle: Function) -> Function:
@@ -105,6 +103,40 @@ def _layer_call(
         context.layer_override = before
 
 
+def _in_float32(context: AutocastContext, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    _thread.context = context
+    with overriding(context, layer_override="deny"):
+        return original(*args, **kwargs)
+
+
+def _on_masters(context: AutocastContext, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    _thread.context = context
+    with overriding(context, region=regions.island(context.run_casting)):
+        return original(*args, **kwargs)
+
+
+def _auto_cast(*args: Any, **kwargs: Any) -> Generator[None, None, None]:
+    """Stand in for `paddle.amp.auto_cast`, which would do nothing on a CPU and cast twice elsewhere."""
+    context = _thread.context
+    if context is None:
+        yield from guards.own_guard(*args, **kwargs)
+        return
+    settings = guards.settings(*args, **kwargs)
+    if context.in_backward and regions.restores_paddles_state(settings):
+        yield
+        return
+    with overriding(context, region=regions.asked_for(context.run_casting, settings)):
+        yield
+
+
+def _is_enabled(context: AutocastContext, original: Function, /, *args: Any, **kwargs: Any) -> bool:
+    return context.casting.dtype != "float32"
+
+
+def _autocast_dtype(context: AutocastContext, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    return original(*args, **kwargs) if context.casting.dtype == "float32" else context.casting.dtype
+
+
 def _static_call(context: AutocastContext, original: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Run a to_static function as plain Python, because its cached programs know nothing of autocast."""
     _thread.context = context
@@ -136,15 +168,23 @@ def _recompute(
     return original(block, *args, **kwargs)
 
 
+_COMPOSED = {
+    name: next(getattr(owner, name) for owner in (paddle.linalg, paddle, F) if hasattr(owner, name))
+    for name in operations.COMPOSED_IN_FLOAT32
+}
 _FUNCTION_HANDLERS: dict[Function, Function] = {
     paddle.static.nn.while_loop: _loop,
+    paddle.amp.is_autocast_enabled: _is_enabled,
+    paddle.amp.get_autocast_dtype: _autocast_dtype,
+    F.embedding_renorm_: _on_masters,
     operators.RECOMPUTE: _recompute,
     operators.DIFFERENTIATE_PROGRAM: _uncast,
+    **dict.fromkeys(_COMPOSED.values(), _in_float32),
 }
 
 
-def _functions() -> dict[int, tuple[Function, Function]]:
-    """Return each function that modules refer to by name, with its wrapper, keyed by identity."""
+def _functions() -> dict[Function, Function]:
+    """Return each function that modules refer to by name, with its wrapper."""
     named: list[tuple[str, Function]] = [
         (name, function)
         for module in operators.OPERATOR_MODULES
@@ -157,83 +197,34 @@ def _functions() -> dict[int, tuple[Function, Function]]:
     named += [("linear", F.linear), ("einsum", paddle.einsum)]
     # In a program these compare their operands' types before they reach an operator.
     named += [(f.__name__, f) for f in (paddle.concat, paddle.stack, paddle.add_n, paddle.where)]
-    pairs = [(function, _operator(name, function)) for name, function in named]
-    pairs += [(function, _wrap(function, handle)) for function, handle in _FUNCTION_HANDLERS.items()]
-    return {id(pair[0]): pair for pair in pairs}
+    wrappers = {function: _operator(name, function) for name, function in named}
+    return wrappers | {function: _wrap(function, handle) for function, handle in _FUNCTION_HANDLERS.items()}
 
 
-def _methods() -> list[tuple[type, str, Any, Any]]:
-    found: list[tuple[type, str, Any, Any]] = []
+def _attributes() -> list[Attribute]:
+    found: list[Attribute] = []
     for cls in (*p.TENSOR_TYPES, operators.PARAMETER_TYPES[0]):
         for name in operations.METHODS & vars(cls).keys():
             method = vars(cls)[name]
             if isinstance(method, property) and method.fget is not None:
-                found.append((cls, name, method, property(_operator(name, method.fget))))
+                found.append(Attribute(cls, name, method, property(_operator(name, method.fget))))
             elif not isinstance(method, types.BuiltinFunctionType):
-                found.append((cls, name, method, _operator(name, method)))
+                found.append(Attribute(cls, name, method, _operator(name, method)))
+    data = vars(paddle.Tensor)["data"]
+    accessors = _operator("data", data.__get__), _operator("set_data", data.__set__)
+    found.append(Attribute(paddle.Tensor, "data", data, property(*accessors)))
     handlers: list[tuple[type, str, Function]] = [
         (paddle.nn.Layer, "__call__", _layer_call),
         (operators.STATIC_FUNCTION, "__call__", _static_call),
         (operators.Block, "append_op", legacy_ir.append_op),
+        *((cls, name, _in_float32) for cls in p.TENSOR_TYPES for name in _COMPOSED.keys() & vars(cls).keys()),
     ]
-    return found + [(cls, name, vars(cls)[name], _wrap(vars(cls)[name], how)) for cls, name, how in handlers]
+    found += [
+        Attribute(cls, name, vars(cls)[name], _wrap(vars(cls)[name], how)) for cls, name, how in handlers
+    ]
+    return found + [Attribute(guards.GUARD, name, *pair) for name, pair in _REDIRECTION.items()]
 
 
-class _Patches:
-    """The wrappers, which the first thread to enter autocast installs and the last to leave removes."""
-
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._users = 0
-        self._functions = _functions()
-        self._methods: list[tuple[type, str, Any, Any]] = []
-        self._modules: dict[int, tuple[dict[str, Any], dict[str, Function], dict[str, Function]]] = {}
-        """Each namespace that holds entry points, with their originals and their wrappers by name."""
-        self._searched: dict[str, object] = {}
-
-    def search(self) -> None:
-        """Find the modules' names for the entry points. Paddle's own modules are searched only once."""
-        with self._lock:
-            if not self._users:
-                self._methods = _methods()
-            for title, module in list(sys.modules.items()):
-                if not isinstance(module, types.ModuleType) or self._searched.get(title) is module:
-                    continue
-                names = object.__getattribute__(module, "__dict__")  # `vars` would wake a lazy module.
-                if title.startswith(("ampbridge_paddle", "paddle.base.libpaddle")):
-                    continue
-                if title.partition(".")[0] == "paddle":
-                    self._searched[title] = module
-                for name, value in names.copy().items():
-                    if id(value) in self._functions:
-                        _, originals, wrappers = self._modules.setdefault(id(names), (names, {}, {}))
-                        originals[name], wrappers[name] = self._functions[id(value)]
-
-    @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        with self._lock:
-            self._users += 1
-            if self._users == 1:
-                self._swap(on=True)
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    self._swap(on=False)
-
-    def _swap(self, on: bool) -> None:
-        """Install or remove the wrappers. An entry point that someone else has replaced is left alone."""
-        for names, originals, wrappers in self._modules.values():
-            old, new = (originals, wrappers) if on else (wrappers, originals)
-            # Every step swaps thousands of names, so the usual case has no loop in Python.
-            untouched = all(map(operator.is_, map(names.get, old), old.values()))
-            names.update(new if untouched else {key: new[key] for key in old if names.get(key) is old[key]})
-        for cls, name, original, wrapper in self._methods:
-            if vars(cls).get(name) is (original if on else wrapper):
-                setattr(cls, name, wrapper if on else original)
-
-
-_PATCHES = _Patches()
+_REDIRECTION = guards.redirection(_auto_cast)
+_PATCHES = Patches(_functions(), _attributes)
 search_modules, wrappers_in_place = _PATCHES.search, _PATCHES.applied

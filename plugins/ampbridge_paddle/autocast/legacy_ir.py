@@ -48,12 +48,19 @@ def append_op(context: AutocastContext, original: Function, block: Any, *args: A
     # An operator that writes to a variable which has a value already must keep that variable's type.
     kept = [t for t in written if t.persistable or t.op is not None or any(t is r for r in read)]
     if kept and name not in ("batch_norm", "rnn"):
-        context.weight_cache.clear()
-        inputs = p.map_floating(lambda t: p.cast(t, p.dtype_of(kept[0])), p.map_tensors(p.local, inputs))
+        convert = context.as_written if context.models.is_parameter(kept[0]) else _like
+        inputs = p.map_floating(lambda t: convert(t, kept[0]), p.map_tensors(p.local, inputs))
+        for target in kept:
+            context.origins.before_write(target)
+            context.origins.same(target, None)
         return ir.append_op(kind, inputs, outputs, attrs)
     if "ScaleTensor" in inputs:
         name = "scale_by_tensor"
     return _dispatch(context, name, kind, inputs, outputs, attrs)
+
+
+def _like(value: Tensor, target: Tensor) -> Tensor:
+    return p.cast(value, p.dtype_of(target))
 
 
 def _dispatch(
@@ -66,6 +73,7 @@ def _dispatch(
         takes, gives = list(inputs), [slot for slot in _RESULTS if slot in outputs][:1]
     # Where autocast may round the result, the operator writes to a variable of its own.
     indirect = name in _SIGNATURES or name in operations.KINDS
+    is_bound = False
 
     def unwrapped(value: Any) -> Any:
         return value[0] if isinstance(value, list | tuple) and len(value) == 1 else value
@@ -73,6 +81,8 @@ def _dispatch(
     def operator(*values: Any) -> Any:
         given = dict(zip(takes, values, strict=True))
         made = dict(outputs)
+        if is_bound:  # It is being run again, for a write to a weight.
+            made = p.map_tensors(lambda t: ir.new_variable(p.dtype_of(t)), made)
         types = {p.dtype_of(t) for t in p.floating_tensors(values)}
         if indirect:
             for slot in set(gives) - {"DropoutState"}:
@@ -90,6 +100,7 @@ def _dispatch(
 
     known = {**_DEFAULTS, **attrs, **{slot: unwrapped(value) for slot, value in inputs.items()}}
     result = context.call(name, operator, tuple(known.get(slot) for slot in takes), {})
+    is_bound = True
     for slot, values in zip(gives, [result] if len(gives) == 1 else result, strict=True):
         if slot not in _IN_PLACE:
             for target, value in zip(listed(outputs[slot]), listed(values), strict=True):
@@ -102,3 +113,4 @@ def _bind(context: AutocastContext, target: Tensor, value: Tensor) -> None:
         ir.set_dtype(target, p.dtype_of(value))
         ir.append_op("assign", {"X": value}, {"Out": target}, {})
         context.tags.tag(target, context.tags.of(value))
+        context.origins.same(target, value)

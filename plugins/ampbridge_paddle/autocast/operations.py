@@ -26,12 +26,40 @@ VIEWS = word_set(
     split_with_num unbind unstack diagonal as_strided view_shape view_slice detach contiguous share_data"""
 )
 
-IN_PLACE_METHODS = word_set("__setitem__ set_value copy_")
+ALIASES = word_set("detach data")
+"""Views of a whole tensor that have no gradient."""
+
+IN_PLACE_METHODS = word_set("__setitem__ set_value copy_ set_data")
+WRITES_SECOND = word_set("assign_out_ _share_underline_tensor_to")
+"""Operators that write their first argument to their second."""
 
 METHODS = ARITHMETIC | POWERS | COMPARISONS | IN_PLACE_METHODS
 METHODS |= word_set("__matmul__ __rmatmul__ __mod__ __floordiv__ __neg__ __getitem__")
-METHODS |= word_set("T astype detach contiguous clone")
+METHODS |= word_set("T astype detach contiguous clone _share_underline_tensor_to")
 """Tensor methods that reach a kernel without going through Paddle's operator modules."""
+
+LAYERS = word_set("linear linear_v2 bilinear embedding embedding_with_scaled_gradient prelu") | {
+    name for name, kind in KINDS.items() if kind in ("linear", "conv", "norm")
+}
+"""Operators whose results are activations, and never part of a weight's next value."""
+
+RANDOM = word_set(
+    """dropout fused_dropout_add rrelu gumbel_softmax bernoulli poisson binomial standard_gamma dirichlet
+    shuffle_batch top_p_sampling uniform_inplace uniform_inplace_ gaussian_inplace gaussian_inplace_ exponential_
+    uniform_random_batch_size_like fractional_max_pool2d fractional_max_pool3d"""
+)
+"""Operators that would give another result if they were run again."""
+
+NO_HALF_KERNEL = word_set("rnn lstm gru gru_unit cudnn_lstm bilinear mv")
+"""Products that are emulated even on a device with half kernels."""
+
+TAKE_PROBABILITIES = word_set("bce_loss log_loss")
+
+COMPOSED_IN_FLOAT32 = word_set(
+    """cov corrcoef pinv matrix_exp cholesky_inverse householder_product ormqr svd_lowrank pca_lowrank lstsq
+    cond cdist cross_entropy"""
+)
+"""Functions that Paddle composes of products, and that lose their meaning if those are rounded."""
 
 INSPECTING = word_set(
     """shape shape64 numel is_empty print data parameter set_parameter set_persistable_value fetch
@@ -63,3 +91,15 @@ LEGACY_NAMES = {
     "softmax_with_cross_entropy": "cross_entropy_with_softmax",
 }
 """The legacy IR's name for an operator, and its name in dygraph and PIR."""
+
+LISTED_NAMES = word_table(
+    matmul="linear linear_v2 __matmul__ __rmatmul__",
+    conv="conv2d conv3d conv2d_transpose conv3d_transpose depthwise_conv2d depthwise_conv2d_transpose",
+    add="__add__ __radd__",
+    subtract="__sub__ __rsub__",
+    multiply="__mul__ __rmul__",
+    divide="__truediv__ __rtruediv__",
+    mean="reduce_mean",
+    sum="reduce_sum",
+)
+"""Operators that the white and black lists of `paddle.amp.auto_cast` do not tell apart, under one name."""

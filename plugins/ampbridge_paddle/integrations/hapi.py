@@ -12,8 +12,9 @@ from paddle.callbacks import Callback, LRScheduler, ModelCheckpoint, ProgBarLogg
 
 from ampbridge import AmpError, MixedPrecision, Policy, Report, SettingError, optim
 from ampbridge.backend import Tensor
-from ampbridge_paddle.helpers import listed, overriding
+from ampbridge_paddle.helpers import listed
 from ampbridge_paddle.private import hapi
+from ampbridge_paddle.scopes import overriding
 
 _SUFFIX = ".safetensors"
 _LOGGED = ("scale", "skipped")

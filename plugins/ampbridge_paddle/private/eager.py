@@ -1,6 +1,7 @@
 """The storage and gradients of eager tensors, and the private attributes of layers."""
 
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +9,11 @@ import paddle
 
 from ampbridge.backend import Array, Tensor
 from ampbridge_paddle.private.operators import DTYPES, PARAMETER_TYPES, place, raw
+from ampbridge_paddle.scopes import Scope
 
 _PARAMETER_MARK = "_ampbridge_parameter"
+_probes: dict[int, int] = {}
+"""For each parameter's id, how many hook numbers `has_had_hooks` has used."""
 
 
 def from_array(array: Array) -> Tensor:
@@ -37,12 +41,17 @@ def _gradient(parameter: Tensor) -> Tensor | None:
     return _alias(gradient)
 
 
+def read_gradients(parameters: Sequence[Tensor]) -> list[Tensor | None]:
+    """Return the parameters' gradients, dense and without copying."""
+    return [_gradient(parameter) for parameter in parameters]
+
+
 def take_gradients(parameters: Sequence[Tensor]) -> list[Tensor | None]:
-    """Remove the parameters' gradients and return them, dense and without copying.
+    """Remove the parameters' gradients and return them.
 
     All are read before any is cleared, because two parameters may share one gradient tensor.
     """
-    kept = [_gradient(parameter) for parameter in parameters]
+    kept = read_gradients(parameters)
     for parameter, gradient in zip(parameters, kept, strict=True):
         if gradient is not None:
             parameter.clear_gradient(False)
@@ -61,6 +70,54 @@ def give_gradient(parameter: Tensor, gradient: Tensor) -> None:
 def set_storage(parameter: Tensor, value: Tensor) -> None:
     """Give a parameter other storage, of any dtype, and keep its identity."""
     parameter.get_tensor()._share_data_with(value.get_tensor())
+
+
+detached = paddle.Tensor.detach
+"""Returns a tensor on the same memory. It is the method as it is when autocast has not wrapped it."""
+
+
+def shares_memory(tensor: Tensor, other: Tensor) -> bool:
+    return bool(tensor._is_shared_buffer_with(other))
+
+
+def content_version(tensor: Tensor) -> tuple[int, int]:
+    """Return a value that changes with an in-place operator on the tensor or a view, and with new storage."""
+    return tensor.inplace_version, tensor.data_ptr()
+
+
+def gradient_mode(enabled: bool) -> Scope:
+    """Switch this thread's recording of gradients on or off for the length of a block."""
+    before = paddle.is_grad_enabled()
+    return Scope(lambda: paddle.set_grad_enabled(enabled), lambda: paddle.set_grad_enabled(before))
+
+
+def has_had_hooks(parameter: Tensor) -> bool:
+    """Return whether a hook was registered on a parameter. One that was removed again counts too.
+
+    Paddle does not list hooks, but it numbers them. Each call of this function uses up one number.
+    """
+    number = parameter._register_grad_hook(_unchanged)
+    parameter._remove_grad_hook(number)
+    key = id(parameter)
+    if key not in _probes:
+        weakref.finalize(parameter, _probes.pop, key, None)
+    probes = _probes[key] = _probes.get(key, 0) + 1
+    return bool(number >= probes)
+
+
+def _unchanged(gradient: Tensor) -> Tensor:
+    return gradient
+
+
+def reached_by(loss: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
+    """Return the parameters that a backward pass from `loss` reaches, outside recomputed blocks."""
+    seen, waiting = set(), [loss.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node.node_ptr() not in seen:
+            seen.add(node.node_ptr())
+            waiting += node.next_functions
+    return [t for t in parameters if t.grad_fn is not None and t.grad_fn.node_ptr() in seen]
 
 
 def is_built(parameter: Tensor) -> bool:

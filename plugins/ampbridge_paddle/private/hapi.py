@@ -8,7 +8,7 @@ from paddle.hapi.model import _update_input_info
 
 from ampbridge import optim
 from ampbridge.backend import Tensor
-from ampbridge_paddle.helpers import overriding
+from ampbridge_paddle.scopes import overriding
 
 
 class NeutralOptimizerAdapter:

@@ -9,9 +9,19 @@ import paddle
 from paddle.base.layer_helper import LayerHelper
 
 from ampbridge.backend import Tensor
-from ampbridge_paddle.helpers import overriding
 from ampbridge_paddle.private.operators import in_legacy_ir
 from ampbridge_paddle.private.primitives import local
+from ampbridge_paddle.scopes import overriding
+
+UPDATE = paddle.optimizer.Optimizer, "_apply_optimize"
+"""The method that both `step` and `minimize` hand their parameters and gradients to."""
+
+
+def parameters_to_update(
+    loss: Any, startup_program: Any, params_grads: Any, *_: Any, **__: Any
+) -> list[Tensor]:
+    """Return the parameters among the arguments of `UPDATE`."""
+    return [pair[0] for pair in (params_grads if isinstance(params_grads, list) else params_grads["params"])]
 
 
 def optimizer_groups(optimizer: Any) -> list[tuple[list[Tensor], dict[str, Any] | None]] | None:

@@ -240,6 +240,10 @@ def empty(shape: Sequence[int], dtype: str, place: Any) -> Tensor:
     return raw.empty(shape, operators.DTYPES[dtype], place)
 
 
+def matmul(x: Tensor, y: Tensor, transpose_y: bool = False) -> Tensor:
+    return raw.matmul(x, y, False, transpose_y)
+
+
 def view(x: Tensor) -> Tensor:
     return raw.reshape(x, x.shape)
 
