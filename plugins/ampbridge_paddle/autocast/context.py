@@ -74,7 +74,8 @@ class AutocastContext:
         """Return a tensor in the compute dtype, and rounded if it is a parameter that O2 keeps in half."""
         tensor = p.local(tensor)
         if not p.is_floating(tensor):
-            return tensor
+            is_narrow = self.casting.exact and p.is_dense(tensor) and p.dtype_of(tensor) == "complex64"
+            return p.cast(tensor, "complex128") if is_narrow else tensor
         if self.models.is_parameter(tensor):
             # A recomputed block has a backward pass of its own, which frees the graph of any copy that it uses.
             return self._copies.of(tensor, self.casting, keep=not self.in_backward)
@@ -117,6 +118,13 @@ class AutocastContext:
                 f"The operator {name!r} holds products that autocast cannot round. Use the plain "
                 "layers that it was made from."
             )
+        if name in operations.TAKE_PROBABILITIES and self._has_rounded_sigmoid:
+            warnings.warn(_ROUNDED_SIGMOID, AmpWarning, stacklevel=1)
+        if name in operations.ONLY_FLOAT32 and args:
+            operands = p.map_tensors(p.local, (self.operand(args[0]), *args[1:]))
+            # A legacy operator is handed its outputs too, which have no values yet.
+            operands = p.map_floating(lambda t: p.cast(t, "float32") if eager.is_built(t) else t, operands)
+            return function(*operands, **kwargs)
         if name in ("batch_norm", "batch_norm_"):
             return self._batch_norm(function, args)
         if name in operations.WRITES_SECOND:
@@ -162,8 +170,6 @@ class AutocastContext:
             return self._cast(function, args, kwargs)
         if name in operations.VIEWS and args and p.is_floating(args[0]):
             return self._view(name, function, args, kwargs)
-        if name in operations.TAKE_PROBABILITIES and self._has_rounded_sigmoid:
-            warnings.warn(_ROUNDED_SIGMOID, AmpWarning, stacklevel=1)
         if name == "embedding":  # A sparse gradient could not be rounded, nor summed with a tied use's.
             return function(*args[:3], False)
         if name in self._replacements and args and p.is_floating(args[0]):

@@ -104,6 +104,7 @@ def _layer_call(
 
 
 def _in_float32(context: AutocastContext, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = p.map_floating(context.operand, (args, kwargs))
     _thread.context = context
     with overriding(context, layer_override="deny"):
         return original(*args, **kwargs)
@@ -168,10 +169,13 @@ def _recompute(
     return original(block, *args, **kwargs)
 
 
-_COMPOSED = {
-    name: next(getattr(owner, name) for owner in (paddle.linalg, paddle, F) if hasattr(owner, name))
-    for name in operations.COMPOSED_IN_FLOAT32
-}
+def _public(name: str) -> Function:
+    found: Function = next(
+        getattr(owner, name) for owner in (paddle.linalg, paddle, F) if hasattr(owner, name)
+    )
+    return found
+
+
 _FUNCTION_HANDLERS: dict[Function, Function] = {
     paddle.static.nn.while_loop: _loop,
     paddle.amp.is_autocast_enabled: _is_enabled,
@@ -179,7 +183,7 @@ _FUNCTION_HANDLERS: dict[Function, Function] = {
     F.embedding_renorm_: _on_masters,
     operators.RECOMPUTE: _recompute,
     operators.DIFFERENTIATE_PROGRAM: _uncast,
-    **dict.fromkeys(_COMPOSED.values(), _in_float32),
+    **dict.fromkeys(map(_public, operations.COMPOSED_IN_FLOAT32), _in_float32),
 }
 
 
@@ -195,8 +199,7 @@ def _functions() -> dict[Function, Function]:
     transposed = F.conv1d_transpose, F.conv2d_transpose, F.conv3d_transpose
     named += [("conv", function) for function in (operators.CONVOLUTION, F.conv1d, *transposed)]
     named += [("linear", F.linear), ("einsum", paddle.einsum)]
-    # In a program these compare their operands' types before they reach an operator.
-    named += [(f.__name__, f) for f in (paddle.concat, paddle.stack, paddle.add_n, paddle.where)]
+    named += [(name, _public(name)) for name in operations.COMPARE_DTYPES]
     wrappers = {function: _operator(name, function) for name, function in named}
     return wrappers | {function: _wrap(function, handle) for function, handle in _FUNCTION_HANDLERS.items()}
 
@@ -210,6 +213,8 @@ def _attributes() -> list[Attribute]:
                 found.append(Attribute(cls, name, method, property(_operator(name, method.fget))))
             elif not isinstance(method, types.BuiltinFunctionType):
                 found.append(Attribute(cls, name, method, _operator(name, method)))
+        functions = [item for item in vars(cls).items() if isinstance(item[1], types.FunctionType)]
+        found += [Attribute(cls, name, f, _FUNCTIONS[f]) for name, f in functions if f in _FUNCTIONS]
     data = vars(paddle.Tensor)["data"]
     accessors = _operator("data", data.__get__), _operator("set_data", data.__set__)
     found.append(Attribute(paddle.Tensor, "data", data, property(*accessors)))
@@ -217,7 +222,6 @@ def _attributes() -> list[Attribute]:
         (paddle.nn.Layer, "__call__", _layer_call),
         (operators.STATIC_FUNCTION, "__call__", _static_call),
         (operators.Block, "append_op", legacy_ir.append_op),
-        *((cls, name, _in_float32) for cls in p.TENSOR_TYPES for name in _COMPOSED.keys() & vars(cls).keys()),
     ]
     found += [
         Attribute(cls, name, vars(cls)[name], _wrap(vars(cls)[name], how)) for cls, name, how in handlers
@@ -226,5 +230,6 @@ def _attributes() -> list[Attribute]:
 
 
 _REDIRECTION = guards.redirection(_auto_cast)
-_PATCHES = Patches(_functions(), _attributes)
+_FUNCTIONS = _functions()
+_PATCHES = Patches(_FUNCTIONS, _attributes)
 search_modules, wrappers_in_place = _PATCHES.search, _PATCHES.applied

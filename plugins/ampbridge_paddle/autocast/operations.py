@@ -53,6 +53,14 @@ RANDOM = word_set(
 NO_HALF_KERNEL = word_set("rnn lstm gru gru_unit cudnn_lstm bilinear mv")
 """Products that are emulated even on a device with half kernels."""
 
+ONLY_FLOAT32 = word_set(
+    """log_loss hinge_loss clip_by_norm l1_norm lrn row_conv im2sequence auc quantize_linear dequantize_linear
+    moving_average_abs_max_scale fake_quantize_abs_max fake_quantize_range_abs_max
+    fake_quantize_moving_average_abs_max fake_channel_wise_quantize_abs_max fake_quantize_dequantize_abs_max
+    fake_quantize_dequantize_moving_average_abs_max fake_channel_wise_quantize_dequantize_abs_max"""
+)
+"""Operators with no float64 kernel. Their operands after the first are labels or state, and stay unrounded."""
+
 TAKE_PROBABILITIES = word_set("bce_loss log_loss")
 
 COMPOSED_IN_FLOAT32 = word_set(
@@ -60,6 +68,11 @@ COMPOSED_IN_FLOAT32 = word_set(
     cond cdist cross_entropy"""
 )
 """Functions that Paddle composes of products, and that lose their meaning if those are rounded."""
+
+COMPARE_DTYPES = word_set(
+    "concat stack add_n where multi_dot histogramdd broadcast_tensors scatter_nd_add masked_scatter masked_scatter_"
+)
+"""Functions that are taken whole, because they compare their operands' dtypes before any operator."""
 
 INSPECTING = word_set(
     """shape shape64 numel is_empty print data parameter set_parameter set_persistable_value fetch

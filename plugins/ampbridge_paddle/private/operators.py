@@ -25,7 +25,8 @@ RECOMPUTE = importlib.import_module("paddle.distributed.fleet.recompute.recomput
 PARAMETER_TYPES = (framework.EagerParamBase, framework.Parameter)
 
 _LEGACY_SPELLINGS = {"float16": "FP16", "bfloat16": "BF16", "float32": "FP32", "float64": "FP64"}
-_LEGACY_SPELLINGS |= {name: name.upper() for name in ("bool", "uint8", "int8", "int16", "int32", "int64")}
+_OTHER_TYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "complex64", "complex128")
+_LEGACY_SPELLINGS |= {name: name.upper() for name in _OTHER_TYPES}
 DTYPES = {name: getattr(core.DataType, name.upper()) for name in _LEGACY_SPELLINGS}
 LEGACY_DTYPES = {name: getattr(core.VarDesc.VarType, word) for name, word in _LEGACY_SPELLINGS.items()}
 _NAMES = {int(dtype): name for name, dtype in DTYPES.items()}

@@ -34,10 +34,13 @@ def dtype_of(x: Tensor) -> str:
     return operators.type_name(x.dtype)
 
 
+def is_dense(x: Tensor) -> bool:
+    """Return False for a PIR value that is a list or an array of tensors."""
+    return type(x) is not paddle.pir.Value or bool(x.is_dense_tensor_type())
+
+
 def is_floating(value: Any) -> bool:
-    if type(value) is paddle.pir.Value and not value.is_dense_tensor_type():
-        return False
-    return is_tensor(value) and dtype_of(value) in FLOATING_TYPES
+    return is_tensor(value) and is_dense(value) and dtype_of(value) in FLOATING_TYPES
 
 
 def map_tensors(convert: Callable[[Tensor], Tensor], value: Any) -> Any:

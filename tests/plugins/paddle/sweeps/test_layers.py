@@ -1,0 +1,49 @@
+"""Every built-in layer and loss of `paddle.nn`, fed by a projection, against float32."""
+
+import pytest
+from paddle import nn
+
+from ampbridge import Policy
+from plugins.paddle.support import long_unless
+from plugins.paddle.sweeps.comparing import Fed, distance, in_float32, under
+from plugins.paddle.sweeps.layer_cases import CASES, CONTAINERS
+
+POLICIES = [
+    Policy(dtype, level=level, arithmetic=arithmetic, loss_scale=256)
+    for dtype in ("float16", "bfloat16")
+    for level in ("O2", "O1")
+    for arithmetic in ("native", "exact")
+]
+EXCEPTIONS = {"SyncBatchNorm": "The kernel `sync_batch_norm` is not registered"}
+"""The layers that cannot run on a CPU in float32 either, with Paddle's reason."""
+
+
+def test_every_layer_is_covered():
+    found = [value for value in vars(nn).values() if isinstance(value, type) and issubclass(value, nn.Layer)]
+    assert {layer.__name__ for layer in found} == CASES.keys() | CONTAINERS
+
+
+def built(name):
+    args, shapes, call = CASES[name]
+    layer = getattr(nn, name)(*(args() if callable(args) else args))
+    return Fed(lambda *inputs: call(layer, *inputs), shapes, layer)
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [long_unless(policy in POLICIES[:2], policy) for policy in POLICIES],
+    ids=lambda policy: f"{policy.dtype}-{policy.level}-{policy.arithmetic}",
+)
+@pytest.mark.parametrize("name", [name for name in CASES if name not in EXCEPTIONS])
+def test_a_layer_is_near_float32(name, policy):
+    model = built(name)
+    true = in_float32(model, model)
+    distances = [distance(*pair) for pair in zip(under(policy, model, model), true, strict=True)]
+    step = {"float16": 2**-10, "bfloat16": 2**-7}[policy.dtype]
+    assert step / 100 < max(distances) < 8 * step
+
+
+@pytest.mark.parametrize("name", EXCEPTIONS)
+def test_an_exception_fails_in_plain_paddle_too(name):
+    with pytest.raises(RuntimeError, match=EXCEPTIONS[name]):
+        built(name)()
