@@ -2,14 +2,14 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import paddle
 
-from ampbridge import AmpError, Policy, SettingError, StaticScale, optim
+from ampbridge import AmpError, Policy, SettingError, optim
 from ampbridge.backend import (
     HALF_TYPES,
     Array,
@@ -22,7 +22,6 @@ from ampbridge.backend import (
     MicroBatch,
     NativeOptimizer,
     Piece,
-    Record,
     Shape,
     StepFunction,
     StepResult,
@@ -31,13 +30,13 @@ from ampbridge.backend import (
     map_nested,
     refusals,
 )
-from ampbridge_paddle import gradients, layout
+from ampbridge_paddle import gradients, layout, scopes
 from ampbridge_paddle.autocast import interception
 from ampbridge_paddle.autocast.context import AutocastContext
 from ampbridge_paddle.compiling import CompiledStep, check_mode, current_mode
 from ampbridge_paddle.devices import has_half_kernels, on_cpu
 from ampbridge_paddle.kernels import fused, numpy_kernels
-from ampbridge_paddle.model import Models
+from ampbridge_paddle.model import Models, own_settings
 from ampbridge_paddle.ops import PaddleOps
 from ampbridge_paddle.optimizers import PaddleOptimizer
 from ampbridge_paddle.private import eager, ir, tracing
@@ -46,13 +45,23 @@ from ampbridge_paddle.replicas import PaddleReplicas, find_wrappers
 from ampbridge_paddle.scopes import overriding
 from ampbridge_paddle.state import TensorCell, to_numpy
 
+_WHOLE_STEP = object()
+"""The `tape` of a forward pass that the core runs, after whose backward pass no code of the user's follows."""
+
 
 class PaddleBackend(Backend):
     replicas: PaddleReplicas | None
-    _in_step = _compiling = False
+    _compiling = False
 
-    def __init__(self, models: Sequence[object], policy: Policy) -> None:
-        self._models = Models(models, policy)
+    def __init__(
+        self,
+        models: Sequence[object],
+        policy: Policy,
+        earlier: "PaddleBackend | None" = None,
+        trained: Collection[str] = (),
+    ) -> None:
+        self._roots, self._policy, self._earlier = models, policy, earlier
+        self._models: Models = Models(models, policy, earlier._models if earlier else None, trained)
         self._mode = current_mode()
         if self._models.parameters and self._models.in_program == (self._mode == "dygraph"):
             raise SettingError(
@@ -62,32 +71,54 @@ class PaddleBackend(Backend):
         self._on_cpu = on_cpu()
         self._half_kernels = policy.arithmetic == "native" and has_half_kernels(policy.dtype)
         self._exact = policy.arithmetic == "exact"
-        self._scales = policy.scale_rule != StaticScale(1.0)
         self.ops = PaddleOps()
-        self._wrappers = find_wrappers(self._models)
+        self._wrappers: list[Any] = find_wrappers(self._models, earlier._wrappers if earlier else ())
         self.replicas = PaddleReplicas(self._wrappers, policy, self.ops) if self._wrappers else None
         self.counts_on_host = self.replicas is not None
-        self.weights = list(self._models.parameters)
+        self.weights, self.inherited = list(self._models.parameters), self._models.inherited
         self._trainable = [t for w, t in self._models.parameters.items() if w.trainable]
-        self._dygraph = gradients.DygraphBackward(self._models)
+        self._dygraph: gradients.DygraphBackward = gradients.DygraphBackward(
+            self._models, earlier._dygraph if earlier else None
+        )
         self._optimizers: list[PaddleOptimizer] = []
         self._prefix = paddle.utils.unique_name.generate("ampbridge")
         self._numbers = itertools.count()
 
     # Set-up
 
+    def successor(self, trained: Collection[str]) -> Self | None:
+        if self._models.in_program:
+            return None
+        self._sync_schedulers()
+        return type(self)(self._roots, self._policy, self, trained)
+
+    def frozen_now(self) -> Collection[Weight]:
+        return self._models.frozen_now()
+
     def native_optimizer(self, optimizer: object, scheduler: object | None) -> NativeOptimizer:
-        self._optimizers.append(PaddleOptimizer(optimizer, scheduler, self._models, self._exact))
+        before = self._earlier._optimizers if self._earlier else []
+        earlier = before[len(self._optimizers)] if before else None
+        taken = {id(parameter) for adapter in before for parameter in adapter.held()}
+        self._optimizers.append(
+            PaddleOptimizer(optimizer, scheduler, self._models, self._exact, earlier, taken)
+        )
         return self._optimizers[-1]
 
     def install(self) -> None:
         interception.search_modules()
+        for optimizer in self._optimizers:
+            optimizer.replace_parameters()
         self._models.install()
         if self.replicas is not None:
             self._models.wrappers += self._wrappers
             self.replicas.install()
+        if self._earlier is not None and self._earlier.replicas is not None:
+            self._earlier.replicas.restore()
+            joined = [t for w, t in self._models.parameters.items() if w not in self.inherited]
+            self._earlier.replicas.share_first(joined)
         for optimizer in self._optimizers:
             optimizer.install(self.cell)
+        self._earlier = None
         self._warn_of_hooks()
 
     def restore(self, values: Mapping[Weight, Array]) -> None:
@@ -109,6 +140,13 @@ class PaddleBackend(Backend):
         return TensorCell(ir.create_state(name, shape, dtype, fill))
 
     def kernel_offers(self, optimizer: optim.Optimizer) -> Sequence[KernelOffer]:
+        # Only a neutral optimizer asks, so this is where one learns of settings that it cannot follow.
+        for weight, parameter in self._models.parameters.items():
+            if weight.trainable and own_settings(parameter) is None:
+                raise SettingError(
+                    f"The weight {weight.name!r} has a regularizer or a learning rate that only Paddle's own "
+                    "optimizers can follow. Use one of those, or L1Decay or L2Decay and a plain number."
+                )
         return fused.offers(optimizer, self.ops, self._exact) if self._on_cpu else []
 
     def clear_all(self, cells: Sequence[Cell]) -> None:
@@ -162,8 +200,10 @@ class PaddleBackend(Backend):
             raise AmpError("paddle.jit.to_static cannot trace a MixedPrecision. Use amp.compile(loss_fn).")
         return interception.suspended()
 
-    def recording(self) -> AbstractContextManager[Any]:
-        return eager.gradient_mode(True)
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[object]:
+        with eager.gradient_mode(True):
+            yield _WHOLE_STEP
 
     def scalar(self, value: Any, what: str) -> Tensor:
         if not p.is_tensor(value) or any(size != 1 for size in value.shape):
@@ -178,14 +218,14 @@ class PaddleBackend(Backend):
             return gradients.in_program(scaled, self._trainable)
         self._warn_of_hooks()
         found = self._dygraph.backward(scaled, self._context(casting), retain_graph)
-        if not self._in_step:
+        if tape is not _WHOLE_STEP:
             # Noticing a change to `grad` means reading it, which only a CPU does without a device sync.
             self._dygraph.await_update(found, expose=self._on_cpu)
         return found
 
     def _warn_of_hooks(self) -> None:
-        if self._scales and not self._models.in_program:
-            self._dygraph.warn_of_hooks("it will see gradients that are multiplied by the loss scale")
+        if self._policy.scales_loss and not self._models.in_program:
+            self._dygraph.warn_of_hooks(refusals.scaled_hook)
 
     def clear_gradients(self) -> None:
         if paddle.in_dynamic_mode():
@@ -216,9 +256,14 @@ class PaddleBackend(Backend):
     def peek(self, flag: Tensor) -> bool | None:
         return bool(flag.item()) if self._on_cpu and p.is_eager(flag) else None
 
-    def run(self, work: Callable[[], Record]) -> Record:
-        with overriding(self, _in_step=True):
-            return work()
+    def save_modes(self) -> Callable[[], None]:
+        end_scopes, with_gradient = scopes.save(), paddle.is_grad_enabled()
+
+        def restore() -> None:
+            end_scopes()
+            paddle.set_grad_enabled(with_gradient)
+
+        return restore
 
     def run_step(self, work: CompiledFunction, batch: tuple[Any, ...], weight: Any, scale: Any) -> StepResult:
         with interception.wrappers_in_place():  # Installed once, for both the forward and the backward pass.
@@ -242,7 +287,7 @@ class PaddleBackend(Backend):
 
         def run(batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> StepResult:
             self._dygraph.refuse_foreign_gradients()
-            self._dygraph.warn_of_hooks("a compiled step does not call it")
+            self._dygraph.warn_of_hooks(gradients.uncalled_hook)
             self._sync_schedulers()
             with overriding(self, _compiling=True):
                 result = compiled(batch, weight, scale)

@@ -12,7 +12,7 @@ import paddle
 from ampbridge import AmpError, SettingError
 from ampbridge.backend import StepFunction, StepResult, Tensor
 from ampbridge_paddle.model import Models
-from ampbridge_paddle.private import operators, tracing
+from ampbridge_paddle.private import eager, operators, tracing
 from ampbridge_paddle.private import primitives as p
 
 _OPTIONS = ("backend", "build_strategy")
@@ -68,7 +68,7 @@ class CompiledStep:
     def _call(self, function: Any, arguments: tuple[Any, ...]) -> StepResult:
         self._failure = None
         try:
-            with paddle.enable_grad(), tracing.without_cse():
+            with eager.gradient_mode(True), tracing.without_cse():
                 return cast(StepResult, dict(function(*arguments)))
         except Exception:
             if isinstance(self._failure, AmpError):

@@ -2,10 +2,10 @@
 
 import warnings
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ampbridge import AmpError, AmpWarning
+from ampbridge import AmpWarning
 from ampbridge.backend import Tensor, refusals
 from ampbridge_paddle.autocast import interception
 from ampbridge_paddle.autocast.context import AutocastContext
@@ -35,7 +35,7 @@ def _guarded_update(optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Stop any of Paddle's optimizers before it applies a gradient that is still scaled."""
     held = set(map(id, optimizers.parameters_to_update(*args, **kwargs)))
     if not all(map(held.isdisjoint, list(_awaiting.values()))):
-        raise AmpError("scaled")
+        raise refusals.early_optimizer_step()
     return _UPDATE(optimizer, *args, **kwargs)
 
 
@@ -51,26 +51,22 @@ def _stop_waiting(run: int) -> None:
 class DygraphBackward:
     """Calls `Tensor.backward`, because `paddle.grad` bypasses DataParallel's hooks and recomputed blocks."""
 
-    def __init__(self, models: Models) -> None:
+    def __init__(self, models: Models, earlier: "DygraphBackward | None" = None) -> None:
         self._models = models
         self._parameters = {w.name: t for w, t in models.parameters.items() if w.trainable}
         self._exposed: Mapping[str, tuple[Tensor, bytes]] | None = None
         """The gradients that were left in the parameters' `grad`, with their fingerprints."""
         weakref.finalize(self, _stop_waiting, id(self))
-        self._warned: set[str] = set()
+        self._warned: set[object] = earlier._warned if earlier else set()
 
-    def warn_of_hooks(self, what_happens: str) -> None:
-        """Warn once if a weight has a hook, saying `what_happens` to it."""
-        if what_happens in self._warned:
+    def warn_of_hooks(self, warning: Callable[[str], AmpWarning]) -> None:
+        """Give this `warning` once, for the first weight that has a hook."""
+        if warning in self._warned:
             return
         for name, parameter in self._parameters.items():
             if not parameter.stop_gradient and eager.has_had_hooks(parameter):
-                self._warned.add(what_happens)
-                message = (
-                    f"A hook was registered on the weight {name!r}, and {what_happens}. Pass edit_gradients= "
-                    "to MixedPrecision instead, which gets the unscaled gradients."
-                )
-                warnings.warn(message, AmpWarning, stacklevel=2)
+                self._warned.add(warning)
+                warnings.warn(warning(name), stacklevel=2)
                 return
 
     def backward(self, scaled: Tensor, context: AutocastContext, retain: bool) -> list[Tensor | None]:
@@ -150,6 +146,12 @@ def _setting_aside(parameters: Sequence[Tensor]) -> Scope:
                 eager.give_gradient(parameter, gradient)
 
     return Scope(lambda: eager.take_gradients(parameters), put_back)
+
+
+def uncalled_hook(name: str) -> AmpWarning:
+    return AmpWarning(
+        f"A compiled step does not call the gradient hook on {name!r}. Use edit_gradients= in its place."
+    )
 
 
 def scaled_loss(loss: Tensor, scale: Tensor) -> Tensor:

@@ -1,13 +1,17 @@
 """The layers of a run's models, with their parameters, their buffers and the names of both."""
 
+import numbers
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import paddle
+from paddle import nn
+from paddle.regularizer import L1Decay, L2Decay
 
 from ampbridge import Policy, SettingError
 from ampbridge.backend import (
+    HALF_TYPES,
     Array,
     Buffer,
     Classifier,
@@ -15,15 +19,25 @@ from ampbridge.backend import (
     ParameterRecord,
     Tensor,
     Weight,
+    WeightSettings,
     join_names,
     refusals,
 )
-from ampbridge_paddle.private import eager, ir, tracing
+from ampbridge_paddle.private import eager, ir, optimizers, tracing
 from ampbridge_paddle.private import primitives as p
 from ampbridge_paddle.state import BufferCell, ParameterCell, TensorCell
 
 _STATISTICS = ("_mean", "_variance", "weight_u", "weight_v")
 """Paddle keeps these as frozen parameters, although the forward pass updates them."""
+_KEEP_STATISTICS = (
+    nn.BatchNorm,
+    nn.BatchNorm1D,
+    nn.BatchNorm2D,
+    nn.BatchNorm3D,
+    nn.SyncBatchNorm,
+    nn.SpectralNorm,
+)
+"""In these they stay statistics even after a loop has unfrozen all of a model's parameters."""
 _INSTALLED: "weakref.WeakValueDictionary[int, Models]" = weakref.WeakValueDictionary()
 
 
@@ -37,6 +51,15 @@ def identity(tensor: Tensor) -> object:
     return id(tensor) if p.is_eager(tensor) else ir.state_name(tensor)
 
 
+def own_settings(parameter: Tensor) -> WeightSettings | None:
+    """Return a parameter's `ParamAttr` for a neutral optimizer, or None if only Paddle's can follow it."""
+    lr_scale, regularizer, coefficient, _ = optimizers.raw_settings(parameter)
+    penalties = {type(None): None, L1Decay: (coefficient, 0.0), L2Decay: (0.0, coefficient)}
+    if regularizer not in penalties or not all(isinstance(x, numbers.Real) for x in (lr_scale, coefficient)):
+        return None
+    return WeightSettings(float(lr_scale), penalties[regularizer])
+
+
 def is_replicated(layer: Any) -> bool:
     """Return whether it is a DataParallel over several processes. In a single process, that has no group."""
     is_wrapper = issubclass(type(layer), paddle.DataParallel)
@@ -44,10 +67,19 @@ def is_replicated(layer: Any) -> bool:
 
 
 class Models:
-    """The layers, parameters and buffers of a run's models. Layers are keyed by `id`."""
+    """The layers, parameters and buffers of a run's models. Layers are keyed by `id`.
 
-    def __init__(self, models: Sequence[Any], policy: Policy) -> None:
-        self._roots = list(models)
+    After a change, a new one takes over from the `earlier` one. `trained` is as in `Backend.successor`.
+    """
+
+    def __init__(
+        self,
+        models: Sequence[Any],
+        policy: Policy,
+        earlier: "Models | None" = None,
+        trained: Collection[str] = (),
+    ) -> None:
+        self._roots, self._policy, self._earlier, self._trained = list(models), policy, earlier, trained
         self.layers: dict[int, Any] = {}
         self.paths: dict[int, list[str]] = {}
         """Each dotted name of a layer. A shared layer has several, and its tensors take the first."""
@@ -57,26 +89,33 @@ class Models:
             self._visit(root, str(index) if len(models) > 1 else "")
         self.in_program = not all(map(p.is_eager, eager.all_parameters(*self._roots)))
         records = {key: LayerRecord(self.paths[key], type(layer)) for key, layer in self.layers.items()}
-        layers = list(records.values())
-        self._classifier = Classifier(layers, policy, "refused" if self.in_program else "widened")
+        self._records = list(records.values())
+        self._classifier = Classifier(self._records, policy, "widened", changed=earlier is not None)
         self.verdicts = {key: self._classifier.verdict(record) for key, record in records.items()}
 
         self.parameters: dict[Weight, Tensor] = {}
+        self.weight_of: dict[object, Weight] = {}
+        """The weights, by the `identity` of their parameters."""
+        self.inherited: dict[Weight, Weight] = {}
         self.buffers: list[Buffer] = []
         self._half_dtypes: dict[Weight, str] = {}
-        """The dtypes of the parameters that arrived in half precision, which `restore` gives back."""
-        seen: set[object] = set()
+        """The dtypes of the trainable parameters that arrived in half precision, which `restore` gives back."""
+        self.known: set[object] = set()
+        """The identities of all that Paddle calls parameters, which includes running statistics."""
         for key, layer in self.layers.items():
             for name, parameter in eager.own_parameters(layer).items():
-                if identity(parameter) not in seen:
-                    seen.add(identity(parameter))
+                if identity(parameter) not in self.known:
+                    self.known.add(identity(parameter))
                     self._add_parameter(records[key], join_names(self.paths[key][0], name), parameter)
             for name, buffer in eager.own_buffers(layer).items():
                 self._add_buffer(layer, name, buffer)
+        self.shapes = {weight: weight.stored.shape for weight in self.parameters}
         self._ours = self._keys(self.parameters)
         self._rounded = self._keys(weight for weight in self.parameters if weight.half)
         self._met: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self.visited: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self.visited: weakref.WeakValueDictionary[int, Tensor] = (
+            earlier.visited if earlier else weakref.WeakValueDictionary()
+        )
 
     def _visit(self, layer: Any, path: str) -> None:
         if type(layer).__name__.endswith("TranslatedLayer"):
@@ -96,13 +135,30 @@ class Models:
         if not eager.is_built(parameter):
             raise refusals.not_built(name, "Call initialize() on each parameter made under LazyGuard.")
         dtype = p.dtype_of(parameter)
-        is_statistic = name.rpartition(".")[2] in _STATISTICS and parameter.stop_gradient
+        is_statistic = name.rpartition(".")[2] in _STATISTICS
+        is_statistic &= parameter.stop_gradient or issubclass(layer.layer_type, _KEEP_STATISTICS)
         if is_statistic or dtype.startswith(("int", "uint", "bool")):
-            self.buffers.append(Buffer(name, TensorCell(parameter), is_statistic))
+            self.buffers.append(Buffer(name, TensorCell(parameter), is_statistic, frozen=not is_statistic))
             return
-        plan = self._classifier.plan(ParameterRecord(name, layer, dtype, not parameter.stop_gradient))
-        weight = plan.weight(ParameterCell(parameter))
-        self.parameters[weight] = parameter
+        earlier = self._earlier
+        old = earlier.weight_of.get(identity(parameter)) if earlier else None
+        if earlier and old and dtype == "float32":
+            dtype = earlier._half_dtypes.get(old, dtype)
+        trains = not parameter.stop_gradient or name in self._trained or (old is not None and old.trainable)
+        if trains and self._policy.clip_norm is not None and not getattr(parameter, "need_clip", True):
+            raise SettingError(
+                f"The weight {name!r} has need_clip=False, but clip_norm clips all gradients by one norm. "
+                "Set need_clip, or leave clip_norm out and clip in edit_gradients=."
+            )
+        record = ParameterRecord(name, layer, dtype, trains, own_settings(parameter) or WeightSettings())
+        classifier = self._classifier
+        if trains and self.in_program and dtype in HALF_TYPES:  # A program's variable cannot be widened.
+            classifier = Classifier(self._records, self._policy, "refused")
+        plan = classifier.plan(record)
+        weight = plan.weight(ParameterCell(parameter, plan.dtype))
+        self.parameters[weight], self.weight_of[identity(parameter)] = parameter, weight
+        if old is not None:
+            self.inherited[weight] = old
         if dtype != plan.dtype:
             self._half_dtypes[weight] = dtype
 
@@ -150,18 +206,27 @@ class Models:
     def install(self) -> None:
         eager.mark_parameters(*self._roots)
         for weight, parameter in self.parameters.items():
-            if p.is_eager(parameter):
+            if p.is_eager(parameter) and not (weight in self.inherited and self.inherited[weight].trainable):
                 eager.take_gradient(parameter)
             if weight in self._half_dtypes:
                 eager.set_storage(parameter, p.cast(parameter.detach(), "float32"))
-        self._signature = self._current_signature()
+        if self._earlier is not None:
+            self._earlier._release(staying=self.weight_of)
+        self._signature, self._earlier = self._current_signature(), None
         _INSTALLED[id(self)] = self
 
     def restore(self, values: Mapping[Weight, Array]) -> None:
-        for weight, parameter in self.parameters.items():
-            weight.stored.load(values[weight])
-            if weight in self._half_dtypes:
-                eager.set_storage(parameter, p.to_half(parameter.detach(), self._half_dtypes[weight]))
+        for weight in self.parameters:
+            if weight.trainable:
+                weight.stored.load(values[weight])
+        self._release()
+
+    def _release(self, staying: Collection[object] = ()) -> None:
+        """Give the parameters back in the dtypes that they came in, except those `staying` in the run."""
+        for weight, dtype in self._half_dtypes.items():
+            parameter = self.parameters[weight]
+            if identity(parameter) not in staying and p.dtype_of(parameter) == "float32":
+                eager.set_storage(parameter, p.to_half(parameter.detach(), dtype))
         _INSTALLED.pop(id(self), None)
 
     def keep_buffer_types(self) -> None:
@@ -169,8 +234,16 @@ class Models:
             if isinstance(buffer.cell, BufferCell):
                 buffer.cell.keep_type()
 
-    def _current_signature(self) -> list[tuple[int, str]]:
-        return [(id(parameter), p.dtype_of(parameter)) for parameter in eager.all_parameters(*self._roots)]
+    def _current_signature(self) -> list[object]:
+        """Return all that a `Models` is made from, cheaply, since every step asks for it."""
+        tensors = self.parameters.values()
+        return [
+            [eager.parts_of(layer) for layer in self.layers.values()],
+            [(t.dtype, tuple(t.shape), optimizers.raw_settings(t)) for t in tensors if p.is_eager(t)],
+        ]
+
+    def frozen_now(self) -> list[Weight]:
+        return [w for w, parameter in self.parameters.items() if w.trainable and parameter.stop_gradient]
 
     def check(self) -> None:
         if self._current_signature() != self._signature:

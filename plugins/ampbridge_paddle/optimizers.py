@@ -4,9 +4,11 @@ A scheduler is a Python object, which a static program cannot step. So the progr
 Between runs of the program, the scheduler is stepped that many times and the next learning rate is stored.
 """
 
+import contextlib
 import functools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -34,29 +36,80 @@ from ampbridge_paddle.state import TensorCell
 
 
 class PaddleOptimizer(NativeOptimizer):
-    def __init__(self, optimizer: Any, scheduler: Any, models: Models, exact: bool) -> None:
+    """After a change it takes over from the `earlier` adapter. `taken` has the ids that the run's optimizers hold."""
+
+    def __init__(
+        self,
+        optimizer: Any,
+        scheduler: Any,
+        models: Models,
+        exact: bool,
+        earlier: "PaddleOptimizer | None" = None,
+        taken: Collection[int] = (),
+    ) -> None:
         _check(optimizer, scheduler)
         self._exact = exact
         self._optimizer, self._scheduler, self._models = optimizer, scheduler, models
         self.kind = f"paddle.{type(optimizer).__name__}"
-        known = {identity(parameter): weight for weight, parameter in models.parameters.items()}
+        self._heirs: dict[int, Tensor | None] = {}
+        """For the id of each parameter that has left the models, the one that takes its place, if any."""
+        self._stale: list[str] = []
+        """The generated names of the parameters that were removed or resized, whose state is dropped."""
+        self._first_names: dict[str, str] = dict(earlier._first_names) if earlier else {}
+        """For each heir's generated name, that of the parameter which the optimizer was made with."""
+        self._first_updated: list[Weight] | None = [] if earlier else None
+        self._slots: dict[Weight, dict[str, TensorCell]] = {}
+        if earlier is not None:
+            self._inherit(earlier, taken)
         self._groups: list[tuple[list[Weight], dict[str, Any] | None]] = []
         for held, settings in self._param_groups():
+            held = [heir for t in held if (heir := self._heirs.get(id(t), t)) is not None]
             for parameter in held:
-                if identity(parameter) not in known and not parameter.stop_gradient:
+                if identity(parameter) not in models.known and not parameter.stop_gradient:
                     raise refusals.foreign_parameter(parameter)
-            weights = dict.fromkeys(known[identity(t)] for t in held if identity(t) in known)
-            self._groups.append(([weight for weight in weights if weight.trainable], settings))
+            weights = dict.fromkeys(models.weight_of.get(identity(t)) for t in held)
+            self._groups.append(([weight for weight in weights if weight and weight.trainable], settings))
         self.weights = [weight for weights, _ in self._groups for weight in weights]
-        self._count = sum(len(held) for held, _ in self._param_groups())
-        self._slots: dict[Weight, dict[str, TensorCell]] = {}
+
+    def _inherit(self, earlier: "PaddleOptimizer", taken: Collection[int]) -> None:
+        models, before = self._models, earlier._models
+        new = {
+            w.name: t
+            for w, t in models.parameters.items()
+            if w not in models.inherited and id(t) not in taken
+        }
+        for parameter in self.held():
+            old, weight = before.weight_of.get(id(parameter)), models.weight_of.get(id(parameter))
+            if id(parameter) in before.known and id(parameter) not in models.known:
+                heir = self._heirs[id(parameter)] = new.get(old.name) if old else None
+                self._stale.append(parameter.name)
+                if heir is not None:
+                    self._first_names[heir.name] = self._first_names.get(parameter.name, parameter.name)
+            elif old and weight and before.shapes[old] != models.shapes[weight]:
+                self._stale.append(parameter.name)
+            elif old in earlier._slots and old and weight:
+                self._slots[weight] = earlier._slots[old]
 
     def _param_groups(self) -> list[tuple[list[Tensor], dict[str, Any] | None]]:
-        return internals.optimizer_groups(self._optimizer) or [(list(self._models.parameters.values()), None)]
+        groups = internals.optimizer_groups(self._optimizer)
+        everything = list(self._models.parameters.values()) if self._models.in_program else []
+        return groups or [(everything, None)]
+
+    def held(self) -> list[Tensor]:
+        return [parameter for held, _ in self._param_groups() for parameter in held]
+
+    def replace_parameters(self) -> None:
+        """Begin `install`: give the optimizer the heirs, and drop the state that no longer fits."""
+        for name in self._stale:
+            internals.forget_state(self._optimizer, name)
+        if self._heirs:
+            internals.replace_parameters(self._optimizer, self._heirs)
+        self._heirs = {}
 
     def install(self, make: Callable[[str, Shape, str, float], Cell]) -> None:
         """Create the optimizer's state now. Paddle would wait for the first update, too late to load or save."""
         parameters = self._models.parameters
+        self._installed, self._slots = self.held(), {}
         for weights, settings in self._groups:
             group = [p.local(parameters[weight]) for weight in weights]
             internals.create_accumulators(self._optimizer, group, settings)
@@ -70,7 +123,7 @@ class PaddleOptimizer(NativeOptimizer):
         """The number of updates that a program has applied, and the scheduler has not yet been stepped for."""
 
     def check(self) -> None:
-        if sum(len(held) for held, _ in self._param_groups()) != self._count:
+        if list(map(id, self.held())) != list(map(id, self._installed)):
             raise refusals.optimizer_changed()
 
     def sync_scheduler(self) -> float:
@@ -96,7 +149,8 @@ class PaddleOptimizer(NativeOptimizer):
         lr = self.rate() if factor is None else p.multiply(self.rate(), factor)
         with internals.using_learning_rate(self._optimizer, lr):
             if not paddle.in_dynamic_mode():
-                self._append_update(gradients, gate, used)
+                with internals.following_changes(self._optimizer, self._first_names):
+                    self._append_update(gradients, gate, used)
             elif gate is None or bool(gate):
                 self._step(self._unscaled(gradients, [w for w in gradients if bool(used.get(w, True))]))
 
@@ -116,12 +170,20 @@ class PaddleOptimizer(NativeOptimizer):
         try:
             for weight, gradient in gradients.items():
                 eager.give_gradient(parameters[weight], gradient)
-            self._optimizer.step()
+            with self._following_changes(list(gradients)):
+                self._optimizer.step()
         finally:
             for weight in gradients:
                 eager.take_gradient(parameters[weight])
         if self._scheduler is not None:
             self._scheduler.step()
+
+    def _following_changes(self, weights: list[Weight]) -> AbstractContextManager[None]:
+        if self._first_updated is None:
+            self._first_updated = weights
+        if weights == self._first_updated:
+            return contextlib.nullcontext()
+        return internals.following_changes(self._optimizer, self._first_names)
 
     def _append_update(
         self, gradients: Mapping[Weight, Tensor], gate: Tensor | None, used: Mapping[Weight, Tensor]
@@ -152,6 +214,20 @@ class PaddleOptimizer(NativeOptimizer):
     def state_cells(self) -> dict[str, Cell]:
         return {f"{kind}/{w.name}": cell for w, slots in self._slots.items() for kind, cell in slots.items()}
 
+    def _first_cells(self, weights: Collection[Weight]) -> dict[str, Cell]:
+        return {
+            f"{kind}/{weight.name}": TensorCell(value)
+            for group, settings in self._groups
+            for weight in group
+            if weight in weights
+            for kind, value in internals.first_accumulators(
+                self._optimizer, weight.stored.shape, settings
+            ).items()
+        }
+
+    def first_state(self, weights: Sequence[Weight]) -> dict[str, Array]:
+        return {name: cell.numpy() for name, cell in self._first_cells(set(weights)).items()}
+
     def _schedulers(self) -> list[Any]:
         """Return the optimizer's scheduler, followed by those that it wraps, as a warm-up does."""
         chain, link = [], internals.learning_rate_of(self._optimizer)
@@ -167,7 +243,10 @@ class PaddleOptimizer(NativeOptimizer):
         return {name: cell.numpy() for name, cell in self.state_cells().items()}, json.loads(json.dumps(rest))
 
     def loader(self, arrays: Mapping[str, Array], rest: Any) -> Callable[[], None]:
-        load_slots, ours = cells_loader(self.state_cells(), arrays, "optimizer state"), self._schedulers()
+        # A successor is asked before its `install`, when the weights that it adds have no state yet.
+        cells = self.state_cells() | self._first_cells(set(self.weights) - self._slots.keys())
+        cells_loader(cells, arrays, "optimizer state")
+        ours = self._schedulers()
         our_kinds = [type(scheduler).__name__ for scheduler in ours]
         try:
             lr, kinds = float(rest["rate"]), [kind for kind, _ in rest["schedulers"]]
@@ -184,7 +263,7 @@ class PaddleOptimizer(NativeOptimizer):
             raise refusals.unfit_optimizer_state(error) from error
 
         def load() -> None:
-            load_slots()
+            cells_loader(self.state_cells(), arrays, "optimizer state")()
             self._pending_steps.load(np.zeros((), np.int32))
             for scheduler, state in zip(ours, saved, strict=True):
                 vars(scheduler).update(state)

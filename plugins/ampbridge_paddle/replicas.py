@@ -26,7 +26,7 @@ _BUCKET_SIZE = 2**20
 _runs_holding: Counter[int] = Counter()
 
 
-def find_wrappers(models: Models) -> list[Any]:
+def find_wrappers(models: Models, known: Sequence[Any] = ()) -> list[Any]:
     """Return the DataParallel layers that hold the parameters, even if the user passed what they wrap."""
     if models.in_program or not dist.is_initialized() or dist.get_world_size() < 2:
         return []
@@ -40,7 +40,7 @@ def find_wrappers(models: Models) -> list[Any]:
         wrappers: Iterator[Any] = filter(is_replicated, candidates)
         return [layer for layer in wrappers if any(id(t) in trainable for t in layer.parameters())]
 
-    wrappers = holding(models.wrappers)
+    wrappers = holding(known or models.wrappers)
     if outside(wrappers):
         gc.collect()  # Otherwise a dead wrapper could be found on some replicas only.
         wrappers = holding(gc.get_objects())
@@ -82,6 +82,14 @@ class PaddleReplicas(Replicas):
 
     def restore(self) -> None:
         self._release()
+
+    def share_first(self, parameters: Sequence[Tensor]) -> None:
+        """Give new parameters the first replica's values, as DataParallel does with those that it wraps."""
+        for parameter in parameters:
+            cell = TensorCell(parameter)
+            value = p.copy(cell.read())
+            dist.broadcast(value, self._group.ranks[0], self._group)
+            cell.write(value)
 
     def _average(self, tensor: Tensor, dtype: str = "float32") -> Tensor:
         """All-reduce `tensor`, which is overwritten, to its mean. Dividing first keeps the sum in range."""

@@ -6,17 +6,19 @@ import numpy as np
 import paddle
 
 from ampbridge import AmpError
-from ampbridge.backend import HALF_TYPES, Array, Cell, Shape, Tensor
+from ampbridge.backend import FORMATS, HALF_TYPES, Array, Cell, Shape, Tensor
 from ampbridge_paddle.private import eager, ir
 from ampbridge_paddle.private import primitives as p
 
 
 def to_numpy(tensor: Tensor) -> Array:
-    """Copy a tensor to NumPy. Half dtypes come as float32, since bfloat16 would arrive as raw uint16."""
-    dtype = p.dtype_of(tensor)
-    if dtype == "bfloat16":
-        return np.asarray((tensor.numpy().astype(np.uint32) << 16).view(np.float32))
-    return np.array(tensor.numpy(), np.float32 if dtype == "float16" else None)
+    """Copy a tensor to NumPy. Half dtypes come as float32."""
+    return _widened(np.asarray(tensor.numpy()), p.dtype_of(tensor))
+
+
+def _widened(array: Array, dtype: str) -> Array:
+    """Copy an array that Paddle gave for a tensor of this dtype. bfloat16 arrives as raw uint16."""
+    return array.view(FORMATS[dtype].dtype).astype(np.float32) if dtype in HALF_TYPES else np.array(array)
 
 
 class TensorCell(Cell):
@@ -49,7 +51,7 @@ class TensorCell(Cell):
     def numpy(self) -> Array:
         if self._program is None:
             return to_numpy(self.tensor)
-        return np.array(self._scope_value()).reshape(self.shape)
+        return _widened(np.array(self._scope_value()), self.dtype).reshape(self.shape)
 
     def load(self, value: Array) -> None:
         value = np.array(value, "float32" if self.dtype in HALF_TYPES else self.dtype, order="C")
@@ -57,6 +59,9 @@ class TensorCell(Cell):
             self.write(eager.from_array(value))
         else:
             self._scope_value()
+            if self.dtype in HALF_TYPES:
+                value = value.astype(FORMATS[self.dtype].dtype)
+                value = value.view(np.uint16) if self.dtype == "bfloat16" else value
             ir.set_scope_array(self.tensor.name, value)
 
     def _scope_value(self) -> Any:
@@ -70,11 +75,15 @@ class TensorCell(Cell):
 
 
 class ParameterCell(TensorCell):
-    """A parameter, which is float32 once the run is installed."""
+    """A parameter, which has this `dtype` once the run is installed. Only a frozen one may stay half."""
+
+    def __init__(self, tensor: Tensor, dtype: str) -> None:
+        super().__init__(tensor)
+        self._dtype = dtype
 
     @property
     def dtype(self) -> str:
-        return "float32"
+        return self._dtype
 
 
 class BufferCell(TensorCell):

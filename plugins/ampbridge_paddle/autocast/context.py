@@ -18,7 +18,7 @@ from ampbridge_paddle.autocast.rounding import hookable, round_value, rounded
 from ampbridge_paddle.autocast.weights import FrozenProduct, WeightTags, WorkingCopies, take_view
 from ampbridge_paddle.devices import has_half_kernels
 from ampbridge_paddle.model import Models
-from ampbridge_paddle.private import eager, operators, tracing
+from ampbridge_paddle.private import eager, operators
 from ampbridge_paddle.private import primitives as p
 
 Arguments = tuple[Any, ...]
@@ -32,7 +32,7 @@ _ROUNDED_SIGMOID = (
 
 
 class AutocastContext:
-    """The state of one autocast block. `interception` hands it every operator through `call`."""
+    """The state of one autocast block. `interception` hands it every operator but those that `writes` takes."""
 
     def __init__(
         self, casting: Casting, models: Models, half_kernels: bool, parent: "AutocastContext | None" = None
@@ -81,16 +81,21 @@ class AutocastContext:
             return self._copies.of(tensor, self.casting, keep=not self.in_backward)
         view = self.origins.view_of(tensor)
         if view is not None and view.stamp != self._stamp(view.parameter):
-            return self._current(view)
+            return self._current(tensor, view)
         return self.tags.tag(self.widen(tensor), self.tags.of(tensor))
 
     def _stamp(self, parameter: Tensor) -> object:
         return self._copies.stamp(parameter, self.casting)
 
-    def _current(self, view: View) -> Tensor:
-        """Take a view again, of what its parameter reads as now."""
-        if any(step.call.name == "data" for step in view.steps):
-            return self.widen(view.taken_of(view.parameter, take_view))
+    def _current(self, tensor: Tensor, view: View) -> Tensor:
+        """Return a view as of what its parameter reads as now. `data` always reads as the master."""
+        is_data, is_alias = any(step.call.name == "data" for step in view.steps), view.stamp is None
+        if is_data:
+            return self.widen(tensor if is_alias else view.taken_of(view.parameter, take_view))
+        if is_alias:  # It may have become a leaf with a gradient of its own.
+            dtype = self._copies.dtype_of(view.parameter, self.casting)
+            is_wide = dtype == "float32" and not self.casting.exact
+            return self.tags.tag(tensor if is_wide else rounded(tensor, dtype, self.compute_dtype), dtype)
         copy = self.operand(view.parameter)
         return self.tags.tag(view.taken_of(copy, take_view), self.tags.of(copy) or "float32")
 
@@ -109,10 +114,6 @@ class AutocastContext:
 
     def call(self, name: str, function: Function, args: Arguments, kwargs: Keywords) -> Any:
         """Run the operator `function`, which Paddle calls `name`, in the precision that the policy gives it."""
-        if "out" in kwargs:
-            out, kwargs = kwargs["out"], {key: value for key, value in kwargs.items() if key != "out"}
-            if out is not None:
-                return self._write_out(out, self.call(name, function, args, kwargs))
         if name in operations.OPAQUE:
             raise AmpError(
                 f"The operator {name!r} holds products that autocast cannot round. Use the plain "
@@ -127,18 +128,12 @@ class AutocastContext:
             return function(*operands, **kwargs)
         if name in ("batch_norm", "batch_norm_"):
             return self._batch_norm(function, args)
-        if name in operations.WRITES_SECOND:
-            return self._write(Call(name, lambda out, x: function(x, out), (args[1], args[0]), {}, True))
         if name == "create_array" and operators.type_name(args[0]) == "float32":
             return function(operators.DTYPES[self.compute_dtype])
         if name == "array_write_":
             return function(*p.map_tensors(self.operand, args))
-        if name in operations.IN_PLACE_METHODS or (name.endswith("_") and name not in operations.METHODS):
-            if not args or name == "share_data_":
-                return function(*p.map_tensors(p.local, args), **kwargs)
-            return self._write(Call(name, native.relu_ if name == "relu_" else function, args, kwargs, True))
-        if name in ("linear", "matmul", "__matmul__") and self._is_frozen_product(args, kwargs):
-            return self._frozen_product(name, *args[:2], *(args[2:3] if name == "linear" else ()))
+        if (operands := self._frozen_operands(name, args, kwargs)) is not None:
+            return self._frozen_product(name, *operands)
         return self._read(Call(name, function, args, kwargs))
 
     def _read(self, call: Call) -> Any:
@@ -148,7 +143,7 @@ class AutocastContext:
             return alias
         if name == "data":
             return function(*args)
-        result = self._compute(name, function, *p.map_tensors(self.operand, (args, kwargs)))
+        result = self.compute(name, function, *p.map_tensors(self.operand, (args, kwargs)))
         if name in operations.LAYERS:
             return result
         if not paddle.in_dynamic_mode():
@@ -164,7 +159,7 @@ class AutocastContext:
         """Note `weight.detach()` or `weight.data`. It stays on the master's memory, even after the block."""
         return paddle.in_dynamic_mode() and self.origins.note_views(call, alias, lambda _: None)
 
-    def _compute(self, name: str, function: Function, args: Arguments, kwargs: Keywords) -> Any:
+    def compute(self, name: str, function: Function, args: Arguments, kwargs: Keywords) -> Any:
         """Run an operator that writes to none of its operands, which are already in the compute dtype."""
         if name in ("cast", "astype"):
             return self._cast(function, args, kwargs)
@@ -209,15 +204,19 @@ class AutocastContext:
         args, kwargs = p.map_floating(self._round_operand, (args, kwargs))
         return _map_outputs(self._round_result, function(*args, **kwargs))
 
-    def _is_frozen_product(self, args: Arguments, kwargs: Keywords) -> bool:
-        """Return whether Paddle would keep a wide copy of a frozen half matrix for the backward pass."""
-        if len(args) < 2 or not p.is_eager(args[1]) or p.dtype_of(args[1]) not in HALF_TYPES:
-            return False
-        x, weight, *rest = args
-        is_plain = not kwargs and not any(flag is True for flag in rest) and len(weight.shape) == 2
-        is_emulated = paddle.in_dynamic_mode() and not self.half_kernels and p.is_floating(x)
+    def _frozen_operands(self, name: str, args: Arguments, kwargs: Keywords) -> Arguments | None:
+        """Return a product's operands if Paddle would keep a wide copy of a frozen half matrix for it."""
+        if name not in operations.PLAIN_PRODUCTS or self.half_kernels or not paddle.in_dynamic_mode():
+            return None
+        given = dict(zip(operations.PLAIN_PRODUCTS[name], args, strict=False)) | kwargs
+        x: Any = given.get("x")
+        weight: Any = given.get("weight", given.get("y"))
+        if not p.is_floating(weight) or p.dtype_of(weight) not in HALF_TYPES or len(weight.shape) != 2:
+            return None
         is_frozen = weight.stop_gradient and self.models.is_parameter(weight)
-        return is_plain and is_emulated and is_frozen and not x.stop_gradient and paddle.is_grad_enabled()
+        is_kept = p.is_floating(x) and not x.stop_gradient and paddle.is_grad_enabled()
+        is_plain = not given.get("transpose_x") and not given.get("transpose_y")
+        return (x, weight, given.get("bias")) if is_frozen and is_kept and is_plain else None
 
     def _frozen_product(self, name: str, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         x, bias = p.map_tensors(self.operand, (x, bias))
@@ -231,85 +230,6 @@ class AutocastContext:
         )
         result = product if bias is None else p.add(product, p.cast(bias, wide))
         return self._round_result(result) if half else hookable(result)
-
-    # Writes
-
-    def _write_out(self, out: Any, result: Any) -> Any:
-        if p.is_tensor(out):
-            return self._write(Call("overwrite", p.overwrite, (out, result), {}, True))
-        return tuple(self._write_out(*pair) for pair in zip(out, result, strict=False))
-
-    def _write(self, call: Call) -> Any:
-        """Run an in-place operator. A write to a parameter, or to a view of one, reaches the master."""
-        (target, *others), kwargs = p.map_tensors(p.local, (call.args, call.kwargs))
-        if not p.is_floating(target):
-            return call.function(target, *others, **kwargs)
-        call = call._replace(args=(target, *others), kwargs=kwargs)
-        if call.name.removesuffix("_") in operations.VIEWS and self.origins.view_of(target) is not None:
-            result = call.function(*call.args, **kwargs)
-            self.origins.note_views(call._replace(in_place=False), result, lambda _: None)
-            return result
-        if (found := self._master_behind(target, (others, kwargs))) is not None:
-            parameter, master = found
-            others, kwargs = p.map_floating(lambda t: self.as_written(t, master), (others, kwargs))
-            self.origins.before_write(parameter)
-            result = call.function(master, *others, **kwargs)
-            return target if result is master else result
-        linked = None if call.name in operations.RANDOM else self.origins.linked(call)
-        self.origins.before_write(target)
-        result = self._in_place(call)
-        self.origins.note(linked, target)
-        if p.is_floating(result):
-            self.origins.same(result, target)
-        return result
-
-    def _in_place(self, call: Call) -> Any:
-        """Run an in-place operator on an activation, with the other operands cast to its dtype."""
-        target = call.args[0]
-
-        def converted(tensor: Tensor) -> Tensor:
-            is_weight = self.models.is_parameter(tensor) or self.origins.view_of(tensor) is not None
-            return p.cast(self.operand(tensor) if is_weight else tensor, p.dtype_of(target))
-
-        others, kwargs = p.map_floating(converted, (call.args[1:], call.kwargs))
-        return call.function(target, *others, **kwargs)
-
-    def _master_behind(self, target: Tensor, others: Any) -> tuple[Tensor, Tensor] | None:
-        """Return the parameter that a write to `target` is meant for, and the part of it to write to."""
-        if self.models.is_parameter(target):
-            return target, target
-        view = self.origins.view_of(target)
-        if not paddle.in_dynamic_mode():
-            if view is not None and all(step.call.name == "detach" for step in view.steps):
-                return view.parameter, view.parameter
-            if view is not None and tracing.in_to_static():
-                raise AmpError("to_static cannot write through a view of a weight. Assign the whole weight.")
-            return None
-        if view is not None:
-            master = view.taken_of(eager.detached(view.parameter), take_view)
-            return (view.parameter, master) if eager.shares_memory(master, view.parameter) else None
-        if any(map(self.origins.is_computed, p.floating_tensors(others))):  # It may predate the block.
-            for parameter in self.models.parameters.values():
-                if eager.shares_memory(target, parameter):
-                    return parameter, target
-        return None
-
-    def as_written(self, value: Tensor, master: Tensor) -> Tensor:
-        """Return an operand of a write to `master`: in its dtype, and computed from masters alone."""
-        if self.origins.is_computed(value):
-            island = self.fork()
-            island.region = regions.island(self.run_casting)
-            value = self.origins.unrounded(value, island._run_again)
-        dtype = p.dtype_of(master)
-        return p.to_half(p.cast(value, "float32"), dtype) if dtype in HALF_TYPES else p.cast(value, dtype)
-
-    def _run_again(self, call: Call) -> Any:
-        args, kwargs = p.map_tensors(self.operand, (call.args, call.kwargs))
-        if not call.in_place:
-            return self._compute(call.name, call.function, args, kwargs)
-        target = p.copy(args[0])
-        result = self._in_place(call._replace(args=(target, *args[1:]), kwargs=kwargs))
-        return result if p.is_floating(result) else target
 
     # Operators with rules of their own
 

@@ -13,7 +13,7 @@ from typing import Any
 import paddle
 import paddle.nn.functional as F
 
-from ampbridge_paddle.autocast import legacy_ir, operations, regions
+from ampbridge_paddle.autocast import legacy_ir, operations, regions, writes
 from ampbridge_paddle.autocast.context import AutocastContext, Function
 from ampbridge_paddle.autocast.patching import Attribute, Patches
 from ampbridge_paddle.model import is_replicated
@@ -76,7 +76,10 @@ def _wrap(original: Function, handle: Function) -> Function:
 
 
 def _operator(name: str, original: Function) -> Function:
-    return _wrap(original, lambda context, _, /, *args, **kwargs: context.call(name, original, args, kwargs))
+    return _wrap(
+        original,
+        lambda context, _, /, *args, **kwargs: writes.dispatch(context, name, original, args, kwargs),
+    )
 
 
 def _uncast(context: AutocastContext, original: Function, /, *args: Any, **kwargs: Any) -> Any:

@@ -3,10 +3,11 @@
 In the legacy IR the caller creates the output variables, and passes them with named inputs and attributes.
 """
 
+import functools
 from typing import Any
 
 from ampbridge.backend import Tensor
-from ampbridge_paddle.autocast import operations
+from ampbridge_paddle.autocast import operations, writes
 from ampbridge_paddle.autocast.context import AutocastContext, Function, Keywords
 from ampbridge_paddle.helpers import listed
 from ampbridge_paddle.private import ir
@@ -48,7 +49,9 @@ def append_op(context: AutocastContext, original: Function, block: Any, *args: A
     # An operator that writes to a variable which has a value already must keep that variable's type.
     kept = [t for t in written if t.persistable or t.op is not None or any(t is r for r in read)]
     if kept and name not in ("batch_norm", "rnn"):
-        convert = context.as_written if context.models.is_parameter(kept[0]) else _like
+        convert = (
+            functools.partial(writes.as_written, context) if context.models.is_parameter(kept[0]) else _like
+        )
         inputs = p.map_floating(lambda t: convert(t, kept[0]), p.map_tensors(p.local, inputs))
         for target in kept:
             context.origins.before_write(target)

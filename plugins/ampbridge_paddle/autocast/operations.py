@@ -50,6 +50,13 @@ RANDOM = word_set(
 )
 """Operators that would give another result if they were run again."""
 
+PLAIN_PRODUCTS = {
+    "linear": ("x", "weight", "bias"),
+    "matmul": ("x", "y", "transpose_x", "transpose_y"),
+    "__matmul__": ("x", "y"),
+}
+"""Products of an input and a matrix, with the names of their arguments."""
+
 NO_HALF_KERNEL = word_set("rnn lstm gru gru_unit cudnn_lstm bilinear mv")
 """Products that are emulated even on a device with half kernels."""
 

@@ -8,7 +8,7 @@ left to the core.
 import functools
 import math
 import types
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -71,7 +71,15 @@ def _large_state(update: KernelUpdate) -> dict[Weight, list[Tensor]]:
         for w in update.gradients
         if math.prod(w.stored.shape) >= numpy_kernels.MIN_SIZE
     }
-    return {w: tensors for w, tensors in state.items() if all(map(numpy_kernels.is_viewable, tensors))}
+    return {w: tensors for w, tensors in state.items() if _fit(update.gradients.scaled[w], tensors)}
+
+
+def _fit(gradient: Tensor, targets: Sequence[Tensor]) -> bool:
+    """Return whether a kernel may write to `targets`. It goes by their memory, and checks no size itself."""
+    return all(
+        numpy_kernels.is_viewable(t) and p.dtype_of(t) == "float32" and t.shape == gradient.shape
+        for t in targets
+    )
 
 
 @np.errstate(all="ignore")
@@ -95,6 +103,7 @@ def add_scaled(
 ) -> list[Weight]:
     """Compute `sum += gradient * factor` in place for large gradients, and return the other weights."""
     large = {w: g for w, g in gradients.items() if numpy_kernels.is_large(g) and p.dtype_of(g) == "float32"}
+    large = {w: g for w, g in large.items() if _fit(g, [sums[w].read()])}
     negated = p.full((1,), -factor.item(), "float32")
     for weight, gradient in large.items():
         p.subtract_scaled_(sums[weight].read(), negated, gradient)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ampbridge.backend import FORMATS, Array, Tensor
+from ampbridge_paddle.private import eager
 from ampbridge_paddle.private import primitives as p
 
 CHUNK_SIZE = 2**15
@@ -25,6 +26,7 @@ def is_viewable(tensor: Tensor) -> bool:
     """Return whether `view` accepts this tensor."""
     return (
         p.is_eager(tensor)
+        and eager.is_built(tensor)
         and tensor.place.is_cpu_place()
         and tensor.is_dense()
         and tensor.is_contiguous()

@@ -129,6 +129,12 @@ def own_parameters(layer: Any) -> dict[str, Tensor]:
     return {name: p for name, p in layer._parameters.items() if p is not None}
 
 
+def parts_of(layer: Any) -> list[object]:
+    """Return the names and ids of a layer's own sublayers and parameters, and the names of its saved buffers."""
+    parts = layer._sub_layers, layer._parameters
+    return [*((tuple(part), tuple(map(id, part.values()))) for part in parts), tuple(own_buffers(layer))]
+
+
 def all_parameters(*roots: Any) -> list[Tensor]:
     """Return the parameters of these layers and their sublayers. A tied one is listed for each layer."""
     layers = (layer for root in roots for layer in root.sublayers(include_self=True))

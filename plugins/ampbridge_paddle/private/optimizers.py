@@ -1,5 +1,6 @@
 """The settings, accumulators and update operators of Paddle's optimizers."""
 
+import collections
 import contextlib
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -7,6 +8,7 @@ from typing import Any
 
 import paddle
 from paddle.base.layer_helper import LayerHelper
+from paddle.nn.initializer import Constant
 
 from ampbridge.backend import Tensor
 from ampbridge_paddle.private.operators import in_legacy_ir
@@ -32,6 +34,65 @@ def optimizer_groups(optimizer: Any) -> list[tuple[list[Tensor], dict[str, Any] 
     if not isinstance(groups[0], dict):
         return [(list(groups), None)]
     return [(list(group["params"]), {k: v for k, v in group.items() if k != "params"}) for group in groups]
+
+
+def raw_settings(parameter: Tensor) -> tuple[Any, type, Any, bool]:
+    """Return a parameter's learning rate factor, its regularizer's class and coefficient, and `need_clip`.
+
+    An unpickled parameter has lost them all.
+    """
+    regularizer, own = getattr(parameter, "regularizer", None), getattr(parameter, "optimize_attr", None)
+    lr_scale, need_clip = (own or {}).get("learning_rate", 1.0), getattr(parameter, "need_clip", True)
+    return lr_scale, type(regularizer), getattr(regularizer, "_coeff", 0.0), need_clip
+
+
+def replace_parameters(optimizer: Any, heirs: Mapping[int, Tensor | None]) -> None:
+    """Put each of `heirs` in the place of the parameter with that id, or with None take the parameter out."""
+    groups = optimizer._param_groups
+    is_grouped = bool(groups) and isinstance(groups[0], dict)
+    for held in [group["params"] for group in groups] if is_grouped else [groups]:
+        for old in held if is_grouped else ():
+            if (heir := heirs.get(id(old))) is not None:  # A group keeps its settings on its parameters.
+                heir.optimize_attr, heir.regularizer = dict(old.optimize_attr), old.regularizer
+        held[:] = [heir for old in held if (heir := heirs.get(id(old), old)) is not None]
+
+
+def forget_state(optimizer: Any, name: str) -> None:
+    """Drop the accumulators of the parameter with this generated name."""
+    for held in optimizer._accumulators.values():
+        held.pop(name, None)
+    optimizer._already_create_accumulator.discard(name)
+
+
+def first_accumulators(
+    optimizer: Any, shape: Sequence[int], settings: Mapping[str, Any] | None
+) -> dict[str, Tensor]:
+    """Return the eager accumulators that a new parameter would start with, and leave the optimizer as it is."""
+    fresh: dict[str, dict[str, Tensor]] = collections.defaultdict(dict)
+    empty: dict[str, Any] = {
+        "_already_create_accumulator": set(),
+        "_accumulators_holder": {},
+        "_opti_name_list": [],
+    }
+    with (
+        contextlib.nullcontext() if paddle.in_dynamic_mode() else paddle.base.dygraph.guard(),
+        overriding(optimizer, _accumulators=fresh, helper=None, **empty),
+    ):
+        parameter = paddle.create_parameter(list(shape), "float32", default_initializer=Constant(0))
+        create_accumulators(optimizer, [parameter], settings)
+    return {kind: held[parameter.name] for kind, held in fresh.items()}
+
+
+def following_changes(optimizer: Any, first_names: Mapping[str, str]) -> AbstractContextManager[None]:
+    """Make `step` serve other parameters than it first did, for the length of the block.
+
+    A multi-tensor update keeps the list of its first step. `apply_decay_param_fun` knows a parameter by its
+    generated name, so one that replaced another goes by that one's, which `first_names` gives.
+    """
+    values: dict[str, Any] = {"_use_multi_tensor": False}
+    if (decays := getattr(optimizer, "_apply_decay_param_fun", None)) is not None:
+        values["_apply_decay_param_fun"] = lambda name: decays(first_names.get(name, name))
+    return overriding(optimizer, **values)
 
 
 def optimizer_clips(optimizer: Any) -> bool:

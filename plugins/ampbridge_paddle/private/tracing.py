@@ -2,12 +2,13 @@
 
 import contextlib
 import inspect
+import types
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import paddle
-from paddle.base import core, framework
+from paddle.base import core
 from paddle.base.dygraph.base import _convert_into_variable, in_to_static_mode
 from paddle.jit.dy2static.convert_call_func import convert_call
 from paddle.jit.dy2static.parameter_recorder import _global_parameter_recorder
@@ -15,6 +16,7 @@ from paddle.jit.dy2static.program_translator import convert_to_static
 
 from ampbridge.backend import Tensor
 from ampbridge_paddle.private import eager
+from ampbridge_paddle.scopes import Scope
 
 
 def in_to_static() -> bool:
@@ -33,8 +35,8 @@ def without_cse() -> AbstractContextManager[Any]:
 
     It merges operators with equal inputs even where one of those inputs was written to in between.
     """
-    guard: AbstractContextManager[Any] = framework.flag_guard("FLAGS_enable_cse_in_dy2st", False)
-    return guard
+    before = paddle.get_flags("FLAGS_enable_cse_in_dy2st")
+    return Scope(lambda: paddle.set_flags(dict.fromkeys(before, False)), lambda: paddle.set_flags(before))
 
 
 def traced(tensor: Tensor) -> Tensor:
@@ -52,6 +54,11 @@ def is_parameter(state: Tensor) -> bool:
 
 def converted(function: Callable[..., Any]) -> Any:
     """Rewrite a function or layer, so that its branches and loops on tensors become a program's."""
+    if inspect.isfunction(function) and function.__module__.startswith("ampbridge."):
+        # The core has wrapped the user's function, to pass keywords. Paddle would leave a local one as it is.
+        held = [cell.cell_contents for cell in function.__closure__ or ()]
+        cells = tuple(types.CellType(converted(value) if callable(value) else value) for value in held)
+        return types.FunctionType(function.__code__, function.__globals__, closure=cells)
     is_local = inspect.isfunction(function) and "<locals>" in function.__qualname__
     if is_local and function.__name__ != "<lambda>":
         with contextlib.suppress(OSError):  # It has no source.

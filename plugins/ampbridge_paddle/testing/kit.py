@@ -1,14 +1,16 @@
 """The conformance tests' models in Paddle."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import nn
 from paddle.optimizer import SGD, AdamW, Momentum
 
-from ampbridge.backend import Array, Kit, Tensor
+from ampbridge.backend import Array, Kit, NoChanges, Tensor
 from ampbridge_paddle.private import optimizers
 from ampbridge_paddle.private.primitives import local
 from ampbridge_paddle.state import TensorCell
@@ -76,6 +78,28 @@ class PaddleKit(Kit):
 
     def set_rate(self, optimizer: Any, lr: float) -> None:
         optimizers.set_learning_rate(optimizer, float(lr))
+
+    def _require_eager_model(self) -> None:
+        if self.mode in programs.PROGRAM_MODES:
+            raise NoChanges
+
+    def set_trainable(self, model: Any, name: str, trainable: bool) -> None:
+        self._require_eager_model()
+        getattr(model, name).trainable = trainable
+
+    def put(self, model: Any, name: str, value: Array) -> None:
+        self._require_eager_model()
+        setattr(model, name, model.create_parameter(list(value.shape), _starting_at(value), "float32"))
+
+    def read(self, model: Any, name: str) -> Array:
+        parameter = getattr(model, name)
+        if paddle.in_dynamic_mode():
+            return np.array(parameter.numpy())
+        return np.array(paddle.static.global_scope().find_var(parameter.name).get_tensor())
+
+    def copy(self, model: Any) -> Any:
+        self._require_eager_model()
+        return copy.deepcopy(model)
 
     def initialise(self) -> None:
         if self.mode in programs.PROGRAM_MODES:

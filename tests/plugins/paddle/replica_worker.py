@@ -135,6 +135,18 @@ def fit_trains_replicas_and_saves_in_mid_window(harness, rank, folder):
     return float(model.amp.flush().grad_norm)
 
 
+def a_changed_model_stays_the_same_on_every_replica(harness, rank, folder):
+    inner = stack()
+    inner[0].weight.stop_gradient, start = True, inner[0].weight.numpy()
+    model = DataParallel(inner)
+    amp, _ = steps(model, Policy("bfloat16"), 1, rank, own=True)
+    paddle.seed(rank)
+    inner[0].weight.stop_gradient, inner[3] = False, nn.Linear(750, 2)
+    amp.step(lambda x: model(x).square().mean(), inputs(1, rank)[0])
+    assert (inner[0].weight.numpy() != start).any()
+    return [float(value.sum()) for value in amp.master_weights().values()]
+
+
 def the_survivor_gets_the_engines_error(harness, rank, folder):
     run = harness.dictated(Policy("float16", loss_scale=8))
     run.step(1)
@@ -150,6 +162,7 @@ OWN = (
     the_wrapper_reduces_again_after_the_run,
     what_cannot_work_is_refused,
     fit_trains_replicas_and_saves_in_mid_window,
+    a_changed_model_stays_the_same_on_every_replica,
     the_survivor_gets_the_engines_error,
 )
 SCENARIOS = shared.SCENARIOS | {scenario.__name__: scenario for scenario in OWN}

@@ -190,3 +190,36 @@ def test_a_users_own_to_static_is_refused(full_graph):
     with pytest.raises(AmpError, match=r"amp\.compile"):
         paddle.jit.to_static(step, full_graph=full_graph)(paddle.to_tensor(X))
     assert bool(amp.step(lambda x: model(x).mean(), paddle.to_tensor(X)).applied)
+
+
+def test_keywords_and_a_chosen_optimizer(mode):
+    models = [nn.Linear(4, 1), nn.Linear(4, 1)]
+    optimizers = [paddle.optimizer.SGD(0.5, model.parameters()) for model in models]
+    amp = MixedPrecision(models, optimizers, Policy("bfloat16"))
+    if mode in programs.PROGRAM_MODES:
+        static.Executor().run(static.default_startup_program())
+
+    def loss_fn(x, *, factor, shift=None):
+        return {"loss": paddle.mean(models[0](x) + models[1](x) + shift) * factor}
+
+    step = amp.compile(loss_fn, mode)
+    for optimizer, factor in zip(optimizers, (1.0, 4.0), strict=True):
+        programs.function(
+            lambda x, o=optimizer, f=factor: {"loss": step(x=x, factor=f, shift=x, optimizer=o).loss}
+        )(X)
+    assert [amp.master_weights()[name].item() for name in ("0.bias", "1.bias")] == [-0.5, -2]
+
+
+def test_a_branch_on_a_keyword_is_rewritten():
+    model = nn.Linear(4, 1)
+
+    def loss_fn(x, flag):
+        y = model(x).mean()
+        if flag > 0:
+            y = y * 2
+        return y
+
+    step = MixedPrecision(model, optim.SGD(1.0), Policy("bfloat16")).compile(loss_fn)
+    for flag in (1.0, -1.0):
+        step(paddle.to_tensor(X), flag=paddle.to_tensor(flag))
+    assert model.bias.item() == -3

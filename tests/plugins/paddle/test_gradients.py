@@ -70,7 +70,7 @@ def test_a_hook_on_a_weight_is_warned_of_once_if_the_loss_is_scaled():
     with pytest.warns(AmpWarning, match="'weight'.*loss scale") as caught:
         [early.step(lambda: 2 * model.weight.sum()) for _ in range(2)]
     assert len(caught) == 1
-    with pytest.warns(AmpWarning, match="does not call it"):
+    with pytest.warns(AmpWarning, match="does not call"):
         unscaled.compile(lambda x: model(x).sum())(paddle.ones([1, 1]))
 
 

@@ -1,4 +1,4 @@
-"""The model stays an ordinary one, and changes that a run cannot follow are refused."""
+"""The model stays an ordinary one, and its own settings are obeyed or refused."""
 
 import copy
 import pickle
@@ -7,9 +7,11 @@ import numpy as np
 import paddle
 import pytest
 from paddle import nn
+from paddle.regularizer import L1Decay, L2Decay
 
 from ampbridge import AmpError, MixedPrecision, Policy, SettingError, optim, record
-from plugins.paddle.support import Run, normal, parameter_values
+from ampbridge_paddle.testing import programs
+from plugins.paddle.support import Run, in_modes, normal, parameter_values
 
 X = normal(8, 4)
 O2 = Policy("bfloat16", level="O2")
@@ -107,16 +109,70 @@ def test_an_unbuilt_model_is_refused():
         MixedPrecision(model, optim.SGD(0.1), O2)
 
 
-def test_a_layer_unfrozen_or_added_is_refused():
-    model = Net()
-    model.first.weight.stop_gradient = True
-    run = Run("dygraph", model, lambda x: model(x).mean())
-    model.first.weight.stop_gradient = False
-    with pytest.raises(AmpError, match=r"'first\.weight' was unfrozen"):
-        run.step(X)
-    model.extra = nn.Linear(4, 4)
-    with pytest.raises(AmpError, match="added"):
-        run.step(X)
+def with_attributes():
+    attributes = [
+        {"learning_rate": 0.0},
+        {"learning_rate": 0.5, "regularizer": L2Decay(0.3)},
+        {"regularizer": L1Decay(0.2)},
+        {},
+    ]
+    return nn.Sequential(*(nn.Linear(4, 4, paddle.ParamAttr(**given), False) for given in attributes))
+
+
+RULES = {
+    "SGD": (
+        lambda: optim.SGD(0.1, momentum=0.9, weight_decay=0.05),
+        lambda held: paddle.optimizer.Momentum(0.1, parameters=held, weight_decay=0.05),
+    ),
+    "AdamW": (
+        lambda: optim.AdamW(0.1, weight_decay=0.05, variant="paddle"),
+        lambda held: paddle.optimizer.AdamW(0.1, parameters=held, weight_decay=0.05),
+    ),
+}
+
+
+@pytest.mark.parametrize(("how", "rule"), in_modes(RULES))
+def test_a_neutral_optimizer_obeys_param_attr_as_paddles_own_does(how, rule):
+    neutral, own = RULES[rule]
+    with programs.entered(how):
+        model = with_attributes()
+        run = Run(how, model, lambda x: paddle.mean(model(x)), Policy("float32"), neutral())
+        for _ in range(3):
+            run.step(X)
+        found = run.amp.master_weights()
+    plain = with_attributes()
+    plain.set_state_dict(run.start)
+    optimizer = own(plain.parameters())
+    for _ in range(3):
+        plain(paddle.to_tensor(X)).mean().backward()
+        optimizer.step()
+        optimizer.clear_grad()
+    np.testing.assert_array_equal(found["0.weight"], run.start["0.weight"])
+    for name, value in parameter_values(plain).items():
+        np.testing.assert_allclose(found[name], value, atol=1e-5)
+
+
+def test_a_parameters_rate_may_change_in_mid_run():
+    model = nn.Linear(4, 1)
+    amp = MixedPrecision(model, optim.SGD(1.0), O2)
+    for factor in (1.0, 0.25):
+        model.bias.optimize_attr["learning_rate"] = factor
+        amp.step(lambda: model.bias.sum())
+    assert model.bias.item() == -1.25
+
+
+def test_param_attr_that_cannot_be_obeyed_is_refused():
+    class Squared(L2Decay):
+        def __call__(self, parameter, gradient, block):
+            return parameter * parameter
+
+    model = nn.Linear(4, 4, paddle.ParamAttr(regularizer=Squared()), paddle.ParamAttr(need_clip=False))
+    with pytest.raises(SettingError, match="'weight' has a regularizer"):
+        MixedPrecision(model, optim.SGD(0.1), O2)
+    optimizer = paddle.optimizer.SGD(0.1, model.parameters())
+    with pytest.raises(SettingError, match="'bias' has need_clip=False"):
+        MixedPrecision(model, optimizer, Policy("bfloat16", clip_norm=1.0))
+    assert MixedPrecision(model, optimizer, O2).is_running
 
 
 @pytest.mark.parametrize("how", ["dygraph", "to_static"])

@@ -9,7 +9,7 @@ import pytest
 from paddle import callbacks, nn
 
 import ampbridge_paddle
-from ampbridge import AmpError, DynamicScale, MixedPrecision, Policy, SettingError, optim
+from ampbridge import AmpError, DynamicScale, MixedPrecision, Policy, SettingError, TrainingAborted, optim
 from ampbridge_paddle.integrations import hapi
 from plugins.paddle.support import long_unless, normal
 
@@ -166,3 +166,26 @@ def test_the_docstrings_example_runs():
     results = doctest.testmod(hapi)
     assert results.attempted
     assert not results.failed
+
+
+def test_an_alarm_stops_fit():
+    model, _ = prepared(stuck_after=3, on_stuck="raise")
+    with pytest.raises(TrainingAborted):
+        model.fit(paddle.io.TensorDataset([X * np.nan, Y]), **FIT)
+
+
+@pytest.mark.parametrize("kind", ["neutral", "own"])
+def test_a_callback_may_unfreeze_and_replace_layers(kind):
+    model, _ = prepared(kind)
+    model.network[0].weight.stop_gradient, seen = True, []
+
+    class Finetuning(callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            if not epoch:
+                model.network[0].weight.stop_gradient = False
+                model.network[2] = nn.Linear(16, 3)
+            seen.append([model.network[index].weight.numpy() for index in (0, 2)])
+
+    model.fit(VALID, epochs=3, callbacks=[Finetuning()], **FIT)
+    np.testing.assert_array_equal(seen[0][0], network()[0].weight.numpy())
+    assert all(abs(last - first).max() > 0.01 for first, last in zip(seen[0], seen[-1], strict=True))

@@ -164,3 +164,17 @@ def test_steps_leave_no_objects_behind():
 
     before = objects_after(5)
     assert objects_after(50) - before < 25
+
+
+@pytest.mark.parametrize("name", ["adamw", "nesterov"])
+def test_a_kernel_leaves_alone_state_that_does_not_fit(name):
+    model = parameter_list(normal(SIZE))
+
+    def resizing(_):  # No check of the models can come between this and the kernel.
+        model[0].data = paddle.zeros([2 * SIZE])
+        return {"0": paddle.ones([2 * SIZE])}
+
+    amp = MixedPrecision(model, OPTIMIZERS[name](), Policy("bfloat16"), edit_gradients=resizing)
+    with pytest.raises(ValueError, match="Broadcast dimension mismatch"):
+        amp.step(lambda: model[0].sum())
+    assert not model[0].numpy().any()

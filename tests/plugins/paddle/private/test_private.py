@@ -6,7 +6,7 @@ import pytest
 from paddle import nn, static
 
 from ampbridge import MixedPrecision, Policy, optim
-from ampbridge_paddle.private import eager, ir, operators, optimizers, tracing
+from ampbridge_paddle.private import eager, guards, ir, operators, optimizers, tracing
 from ampbridge_paddle.private import primitives as p
 from ampbridge_paddle.testing import programs
 
@@ -169,3 +169,54 @@ def test_a_wrappers_layer_and_its_flag():
     eager.set_gradient_sync(wrapper, False)
     assert vars(wrapper) == without_sync
     assert eager.wrapped_layer(wrapper) is layer
+
+
+def test_every_auto_cast_runs_one_generator():
+    assert paddle.amp.auto_cast(enable=False).func is guards.GUARD
+    assert guards.GUARD.__kwdefaults__ is None
+    assert list(guards.settings(False)) == [
+        "enable",
+        "custom_white_list",
+        "custom_black_list",
+        "level",
+        "dtype",
+        "use_promote",
+    ]
+
+
+def test_hooks_are_numbered_and_the_graph_can_be_walked():
+    layer = nn.Linear(1, 1)
+    layer.bias.register_hook(lambda gradient: gradient)
+    assert [eager.has_had_hooks(t) for t in layer.parameters() * 2] == [False, True] * 2
+    assert [t.name for t in eager.reached_by((layer.bias * 2).sum(), layer.parameters())] == [layer.bias.name]
+
+
+def test_a_write_through_a_view_changes_the_version():
+    x = paddle.zeros([2, 3])
+    before, view = eager.content_version(x), eager.detached(x)[1]
+    view.zero_()
+    assert eager.content_version(x) != before
+    assert [eager.shares_memory(t, x) for t in (view, x + 0)] == [True, False]
+
+
+@pytest.mark.parametrize("call", [lambda o: o.step(), lambda o: o.minimize(paddle.ones([]))])
+def test_step_and_minimize_go_through_one_method(monkeypatch, call):
+    layer, seen = nn.Linear(1, 1), []
+    layer.bias.sum().backward()
+    monkeypatch.setattr(
+        *optimizers.UPDATE, lambda _, *a, **k: seen.extend(optimizers.parameters_to_update(*a, **k))
+    )
+    call(paddle.optimizer.Adam(parameters=layer.parameters()))
+    assert [t.name for t in seen] == [layer.bias.name]
+
+
+def test_a_parameters_settings_and_its_first_state():
+    attributes = paddle.ParamAttr(
+        learning_rate=0.5, regularizer=paddle.regularizer.L1Decay(0.25), need_clip=False
+    )
+    layer = nn.Linear(1, 1, attributes)
+    assert optimizers.raw_settings(layer.weight) == (0.5, paddle.regularizer.L1Decay, 0.25, False)
+    optimizer = paddle.optimizer.Adamax(beta1=0.5, parameters=layer.parameters())
+    first = {kind: t.tolist() for kind, t in optimizers.first_accumulators(optimizer, [2], None).items()}
+    assert first == {"moment": [0, 0], "inf_norm": [0, 0], "beta1_pow_acc": [0.5]}
+    assert not optimizers.accumulators(optimizer)

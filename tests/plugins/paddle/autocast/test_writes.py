@@ -202,3 +202,13 @@ def test_small_updates_of_a_reparametrised_weight_add_up(wrap, policy):
     assert np.linalg.norm(moved - true_move) < 0.02 * np.linalg.norm(true_move)
     assert y.dtype == paddle.float32
     np.testing.assert_allclose(y.numpy(), true_y.numpy(), atol=1e-2)
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_a_detached_weight_can_have_a_gradient_of_its_own(policy):
+    model, _, q = pair()
+    with MixedPrecision(model, optim.SGD(0.1), POLICIES[policy]).autocast():
+        leaf = q.detach()
+        leaf.stop_gradient = False
+        (gradient,) = paddle.grad((paddle.eye(4) @ leaf).sum(), leaf)
+    assert gradient.tolist() == [[1] * 4] * 4

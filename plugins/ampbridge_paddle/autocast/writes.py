@@ -1,0 +1,123 @@
+"""Operators that write to a tensor. A write to a weight reaches its master, at float32's precision."""
+
+import functools
+from typing import Any
+
+import paddle
+
+from ampbridge import AmpError
+from ampbridge.backend import HALF_TYPES, Tensor
+from ampbridge_paddle.autocast import native, operations, regions
+from ampbridge_paddle.autocast.context import Arguments, AutocastContext, Function, Keywords
+from ampbridge_paddle.autocast.origins import Call
+from ampbridge_paddle.autocast.weights import take_view
+from ampbridge_paddle.private import eager, tracing
+from ampbridge_paddle.private import primitives as p
+
+
+def dispatch(
+    context: AutocastContext, name: str, function: Function, args: Arguments, kwargs: Keywords
+) -> Any:
+    """Run any operator under autocast. One that writes to nothing goes on to the context."""
+    if "out" in kwargs:
+        out, kwargs = kwargs["out"], {key: value for key, value in kwargs.items() if key != "out"}
+        if out is not None:
+            return _write_out(context, out, dispatch(context, name, function, args, kwargs))
+    if name in operations.WRITES_SECOND:
+        return _write(context, Call(name, lambda out, x: function(x, out), (args[1], args[0]), {}, True))
+    if not _is_in_place(name):
+        return context.call(name, function, args, kwargs)
+    if not args or name == "share_data_":
+        return function(*p.map_tensors(p.local, args), **kwargs)
+    return _write(context, Call(name, native.relu_ if name == "relu_" else function, args, kwargs, True))
+
+
+def _is_in_place(name: str) -> bool:
+    if name in operations.METHODS:
+        return name in operations.IN_PLACE_METHODS
+    return (
+        name.endswith("_") and name not in operations.OPAQUE and name not in ("batch_norm_", "array_write_")
+    )
+
+
+def _write_out(context: AutocastContext, out: Any, result: Any) -> Any:
+    if p.is_tensor(out):
+        return _write(context, Call("overwrite", p.overwrite, (out, result), {}, True))
+    return tuple(_write_out(context, *pair) for pair in zip(out, result, strict=False))
+
+
+def _write(context: AutocastContext, call: Call) -> Any:
+    """Run an in-place operator. A write to a parameter, or to a view of one, reaches the master."""
+    (target, *others), kwargs = p.map_tensors(p.local, (call.args, call.kwargs))
+    if not p.is_floating(target):
+        return call.function(target, *others, **kwargs)
+    call = call._replace(args=(target, *others), kwargs=kwargs)
+    if call.name.removesuffix("_") in operations.VIEWS and context.origins.view_of(target) is not None:
+        result = call.function(*call.args, **kwargs)
+        context.origins.note_views(call._replace(in_place=False), result, lambda _: "outdated")
+        return result
+    if (found := _master_behind(context, target, (others, kwargs))) is not None:
+        parameter, master = found
+        others, kwargs = p.map_floating(lambda t: as_written(context, t, master), (others, kwargs))
+        context.origins.before_write(parameter)
+        result = call.function(master, *others, **kwargs)
+        return target if result is master else result
+    linked = None if call.name in operations.RANDOM else context.origins.linked(call)
+    context.origins.before_write(target)
+    result = _in_place(context, call)
+    context.origins.note(linked, target)
+    if p.is_floating(result):
+        context.origins.same(result, target)
+    return result
+
+
+def _in_place(context: AutocastContext, call: Call) -> Any:
+    """Run an in-place operator on an activation, with the other operands cast to its dtype."""
+    target = call.args[0]
+
+    def converted(tensor: Tensor) -> Tensor:
+        is_weight = context.models.is_parameter(tensor) or context.origins.view_of(tensor) is not None
+        return p.cast(context.operand(tensor) if is_weight else tensor, p.dtype_of(target))
+
+    others, kwargs = p.map_floating(converted, (call.args[1:], call.kwargs))
+    return call.function(target, *others, **kwargs)
+
+
+def _master_behind(context: AutocastContext, target: Tensor, others: Any) -> tuple[Tensor, Tensor] | None:
+    """Return the parameter that a write to `target` is meant for, and the part of it to write to."""
+    if context.models.is_parameter(target):
+        return target, target
+    view = context.origins.view_of(target)
+    if not paddle.in_dynamic_mode():
+        if view is not None and all(step.call.name == "detach" for step in view.steps):
+            return view.parameter, view.parameter
+        if view is not None and tracing.in_to_static():
+            raise AmpError("to_static cannot write through a view of a weight. Assign the whole weight.")
+        return None
+    if view is not None:
+        master = view.taken_of(eager.detached(view.parameter), take_view)
+        return (view.parameter, master) if eager.shares_memory(master, view.parameter) else None
+    if any(map(context.origins.is_computed, p.floating_tensors(others))):  # It may predate the block.
+        for parameter in context.models.parameters.values():
+            if eager.shares_memory(target, parameter):
+                return parameter, target
+    return None
+
+
+def as_written(context: AutocastContext, value: Tensor, master: Tensor) -> Tensor:
+    """Return an operand of a write to `master`: in its dtype, and computed from masters alone."""
+    if context.origins.is_computed(value):
+        island = context.fork()
+        island.region = regions.island(context.run_casting)
+        value = context.origins.unrounded(value, functools.partial(_run_again, island))
+    dtype = p.dtype_of(master)
+    return p.to_half(p.cast(value, "float32"), dtype) if dtype in HALF_TYPES else p.cast(value, dtype)
+
+
+def _run_again(context: AutocastContext, call: Call) -> Any:
+    args, kwargs = p.map_tensors(context.operand, (call.args, call.kwargs))
+    if not call.in_place:
+        return context.compute(call.name, call.function, args, kwargs)
+    target = p.copy(args[0])
+    result = _in_place(context, call._replace(args=(target, *args[1:]), kwargs=kwargs))
+    return result if p.is_floating(result) else target
