@@ -126,7 +126,7 @@ class DygraphBackward:
             return
         for name, now in self._take().items():
             if name not in exposed:
-                changed = now is not None and numpy_kernels.read(now).any()
+                changed = now is not None and bool(numpy_kernels.read(now).any())
             else:
                 ours, fingerprint = exposed[name]
                 held = [ours] if now is not None and now.data_ptr() == ours.data_ptr() else [ours, now]
