@@ -8,7 +8,7 @@ from ampbridge.backend.helpers import gather_text, map_nested, word_set, word_ta
 from ampbridge.backend.hooks import Framework, Workloads, hookimpl
 from ampbridge.backend.interface import Backend
 from ampbridge.backend.kernels import Kernel, KernelOffer, KernelUpdate
-from ampbridge.backend.kit import Kit
+from ampbridge.backend.kit import Kit, NoChanges
 from ampbridge.backend.layout import Piece
 from ampbridge.backend.loading import cells_loader, check_arrays
 from ampbridge.backend.optimizers import Gradients, NativeOptimizer
@@ -48,6 +48,7 @@ __all__ = [
     "LayerRecord",
     "MicroBatch",
     "NativeOptimizer",
+    "NoChanges",
     "Ops",
     "ParameterRecord",
     "Piece",
