@@ -18,10 +18,10 @@ import numpy as np
 import tensorflow as tf
 
 from ampbridge.backend import HALF_TYPES, Casting, Verdict
-from ampbridge_tensorflow.autocast import exact, native, operations, products, rounding
+from ampbridge_tensorflow.autocast import exact, lineage, native, operations, products, rounding
 from ampbridge_tensorflow.autocast.rounding import is_floating, map_floating
 from ampbridge_tensorflow.autocast.weight_cache import WeightCache
-from ampbridge_tensorflow.private import Function, compilers
+from ampbridge_tensorflow.private import Function, compilers, keras_models, tapes
 from ampbridge_tensorflow.private.dispatch import Signature
 from ampbridge_tensorflow.private.variables import DistributedVariable, ResourceVariable, read_directly
 from ampbridge_tensorflow.state import strategies
@@ -105,21 +105,25 @@ class AutocastContext:
             return type(value)(self.widen(item) for item in value)
         return value
 
+    def _tag(self, variable: tf.Variable) -> WeightTag | None:
+        return self.tags.get(id(variable), WeightTag() if variable.trainable else None)
+
     def working_copy(self, variable: tf.Variable) -> tf.Tensor:
         """Read a variable as the forward pass should see it: in the wide dtype, and rounded at O2."""
-        tag = self.tags.get(id(variable), WeightTag() if variable.trainable else None)
-        if tag is None or not variable.dtype.is_floating:
-            return self.widen(read_directly(variable))
-        if tag.half and not self.casting.half_weights:
+        tag = self._tag(variable)
+        if not variable.dtype.is_floating:
+            return read_directly(variable)
+        if tag is not None and tag.half and not self.casting.half_weights:
             tag = tag._replace(half=False)
-        if not tag.half and not self.casting.exact:
-            return _tagged(self.widen(read_directly(variable)), tag)
 
-        def make() -> tf.Tensor:
+        def read(dtype: tf.DType | None) -> tf.Tensor:
             wide = self.widen(read_directly(variable))
-            return _tagged(rounding.rounded(wide, self.half if tag.half else tf.float32, is_weight=True), tag)
+            copy = wide if dtype is None else rounding.rounded(wide, dtype, is_weight=True)
+            return self.cache.with_lineage(_tagged(copy, tag), wide)
 
-        return self.cache.get(variable, make)
+        if tag is None or not (tag.half or self.casting.exact):
+            return read(None)
+        return self.cache.get(variable, lambda: read(self.half if tag.half else tf.float32))
 
     def convert(self, original: Function, value: Any, dtype: Any, preferred: Any) -> Any:
         """Stand in for `tf.convert_to_tensor`, giving the wide dtype where a narrower one is asked for."""
@@ -168,6 +172,24 @@ class AutocastContext:
         inputs = [
             self.widen(x) if generic else x for x, generic in zip(inputs, signature.generic, strict=True)
         ]
+        result = self._compute(signature, list(inputs), attributes, run)
+        if not signature.is_stateful:
+            lineage.extend(
+                result,
+                inputs,
+                lambda unrounded: self._uncast()._compute(signature, unrounded, attributes, run),
+                is_product=name in operations.PRODUCTS,
+                selects=name in operations.GATHERS,
+            )
+        return result
+
+    def _uncast(self) -> "AutocastContext":
+        return dataclasses.replace(self, casting=Casting("float32", self.casting.exact))
+
+    def _compute(
+        self, signature: Signature, inputs: list[Any], attributes: dict[str, Any], run: Function
+    ) -> Any:
+        name = signature.name
         if self.casting.exact and name in exact.POOLS_3D:
             return exact.pool_3d(name, inputs[0], **attributes)
         if self.casting.exact and any(signature.lacks_float64):
@@ -180,7 +202,11 @@ class AutocastContext:
         if self._latest is not None and (biased := self._add_bias(name, inputs, attributes, run)) is not None:
             return biased
         if self.casting.has_lists and self._is_listed(name, inputs):
-            return map_floating(self.to_half, run(map_floating(self.to_half, inputs), attributes))
+            inputs = map_floating(self.to_half, inputs)
+            result = map_floating(self.to_half, run(inputs, attributes))
+            return keras_models.with_logits(result, inputs[0]) if name in ("Sigmoid", "Softmax") else result
+        if name in operations.GATHERS and is_floating(inputs[0]) and _tag_of(inputs[0]) is None:
+            inputs[0] = rounding.with_dense_gradient(inputs[0])
         result = self._cast(inputs[0], attributes, run) if name == "Cast" else run(inputs, attributes)
         if name in operations.VIEWS:
             _tagged(result, _tag_of(inputs[1 if name == "Split" else 0]))
@@ -258,8 +284,21 @@ class AutocastContext:
         bias = self._operand(tf.convert_to_tensor(inputs[1], unrounded.dtype))
         return self.to_half(run([unrounded, bias], attributes))
 
+    def to_write(self, variable: tf.Variable, value: Any) -> Any:
+        """Return what an assignment should write: the value as the master weights give it, in the variable's dtype.
+
+        A buffer that follows activations, such as a running mean, gets what the forward pass computed.
+        """
+        if isinstance(value, tf.IndexedSlices):
+            return tf.IndexedSlices(self.to_write(variable, value.values), value.indices, value.dense_shape)
+        origin = lineage.origin_of(value)
+        if origin is not None and not (origin.has_data and self._tag(variable) is None):
+            with tapes.not_recording():
+                value = lineage.unrounded(value)
+        return self.for_variable(variable, value)
+
     def for_variable(self, variable: tf.Variable, value: Any) -> Any:
-        """Convert a value that is about to be written to a variable to that variable's dtype."""
+        """Convert a variable's new value, or its gradient, to that variable's dtype."""
         is_wide = isinstance(value, tf.Tensor | tf.IndexedSlices) and value.dtype == self.wide
         if not is_wide or variable.dtype not in self.narrow_types:
             return value

@@ -1,7 +1,7 @@
 """The patches through which autocast sees TensorFlow's operations, variables, tapes and functions."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -9,11 +9,11 @@ import tensorflow as tf
 
 from ampbridge import AmpError
 from ampbridge.backend import word_set
-from ampbridge_tensorflow.autocast import operations, scope
+from ampbridge_tensorflow.autocast import lineage, operations, scope
 from ampbridge_tensorflow.autocast.context import AutocastContext
 from ampbridge_tensorflow.autocast.rounding import is_floating
 from ampbridge_tensorflow.autocast.scope import call_in, under_autocast
-from ampbridge_tensorflow.private import Function, Target, dispatch, functions, swapped, targets
+from ampbridge_tensorflow.private import Function, Target, dispatch, functions, swapped, tapes, targets
 from ampbridge_tensorflow.private.variables import DistributedVariable, ResourceVariable
 from ampbridge_tensorflow.state import strategies
 from ampbridge_tensorflow.state.cells import unwrap
@@ -113,7 +113,7 @@ def _gather(context: AutocastContext, original: Function, source: Any, indices: 
 @_replaces(*_ASSIGNMENTS, *((ResourceVariable, name) for name in _SCATTERS), targets.ASSIGN_SLICE)
 def _write(context: AutocastContext, original: Function, variable: Any, /, *args: Any, **kwargs: Any) -> Any:
     stored = unwrap(variable)
-    narrow = functools.partial(context.for_variable, stored)
+    narrow = functools.partial(context.to_write, stored)
     if isinstance(stored, tf.Variable):
         scope.drop_copies(strategies.local(stored))
     return original(variable, *map(narrow, args), **{key: narrow(value) for key, value in kwargs.items()})
@@ -233,18 +233,43 @@ def _carried(context: AutocastContext, values: Any) -> Any:
     )
 
 
+def _choose(context: AutocastContext, choose: Function, branches: Sequence[Function]) -> Any:
+    """Build a conditional whose results keep their lineage.
+
+    A lineage cannot leave a branch's graph, so each branch also returns its results unrounded. Those that no
+    assignment uses are pruned from the graph.
+    """
+    origins = []
+
+    def twice(function: Function) -> tuple[Any, Any]:
+        results = _branch(context, function)()
+        origins.append([lineage.origin_of(result) for result in tf.nest.flatten(results)])
+        return results, [_unrounded(result) for result in tf.nest.flatten(results)]
+
+    results, unrounded = choose([functools.partial(twice, function) for function in branches])
+    for result, again, *found in zip(tf.nest.flatten(results), unrounded, *origins, strict=True):
+        if is_floating(result) and any(found):
+            lineage.start(result, again, has_data=any(origin and origin.has_data for origin in found))
+    return results
+
+
+def _unrounded(value: Any) -> Any:
+    with tapes.not_recording():
+        return tf.stop_gradient(lineage.unrounded(value)) if is_floating(value) else value
+
+
 @_replaces(targets.COND)
 def _cond(
     context: AutocastContext, original: Function, pred: Any, yes: Function, no: Function, *rest: Any
 ) -> Any:
-    return original(pred, _branch(context, yes), _branch(context, no), *rest)
+    return _choose(context, lambda both: original(pred, *both, *rest), (yes, no))
 
 
 @_replaces(targets.CASE)
 def _case(
     context: AutocastContext, original: Function, index: Any, branches: Any, *rest: Any, **kwargs: Any
 ) -> Any:
-    return original(index, [_branch(context, branch) for branch in branches], *rest, **kwargs)
+    return _choose(context, lambda each: original(index, each, *rest, **kwargs), branches)
 
 
 @_replaces(targets.WHILE)

@@ -30,4 +30,6 @@ VIEWS = word_set(
 AFTER_PRODUCT = word_set("Reshape Transpose ExpandDims Squeeze Identity EnsureShape BatchToSpaceND")
 """The operations that TensorFlow and Keras may put between a product and its bias."""
 
+GATHERS = word_set("Gather GatherV2 GatherNd")
+
 ADDITIONS = word_set("Add AddV2")

@@ -1,8 +1,12 @@
-"""Replacing attributes for as long as any thread needs them, and then restoring the originals."""
+"""Replacing attributes for as long as any thread needs them, and then restoring the originals.
+
+A thread declares all that it needs, and the attributes are brought into line with that. So a call that was
+interrupted at any line is mended by the next one.
+"""
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from ampbridge_tensorflow.private import Target
@@ -12,39 +16,52 @@ Patches: TypeAlias = Mapping[Target, Callable[[Any], Any]]
 
 _ABSENT = object()
 _lock = threading.RLock()
-_applied: dict[Target, tuple[Any, int]] = {}
-"""For each patched attribute, its owner's own value from before, and the number of blocks that use the patch."""
+_needed: dict[int, Sequence[Patches]] = {}
+"""The patches of each thread that has any."""
+_originals: dict[Target, Any] = {}
+"""For each attribute that may be patched, its owner's own value from before."""
+_applied: set[Target] = set()
+"""The attributes that surely are patched."""
 
 
-def _acquire(target: Target, replace: Callable[[Any], Any]) -> None:
+def _restore(target: Target) -> None:
+    _applied.discard(target)
     owner, name = target
-    original, users = _applied.get(target) or (vars(owner).get(name, _ABSENT), 0)
-    if not users:
-        setattr(owner, name, replace(getattr(owner, name, None)))
-    _applied[target] = original, users + 1
+    if _originals[target] is not _ABSENT:
+        setattr(owner, name, _originals[target])
+    elif name in vars(owner):
+        delattr(owner, name)
+    del _originals[target]
 
 
-def _release(target: Target) -> None:
-    original, users = _applied.pop(target)
-    if users > 1:
-        _applied[target] = original, users - 1
-    elif original is _ABSENT:
-        delattr(*target)
-    else:
-        setattr(*target, original)
+def _apply(target: Target, replace: Callable[[Any], Any]) -> None:
+    owner, name = target
+    _originals[target] = vars(owner).get(name, _ABSENT)
+    replacement = replace(getattr(owner, name, None))
+    is_static = isinstance(_originals[target], staticmethod)
+    setattr(owner, name, staticmethod(replacement) if is_static else replacement)
+    _applied.add(target)
 
 
-@contextlib.contextmanager
-def patched(patches: Patches) -> Iterator[None]:
-    """Apply the patches inside the block. A patch that another block has applied is shared with it."""
-    held = []
-    try:
-        with _lock:
-            for target, replace in patches.items():
-                _acquire(target, replace)
-                held.append(target)
-        yield
-    finally:
-        with _lock:
-            for target in reversed(held):
-                _release(target)
+def require(patches: Sequence[Patches]) -> None:
+    """Make these the patches that this thread needs. One that another thread has applied is shared with it."""
+    with _lock:
+        _needed[threading.get_ident()] = patches
+        if not patches:
+            del _needed[threading.get_ident()]
+        wanted: dict[Target, Callable[[Any], Any]] = {}
+        for stack in _needed.values():
+            for table in stack:
+                wanted |= table
+        for target in [t for t in _originals if t not in wanted or t not in _applied]:
+            _restore(target)
+        for target, replace in wanted.items():
+            if target not in _applied:
+                _apply(target, replace)
+
+
+def release_lock() -> None:
+    """Release the lock if an interrupt left this thread holding it, so that other threads can go on."""
+    with contextlib.suppress(RuntimeError):
+        while True:
+            _lock.release()

@@ -60,6 +60,13 @@ def dense(gradient: tf.Tensor | tf.IndexedSlices) -> tf.Tensor:
     return tf.math.unsorted_segment_sum(gradient.values, gradient.indices, gradient.dense_shape[0])
 
 
+def with_dense_gradient(x: tf.Tensor) -> tf.Tensor:
+    """Return `x`, with the rows of a gather's gradient summed here, before anything can round them."""
+    reshaped = tf.reshape(x, tf.shape(x))
+    reshaped.set_shape(x.shape)
+    return reshaped
+
+
 def rounded(
     x: tf.Tensor, dtype: tf.DType, gradient_too: bool = True, *, is_weight: bool = False
 ) -> tf.Tensor:

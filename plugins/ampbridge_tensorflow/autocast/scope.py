@@ -1,19 +1,20 @@
 """Which autocast context is active on this thread.
 
 The patches are shared by all threads, so each one looks here first, and does nothing if there is no context.
+The context managers are classes, because an interrupted generator would do its clean-up whenever it is collected.
 """
 
-import contextlib
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
+from ampbridge_tensorflow.autocast import patching
 from ampbridge_tensorflow.autocast.context import AutocastContext
-from ampbridge_tensorflow.autocast.patching import Patches, patched
+from ampbridge_tensorflow.autocast.patching import Patches
 from ampbridge_tensorflow.autocast.weight_cache import WeightCache
-from ampbridge_tensorflow.private import Function, functions, swapped
+from ampbridge_tensorflow.private import Function, functions
 
 
 class _Thread(threading.local):
@@ -34,12 +35,38 @@ def call_in(context: AutocastContext | None, function: Function, /, *args: Any, 
         thread.context = before
 
 
-@contextlib.contextmanager
-def opened(context: AutocastContext, patches: Patches) -> Iterator[None]:
+def saved() -> Callable[[], None]:
+    """Return a function that puts this thread's contexts and patches back as they are now."""
+    context, stack = thread.context, thread.open
+
+    def restore() -> None:
+        closed = thread.open[len(stack) :]
+        thread.context, thread.open = context, stack
+        patching.require([patches for _, patches in stack])
+        for ended, _ in closed:
+            ended.cache.drop()
+
+    return restore
+
+
+class opened:
     """Apply the patches, and make a context the active one inside the block."""
-    stack = (*thread.open, (context, patches))
-    with patched(patches), swapped(thread, "context", context), swapped(thread, "open", stack):
-        yield
+
+    def __init__(self, context: AutocastContext, patches: Patches) -> None:
+        self._context, self._patches = context, patches
+
+    def __enter__(self) -> None:
+        self._restore = saved()
+        try:
+            thread.open = (*thread.open, (self._context, self._patches))
+            patching.require([patches for _, patches in thread.open])
+            thread.context = self._context
+        except BaseException:
+            self._restore()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        self._restore()
 
 
 def reopener(context: AutocastContext) -> Function:
@@ -56,14 +83,14 @@ def reopener(context: AutocastContext) -> Function:
     return call
 
 
-@contextlib.contextmanager
-def suspended() -> Iterator[None]:
+class suspended:
     """Turn autocast off inside the block. Weights may change there, so their cached copies are dropped."""
-    before, thread.context = thread.context, None
-    try:
-        yield
-    finally:
-        thread.context = before
+
+    def __enter__(self) -> None:
+        self._before, thread.context = thread.context, None
+
+    def __exit__(self, *_: object) -> None:
+        thread.context = self._before
         drop_copies()
 
 

@@ -7,11 +7,13 @@ the body of a loop captures them from there.
 """
 
 import contextlib
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
+from ampbridge_tensorflow.autocast import lineage
 from ampbridge_tensorflow.private import functions, tapes
 from ampbridge_tensorflow.state.cells import current_graph
 
@@ -22,6 +24,12 @@ class WeightCache:
     def __init__(self) -> None:
         self._frames: list[tuple[Any, Any, dict[object, tf.Tensor]]] = [(None, current_graph(), {})]
         """Each tape, with the graph where it started and its copies."""
+        self._origins: weakref.WeakSet[lineage.Origin] = weakref.WeakSet()
+
+    def with_lineage(self, copy: tf.Tensor, master: tf.Tensor) -> tf.Tensor:
+        """Return a variable's copy, as the start of a lineage that lasts until all copies are dropped."""
+        self._origins.add(lineage.start(copy, master))
+        return copy
 
     def get(self, variable: tf.Variable, make: Callable[[], tf.Tensor]) -> tf.Tensor:
         """Return the variable's copy for the innermost tape. If there is none, `make` creates it."""
@@ -46,6 +54,8 @@ class WeightCache:
 
     def drop(self, variable: tf.Variable | None = None) -> None:
         """Forget the copies of one variable, or of all variables."""
+        while variable is None and self._origins:
+            self._origins.pop().expire()
         for _, _, copies in self._frames:
             if variable is None:
                 copies.clear()

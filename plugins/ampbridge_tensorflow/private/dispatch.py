@@ -29,6 +29,8 @@ class Signature(NamedTuple):
     """For each input, whether a type attribute sets its type."""
     lacks_float64: tuple[bool, ...]
     """For each input, whether it can be float32 but not float64."""
+    is_stateful: bool
+    """Whether running it again could give another result, or have an effect."""
 
 
 Handler: TypeAlias = Callable[[Signature, list[Any], dict[str, Any], Function], Any]
@@ -49,6 +51,7 @@ def signature_of(name: str) -> Signature | None:
         tuple(inspect.signature(getattr(tf.raw_ops, name)).parameters)[: len(kinds)],
         tuple(bool(a.type_attr) for a in definition.input_arg),
         tuple(tf.float32.as_datatype_enum in k and tf.float64.as_datatype_enum not in k for k in kinds),
+        definition.is_stateful,
     )
 
 

@@ -21,6 +21,12 @@ def with_mask_of(source: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:
     return tensor
 
 
+def with_logits(probabilities: tf.Tensor, logits: tf.Tensor) -> tf.Tensor:
+    """Let Keras's cross-entropies use the logits, since a rounded probability may be exactly 0 or 1."""
+    probabilities._keras_logits = logits
+    return probabilities
+
+
 def loss_tracker(model: Any) -> Any:
     """Return the metric behind `loss` in a compiled model's logs."""
     return model._loss_tracker

@@ -4,7 +4,6 @@ import keras
 import pytest
 import tensorflow as tf
 
-from ampbridge_tensorflow.autocast.patching import patched
 from ampbridge_tensorflow.private import targets
 from plugins.tensorflow.helpers import compiled_model, differentiate, magnitude, traced
 
@@ -58,12 +57,8 @@ ROUTES = [
 
 
 @pytest.mark.parametrize(("target", "action"), ROUTES, ids=[target[1] for target, _ in ROUTES])
-def test_the_public_call_passes_through_the_patched_function(target, action):
-    calls = []
-
-    def spy(original):
-        return lambda *args, **kwargs: calls.append(target) or original(*args, **kwargs)
-
-    with patched({target: spy}):
-        action()
+def test_the_public_call_passes_through_the_patched_function(target, action, monkeypatch):
+    calls, original = [], getattr(*target)
+    monkeypatch.setattr(*target, lambda *args, **kwargs: calls.append(target) or original(*args, **kwargs))
+    action()
     assert calls
