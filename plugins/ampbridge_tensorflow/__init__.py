@@ -37,8 +37,11 @@ class TensorFlow(Framework):
     def is_optimizer(self, candidate: object) -> bool:
         import tensorflow as tf
 
+        from ampbridge_tensorflow.private import legacy_keras
+
         keras = sys.modules.get("keras")
         in_keras = keras is not None and isinstance(candidate, keras.Optimizer)
+        in_keras = in_keras or legacy_keras.is_optimizer(candidate)
         return in_keras or isinstance(candidate, tf.compat.v1.train.Optimizer)
 
     def backend(self, models: Sequence[object], policy: Policy) -> Backend:

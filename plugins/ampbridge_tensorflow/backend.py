@@ -39,7 +39,7 @@ from ampbridge.backend import (
 )
 from ampbridge.optim import Optimizer
 from ampbridge_tensorflow import compiling, devices, gradients, layout
-from ampbridge_tensorflow.autocast import scope
+from ampbridge_tensorflow.autocast import datasets, scope
 from ampbridge_tensorflow.autocast.context import AutocastContext
 from ampbridge_tensorflow.autocast.interception import PATCHES
 from ampbridge_tensorflow.autocast.layers import layer_patches
@@ -50,7 +50,7 @@ from ampbridge_tensorflow.ops import TensorFlowOps
 from ampbridge_tensorflow.optimizers.base import TensorFlowOptimizer
 from ampbridge_tensorflow.optimizers.keras_optimizer import KerasOptimizer
 from ampbridge_tensorflow.optimizers.v1_optimizer import V1Optimizer
-from ampbridge_tensorflow.private import tapes
+from ampbridge_tensorflow.private import legacy_keras, tapes
 from ampbridge_tensorflow.replicas import TensorFlowReplicas
 from ampbridge_tensorflow.state import sessions, strategies
 from ampbridge_tensorflow.state.cells import new_cell, unwrap, variable_of
@@ -78,12 +78,19 @@ class TensorFlowBackend(Backend):
         self._has_half_kernels = devices.has_half_kernels(policy.dtype)
         self._fuses = strategy is not None or devices.are_on_default_device(map(unwrap, self._trainable))
         self._patches = {**PATCHES, **layer_patches(policy.casting, self._models.layers)}
+        if policy.arithmetic == "exact":
+            self._patches |= datasets.PATCHES
         self._optimizers: list[TensorFlowOptimizer] = []
         self._update: Callable[[MicroBatch], StepResult] | None = None
 
     # Set-up
 
     def native_optimizer(self, optimizer: object, scheduler: object | None) -> NativeOptimizer:
+        if legacy_keras.is_optimizer(optimizer):
+            raise SettingError(
+                f"This {type(optimizer).__name__} is an optimizer of tf-keras, which cannot be used. One from "
+                "keras.optimizers (Keras 3) or from ampbridge.optim trains a tf-keras model too."
+            )
         variables, may_fuse = self._models.variables, self._fuses and self._policy.arithmetic == "native"
         self._optimizers.append(
             KerasOptimizer(optimizer, scheduler, variables, may_fuse=may_fuse)
@@ -157,7 +164,10 @@ class TensorFlowBackend(Backend):
     ) -> list[Tensor | None]:
         gradients.check_tape(tape, retain_graph)
         self._models.check()  # The forward pass may have built a layer.
-        return gradients.scaled_gradients(tape, loss, scale, self._trainable)
+        frozen = self._models.frozen()
+        found = gradients.scaled_gradients(tape, loss, scale, self._trainable)
+        trainable = (weight for weight in self.weights if weight.trainable)
+        return [None if w in frozen else gradient for w, gradient in zip(trainable, found, strict=True)]
 
     def clear_gradients(self) -> None:
         """Nothing is left on the weights. AutoGraph warns about a method that is only a docstring."""

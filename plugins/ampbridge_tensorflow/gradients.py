@@ -43,11 +43,11 @@ def check_tape(tape: Any, retain_graph: bool) -> None:
 
 
 def scaled_gradients(tape: Any, loss: Tensor, scale: Tensor, variables: Sequence[Any]) -> list[Tensor | None]:
-    """Return the dense gradient of `loss * scale` for each variable, or None if it is unused or frozen."""
+    """Return the dense gradient of `loss * scale` for each variable, or None if it is unused."""
     # Seeding the backward pass with the scale is the same as multiplying the loss, and needs no open tape.
     seed = tf.fill(tf.shape(loss), tf.cast(scale, loss.dtype))
     found = tape.gradient(loss, [strategies.local(unwrap(v)) for v in variables], output_gradients=seed)
     return [
-        None if gradient is None or not v.trainable else tf.ensure_shape(dense(gradient), v.shape)
+        None if gradient is None else tf.ensure_shape(dense(gradient), v.shape)
         for v, gradient in zip(variables, found, strict=True)
     ]

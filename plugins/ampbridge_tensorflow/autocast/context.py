@@ -21,14 +21,14 @@ from ampbridge.backend import HALF_TYPES, Casting, Verdict
 from ampbridge_tensorflow.autocast import exact, lineage, native, operations, products, rounding
 from ampbridge_tensorflow.autocast.rounding import is_floating, map_floating
 from ampbridge_tensorflow.autocast.weight_cache import WeightCache
-from ampbridge_tensorflow.private import Function, compilers, keras_models, tapes
+from ampbridge_tensorflow.private import Function, callers, compilers, keras_models, legacy_keras, tapes
 from ampbridge_tensorflow.private.dispatch import Signature
 from ampbridge_tensorflow.private.variables import DistributedVariable, ResourceVariable, read_directly
 from ampbridge_tensorflow.state import strategies
 
 _TAG = "_ampbridge_tag"
 _HALF_DTYPES = tuple(map(tf.as_dtype, HALF_TYPES))
-_NUMPY_TYPES = {np.dtype(t.as_numpy_dtype): t for t in (*_HALF_DTYPES, tf.float32)}
+_NUMPY_TYPES = {np.dtype(t.as_numpy_dtype): t for t in (*_HALF_DTYPES, tf.float32, tf.complex64)}
 
 
 class WeightTag(NamedTuple):
@@ -82,28 +82,44 @@ class AutocastContext:
     def __post_init__(self) -> None:
         self.half = tf.as_dtype(self.casting.dtype)
         self.wide = tf.float64 if self.casting.exact else tf.float32
-        self.narrow_types = (*_HALF_DTYPES, tf.float32) if self.casting.exact else _HALF_DTYPES
+        self.narrow_types: tuple[tf.DType, ...] = (
+            (*_HALF_DTYPES, tf.float32) if self.casting.exact else _HALF_DTYPES
+        )
         self._latest: _Projection | None = None
 
     # Operands
 
+    def wider(self, dtype: Any) -> Any:
+        """Return the dtype that stands for this one under autocast. Most stand for themselves."""
+        if dtype in self.narrow_types:
+            return self.wide
+        return tf.complex128 if self.casting.exact and dtype == tf.complex64 else dtype
+
     def widen(self, value: Any) -> Any:
         """Convert an operation's input to the wide dtype. A weight is replaced by its working copy."""
         if isinstance(value, tf.Tensor):
-            if value.dtype not in self.narrow_types:
+            if self.wider(value.dtype) is value.dtype:
                 return value
-            return _tagged(tf.cast(value, self.wide), _tag_of(value))
+            return _tagged(self._to_wide(value), _tag_of(value))
         if isinstance(value, keras.Variable):
             return self.widen(value.value)
         if isinstance(value, ResourceVariable):
             return self.working_copy(value)
         if isinstance(value, DistributedVariable) and value.synchronization.name != "ON_READ":
             return self.working_copy(strategies.local(value))  # A metric's variable sums its copies instead.
-        if isinstance(value, np.ndarray | np.generic) and _NUMPY_TYPES.get(value.dtype) in self.narrow_types:
-            return tf.cast(tf.constant(value), self.wide)
+        if isinstance(value, tf.Variable) and (stored := legacy_keras.stored_variable(value)) is not value:
+            return self.widen(stored)
+        if isinstance(value, np.ndarray | np.generic):
+            dtype = _NUMPY_TYPES.get(value.dtype)
+            return value if self.wider(dtype) is dtype else self._to_wide(tf.constant(value))
         if type(value) in (list, tuple):
             return type(value)(self.widen(item) for item in value)
         return value
+
+    def _to_wide(self, tensor: tf.Tensor) -> tf.Tensor:
+        wide = tf.cast(tensor, self.wider(tensor.dtype))
+        exact.mark_widened(wide)
+        return wide
 
     def _tag(self, variable: tf.Variable) -> WeightTag | None:
         return self.tags.get(id(variable), WeightTag() if variable.trainable else None)
@@ -112,13 +128,14 @@ class AutocastContext:
         """Read a variable as the forward pass should see it: in the wide dtype, and rounded at O2."""
         tag = self._tag(variable)
         if not variable.dtype.is_floating:
-            return read_directly(variable)
+            return self.widen(read_directly(variable))
         if tag is not None and tag.half and not self.casting.half_weights:
             tag = tag._replace(half=False)
 
         def read(dtype: tf.DType | None) -> tf.Tensor:
             wide = self.widen(read_directly(variable))
             copy = wide if dtype is None else rounding.rounded(wide, dtype, is_weight=True)
+            exact.mark_widened(copy if variable.dtype != tf.float64 else None)
             return self.cache.with_lineage(_tagged(copy, tag), wide)
 
         if tag is None or not (tag.half or self.casting.exact):
@@ -130,10 +147,9 @@ class AutocastContext:
         value = self.widen(value)
         dtype, preferred = (None if t is None else tf.as_dtype(t) for t in (dtype, preferred))
         if isinstance(value, tf.Tensor):
-            wanted = self.wide if dtype in self.narrow_types else dtype
-            return _tagged(original(value, wanted, None), _tag_of(value))
+            return _tagged(original(value, self.wider(dtype), None), _tag_of(value))
         if type(value) in (list, tuple) and any(map(is_floating, tf.nest.flatten(value))):
-            return original(value, self.wide if dtype in self.narrow_types else dtype, None)
+            return original(value, self.wider(dtype), None)
         result = original(value, dtype, preferred)
         if self.casting.exact and result.dtype == tf.float32 and isinstance(value, int | float):
             # Constants such as gelu's would otherwise pass through float32.
@@ -173,6 +189,8 @@ class AutocastContext:
             self.widen(x) if generic else x for x, generic in zip(inputs, signature.generic, strict=True)
         ]
         result = self._compute(signature, list(inputs), attributes, run)
+        if self.casting.exact:
+            exact.mark_widened(result)
         if not signature.is_stateful:
             lineage.extend(
                 result,
@@ -190,12 +208,13 @@ class AutocastContext:
         self, signature: Signature, inputs: list[Any], attributes: dict[str, Any], run: Function
     ) -> Any:
         name = signature.name
-        if self.casting.exact and name in exact.POOLS_3D:
-            return exact.pool_3d(name, inputs[0], **attributes)
+        if self.casting.exact and name in exact.REPLACEMENTS:
+            return exact.REPLACEMENTS[name](run, inputs, attributes)
         if self.casting.exact and any(signature.lacks_float64):
             inputs = exact.with_float32_settings(signature, inputs)
-        if attributes.get("element_dtype") in self.narrow_types:
-            attributes["element_dtype"] = self.wide
+        for key in operations.RESULT_TYPES.get(name, ("element_dtype",)):
+            if attributes.get(key) is not None:
+                attributes[key] = self.wider(attributes[key])
 
         if name in operations.PRODUCTS and not (name == "Einsum" and len(inputs[0]) == 1):
             return self._product(name, inputs, attributes, run)
@@ -219,7 +238,7 @@ class AutocastContext:
         """A cast to float32 asks for precision, so it gives the wide dtype. A cast to a half type rounds."""
         dtype = tf.as_dtype(attributes["DstT"])
         if dtype not in self.narrow_types:
-            return run([x], attributes)
+            return run([x], {**attributes, "DstT": self.wider(dtype)})
         wide = tf.cast(x, self.wide)
         return wide if dtype == tf.float32 else rounding.rounded(wide, dtype)
 
@@ -252,7 +271,7 @@ class AutocastContext:
         in_xla = compilers.in_xla()
         if self.jit and kind == "conv" and not in_xla:
             run, in_xla = functools.partial(products.convolve_in_xla, name), True
-        if not floating or self.casting.precision(kind, verdict) != "half":
+        if not floating or self.casting.precision(kind, verdict) != "half" or callers.is_numerical_routine():
             return run(inputs, attributes)
         direct = self.has_half_kernels and not self.casting.exact and floating[0].dtype == tf.float32
         direct = direct and native.has_kernel(name, inputs, attributes, in_xla=in_xla)
@@ -299,8 +318,9 @@ class AutocastContext:
 
     def for_variable(self, variable: tf.Variable, value: Any) -> Any:
         """Convert a variable's new value, or its gradient, to that variable's dtype."""
-        is_wide = isinstance(value, tf.Tensor | tf.IndexedSlices) and value.dtype == self.wide
-        if not is_wide or variable.dtype not in self.narrow_types:
+        if not isinstance(value, tf.Tensor | tf.IndexedSlices) or value.dtype == variable.dtype:
             return value
-        kept = rounding.round_values(value, variable.dtype) if isinstance(value, tf.Tensor) else value
+        if value.dtype != self.wider(variable.dtype):
+            return value
+        kept = rounding.round_values(value, variable.dtype) if is_floating(value) else value
         return tf.cast(kept, variable.dtype)

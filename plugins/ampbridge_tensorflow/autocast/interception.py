@@ -14,14 +14,14 @@ from ampbridge_tensorflow.autocast.context import AutocastContext
 from ampbridge_tensorflow.autocast.rounding import is_floating
 from ampbridge_tensorflow.autocast.scope import call_in, under_autocast
 from ampbridge_tensorflow.private import Function, Target, dispatch, functions, swapped, tapes, targets
-from ampbridge_tensorflow.private.variables import DistributedVariable, ResourceVariable
+from ampbridge_tensorflow.private.variables import DistributedVariable, PlainVariable, ResourceVariable
 from ampbridge_tensorflow.state import strategies
 from ampbridge_tensorflow.state.cells import unwrap
 
 PATCHES: dict[Target, Callable[[Any], Any]] = {targets.RECORD_OPERATION: dispatch.record_once}
 """What every autocast block replaces. The functions of this module add themselves to it."""
 
-_VARIABLES = (ResourceVariable, keras.Variable, DistributedVariable)
+_VARIABLES = (ResourceVariable, PlainVariable, keras.Variable, DistributedVariable)
 _ASSIGNMENTS = [(cls, name) for cls in _VARIABLES for name in ("assign", "assign_add", "assign_sub")]
 _SCATTERS = word_set(
     """scatter_add scatter_sub scatter_mul scatter_div scatter_min scatter_max scatter_update

@@ -16,7 +16,7 @@ from ampbridge_tensorflow.autocast.context import AutocastContext
 from ampbridge_tensorflow.autocast.patching import Patches
 from ampbridge_tensorflow.autocast.rounding import map_floating
 from ampbridge_tensorflow.autocast.scope import call_in, under_autocast
-from ampbridge_tensorflow.private import Function, Target, functions, keras_models
+from ampbridge_tensorflow.private import Function, Target, functions, keras_models, legacy_keras
 
 _PROJECTION = re.compile(r"(Einsum)?Dense|(Depthwise|Separable)?Conv\dD(Transpose)?")
 _COMPOSITES: dict[Target, str | None] = {
@@ -34,7 +34,7 @@ _SETTINGS = (
 
 
 def _is_projection(layer: object) -> bool:
-    builtin = (cls for cls in type(layer).__mro__ if cls.__module__.startswith("keras."))
+    builtin = (cls for cls in type(layer).__mro__ if cls.__module__.startswith(("keras.", "tf_keras.")))
     return any(_PROJECTION.fullmatch(cls.__name__) for cls in builtin)
 
 
@@ -56,7 +56,7 @@ def _call_layer(
 ) -> Any:
     verdict = context.verdicts.get(id(layer), context.verdict)
     inner = replace(context, verdict=verdict, within="projection" if _is_projection(layer) else None)
-    if isinstance(layer, tf.Module):
+    if isinstance(layer, tf.Module) and not legacy_keras.is_layer(layer):
         original = functions.with_autograph(original)
     if is_norm(type(layer)):
         return _as_one("norm", inner, original, layer, *args, **kwargs)
@@ -82,18 +82,32 @@ def _compute_dtype(original: property) -> property:
     return property(get)
 
 
-def _float32_setting(name: str) -> Callable[[Any], property]:
-    def get(layer: keras.Layer) -> Any:
+def _seen_as(name: str, convert: Callable[[AutocastContext, Any], Any]) -> Callable[[Any], property]:
+    """Return the patch by which an instance's attribute reads as `convert` gives it, under autocast."""
+
+    def get(layer: Any) -> Any:
         if name not in vars(layer):
             raise AttributeError(name)
         context, value = scope.thread.context, vars(layer)[name]
-        exact = context is not None and context.casting.exact
-        return float(np.float32(value)) if exact and isinstance(value, float) else value
+        return value if context is None else convert(context, value)
 
-    def set_(layer: keras.Layer, value: Any) -> None:
+    def set_(layer: Any, value: Any) -> None:
         vars(layer)[name] = value
 
-    return lambda _: property(get, set_)
+    def delete(layer: Any) -> None:
+        if name not in vars(layer):
+            raise AttributeError(name)
+        del vars(layer)[name]
+
+    return lambda _: property(get, set_, delete)
+
+
+def _float32_setting(context: AutocastContext, value: Any) -> Any:
+    return float(np.float32(value)) if context.casting.exact and isinstance(value, float) else value
+
+
+def _never_half(context: AutocastContext, dtype: tf.DType | None) -> tf.DType | None:
+    return tf.float32 if dtype is not None and dtype.name in HALF_TYPES else dtype
 
 
 def layer_patches(casting: Casting, layers: Iterable[tuple[str, object]]) -> Patches:
@@ -102,10 +116,15 @@ def layer_patches(casting: Casting, layers: Iterable[tuple[str, object]]) -> Pat
         (keras.Layer, "__call__"): _call_layer,
         (keras.Layer, "compute_dtype"): _compute_dtype,
     }
+    for base in legacy_keras.layer_classes():
+        patches[base, "__call__"] = _call_layer
+        patches[base, legacy_keras.COMPUTE_DTYPE] = _seen_as(legacy_keras.COMPUTE_DTYPE, _never_half)
+        patches |= {(base, name): _compute_dtype for name in legacy_keras.COMPUTE_DTYPE_NAMES}
     if casting.exact:
-        patches |= {(cls, name): _float32_setting(name) for cls, name in _SETTINGS}
+        patches |= {(cls, name): _seen_as(name, _float32_setting) for cls, name in _SETTINGS}
     if casting.has_lists:
         modules = {type(layer) for _, layer in layers if isinstance(layer, tf.Module) and callable(layer)}
+        modules = {module for module in modules if not issubclass(module, legacy_keras.layer_classes())}
         patches |= {(module, "__call__"): _call_module for module in modules}
         patches |= {target: under_autocast(partial(_as_one, kind)) for target, kind in _COMPOSITES.items()}
     return patches

@@ -30,6 +30,13 @@ VIEWS = word_set(
 AFTER_PRODUCT = word_set("Reshape Transpose ExpandDims Squeeze Identity EnsureShape BatchToSpaceND")
 """The operations that TensorFlow and Keras may put between a product and its bias."""
 
+RESULT_TYPES = {
+    **dict.fromkeys(word_set("Angle Complex ComplexAbs Eig Imag Real"), ("Tout",)),
+    **dict.fromkeys(word_set("RFFT RFFT2D RFFT3D RFFTND"), ("Tcomplex",)),
+    **dict.fromkeys(word_set("IRFFT IRFFT2D IRFFT3D IRFFTND"), ("Treal",)),
+}
+"""The attributes that name a result's type, which must be as wide as the inputs are."""
+
 GATHERS = word_set("Gather GatherV2 GatherNd")
 
 ADDITIONS = word_set("Add AddV2")

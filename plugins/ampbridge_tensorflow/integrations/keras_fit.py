@@ -9,9 +9,12 @@ import tensorflow as tf
 from ampbridge import MixedPrecision, Policy, SettingError
 from ampbridge.optim import Optimizer
 from ampbridge_tensorflow.autocast.rounding import map_floating
-from ampbridge_tensorflow.private import keras_models
+from ampbridge_tensorflow.integrations import backups
+from ampbridge_tensorflow.private import keras_models, legacy_keras
 from ampbridge_tensorflow.state import strategies
 from ampbridge_tensorflow.state.cells import new_cell, unwrap
+
+_LOGS = ("loss_scale", "skipped_steps")
 
 
 def compile(
@@ -52,6 +55,11 @@ def compile(
         >>> logs["loss_scale"], logs["skipped_steps"]
         ([128.0], [0.0])
     """
+    if legacy_keras.is_layer(model):
+        raise SettingError(
+            "This takes a Keras 3 model, not one of tf-keras. Make a MixedPrecision, and call amp.step in "
+            "your own loop or train_step."
+        )
     if not isinstance(model, keras.Model):
         raise SettingError(f"Only a keras.Model has fit; got a {type(model).__name__}. Use MixedPrecision.")
     if type(model).train_step is not keras.Model.train_step:
@@ -88,7 +96,13 @@ class _KerasRun(MixedPrecision):
             model.compile(optimizer=optimizer, auto_scale_loss=False, **settings)
         self._tracker = keras_models.loss_tracker(model)
         self._skips = new_cell((), "int32", strategy=self._strategy)
-        vars(model).update(train_step=self._train_step, make_train_function=self._make_train_function)
+        self._overrides = {
+            "fit": self._fit,
+            "train_step": self._train_step,
+            "make_train_function": self._make_train_function,
+            keras_models.LIST_RESULTS: self._list_results,
+        }
+        vars(model).update(self._overrides)
 
     def export(self, *, averaged: bool = False) -> None:
         """End the run as `MixedPrecision.export` does, and return `fit` to Keras's own training step."""
@@ -102,8 +116,30 @@ class _KerasRun(MixedPrecision):
         return keras_models.loss_tracker(self._model) is self._tracker
 
     def _detach(self) -> None:
-        for name in ("train_step", "make_train_function"):
+        for name in self._overrides:
             vars(self._model).pop(name, None)
+
+    def _fit(self, *args: Any, **kwargs: Any) -> Any:
+        model = self._model
+        folders = backups.backup_folders([*args, *kwargs.values()]) if self._is_current() else []
+        with backups.carrying_state(model, folders, self._backup, self._resume):
+            return type(model).fit(model, *args, **kwargs)
+
+    def _backup(self) -> dict[str, Any]:
+        self._sync_learning_rate()
+        return {**self.state_dict(), "skipped_steps": self._skips.numpy()}
+
+    def _resume(self, state: dict[str, Any]) -> None:
+        skips = state.pop("skipped_steps")
+        self.load_state_dict(state)
+        self._skips.load(skips)
+        if self._neutral is not None:
+            self._lr = self._neutral.lr
+
+    def _list_results(self, logs: dict[str, Any]) -> Any:
+        """Leave our logs out of what `train_on_batch` returns, which callers unpack by position."""
+        own = {name: value for name, value in logs.items() if name not in _LOGS or not self._is_current()}
+        return getattr(type(self._model), keras_models.LIST_RESULTS)(self._model, own)
 
     def _make_train_function(self, force: bool = False) -> Any:
         model = self._model

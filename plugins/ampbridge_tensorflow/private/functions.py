@@ -42,3 +42,8 @@ def with_autograph(function: Function, always: bool = False) -> Function:
     context = autograph_api.ag_ctx
     status = context.ControlStatusCtx(context.Status.ENABLED) if always else context.control_status_ctx()
     return cast(Function, autograph_api.tf_convert(function, status, convert_by_default=False))
+
+
+def is_autograph_off() -> bool:
+    """Whether the caller has turned AutoGraph off, as opposed to never having turned it on."""
+    return bool(autograph_api.ag_ctx.control_status_ctx().status == autograph_api.ag_ctx.Status.DISABLED)

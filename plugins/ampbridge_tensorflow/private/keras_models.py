@@ -8,6 +8,9 @@ from keras.src.backend.common import masking
 TRACKING_LISTS = ("_trainable_variables", "_non_trainable_variables", "_layers", "_seed_generators")
 """The attributes in which a Keras layer lists its variables and its sublayers."""
 
+LIST_RESULTS = "_flatten_metrics_in_order"
+"""The method that turns a model's logs into the list that `train_on_batch` returns."""
+
 
 def is_bookkeeping(attribute: str) -> bool:
     """Whether Keras or TensorFlow uses the attribute to list again what other attributes hold."""

@@ -5,6 +5,7 @@ from keras.src import ops as keras_ops
 from keras.src.losses import loss as keras_loss
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.autograph.operators import control_flow as autograph_control_flow
+from tensorflow.python.data.ops import structured_function
 from tensorflow.python.distribute import distribute_lib
 from tensorflow.python.eager import execute
 from tensorflow.python.eager.polymorphic_function import concrete_function, polymorphic_function
@@ -36,6 +37,7 @@ CASE = (cond_v2, "indexed_case")
 WHILE = (while_v2, "while_loop")
 CHECK_BRANCHES = (autograph_control_flow, "verify_single_cond_var")
 CHECK_LOOP = (autograph_control_flow, "_verify_single_loop_var")
+WRAP_DATASET_FUNCTION = (structured_function.StructuredFunctionWrapper, "__init__")
 VECTORIZE = (pfor.PFor, "convert")
 
 RUN_REPLICAS = (distribute_lib.StrategyExtendedV1, "call_for_each_replica")

@@ -7,6 +7,8 @@ from tensorflow.python.distribute import values, values_util
 from tensorflow.python.ops import resource_variable_ops
 
 ResourceVariable: Any = resource_variable_ops.BaseResourceVariable
+PlainVariable: Any = resource_variable_ops.ResourceVariable
+"""The class of a `tf.Variable`. TensorFlow gives it assignment methods that bypass those of its base."""
 DistributedVariable: Any = values.DistributedVariable
 
 

@@ -12,8 +12,8 @@ from keras import layers, ops
 
 import ampbridge
 from ampbridge.backend import Array, Kit, Trainer, Workload
-from ampbridge_tensorflow.model import Structure
 from ampbridge_tensorflow.state.cells import VariableCell
+from ampbridge_tensorflow.structure import Structure
 from ampbridge_tensorflow.testing.kit import open_kit
 
 _cross_entropy = functools.partial(keras.losses.sparse_categorical_crossentropy, from_logits=True)

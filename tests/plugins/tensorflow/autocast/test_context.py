@@ -1,5 +1,6 @@
 """What an autocast block reaches, and what it leaves alone."""
 
+import concurrent.futures
 import threading
 
 import keras
@@ -180,8 +181,8 @@ def test_a_finished_graph_is_refused():
 
 
 def test_an_operation_without_float64_is_refused_under_exact():
-    with run(Plain(), arithmetic="exact").autocast(), pytest.raises(ampbridge.AmpError, match="LRN"):
-        tf.nn.local_response_normalization(X[None, None])
+    with run(Plain(), arithmetic="exact").autocast(), pytest.raises(ampbridge.AmpError, match="AdjustHue"):
+        tf.image.adjust_hue(X[None, :, :3], 0.1)
 
 
 def test_another_thread_is_unaffected():
@@ -194,6 +195,74 @@ def test_another_thread_is_unaffected():
         assert is_half(model(X))
     assert seen[0].dtype == tf.float32
     np.testing.assert_array_equal(seen[0], plain)
+
+
+def test_runs_in_two_threads_have_the_bits_that_each_has_alone():
+    """They take turns in the middle of each forward pass, so that each block opens or ends inside the other's."""
+    settings = [{"arithmetic": "exact", "level": "O2"}, {"dtype": "bfloat16", "deny_layers": ["head"]}]
+
+    def train(model, settings, wait=lambda: None):
+        def loss_fn():
+            hidden = model.layers[0](X)
+            wait()
+            return tf.reduce_mean(model.layers[1](hidden) ** 2)
+
+        amp = run(model, ampbridge.optim.AdamW(0.01), **settings)
+        for _ in range(3):
+            assert amp.step(loss_fn).applied
+        return amp.master_weights()
+
+    alone, models, barrier = (
+        [train(mlp(), s) for s in settings],
+        [mlp(), mlp()],
+        threading.Barrier(2, timeout=60),
+    )
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        for ours, wanted in zip(pool.map(train, models, settings, [barrier.wait] * 2), alone, strict=True):
+            assert_same(ours, wanted)
+    assert not is_half(models[0](X))
+
+
+@pytest.mark.parametrize("settings", [{}, {"promote": False}, {"arithmetic": "exact"}])
+@pytest.mark.parametrize(
+    "sigmoid", [keras.activations.sigmoid, keras.layers.Activation("sigmoid"), tf.sigmoid]
+)
+def test_a_saturated_sigmoid_keeps_its_loss_and_its_gradient(sigmoid, settings):
+    model = Plain([[10.0]])
+    loss, found = gradients(
+        run(model, **settings),
+        lambda: keras.losses.binary_crossentropy([[0.0]], sigmoid(model(tf.ones((1, 1))))),
+    )
+    assert [loss, found["w"].item()] == pytest.approx([10, 1], rel=2e-3)
+
+
+@ARITHMETICS
+def test_the_rows_of_a_gathered_activation_are_summed_before_they_are_rounded(arithmetic):
+    """Each row's own gradient is 2**-26, which float16 would round to 0."""
+    model = Plain([[1.0]])
+    amp = run(model, arithmetic=arithmetic, loss_scale=2**-14)
+
+    def loss_fn():
+        return tf.reduce_mean(tf.gather(model(tf.ones((2, 1))), tf.zeros(4096, tf.int32)))
+
+    with pytest.warns(ampbridge.AmpWarning, match="below 1"):
+        assert gradients(amp, loss_fn)[1]["w"].item() == 1
+
+
+@ARITHMETICS
+def test_forward_mode_and_jacobians(arithmetic):
+    model = mlp()
+
+    def derivatives():
+        with tf.autodiff.ForwardAccumulator(X, tf.ones_like(X)) as forward, tf.GradientTape() as tape:
+            tape.watch(X)
+            y = model(X)
+        return forward.jvp(y), tape.batch_jacobian(y, X)
+
+    with run(model, level="O2", arithmetic=arithmetic).autocast():
+        found = derivatives()
+    for ours, plain in zip(found, derivatives(), strict=True):
+        np.testing.assert_allclose(ours, plain, atol=3e-3)
 
 
 def test_nothing_stays_patched_after_an_exception():

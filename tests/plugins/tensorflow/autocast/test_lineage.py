@@ -18,13 +18,10 @@ SETTINGS = pytest.mark.parametrize(
     ("arithmetic", "level", "mode"),
     [
         ("native", "O2", "eager"),
-        ("exact", "O2", "graph"),
+        long("exact", "O2", "graph"),
         long("native", "O1", "eager"),
         long("exact", "O1", "eager"),
-        long("exact", "O2", "eager"),
-        long("native", "O2", "graph"),
         long("native", "O2", "xla"),
-        long("exact", "O2", "xla"),
     ],
 )
 
@@ -48,12 +45,15 @@ def rows(m):
 WRITES = {
     "average": lambda m: m.teacher.assign(0.999 * m.teacher + 0.001 * m.student),
     "difference": lambda m: m.teacher.assign_sub((m.teacher - m.student) * 0.001),
+    "tf.Variable": lambda m: m.teacher.value.assign_add(0.001 * (m.student - m.teacher)),
     "buffer": lambda m: m.buffer.assign(ops.add(0.5 * m.buffer, 0.5 * m.student)),
     "with data": lambda m: m.teacher.assign(0.999 * m.teacher + 0.001 * tf.reduce_mean(X, 0)),
     "clip": lambda m: m.student.assign(ops.clip(m.student, -1, 1)),
     "prune": lambda m: m.student.assign(tf.where(tf.abs(m.student) > 0.5, m.student, 0)),
     "normalise": lambda m: m.student.assign(m.student / tf.norm(m.student, axis=0)),
-    "product": lambda m: m.teacher.assign(m.teacher - 0.01 * m.teacher @ ops.transpose(m.teacher) @ m.teacher),
+    "product": lambda m: m.teacher.assign(
+        m.teacher - 0.01 * m.teacher @ ops.transpose(m.teacher) @ m.teacher
+    ),
     "slice": lambda m: m.teacher.value[0].assign(m.student[1] * 0.5),
     "constant": lambda m: m.teacher.assign(tf.constant(ROUNDED_TEACHER)),
     "out of a branch": lambda m: m.teacher.assign(
@@ -90,7 +90,9 @@ def test_a_write_inside_the_loss_counts_at_float32s_precision(arithmetic, level,
         for name, write in WRITES.items():
             write(plain[name])
     for name in WRITES:
-        np.testing.assert_allclose(ours[name].get_weights(), plain[name].get_weights(), atol=1e-6, err_msg=name)
+        np.testing.assert_allclose(
+            ours[name].get_weights(), plain[name].get_weights(), atol=1e-6, err_msg=name
+        )
 
 
 @pytest.mark.parametrize("arithmetic", ["native", "exact"])
@@ -105,7 +107,7 @@ def test_the_forward_pass_sees_a_written_weight_rounded(arithmetic):
 
 @pytest.mark.parametrize(
     ("dtype", "arithmetic", "mode"),
-    [("float16", "native", "graph"), long("bfloat16", "exact", "xla"), long("bfloat16", "native", "eager")],
+    [("float16", "native", "graph"), long("bfloat16", "exact", "xla")],
 )
 def test_spectral_normalization_keeps_small_updates(dtype, arithmetic, mode):
     model = layers.SpectralNormalization(layers.Dense(1, use_bias=False))

@@ -103,6 +103,24 @@ def test_a_mixed_policy_gets_no_second_scaler_and_an_abort_stops_fit():
         model.fit(X * np.nan, Y, **QUIET)
 
 
+@pytest.mark.parametrize(("method", "options"), [("fit", QUIET), ("train_on_batch", {})])
+def test_being_stuck_warns(method, options):
+    model = mlp()
+    ampbridge_tensorflow.compile(model, policy(stuck_after=1), "sgd", loss="mse", run_eagerly=True)
+    with pytest.warns(ampbridge.AmpWarning, match="stuck"):
+        getattr(model, method)(X * np.nan, Y, **options)
+
+
+@pytest.mark.parametrize("metrics", [None, ["mae"]])
+def test_train_on_batch_returns_what_keras_returns(metrics):
+    ours, plain, settings = mlp(), mlp(), {"loss": "mse", "metrics": metrics, "run_eagerly": True}
+    ampbridge_tensorflow.compile(ours, Policy("float32"), "sgd", **settings)
+    plain.compile("sgd", **settings)
+    found, wanted = ours.train_on_batch(X, Y), plain.train_on_batch(X, Y)
+    assert np.shape(found) == np.shape(wanted)
+    np.testing.assert_allclose(found, wanted, rtol=1e-6)
+
+
 @pytest.mark.parametrize("end", [lambda model, _: model.compile("sgd", "mse"), lambda _, run: run.export()])
 def test_compiling_again_or_exporting_ends_the_run(end):
     model = mlp()

@@ -27,6 +27,7 @@ ROUTES = [
     (targets.CHECK_BRANCHES, lambda: tf.function(magnitude)(tf.ones(()))),
     (targets.CHECK_LOOP, lambda: tf.function(count_to_three)(tf.ones(()))),
     (targets.VECTORIZE, lambda: tf.vectorized_map(tf.tanh, tf.ones(2))),
+    (targets.WRAP_DATASET_FUNCTION, lambda: tf.data.Dataset.range(1).map(tf.square)),
     (targets.RUN_EAGER_OPERATION, lambda: tf.tanh(1.0)),
     (targets.ADD_GRAPH_OPERATION, traced(tf.tanh)),
     (targets.RECORD_OPERATION, traced(lambda _: differentiate(tf.tanh))),
