@@ -6,16 +6,16 @@ loss function by way of `run`. The other large methods never branch on a tensor 
 """
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import keras
 import numpy as np
 import tensorflow as tf
 from tensorflow.autograph.experimental import do_not_convert
 
-from ampbridge import Policy, SettingError
+from ampbridge import AmpError, Policy, SettingError
 from ampbridge.backend import (
     Array,
     Backend,
@@ -39,7 +39,7 @@ from ampbridge.backend import (
 )
 from ampbridge.optim import Optimizer
 from ampbridge_tensorflow import compiling, devices, gradients, layout
-from ampbridge_tensorflow.autocast import datasets, scope
+from ampbridge_tensorflow.autocast import datasets, patching, scope
 from ampbridge_tensorflow.autocast.context import AutocastContext
 from ampbridge_tensorflow.autocast.interception import PATCHES
 from ampbridge_tensorflow.autocast.layers import layer_patches
@@ -47,10 +47,10 @@ from ampbridge_tensorflow.autocast.rounding import map_floating
 from ampbridge_tensorflow.kernels import fused
 from ampbridge_tensorflow.model import Models
 from ampbridge_tensorflow.ops import TensorFlowOps
-from ampbridge_tensorflow.optimizers.base import TensorFlowOptimizer
+from ampbridge_tensorflow.optimizers.base import Succession, TensorFlowOptimizer
 from ampbridge_tensorflow.optimizers.keras_optimizer import KerasOptimizer
 from ampbridge_tensorflow.optimizers.v1_optimizer import V1Optimizer
-from ampbridge_tensorflow.private import legacy_keras, tapes
+from ampbridge_tensorflow.private import legacy_keras, tapes, undo_point
 from ampbridge_tensorflow.replicas import TensorFlowReplicas
 from ampbridge_tensorflow.state import sessions, strategies
 from ampbridge_tensorflow.state.cells import new_cell, unwrap, variable_of
@@ -62,26 +62,43 @@ class TensorFlowBackend(Backend):
     Args:
         models: The built models, layers or modules.
         policy: The run's policy.
+        earlier: The backend that this one takes over from, after the models have changed.
+        trained: As in `successor`.
     """
 
     replicas: TensorFlowReplicas | None
+    memory_errors = (MemoryError, tf.errors.ResourceExhaustedError)
 
-    def __init__(self, models: Sequence[object], policy: Policy) -> None:
+    def __init__(
+        self,
+        models: Sequence[object],
+        policy: Policy,
+        earlier: Self | None = None,
+        trained: Collection[str] = (),
+    ) -> None:
         with scope.suspended():
-            self._models = Models(models, policy)
+            self._models: Models = Models(models, policy, earlier._models if earlier else None, trained)
         strategy = self._models.strategy
-        self.replicas = None if strategy is None else TensorFlowReplicas(strategy, policy)
+        if earlier is not None:
+            self.replicas = earlier.replicas
+        else:
+            self.replicas = None if strategy is None else TensorFlowReplicas(strategy, policy)
         self._policy = policy
         self.ops = TensorFlowOps()
-        self.weights = list(self._models.variables)
-        self._trainable = [variable for w, variable in self._models.variables.items() if w.trainable]
+        self.weights, self.inherited = list(self._models.variables), self._models.inherited
+        self._trainable = {w: variable for w, variable in self._models.variables.items() if w.trainable}
         self._has_half_kernels = devices.has_half_kernels(policy.dtype)
-        self._fuses = strategy is not None or devices.are_on_default_device(map(unwrap, self._trainable))
+        self._fuses = strategy is not None or devices.are_on_default_device(
+            map(unwrap, self._trainable.values())
+        )
         self._patches = {**PATCHES, **layer_patches(policy.casting, self._models.layers)}
         if policy.arithmetic == "exact":
             self._patches |= datasets.PATCHES
+        self._can_change = tf.compat.v1.executing_eagerly_outside_functions()
         self._optimizers: list[TensorFlowOptimizer] = []
+        self._earlier_optimizers: list[TensorFlowOptimizer] = earlier._optimizers if earlier else []
         self._update: Callable[[MicroBatch], StepResult] | None = None
+        self._variables: Callable[[], list[tf.Variable]] = list
 
     # Set-up
 
@@ -91,11 +108,13 @@ class TensorFlowBackend(Backend):
                 f"This {type(optimizer).__name__} is an optimizer of tf-keras, which cannot be used. One from "
                 "keras.optimizers (Keras 3) or from ampbridge.optim trains a tf-keras model too."
             )
-        variables, may_fuse = self._models.variables, self._fuses and self._policy.arithmetic == "native"
+        earlier = next((o for o in self._earlier_optimizers if o.optimizer is optimizer), None)
+        succession = None if earlier is None else Succession(earlier, self.inherited)
+        may_fuse = self._fuses and self._policy.arithmetic == "native"
         self._optimizers.append(
-            KerasOptimizer(optimizer, scheduler, variables, may_fuse=may_fuse)
+            KerasOptimizer(optimizer, scheduler, self._trainable, succession, may_fuse=may_fuse)
             if isinstance(optimizer, keras.Optimizer)
-            else V1Optimizer(optimizer, scheduler, variables)
+            else V1Optimizer(optimizer, scheduler, self._trainable, succession)
         )
         built = (getattr(o.optimizer, "built", False) for o in self._optimizers)
         if len(self._optimizers) > 1 and not all(built):
@@ -108,10 +127,11 @@ class TensorFlowBackend(Backend):
     def install(self) -> None:
         for optimizer in self._optimizers:
             optimizer.install()
+        self._earlier_optimizers = []
 
     def restore(self, values: Mapping[Weight, Array]) -> None:
-        for weight, value in values.items():
-            weight.stored.load(value)
+        for weight in self._trainable:
+            weight.stored.load(values[weight])
 
     def cell(self, name: str, shape: Shape, dtype: str, fill: float = 0) -> Cell:
         return new_cell(shape, dtype, fill, self._models.strategy)
@@ -130,13 +150,34 @@ class TensorFlowBackend(Backend):
 
     @do_not_convert
     def check_models(self) -> None:
-        self._models.check()
+        self._models.check(buffers_too=self._can_change and not strategies.in_replica())
+
+    def successor(self, trained: Collection[str]) -> Self | None:
+        if not self._can_change:  # A v1 graph's new variables would need their initialisers run.
+            return None
+        if self.replicas is not None and strategies.in_replica():
+            raise AmpError(
+                "The model has changed, and a run cannot follow that inside strategy.run. Read "
+                "amp.trainable_names outside it first, which takes the change in."
+            )
+        return type(self)(self._models.roots, self._policy, self, trained)
+
+    @do_not_convert
+    def frozen_now(self) -> Collection[Weight]:
+        return self._models.frozen
+
+    @do_not_convert
+    def on_host(self) -> AbstractContextManager[object]:
+        return cast(AbstractContextManager[object], tf.init_scope())
 
     # Forward and backward
 
     @do_not_convert
     def autocast(self, casting: Casting) -> AbstractContextManager[None]:
-        context = AutocastContext(casting, self._models.tags, self._models.verdicts, self._has_half_kernels)
+        models = self._models
+        context = AutocastContext(
+            casting, models.tags, models.verdicts, self._has_half_kernels, models.islands
+        )
         return scope.opened(context, self._patches)
 
     @contextlib.contextmanager
@@ -146,7 +187,7 @@ class TensorFlowBackend(Backend):
 
     @do_not_convert
     def recording(self) -> AbstractContextManager[Any]:
-        return cast(AbstractContextManager[Any], gradients.new_tape(self._trainable))
+        return gradients.recording(list(self._trainable.values()))
 
     @do_not_convert
     def scalar(self, value: object, what: str) -> Tensor:
@@ -163,11 +204,13 @@ class TensorFlowBackend(Backend):
         self, loss: Tensor, scale: Tensor, casting: Casting, tape: Any, retain_graph: bool = False
     ) -> list[Tensor | None]:
         gradients.check_tape(tape, retain_graph)
-        self._models.check()  # The forward pass may have built a layer.
-        frozen = self._models.frozen()
-        found = gradients.scaled_gradients(tape, loss, scale, self._trainable)
-        trainable = (weight for weight in self.weights if weight.trainable)
-        return [None if w in frozen else gradient for w, gradient in zip(trainable, found, strict=True)]
+        if (
+            self.tracing() or self.replicas is not None
+        ):  # Otherwise the core has looked since the forward pass.
+            self._models.check(buffers_too=False)
+        training = {w: variable for w, variable in self._trainable.items() if w not in self._models.frozen}
+        found = gradients.scaled_gradients(tape, loss, scale, list(training.values()))
+        return list(map(dict(zip(training, found, strict=True)).get, self._trainable))
 
     def clear_gradients(self) -> None:
         """Nothing is left on the weights. AutoGraph warns about a method that is only a docstring."""
@@ -191,6 +234,17 @@ class TensorFlowBackend(Backend):
         return fused.sums_of_squares(tensors, exact=self._policy.arithmetic == "exact")
 
     # Running the step
+
+    @do_not_convert
+    def save_modes(self) -> Callable[[], None]:
+        unwind, restore_scope = undo_point(), scope.saved()
+
+        def restore() -> None:
+            patching.release_lock()
+            unwind()
+            restore_scope()
+
+        return restore
 
     def tracing(self) -> bool:
         return not tf.executing_eagerly()
@@ -224,7 +278,7 @@ class TensorFlowBackend(Backend):
             return self._update({**inputs, "weight": compiling.weight_or_one(inputs["weight"])})
 
     def _settings(self) -> Hashable:
-        return self._models.frozen(), *(optimizer.settings() for optimizer in self._optimizers)
+        return self._models.frozen, *(optimizer.settings() for optimizer in self._optimizers)
 
     def compile(
         self, step: StepFunction, loss_fn: Callable[..., Any], mode: str | None, options: Mapping[str, Any]

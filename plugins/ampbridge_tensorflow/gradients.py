@@ -1,6 +1,7 @@
 """The backward pass, from a gradient tape."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -14,13 +15,12 @@ from ampbridge_tensorflow.state import strategies
 from ampbridge_tensorflow.state.cells import unwrap
 
 
-def new_tape(variables: Sequence[Any]) -> Any:
-    """Return a tape that watches these variables, even those that TensorFlow does not consider trainable."""
-    tape = tf.GradientTape()
-    if unwatched := [strategies.local(v) for v in map(unwrap, variables) if not v.trainable]:
-        with tape:
-            tape.watch(unwatched)
-    return tape
+@contextlib.contextmanager
+def recording(variables: Sequence[Any]) -> Iterator[tf.GradientTape]:
+    """Record on a tape that watches these variables, even those that TensorFlow does not consider trainable."""
+    with tapes.new_tape() as tape:
+        tape.watch([strategies.local(v) for v in map(unwrap, variables) if not v.trainable])
+        yield tape
 
 
 def check_tape(tape: Any, retain_graph: bool) -> None:

@@ -10,7 +10,7 @@ The methods here run with the context suspended, so the operations that they cal
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, NamedTuple
 
 import keras
@@ -69,10 +69,14 @@ class AutocastContext:
     """What the layer lists say about each layer, by its id."""
     has_half_kernels: bool
     """Whether the device has half kernels. Without them, half-precision products are emulated."""
+    islands: Collection[int] = ()
+    """The ids of the layers that the model itself keeps in float32."""
     cache: WeightCache = dataclasses.field(default_factory=WeightCache)
 
     # Entering a layer makes a copy of the context, in which these fields describe that layer.
     verdict: Verdict = None
+    in_island: bool = False
+    """Whether it is one of `islands`, or inside one. There every weight reads as its master."""
     within: Literal["projection", "composite"] | None = None
     """A projection is a built-in layer that adds a bias to a product. A composite is a norm, an activation
     or a loss that is made of smaller operations."""
@@ -129,7 +133,7 @@ class AutocastContext:
         tag = self._tag(variable)
         if not variable.dtype.is_floating:
             return self.widen(read_directly(variable))
-        if tag is not None and tag.half and not self.casting.half_weights:
+        if tag is not None and tag.half and (self.in_island or not self.casting.half_weights):
             tag = tag._replace(half=False)
 
         def read(dtype: tf.DType | None) -> tf.Tensor:
@@ -140,7 +144,8 @@ class AutocastContext:
 
         if tag is None or not (tag.half or self.casting.exact):
             return read(None)
-        return self.cache.get(variable, lambda: read(self.half if tag.half else tf.float32))
+        make = functools.partial(read, self.half if tag.half else tf.float32)
+        return make() if self.in_island else self.cache.get(variable, make)
 
     def convert(self, original: Function, value: Any, dtype: Any, preferred: Any) -> Any:
         """Stand in for `tf.convert_to_tensor`, giving the wide dtype where a narrower one is asked for."""

@@ -55,7 +55,10 @@ def _call_layer(
     context: AutocastContext, original: Function, layer: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     verdict = context.verdicts.get(id(layer), context.verdict)
-    inner = replace(context, verdict=verdict, within="projection" if _is_projection(layer) else None)
+    in_island = verdict == "deny" and (context.in_island or id(layer) in context.islands)
+    inner = replace(
+        context, verdict=verdict, in_island=in_island, within="projection" if _is_projection(layer) else None
+    )
     if isinstance(layer, tf.Module) and not legacy_keras.is_layer(layer):
         original = functions.with_autograph(original)
     if is_norm(type(layer)):

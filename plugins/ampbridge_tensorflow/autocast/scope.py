@@ -1,7 +1,7 @@
 """Which autocast context is active on this thread.
 
 The patches are shared by all threads, so each one looks here first, and does nothing if there is no context.
-The context managers are classes, because an interrupted generator would do its clean-up whenever it is collected.
+A block that `saved` has undone does nothing when it ends, since an interrupted generator ends it at any later time.
 """
 
 import dataclasses
@@ -21,6 +21,8 @@ class _Thread(threading.local):
     context: AutocastContext | None = None
     open: tuple[tuple[AutocastContext, Patches], ...] = ()
     """Every open context, outermost first, including those that are suspended."""
+    blocks: tuple[object, ...] = ()
+    """The `opened` and `suspended` blocks that have begun and not ended."""
 
 
 thread = _Thread()
@@ -37,11 +39,11 @@ def call_in(context: AutocastContext | None, function: Function, /, *args: Any, 
 
 def saved() -> Callable[[], None]:
     """Return a function that puts this thread's contexts and patches back as they are now."""
-    context, stack = thread.context, thread.open
+    context, stack, blocks = thread.context, thread.open, thread.blocks
 
     def restore() -> None:
         closed = thread.open[len(stack) :]
-        thread.context, thread.open = context, stack
+        thread.context, thread.open, thread.blocks = context, stack, blocks
         patching.require([patches for _, patches in stack])
         for ended, _ in closed:
             ended.cache.drop()
@@ -58,7 +60,10 @@ class opened:
     def __enter__(self) -> None:
         self._restore = saved()
         try:
-            thread.open = (*thread.open, (self._context, self._patches))
+            thread.open, thread.blocks = (
+                (*thread.open, (self._context, self._patches)),
+                (*thread.blocks, self),
+            )
             patching.require([patches for _, patches in thread.open])
             thread.context = self._context
         except BaseException:
@@ -66,7 +71,8 @@ class opened:
             raise
 
     def __exit__(self, *_: object) -> None:
-        self._restore()
+        if self in thread.blocks:
+            self._restore()
 
 
 def reopener(context: AutocastContext) -> Function:
@@ -87,11 +93,13 @@ class suspended:
     """Turn autocast off inside the block. Weights may change there, so their cached copies are dropped."""
 
     def __enter__(self) -> None:
-        self._before, thread.context = thread.context, None
+        self._before = thread.context, thread.blocks
+        thread.context, thread.blocks = None, (*thread.blocks, self)
 
     def __exit__(self, *_: object) -> None:
-        thread.context = self._before
-        drop_copies()
+        if self in thread.blocks:
+            thread.context, thread.blocks = self._before
+            drop_copies()
 
 
 def drop_copies(variable: Any = None) -> None:

@@ -10,7 +10,7 @@ from ampbridge import MixedPrecision, Policy, SettingError
 from ampbridge.optim import Optimizer
 from ampbridge_tensorflow.autocast.rounding import map_floating
 from ampbridge_tensorflow.integrations import backups
-from ampbridge_tensorflow.private import keras_models, legacy_keras
+from ampbridge_tensorflow.private import keras_models, keras_slots, legacy_keras
 from ampbridge_tensorflow.state import strategies
 from ampbridge_tensorflow.state.cells import new_cell, unwrap
 
@@ -96,11 +96,13 @@ class _KerasRun(MixedPrecision):
             model.compile(optimizer=optimizer, auto_scale_loss=False, **settings)
         self._tracker = keras_models.loss_tracker(model)
         self._skips = new_cell((), "int32", strategy=self._strategy)
+        self._traced_for: object = None
         self._overrides = {
             "fit": self._fit,
             "train_step": self._train_step,
             "make_train_function": self._make_train_function,
             keras_models.LIST_RESULTS: self._list_results,
+            keras_models.WARN_OF_FREEZING: lambda: None,
         }
         vars(model).update(self._overrides)
 
@@ -122,7 +124,10 @@ class _KerasRun(MixedPrecision):
     def _fit(self, *args: Any, **kwargs: Any) -> Any:
         model = self._model
         folders = backups.backup_folders([*args, *kwargs.values()]) if self._is_current() else []
-        with backups.carrying_state(model, folders, self._backup, self._resume):
+        with (
+            backups.carrying_state(model, folders, self._backup, self._resume),
+            keras_slots.averages_by_variable(model.optimizer),
+        ):
             return type(model).fit(model, *args, **kwargs)
 
     def _backup(self) -> dict[str, Any]:
@@ -147,17 +152,22 @@ class _KerasRun(MixedPrecision):
             self._detach()
             return model.make_train_function(force)
         if model.train_function is None or force:
-            type(model).make_train_function(model, force)
-            run_batches = model.train_function
-
-            def train(iterator: Any) -> Any:
-                self._sync_learning_rate()
-                logs = run_batches(iterator)
-                self.check()  # Errors are raised when a report is read, and nobody reads them here.
-                return logs if self._strategy is None else {**logs, **model.get_metrics_result()}
-
-            model.train_function = train
+            self._traced_for = None
+            model.train_function = self._train
         return model.train_function
+
+    def _train(self, iterator: Any) -> Any:
+        """Keras's own train function, made again whenever a callback or the user has changed the model."""
+        model = self._model
+        now = [(id(unwrap(v)), v.trainable, id(v.constraint)) for v in model.variables], model.layers
+        if now != self._traced_for:
+            self.trainable_names  # noqa: B018 - the run takes the change in, which it cannot do inside a replica
+            type(model).make_train_function(model, force=True)
+            self._run_batches, model.train_function, self._traced_for = model.train_function, self._train, now
+        self._sync_learning_rate()
+        logs = self._run_batches(iterator)
+        self.check()  # Errors are raised when a report is read, and nobody reads them here.
+        return logs if self._strategy is None else {**logs, **model.get_metrics_result()}
 
     def _sync_learning_rate(self) -> None:
         """Keep a neutral optimizer's learning rate equal to the one that callbacks see, whichever changed."""

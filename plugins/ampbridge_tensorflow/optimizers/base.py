@@ -1,14 +1,36 @@
 """What the adapters for Keras's optimizers and for v1 optimizers have in common."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any, cast
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 import tensorflow as tf
 
 from ampbridge.backend import Array, Cell, Gradients, NativeOptimizer, Tensor, Weight, cells_loader
 from ampbridge_tensorflow.state import strategies
 from ampbridge_tensorflow.state.cells import VariableCell, new_cell
+
+
+class Succession(NamedTuple):
+    """An optimizer's adapter from before the models changed, and what each surviving weight was then."""
+
+    earlier: "TensorFlowOptimizer"
+    inherited: Mapping[Weight, Weight]
+
+    def holds(self, weight: Weight) -> bool:
+        """Whether the optimizer is to update this weight. TensorFlow's have no `add_param_group`.
+
+        It keeps its own weights, and takes a replacement under the same name. It takes any other if it had
+        all the trainable weights of the nearest layer around that one which had any.
+        """
+        candidates, own = self.earlier.candidates, set(self.earlier.weights)
+        if self.inherited.get(weight) in candidates:
+            return self.inherited[weight] in own
+        steps = weight.name.split(".")
+        for depth in range(len(steps), -1, -1):
+            if around := [w for w in candidates if w.name.split(".")[:depth] == steps[:depth]]:
+                return own.issuperset(around)
+        return False
 
 
 class TensorFlowOptimizer(NativeOptimizer):
@@ -18,14 +40,29 @@ class TensorFlowOptimizer(NativeOptimizer):
 
     Args:
         optimizer: The user's optimizer.
-        variables: The variable of each weight that it updates.
+        variables: The variable of each of the run's trainable weights.
+        weights: Those that it updates.
         strategy: The distribution strategy of those variables, or None.
+        succession: What it takes over from, if the models have changed.
     """
 
-    def __init__(self, optimizer: Any, variables: Mapping[Weight, Any], strategy: Any) -> None:
-        self.optimizer, self.weights = optimizer, list(variables)
-        self._targets, self._strategy = dict(variables), strategy
+    def __init__(
+        self,
+        optimizer: Any,
+        variables: Mapping[Weight, Any],
+        weights: Sequence[Weight],
+        strategy: Any,
+        succession: Succession | None,
+    ) -> None:
+        self.optimizer, self.weights, self.candidates = optimizer, weights, variables
+        self._targets, self._strategy = {w: variables[w] for w in weights}, strategy
         self._float32_copies: dict[Weight, Cell] = {}
+        kept = succession.earlier._float32_copies if succession else {}
+        for weight in (w for w in weights if w.stored.dtype != "float32"):
+            if weight.master is None:  # Keras gives the moments their variable's type.
+                copy = kept.get(succession.inherited.get(weight, weight)) if succession else None
+                self._float32_copies[weight] = copy or new_cell(weight.stored.shape, "float32", 0, strategy)
+            self._targets[weight] = cast(VariableCell, weight.master or self._float32_copies[weight]).variable
 
     @abstractmethod
     def settings(self) -> Hashable:
@@ -42,15 +79,13 @@ class TensorFlowOptimizer(NativeOptimizer):
     def _slots(self) -> dict[Weight, dict[str, Any]]: ...
 
     @abstractmethod
+    def _first_slots(self, targets: list[Any]) -> list[dict[str, Any]]:
+        """Return new slots for each of these variables, which the optimizer does not keep."""
+
+    @abstractmethod
     def _update(self, gradients: Mapping[Weight, Tensor], factor: Tensor | None) -> None: ...
 
     def install(self) -> None:
-        for weight in self.weights:
-            if weight.stored.dtype == "float32":
-                continue
-            if weight.master is None:  # Keras gives the moments their variable's type.
-                self._float32_copies[weight] = new_cell(weight.stored.shape, "float32", 0, self._strategy)
-            self._targets[weight] = cast(VariableCell, weight.master or self._float32_copies[weight]).variable
         with tf.init_scope(), strategies.scope_of(self._strategy):
             self._build()
 
@@ -71,6 +106,10 @@ class TensorFlowOptimizer(NativeOptimizer):
         ]
         before = [cell.read() for _, cell in maybe_unused]
         self._update(gradients, factor)
+        for weight in gradients:  # The optimizer knows only the constraint of the variable that it is given.
+            if weight.settings.constraint is not None and self._targets[weight].constraint is None:
+                target = VariableCell(self._targets[weight])
+                target.write(weight.settings.constraint(target.read()))
         for (flag, cell), value in zip(maybe_unused, before, strict=True):
             cell.write(tf.where(flag, cell.read(), value))
         for weight, cell in float32_copies.items():
@@ -78,6 +117,15 @@ class TensorFlowOptimizer(NativeOptimizer):
 
     def state(self) -> tuple[dict[str, Array], Any]:
         return {name: cell.numpy() for name, cell in self.state_cells().items()}, None
+
+    def first_state(self, weights: Sequence[Weight]) -> dict[str, Array]:
+        with strategies.scope_of(self._strategy):
+            found = self._first_slots([self._targets[w] for w in weights]) if weights else []
+        return {
+            f"{name}/{weight.name}": VariableCell(variable).numpy()
+            for weight, slots in zip(weights, found, strict=True)
+            for name, variable in slots.items()
+        }
 
     def loader(self, arrays: Mapping[str, Array], rest: Any) -> Callable[[], None]:
         return cells_loader(self.state_cells(), arrays, "optimizer state")

@@ -10,9 +10,8 @@ import tensorflow as tf
 from ampbridge import SettingError
 from ampbridge.backend import Cell, Tensor, Weight
 from ampbridge_tensorflow import devices
-from ampbridge_tensorflow.optimizers.base import TensorFlowOptimizer
-from ampbridge_tensorflow.private import compilers, optimizer_state
-from ampbridge_tensorflow.private.keras_models import is_bookkeeping
+from ampbridge_tensorflow.optimizers.base import Succession, TensorFlowOptimizer
+from ampbridge_tensorflow.private import compilers, keras_slots, optimizer_state
 from ampbridge_tensorflow.state import strategies
 from ampbridge_tensorflow.state.cells import VariableCell, require_current_graph, unwrap
 
@@ -48,34 +47,63 @@ class KerasOptimizer(TensorFlowOptimizer):
     Args:
         optimizer: The user's optimizer. If it is already built, it updates only the weights that it knows.
         scheduler: None, or the schedule that is already the optimizer's learning rate.
-        variables: The variable of each of the run's weights.
+        variables: The variable of each of the run's trainable weights.
+        succession: What it takes over from, if the models have changed.
         may_fuse: Whether XLA may compile the update.
     """
 
     def __init__(
-        self, optimizer: Any, scheduler: object | None, variables: Mapping[Weight, Any], *, may_fuse: bool
+        self,
+        optimizer: Any,
+        scheduler: object | None,
+        variables: Mapping[Weight, Any],
+        succession: Succession | None,
+        *,
+        may_fuse: bool,
     ) -> None:
         _check(optimizer, scheduler)
         self._may_fuse = may_fuse
         name = type(optimizer).__name__
         self.kind = f"keras.{name}"
-        weights = [w for w in variables if w.trainable]
-        if optimizer.built:
-            known = {id(unwrap(variable)) for variable in optimizer_state.built_for(optimizer)}
+        known = {id(unwrap(variable)) for variable in keras_slots.State.of(optimizer).built_for}
+        weights = list(variables)
+        if succession is not None:
+            weights = [w for w in weights if id(unwrap(variables[w])) in known or succession.holds(w)]
+        elif optimizer.built:
             weights = [w for w in weights if id(unwrap(variables[w])) in known]
             if not weights:
                 raise SettingError(f"{name} was built for another model's variables. Pass a new optimizer.")
             if any(w.stored.dtype != "float32" for w in weights):
                 raise SettingError(f"{name} was built with half-precision state. Pass a new optimizer.")
         require_current_graph(name, unwrap(optimizer.iterations))
-        strategy = strategies.strategy_of(unwrap(variables[weights[0]])) if weights else None
+        strategy = next((strategies.strategy_of(unwrap(v)) for v in variables.values()), None)
         if strategies.strategy_of(unwrap(optimizer.iterations)) is not strategy:
             raise SettingError(f"{name} and the model must be made in the same `with strategy.scope():`.")
-        super().__init__(optimizer, {w: variables[w] for w in weights}, strategy)
+        super().__init__(optimizer, variables, weights, strategy, succession)
+        self._next_state: keras_slots.State | None = None
+        if succession is not None:
+            targets = list(self._targets.values())
+            ours = {id(unwrap(v)) for v in (*targets, *succession.earlier._targets.values())}
+            others = [v for v in keras_slots.State.of(optimizer).built_for if id(unwrap(v)) not in ours]
+            self._exempt_masters()
+            with strategies.scope_of(strategy):
+                self._next_state = keras_slots.rebuilt(optimizer, targets + others, keep=True)
+
+    def _exempt_masters(self) -> None:
+        for weight, target in self._targets.items():
+            if target is not self.candidates[weight]:
+                keras_slots.share_decay_exemption(self.optimizer, self.candidates[weight], target)
 
     def _build(self) -> None:
-        if not self.optimizer.built:
+        if self._next_state is not None:
+            self._next_state.put_into(self.optimizer)
+            self._next_state = None
+        elif not self.optimizer.built:
+            self._exempt_masters()
             self.optimizer.build(list(self._targets.values()))
+
+    def _state(self) -> keras_slots.State:
+        return self._next_state or keras_slots.State.of(self.optimizer)
 
     def settings(self) -> Hashable:
         lr = optimizer_state.lr_setting(self.optimizer)
@@ -119,24 +147,17 @@ class KerasOptimizer(TensorFlowOptimizer):
             optimizer.apply(list(gradients.values()), targets)
 
     def _slots(self) -> dict[Weight, dict[str, keras.Variable]]:
-        """Find each weight's slots by position. A slot's own name holds a layer name that Keras generated."""
-        places = {id(unwrap(v)): place for place, v in enumerate(optimizer_state.built_for(self.optimizer))}
-        lists = {
-            attribute.lstrip("_"): value
-            for attribute, value in vars(self.optimizer).items()
-            if isinstance(value, list) and len(value) == len(places) and not is_bookkeeping(attribute)
-        }
-        slots = {}
-        for weight, target in self._targets.items():
-            found = {slot: column[places[id(unwrap(target))]] for slot, column in lists.items()}
-            slots[weight] = {slot: v for slot, v in found.items() if isinstance(v, keras.Variable)}
-        return slots
+        return dict(zip(self._targets, self._state().slots(list(self._targets.values())), strict=True))
+
+    def _first_slots(self, targets: list[Any]) -> list[dict[str, Any]]:
+        return keras_slots.rebuilt(self.optimizer, targets, keep=False).slots(targets)
 
     def state_cells(self) -> dict[str, Cell]:
-        names = {id(value): attribute.lstrip("_") for attribute, value in vars(self.optimizer).items()}
+        state = self._state()
+        names = {id(value): attribute.lstrip("_") for attribute, value in state.attributes.items()}
         for weight, slots in self._slots().items():
             names |= {id(variable): f"{slot}/{weight.name}" for slot, variable in slots.items()}
         return {
             names.get(id(variable), f"variable/{index}"): VariableCell(variable)
-            for index, variable in enumerate(self.optimizer.variables)
+            for index, variable in enumerate(state.variables)
         }

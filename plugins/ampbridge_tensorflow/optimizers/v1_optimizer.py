@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from ampbridge import SettingError
 from ampbridge.backend import Cell, Tensor, Weight
-from ampbridge_tensorflow.optimizers.base import TensorFlowOptimizer
+from ampbridge_tensorflow.optimizers.base import Succession, TensorFlowOptimizer
 from ampbridge_tensorflow.private import optimizer_state
 from ampbridge_tensorflow.private.variables import ResourceVariable
 from ampbridge_tensorflow.state import strategies
@@ -20,10 +20,17 @@ class V1Optimizer(TensorFlowOptimizer):
     Args:
         optimizer: The user's optimizer.
         scheduler: The global step variable, which then advances on each applied update, or None.
-        variables: The variable of each of the run's weights.
+        variables: The variable of each of the run's trainable weights.
+        succession: What it takes over from, if the models have changed.
     """
 
-    def __init__(self, optimizer: Any, scheduler: object | None, variables: Mapping[Weight, Any]) -> None:
+    def __init__(
+        self,
+        optimizer: Any,
+        scheduler: object | None,
+        variables: Mapping[Weight, Any],
+        succession: Succession | None,
+    ) -> None:
         name, lr = type(optimizer).__name__, optimizer_state.lr_setting(optimizer)
         if lr is None or any(strategies.strategy_of(unwrap(v)) for v in variables.values()):
             raise SettingError(
@@ -36,8 +43,12 @@ class V1Optimizer(TensorFlowOptimizer):
                 f"With {name}, scheduler= takes the global step variable or a schedule from ampbridge.optim; "
                 f"got a {type(scheduler).__name__}."
             )
-        super().__init__(optimizer, {w: unwrap(v) for w, v in variables.items() if w.trainable}, None)
+        super().__init__(
+            optimizer, {w: unwrap(v) for w, v in variables.items()}, list(variables), None, succession
+        )
         self.kind, self._global_step = f"tf.compat.v1.train.{name}", scheduler
+        if succession is not None:  # A checkpoint is checked against the new slots, which harm nothing.
+            self._build()
 
     def _build(self) -> None:
         optimizer_state.v1_create_slots(self.optimizer, list(self._targets.values()))
@@ -63,6 +74,11 @@ class V1Optimizer(TensorFlowOptimizer):
     def _slots(self) -> dict[Weight, dict[str, Any]]:
         names, slot = self.optimizer.get_slot_names(), self.optimizer.get_slot
         return {w: {name: slot(v, name) for name in names} for w, v in self._targets.items()}
+
+    def _first_slots(self, targets: list[Any]) -> list[dict[str, Any]]:
+        twin = optimizer_state.v1_without_slots(self.optimizer)
+        optimizer_state.v1_create_slots(twin, targets)
+        return [{name: twin.get_slot(target, name) for name in twin.get_slot_names()} for target in targets]
 
     def state_cells(self) -> dict[str, Cell]:
         found = {f"{name}/{w.name}": v for w, slots in self._slots().items() for name, v in slots.items()}

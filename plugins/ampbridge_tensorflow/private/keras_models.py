@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import keras
 import tensorflow as tf
 from keras.src.backend.common import masking
 
@@ -10,12 +11,19 @@ TRACKING_LISTS = ("_trainable_variables", "_non_trainable_variables", "_layers",
 
 LIST_RESULTS = "_flatten_metrics_in_order"
 """The method that turns a model's logs into the list that `train_on_batch` returns."""
+WARN_OF_FREEZING = "_warn_if_trainable_state_changed"
+"""The method that tells the user to compile again after freezing or unfreezing a layer."""
 
 
 def is_bookkeeping(attribute: str) -> bool:
     """Whether Keras or TensorFlow uses the attribute to list again what other attributes hold."""
     copies = ("_variables", "_tracked", "_functional", "_operations", "_operations_by_depth")
     return attribute in TRACKING_LISTS or attribute in copies or attribute.startswith("_self_")
+
+
+def is_never_cast(variable: Any) -> bool:
+    """Whether it is a Keras variable that was added with `autocast=False`."""
+    return isinstance(variable, keras.Variable) and not variable._autocast
 
 
 def with_mask_of(source: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:

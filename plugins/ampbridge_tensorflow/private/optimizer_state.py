@@ -1,6 +1,7 @@
 """The private attributes of Keras's optimizers and of those in `tf.compat.v1.train`."""
 
 import contextlib
+import copy
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -25,11 +26,6 @@ def using_lr(optimizer: Any, lr: tf.Tensor) -> contextlib.AbstractContextManager
     return swapped(optimizer, _lr_attribute(optimizer), lr)
 
 
-def built_for(optimizer: Any) -> list[Any]:
-    """Return the variables that a Keras optimizer has state for, in the order of its slots."""
-    return list(optimizer._trainable_variables)
-
-
 @contextlib.contextmanager
 def on_one_device(optimizer: Any, copies: Sequence[tuple[Any, tf.Variable]]) -> Iterator[None]:
     """Hide the strategy from a Keras optimizer, and put each plain variable into its Keras variable.
@@ -41,14 +37,21 @@ def on_one_device(optimizer: Any, copies: Sequence[tuple[Any, tf.Variable]]) -> 
         distribute_lib._push_per_thread_mode(distribute_lib._DefaultReplicaThreadMode())
         stack.callback(distribute_lib._pop_per_thread_mode)
         stack.enter_context(swapped(optimizer, "_distribution_strategy", tf.distribute.get_strategy()))
-        for variable, copy in copies:
-            stack.enter_context(swapped(variable, "_value", copy))
+        for variable, local in copies:
+            stack.enter_context(swapped(variable, "_value", local))
         yield
 
 
 def v1_create_slots(optimizer: Any, variables: list[tf.Variable]) -> None:
     """Create the slots now. The first update, which would create them, comes after the initialiser has run."""
     optimizer._create_slots(variables)
+
+
+def v1_without_slots(optimizer: Any) -> Any:
+    """Return a copy of the optimizer that has no state yet."""
+    twin = copy.copy(optimizer)
+    twin._slots, twin._non_slot_dict = {}, {}
+    return twin
 
 
 def v1_shared_state(optimizer: Any) -> dict[str, tf.Variable]:

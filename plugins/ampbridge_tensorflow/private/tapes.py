@@ -1,23 +1,37 @@
 """The state of gradient tapes, and recording on them."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterator
 
 import tensorflow as tf
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import record
 from tensorflow.python.ops import resource_variable_ops
 
-from ampbridge_tensorflow.private import Function
+from ampbridge_tensorflow.private import Function, until_undone
 
 is_recording: Callable[[], bool] = record.could_possibly_record
 """Whether any tape may record the next operation."""
 
-not_recording: Callable[[], AbstractContextManager[Any]] = record.stop_recording
-"""Pause every tape, as `torch.no_grad` does."""
-
 note_access: Callable[[tf.Variable], None] = resource_variable_ops.variable_accessed
 """Tell the tapes and `tf.custom_gradient` that a variable is used, as reading it does."""
+
+
+@contextlib.contextmanager
+def not_recording() -> Iterator[None]:
+    """Pause every tape, as `torch.no_grad` does."""
+    was_paused = pywrap_tfe.TFE_Py_TapeSetIsStopped()
+    with until_undone(lambda: None if was_paused else pywrap_tfe.TFE_Py_TapeSetRestartOnThread()):
+        pywrap_tfe.TFE_Py_TapeSetStopOnThread()
+        yield
+
+
+@contextlib.contextmanager
+def new_tape() -> Iterator[tf.GradientTape]:
+    """Record on a new tape inside the block."""
+    tape = tf.GradientTape()
+    with until_undone(lambda: tape.__exit__(None, None, None)):  # That does nothing if it is not recording.
+        yield tape.__enter__()
 
 
 def with_gradient(forward: Function, backward: Function, x: tf.Tensor) -> tf.Tensor:

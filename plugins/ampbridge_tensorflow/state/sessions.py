@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from ampbridge import AmpError
 from ampbridge.backend import Array
+from ampbridge_tensorflow.private import until_undone
 
 
 class _Batch(threading.local):
@@ -32,15 +33,13 @@ def batched(variables: Callable[[], list[tf.Variable]]) -> Iterator[None]:
     if vars(_batch):
         yield
         return
-    _batch.variables, _batch.fetched, _batch.to_store = variables, {}, {}
-    try:
+    with until_undone(lambda: vars(_batch).clear()):
+        _batch.variables, _batch.fetched, _batch.to_store = variables, {}, {}
         yield
         # Feeding the initialisers adds no operation to the graph, which may be finalised.
         if pairs := list(_batch.to_store.values()):
             feeds = {variable.initializer.inputs[1]: value for variable, value in pairs}
             _session_of(pairs[0][0]).run([variable.initializer for variable, _ in pairs], feeds)
-    finally:
-        vars(_batch).clear()
 
 
 def fetch(variable: tf.Variable) -> Array:

@@ -1,6 +1,7 @@
 """The conformance tests' models in Keras."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, cast
@@ -23,8 +24,20 @@ class Weights(keras.Layer):
     def __init__(self, values: Mapping[str, Array], frozen: Collection[str]) -> None:
         super().__init__()
         for name, value in values.items():
-            setattr(self, name, self.add_weight(shape=np.shape(value), initializer=_start(value)))
+            self.put(name, value)
             getattr(self, name).trainable = name not in frozen
+
+    def get_config(self) -> dict[str, Any]:
+        """Keras copies a layer by making it from this, and then loading the values in their order."""
+        names = {id(value): name for name, value in vars(self).items()}
+        values = {names[id(weight)]: np.zeros(weight.shape).tolist() for weight in self.weights}
+        return {"values": values, "frozen": [name for name in values if not getattr(self, name).trainable]}
+
+    def put(self, name: str, value: Array) -> None:
+        """Add a parameter, in the place of any that has the name."""
+        if hasattr(self, name):
+            delattr(self, name)
+        setattr(self, name, self.add_weight(shape=np.shape(value), initializer=_start(value)))
 
 
 def _dense(state: Mapping[str, Array], name: str) -> keras.Layer:
@@ -73,6 +86,19 @@ class TensorFlowKit(Kit):
     def set_rate(self, optimizer: Any, lr: float) -> None:
         optimizer.learning_rate = lr
 
+    def set_trainable(self, model: Any, name: str, trainable: bool) -> None:
+        getattr(model, name).trainable = trainable
+
+    def put(self, model: Any, name: str, value: Array) -> None:
+        model.put(name, value)
+
+    def read(self, model: Any, name: str) -> Array:
+        return np.array(getattr(model, name))
+
+    def copy(self, model: Any) -> Any:
+        with keras.saving.custom_object_scope({"Weights": Weights}):
+            return copy.deepcopy(model)
+
     def function(self, build: Callable[..., Mapping[str, Any]]) -> Callable[..., dict[str, Any]]:
         def run(*arrays: Array) -> dict[str, Any]:
             results = build(*map(tf.constant, arrays))
@@ -86,6 +112,9 @@ class TensorFlowKit(Kit):
 
 class SessionKit(TensorFlowKit):
     """The kit for the mode `v1`, which builds in a v1 graph and runs in the default session."""
+
+    # A model in a v1 graph cannot change during a run.
+    set_trainable, put, read, copy = Kit.set_trainable, Kit.put, Kit.read, Kit.copy
 
     def __init__(self, session: Any) -> None:
         super().__init__("v1")

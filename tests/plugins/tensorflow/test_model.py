@@ -1,6 +1,7 @@
 """Which models are accepted, how their weights are named, and that they stay ordinary models."""
 
 import copy
+import functools
 
 import keras
 import numpy as np
@@ -105,34 +106,11 @@ def test_a_model_that_cannot_train_is_refused(make, cause):
         run(make())
 
 
-@pytest.mark.parametrize("mode", ["eager", "graph"])
-def test_a_layer_may_be_frozen_after_set_up_but_not_unfrozen(mode):
-    model = mlp()
-    model.layers[0].trainable = False
-    amp = run(model)
-    step = amp.compile(squares(model), mode)
-    assert list(amp.master_weights())[:2] == ["first.kernel", "first.bias"]
-    assert step(X).applied
-    model.layers[1].trainable = False
-    assert not step(X).applied
-    model.layers[0].trainable = True
-    with pytest.raises(ampbridge.AmpError, match=r"'first\.kernel' was unfrozen"):
-        step(X)
-
-
-def test_a_layer_added_after_set_up_is_refused():
-    model = mlp()
-    amp = run(model)
-    model.add(layers.Dense(2, name="late"))
-    with pytest.raises(ampbridge.AmpError, match=r"'late\.kernel' was added"):
-        amp.step(squares(model), X)
-
-
-def test_a_layer_that_builds_during_the_step_is_refused():
+def test_a_variable_in_a_container_that_is_not_searched_still_trains():
     model = tf.Module()
-    model.body, model.late = mlp(), layers.Dense(2)
-    with pytest.raises(ampbridge.AmpError, match=r"'late\.kernel' was added"):
-        run(model).step(lambda: tf.reduce_sum(model.late(model.body(X))))
+    model.deep = functools.reduce(lambda inner, _: [inner], range(10), tf.Variable(1.0))
+    run(model).step(lambda: model.variables[0] * 0.5)
+    assert float(model.variables[0]) == 0.5
 
 
 def test_a_resumed_run_draws_the_same_dropout_masks():

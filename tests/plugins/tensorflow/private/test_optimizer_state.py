@@ -3,7 +3,7 @@
 import keras
 import tensorflow as tf
 
-from ampbridge_tensorflow.private import optimizer_state, variables
+from ampbridge_tensorflow.private import keras_slots, optimizer_state, variables
 
 
 def test_a_keras_optimizers_learning_rate_and_variables():
@@ -14,7 +14,7 @@ def test_a_keras_optimizers_learning_rate_and_variables():
         optimizer.apply([tf.ones(())], [variable])
     assert optimizer_state.lr_setting(optimizer) is schedule
     assert float(variable) == 0.75
-    assert optimizer_state.built_for(optimizer)[0] is variable
+    assert keras_slots.State.of(optimizer).built_for[0] is variable
 
 
 def test_a_keras_optimizer_can_be_shown_one_replicas_copies():
