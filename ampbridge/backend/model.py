@@ -18,6 +18,8 @@ class ModelAccess(ABC):
     """All floating-point parameters, frozen ones too, in the model's own order."""
     inherited: Mapping[Weight, Weight]
     """In a `successor`: for each weight whose parameter the earlier backend had too, that backend's weight."""
+    changes_while_tracing: bool = False
+    """Whether a `successor` can take over in the middle of a trace, after the forward pass has built a layer."""
 
     @abstractmethod
     def native_optimizer(self, optimizer: object, scheduler: object | None) -> NativeOptimizer:

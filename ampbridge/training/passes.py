@@ -66,7 +66,7 @@ class Passes:
             loss, extras, tape = self._backend.run_forward(
                 arguments.with_extras(loss_fn), batch, self._casting
             )
-        if not is_traced and self._backend.replicas is None:
+        if self._backend.replicas is None and (not is_traced or self._backend.changes_while_tracing):
             self._run.follow_models()  # The forward pass may have built, converted or unfrozen a layer.
         micro_batch = self.differentiate(loss, weight, scale, tape)
         self._backend.clear_gradients()

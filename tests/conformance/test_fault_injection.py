@@ -62,14 +62,21 @@ def is_same(a, b):
     return a.keys() == b.keys() and all(np.array_equal(a[key], b[key]) for key in a)
 
 
-def targets(places, seed):
-    """Every line of the source is as likely as another, however often it runs."""
-    rng, by_place = random.Random(seed), {}
-    for index, place in enumerate(places):
-        by_place.setdefault(place, []).append(index)
-    return [
-        rng.choice(indices) for indices in rng.sample(list(by_place.values()), min(TRIALS, len(by_place)))
-    ]
+def targets(places, update_start, seed):
+    """Every line of the source is as likely as another, however often it runs.
+
+    The lines from the update on get a quarter of the trials, since a backend that compiles it runs few of them.
+    """
+    rng, chosen = random.Random(seed), []
+    for indices, trials in [
+        (range(update_start), TRIALS * 3 // 4),
+        (range(update_start, len(places)), TRIALS // 4),
+    ]:
+        by_place = {}
+        for index in indices:
+            by_place.setdefault(places[index], []).append(index)
+        chosen += map(rng.choice, rng.sample(list(by_place.values()), min(trials, len(by_place))))
+    return chosen
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
@@ -106,7 +113,7 @@ def test_a_fault_at_any_line(ampbridge_eager_rig: Harness, loop, kind, strike):
     writing = [index for index, place in enumerate(places) if place[1] == "writing"]
 
     outcomes = []
-    for target in targets(places, f"{loop} {kind} {strike.__name__}"):
+    for target in targets(places, writing[0], f"{loop} {kind} {strike.__name__}"):
         amp.load_state_dict(before)
         lines[0] = Lines(target, strike)
         with pytest.raises(KeyboardInterrupt if strike is interrupt else MemoryError):
