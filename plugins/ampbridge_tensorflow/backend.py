@@ -67,6 +67,7 @@ class TensorFlowBackend(Backend):
     """
 
     replicas: TensorFlowReplicas | None
+    changes_while_tracing = True
     memory_errors = (MemoryError, tf.errors.ResourceExhaustedError)
 
     def __init__(
@@ -204,9 +205,7 @@ class TensorFlowBackend(Backend):
         self, loss: Tensor, scale: Tensor, casting: Casting, tape: Any, retain_graph: bool = False
     ) -> list[Tensor | None]:
         gradients.check_tape(tape, retain_graph)
-        if (
-            self.tracing() or self.replicas is not None
-        ):  # Otherwise the core has looked since the forward pass.
+        if self.replicas is not None:  # Without replicas, the core has looked since the forward pass.
             self._models.check(buffers_too=False)
         training = {w: variable for w, variable in self._trainable.items() if w not in self._models.frozen}
         found = gradients.scaled_gradients(tape, loss, scale, list(training.values()))

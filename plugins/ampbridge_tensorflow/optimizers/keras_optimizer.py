@@ -31,6 +31,11 @@ def _check(optimizer: Any, scheduler: object | None) -> None:
             "A LossScaleOptimizer would scale the loss a second time. Pass its inner_optimizer, and set the "
             "scale with Policy(loss_scale=...)."
         )
+    if isinstance(optimizer, getattr(keras.optimizers, "MultiOptimizer", ())):
+        raise SettingError(
+            "A MultiOptimizer has no learning rate of its own to report. Build each of its optimizers for its "
+            "variables, and pass them as a list."
+        )
     for setting, fault in _ALREADY_DONE.items():
         if getattr(optimizer, setting, None):
             raise SettingError(f"{name} has {setting}={getattr(optimizer, setting)}, so it already {fault}.")

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import keras
+from keras.src.utils import tracking
 
 from ampbridge_tensorflow.private import swapped
 from ampbridge_tensorflow.private.keras_models import is_bookkeeping
@@ -13,6 +14,10 @@ from ampbridge_tensorflow.private.keras_models import is_bookkeeping
 
 def _key(variable: Any) -> int:
     return id(variable.value if isinstance(variable, keras.Variable) else variable)
+
+
+def _is_variable(value: object) -> bool:
+    return isinstance(value, keras.Variable)
 
 
 class State(NamedTuple):
@@ -24,13 +29,21 @@ class State(NamedTuple):
     @classmethod
     def of(cls, optimizer: Any) -> "State":
         """Return the optimizer's present state."""
-        return cls(dict(vars(optimizer)), optimizer.variables)
+        attributes = vars(optimizer).items()
+        own = {
+            name: value for name, value in attributes if name != "_tracker" and not name.startswith("_self_")
+        }
+        return cls(own, optimizer.variables)
 
     def put_into(self, optimizer: Any) -> None:
         """Make this the optimizer's state."""
-        vars(optimizer).update(self.attributes)
-        optimizer._variables[:] = self.variables
         optimizer._tracker.stored_ids["variables"] = set(map(id, self.variables))
+        # By assignment, so that `tf.train.Checkpoint` follows. It refuses a list that was changed in place.
+        with tracking.DotNotTrackScope():
+            for name, value in {**self.attributes, "_variables": list(self.variables)}.items():
+                if value is not vars(optimizer).get(name):
+                    setattr(optimizer, name, value)
+        optimizer._tracker.config["variables"] = _is_variable, optimizer._variables
 
     @property
     def built_for(self) -> list[Any]:
@@ -66,13 +79,17 @@ def rebuilt(optimizer: Any, variables: list[Any], *, keep: bool) -> State:
 
     With `keep`, the state that it already has for them is part of the result.
     """
-    old = State.of(optimizer)
-    try:
-        vars(optimizer).update(built=False, _trainable_variables_indices={})
-        optimizer.build(variables)
-        new = State.of(optimizer)
-    finally:
-        old.put_into(optimizer)
+    old, twin = State.of(optimizer), object.__new__(type(optimizer))
+    listed = list(old.variables)
+    tracker = tracking.Tracker({"variables": (_is_variable, listed)})
+    vars(twin).update(
+        old.attributes, built=False, _trainable_variables_indices={}, _variables=listed, _tracker=tracker
+    )
+    twin.build(variables)
+    new = State.of(twin)
+    for name, value in new.attributes.items():
+        if isinstance(value, list | dict) and value is not old.attributes.get(name):
+            new.attributes[name] = list(value) if isinstance(value, list) else dict(value)
     kept = _take_over(old, new) if keep else {}
     remade = {id(slot) for column in old.columns().values() for slot in column} | set(map(id, kept.values()))
     from_constructor = [variable for variable in old.variables if id(variable) not in remade]

@@ -141,6 +141,7 @@ class OwnStep(keras.Sequential):
         (mlp, {"optimizer": optimizers.SGD(global_clipnorm=1)}, "clip_norm"),
         (mlp, {"optimizer": optimizers.SGD(gradient_accumulation_steps=2)}, "accumulate="),
         (mlp, {"optimizer": optimizers.LossScaleOptimizer(optimizers.SGD())}, "inner_optimizer"),
+        (mlp, {"optimizer": optimizers.MultiOptimizer(lambda _: optimizers.SGD())}, "as a list"),
         (mlp, {"auto_scale_loss": True}, "loss_scale="),
         (lambda: OwnStep([keras.Input((4,)), layers.Dense(1)]), {}, "compute_loss"),
     ],
