@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 Arguments = tuple[Any, ...]
@@ -12,6 +13,10 @@ Call = tuple[Arguments, Keywords]
 
 def is_floating(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+def is_complex(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_complex()
 
 
 def map_floating(convert: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
@@ -25,10 +30,30 @@ def map_floating(convert: Callable[[torch.Tensor], torch.Tensor], value: Any) ->
     return value
 
 
+def map_complex(convert: Callable[[torch.Tensor], torch.Tensor], args: Arguments) -> Arguments:
+    """Convert the complex tensors among the arguments, and inside those that are lists."""
+
+    def converted(value: Any) -> Any:
+        if type(value) in (list, tuple):
+            return type(value)([converted(item) for item in value])
+        return convert(value) if is_complex(value) else value
+
+    return tuple([converted(value) for value in args])
+
+
+def complex_types(args: Arguments) -> list[torch.dtype]:
+    groups = [value if type(value) in (list, tuple) else (value,) for value in args]
+    return [value.dtype for group in groups for value in group if is_complex(value)]
+
+
 def floating(args: Arguments, kwargs: Keywords) -> list[torch.Tensor]:
     """List the floating-point tensors among the arguments, and inside those that are lists."""
     groups = [value if type(value) in (list, tuple) else (value,) for value in (*args, *kwargs.values())]
     return [value for group in groups for value in group if is_floating(value)]
+
+
+def has_mixed_types(args: Arguments, kwargs: Keywords) -> bool:
+    return len({tensor.dtype for tensor in floating(args, kwargs)}) > 1
 
 
 def get(args: Arguments, kwargs: Keywords, position: int, name: str) -> Any:
@@ -52,4 +77,5 @@ def needs_gradient(args: Arguments, kwargs: Keywords) -> bool:
 
 def gathers(index: object) -> bool:
     """Whether indexing copies rows, as an embedding does, instead of making a view."""
-    return any(isinstance(i, torch.Tensor | list) for i in (index if isinstance(index, tuple) else (index,)))
+    parts = index if isinstance(index, tuple) else (index,)
+    return any(isinstance(part, (torch.Tensor, list, np.ndarray)) for part in parts)

@@ -6,6 +6,7 @@ checkpointing restores it for the pass that it recomputes.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -13,8 +14,9 @@ import torch
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 from ampbridge.backend import Casting, Verdict
-from ampbridge_torch.autocast import arguments, operations
+from ampbridge_torch.autocast import arguments, grouped, operations
 from ampbridge_torch.autocast.arguments import Arguments, Call, Keywords, is_floating, map_floating
+from ampbridge_torch.autocast.rounding import HALF_TYPES
 from ampbridge_torch.autocast.weights import WeightAccess, as_weight, is_weight
 from ampbridge_torch.private import compiler
 from ampbridge_torch.private.tensors import function_modes
@@ -25,7 +27,8 @@ _ATTENTION = compiler.traceable_attention()
 @compiler.constant_while_tracing
 def _name_of(func: Any) -> str:
     is_collective = str(getattr(func, "__module__", "")).startswith("torch.distributed")
-    return "collective" if is_collective else str(getattr(func, "__name__", ""))
+    # An operator of `torch.ops` has its overload after a dot.
+    return "collective" if is_collective else str(getattr(func, "__name__", "")).partition(".")[0]
 
 
 def active_contexts() -> "list[AutocastContext]":
@@ -71,20 +74,26 @@ class AutocastContext(WeightAccess, TorchFunctionMode):
     def compute(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
         raise NotImplementedError
 
-    def derivative_operands(self, kind: str, operands: Call) -> Call:
+    def operand(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Round an operand of a projection."""
+        raise NotImplementedError
+
+    def derivative_operands(self, kind: str | None, operands: Call) -> Call:
         """Prepare the operands of a call that a custom autograd function makes in its backward pass.
 
-        Such a function has saved the master, although its forward pass read the working copy.
+        Such a function has saved the parameter itself, although its forward pass read the working copy.
         """
-        args, kwargs = map_floating(lambda x: x.to(self.half) if self._is_master(x) else x, operands)
-        return args, kwargs
+        raise NotImplementedError
 
     def precision(self, kind: str, args: Arguments, kwargs: Keywords) -> str:
         layer: Verdict = "deny" if not self.casts() else "allow" if self.layer == "allow" else None
         tells_apart = self.casting.exact or self.casting.deny_ops
         if kind == "matmul" and tells_apart and any(is_weight(t) for t in arguments.floating(args, kwargs)):
             kind = "linear"
-        return self.casting.precision(kind, layer)
+        casting = self.casting
+        if casting.dtype == "float32" and self.half != torch.float32:  # The model has nested an autocast.
+            casting = Casting("bfloat16", casting.exact)  # Both half types have the same rules.
+        return casting.precision(kind, layer)
 
     def __torch_function__(self, func: Any, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -114,24 +123,34 @@ class AutocastContext(WeightAccess, TorchFunctionMode):
         if name in operations.VIEWS:
             return self._view(name, func, args, kwargs)
         if kwargs.get("out") is not None:
-            if not is_floating(kwargs["out"]):
-                return func(*args, **kwargs)
-            out, kwargs = kwargs["out"], {key: value for key, value in kwargs.items() if key != "out"}
-            result = self.__torch_function__(func, types, args, kwargs)
-            out = out if out.shape == result.shape else out.resize_(result.shape)
-            return self._in_place("copy_", torch.Tensor.copy_, (out, result), {})
+            return self._into(func, types, args, kwargs)
         if name in operations.WEIGHT_ARITHMETIC and self._may_compute_weight(name, args, kwargs):
             return self._with_unrounded(lambda: self._call(name, func, args, kwargs), func, args, kwargs)
         return self._call(name, func, args, kwargs)
+
+    def _into(self, func: Any, types: Any, args: Arguments, kwargs: Keywords) -> Any:
+        """Compute a call as if it had no `out`, whose type was chosen for a float32 model, and copy the results."""
+        out, single = kwargs["out"], isinstance(kwargs["out"], torch.Tensor)
+        targets = [out] if single else list(out)
+        if not any(is_floating(target) or arguments.is_complex(target) for target in targets):
+            return func(*args, **kwargs)
+        result = self.__torch_function__(func, types, args, {k: v for k, v in kwargs.items() if k != "out"})
+        for target, value in zip(targets, [result] if single else result, strict=True):
+            resized = target if target.shape == value.shape else target.resize_(value.shape)
+            self._in_place("copy_", torch.Tensor.copy_, (resized, value), {})
+        return out if single else type(result)(targets)
 
     def _derivative(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
         if name in operations.VIEWS and args and is_floating(args[0]) and self._is_master(args[0]):
             # A re-entrant checkpoint detaches its arguments here.
             return self._view(name, func, args, kwargs)
         targets = 1 if operations.is_in_place(name) else 0
-        if kind := operations.KINDS.get(name.removesuffix("_" * targets).removesuffix("_backward")):
+        kind = operations.KINDS.get(name.removesuffix("_" * targets).removesuffix("_backward"))
+        if name not in operations.VIEWS and name not in operations.CASTS and (kind or not targets):
             rest, kwargs = self.derivative_operands(kind, (args[targets:], kwargs))
             args = (*args[:targets], *rest)
+        if name in operations.GROUPED:
+            return grouped.product(func, *args, **kwargs)
         return func(*args, **kwargs)
 
     def _call(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
@@ -139,10 +158,32 @@ class AutocastContext(WeightAccess, TorchFunctionMode):
             return self._in_place(name, func, args, kwargs)
         if name in operations.SPARSE_FLAGS:
             args, kwargs = self._prepare_embedding(operations.SPARSE_FLAGS[name], args, kwargs)
+        if name in operations.GROUPED:
+            func = functools.partial(grouped.product, func)
+        if name in operations.VECTOR_NORMS and kwargs.get("dtype") in (*HALF_TYPES, torch.float32):
+            kwargs = {**kwargs, "dtype": self.wide}
+        if name in operations.CHUNKED_LOSSES:
+            return self._chunked_loss(func, map_floating(self.working, args), kwargs)
         result = self.compute(name, func, *map_floating(self.working, (args, kwargs)))
         if name in operations.CASTS and is_floating(result) and is_floating(args[0]) and is_weight(args[0]):
             as_weight(result)
         return result
+
+    def _chunked_loss(self, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        """It takes its gradients in the forward pass, before any loss scale, so only its operands are rounded."""
+        rounds = self.precision("linear", args, kwargs) == "half"
+        given = [
+            map_floating(self.operand, x) if rounds and i in (0, 1, 3) else x for i, x in enumerate(args)
+        ]
+        given = [self.wide if isinstance(x, torch.dtype) else map_floating(self.widen, x) for x in given]
+        with torch.autocast(self.device_type, enabled=False):
+            return func(*given, **kwargs)
+
+    def _hand_back_statistics(self, given: Call, widened: Call) -> None:
+        """Write what a kernel has left in the wide copies of a layer's buffers into the buffers themselves."""
+        for buffer, copy in zip(arguments.floating(*given), arguments.floating(*widened), strict=True):
+            if copy is not buffer and not buffer.requires_grad and not is_weight(buffer):
+                buffer.copy_(copy)
 
     def _with_own_context(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Give a function a context of its own, because a subgraph of dynamo's may not mutate this one."""

@@ -9,8 +9,12 @@ import torch.nn.functional as F
 from ampbridge_torch.autocast import arguments, operations
 from ampbridge_torch.autocast.arguments import Arguments, Call, Keywords, is_floating, map_floating
 from ampbridge_torch.autocast.context import AutocastContext
-from ampbridge_torch.autocast.rounding import HALF_TYPES, rounded
+from ampbridge_torch.autocast.rounding import HALF_TYPES, LARGEST, rounded
 from ampbridge_torch.autocast.weights import is_weight
+
+_PRODUCTS = ("linear", "conv", "matmul")
+_SCORES = "_ampbridge_scores"
+_PASSES_FOR_FLOAT32 = "_ampbridge_passes_for_float32"
 
 
 def _float32(value: float) -> float:
@@ -27,9 +31,29 @@ class ExactContext(AutocastContext):
     def working_copy(self, weight: torch.Tensor, rounds: bool) -> torch.Tensor:
         return rounded(weight.to(torch.float64), self.half if rounds else weight.dtype, True)
 
+    def derivative_operands(self, kind: str | None, operands: Call) -> Call:
+        """Without a float64 operand, the call is a hook's work on float32 gradients, or only reads a weight."""
+        has_gradient = any(tensor.dtype == torch.float64 for tensor in arguments.floating(*operands))
+        projects = kind in _PRODUCTS and self.casting.precision("linear") == "half"
+
+        def read(tensor: torch.Tensor) -> torch.Tensor:
+            if self._is_master(tensor) or (has_gradient and projects and is_weight(tensor)):
+                return self.operand(tensor)
+            return self.widen(tensor) if has_gradient else tensor
+
+        args, kwargs = map_floating(read, operands) if has_gradient or kind else operands
+        return args, kwargs
+
     def compute(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
         if name in operations.CASTS:
             return self._cast(func, args, kwargs)
+        if name in operations.FILLS and kwargs.get("dtype") is None and _exceeds_float32(args, kwargs):
+            kwargs = {**kwargs, "dtype": torch.float64}
+        if torch.complex128 in arguments.complex_types(args):
+            args = arguments.map_complex(lambda tensor: tensor.to(torch.complex128), args)
+        if name == "binary_cross_entropy":  # CUDA's autocast refuses it, whatever its operands' type.
+            with torch.autocast(self.device_type, enabled=False):
+                return func(*map_floating(self.widen, args), **map_floating(self.widen, kwargs))
         if name in operations.FLOAT32_SETTINGS:
             args, kwargs = _with_float32_setting(args, kwargs, *operations.FLOAT32_SETTINGS[name])
         if name in ("batch_norm", "instance_norm") and func is getattr(F, name):
@@ -40,13 +64,43 @@ class ExactContext(AutocastContext):
         if name in ("softmax", "log_softmax", "sum", "mean") and kwargs.get("dtype") == torch.float32:
             kwargs = {**kwargs, "dtype": torch.float64}
         kind = operations.KINDS.get(name)
-        projects = kind in ("linear", "conv", "matmul") and self.precision(kind or "", args, kwargs) == "half"
+        projects = kind in _PRODUCTS and self.precision(kind or "", args, kwargs) == "half"
         if projects and name != "scaled_dot_product_attention":
-            result = func(*map_floating(self._operand, args), **map_floating(self._operand, kwargs))
+            result = func(*map_floating(self.operand, args), **map_floating(self.operand, kwargs))
             return map_floating(lambda output: rounded(output, self.half, True), result)
-        return func(*map_floating(self.widen, args), **map_floating(self.widen, kwargs))
+        wide_args, wide_kwargs = map_floating(self.widen, (args, kwargs))
+        result = func(*wide_args, **wide_kwargs)
+        if name in operations.UPDATES_STATISTICS:
+            self._hand_back_statistics((args[1:], kwargs), (wide_args[1:], wide_kwargs))
+        self._follow_scores(name, kind, args, result)
+        return result
 
-    def _operand(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _follow_scores(self, name: str, kind: str | None, args: Arguments, result: Any) -> None:
+        """Follow attention scores from a float32 island to their softmax, which then reports float32.
+
+        GPT-2 and its descendants raise an error unless it does. No other tensor hides its type, because a
+        model that made a buffer of that type would lose bits.
+        """
+        if not isinstance(result, torch.Tensor) or torch.compiler.is_compiling():
+            return
+        if kind == "matmul" and self._in_island() and not any(map(is_weight, arguments.floating(args, {}))):
+            setattr(result, _SCORES, True)
+        elif any(hasattr(value, _SCORES) for value in args[:3]):
+            if kind == "softmax":
+                setattr(result, _PASSES_FOR_FLOAT32, True)
+            elif kind == "elementwise" or name in operations.TAKES_SCALAR or name in operations.VIEWS:
+                setattr(result, _SCORES, True)
+
+    def _view(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        result = super()._view(name, func, args, kwargs)
+        self._follow_scores(name, None, args, result)
+        return result
+
+    def _attribute(self, getter: Any, tensor: torch.Tensor) -> Any:
+        value = super()._attribute(getter, tensor)
+        return torch.float32 if value is torch.float64 and hasattr(tensor, _PASSES_FOR_FLOAT32) else value
+
+    def operand(self, tensor: torch.Tensor) -> torch.Tensor:
         return rounded(self.widen(tensor), self.half, is_weight(tensor))
 
     def _cast(self, func: Any, args: Arguments, kwargs: Keywords) -> Any:
@@ -78,6 +132,11 @@ def _instance_norm(given: Keywords, widen: Any) -> torch.Tensor:
         given["running_mean"].copy_(wide["running_mean"])
         given["running_var"].copy_(wide["running_var"])
     return result
+
+
+def _exceeds_float32(args: Arguments, kwargs: Keywords) -> bool:
+    """A model that masks with `torch.finfo(scores.dtype).min` gets float64's."""
+    return any(arguments.overflows(value, LARGEST[torch.float32]) for value in (*args, *kwargs.values()))
 
 
 def _with_float32_setting(

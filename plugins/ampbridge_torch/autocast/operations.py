@@ -4,10 +4,14 @@ from ampbridge.backend import word_set, word_table
 
 RECURRENT = word_set("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
 
-KINDS = dict.fromkeys(RECURRENT, "linear") | word_table(
+GROUPED = word_set("grouped_mm _grouped_mm grouped_mm_fallback")
+"""The products of a mixture of experts. transformers calls the last, its own operator, in a compiled model."""
+
+KINDS = dict.fromkeys(RECURRENT, "linear") | dict.fromkeys(GROUPED, "matmul")
+KINDS |= word_table(
     # A "matmul" with a weight among its operands counts as "linear".
     matmul="""linear bilinear matmul __matmul__ __rmatmul__ linalg_matmul mm bmm mv dot vdot inner addmm addmv
-    addbmm baddbmm einsum tensordot chain_matmul linalg_multi_dot linalg_vecdot grouped_mm _grouped_mm
+    addbmm baddbmm einsum tensordot chain_matmul linalg_multi_dot linalg_vecdot
     scaled_dot_product_attention""",
     conv="conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d conv_tbc convolution",
     norm="layer_norm group_norm rms_norm batch_norm instance_norm",
@@ -25,24 +29,27 @@ HIGHER_ORDER = word_set("tag_activation_checkpoint wrap_activation_checkpoint co
 
 BACKWARD = word_set("backward grad")
 
-NEEDS_RANGE = word_set(
-    """sum nansum mean nanmean prod cumsum cumprod norm linalg_norm linalg_vector_norm var std var_mean
-    std_mean logsumexp normalize cosine_similarity pow __pow__ __rpow__ square exp expm1 log log1p log2
-    log10 rsqrt reciprocal softplus"""
+CHUNKED_LOSSES = word_set(
+    "_linear_cross_entropy_batch_chunked _linear_cross_entropy_batch_chunked_no_reduction"
 )
-"""These run in float32 under `native`. `torch.autocast` does that for most of them on CUDA, but not on a CPU."""
+"""A projection and a loss in one operator, with the input, weight and bias at positions 0, 1 and 3."""
 
-ONE_TYPE = word_set(
-    """lerp index_add index_copy index_put scatter scatter_add scatter_reduce masked_scatter prelu
-    embedding_bag cross"""
+UPDATES_STATISTICS = word_set(
+    "batch_norm instance_norm native_batch_norm _native_batch_norm_legit _batch_norm_with_update"
 )
-"""They reject operands of mixed types, which a float32 model never gave them."""
+"""They write into running statistics, although their names do not say so."""
+
+VECTOR_NORMS = word_set("norm linalg_norm linalg_vector_norm linalg_matrix_norm")
+"""They refuse a `dtype` that is narrower than their input."""
 
 TAKES_SCALAR = word_set(
     """masked_fill masked_fill_ where full_like new_full fill_ __setitem__ clamp clamp_ clip mul __mul__
     __rmul__ add __add__ __radd__ sub __sub__ __rsub__"""
 )
 """Masks are written with these and numbers such as -1e9, which float16 cannot hold."""
+
+FILLS = word_set("full tensor as_tensor scalar_tensor")
+"""They make a float32 tensor from a Python number, unless they are given a type."""
 
 VIEWS = word_set(
     """T mT H mH t transpose swapaxes swapdims permute movedim moveaxis view view_as reshape reshape_as

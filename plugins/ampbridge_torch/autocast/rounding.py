@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from ampbridge.backend import FORMATS
+from ampbridge_torch.private.autograd import is_transforming
 
 HALF_TYPES = tuple(getattr(torch, name) for name, row in FORMATS.items() if row.is_half)
-NARROW_RANGES = {getattr(torch, name): row.largest for name, row in FORMATS.items() if row.has_narrow_range}
-"""The largest value of each type that has fewer exponent bits than float32."""
+LARGEST = {dtype: torch.finfo(dtype).max for dtype in (*HALF_TYPES, torch.float32)}
 TINY = FORMATS["float32"].smallest_normal
 """The smallest normal float32."""
 
@@ -26,7 +26,7 @@ def round_to(x: torch.Tensor, dtype: torch.dtype, gradient_too: bool) -> torch.T
     return single.to(dtype).to(x.dtype, copy=x.dtype == dtype)
 
 
-rounded = torch.library.custom_op("ampbridge::rounded", round_to, mutates_args=())
+_operator = torch.library.custom_op("ampbridge::rounded", round_to, mutates_args=())
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
@@ -37,5 +37,29 @@ def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, Non
     return rounded(gradient, ctx.dtype, True) if ctx.gradient_too else gradient, None, None
 
 
-rounded.register_fake(lambda x, dtype, gradient_too: torch.empty_like(x))
-rounded.register_autograd(_backward, setup_context=_remember)
+_operator.register_fake(lambda x, dtype, gradient_too: torch.empty_like(x))
+_operator.register_autograd(_backward, setup_context=_remember)
+_operator.register_vmap(lambda info, dims, x, *settings: (_operator(x, *settings), dims[0]))
+
+
+class _Transformable(torch.autograd.Function):
+    """The operator as `torch.func` and forward mode need it. Dynamo cannot trace this form."""
+
+    generate_vmap_rule = True
+    setup_context, backward = staticmethod(_remember), staticmethod(_backward)
+
+    @staticmethod
+    def forward(x: torch.Tensor, dtype: torch.dtype, gradient_too: bool) -> torch.Tensor:
+        return _operator(x, dtype, gradient_too)
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: torch.Tensor, *_: None) -> torch.Tensor:
+        """No loss scale protects a tangent from underflow, so it is not rounded."""
+        return tangent.clone()
+
+
+def rounded(x: torch.Tensor, dtype: torch.dtype, gradient_too: bool) -> torch.Tensor:
+    """`round_to` with a derivative, which is rounded as well if `gradient_too`."""
+    if not torch.compiler.is_compiling() and is_transforming():
+        return _Transformable.apply(x, dtype, gradient_too)
+    return _operator(x, dtype, gradient_too)

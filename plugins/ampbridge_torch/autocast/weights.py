@@ -13,7 +13,8 @@ import torch
 from ampbridge.backend import Casting, Verdict
 from ampbridge_torch.autocast import arguments, operations
 from ampbridge_torch.autocast.arguments import Arguments, Call, Keywords, is_floating, map_floating
-from ampbridge_torch.autocast.rounding import HALF_TYPES, NARROW_RANGES
+from ampbridge_torch.autocast.rounding import HALF_TYPES, LARGEST
+from ampbridge_torch.private.autograd import is_transforming
 from ampbridge_torch.private.tensors import base_of
 
 _MARK = "_ampbridge_weight"
@@ -42,6 +43,13 @@ def _unrounded(tensor: torch.Tensor) -> torch.Tensor:
     return torch.where(tensor == seen, value, tensor).float() if seen.shape == tensor.shape else tensor
 
 
+def _may_keep_copy(parameter: torch.Tensor) -> bool:
+    """A frozen half base must not be held twice, and a copy must not outlive a transform that made it."""
+    if parameter.dtype in HALF_TYPES and not parameter.requires_grad:
+        return False
+    return torch.compiler.is_compiling() or not is_transforming()
+
+
 class WeightAccess:
     """The part of an autocast context that keeps working copies, and sends each use to a copy or a master."""
 
@@ -55,7 +63,7 @@ class WeightAccess:
         rounded: Collection[torch.Tensor],
     ) -> None:
         self.casting, self.device_type = casting, device_type
-        self.half = getattr(torch, casting.dtype)
+        self.policy_type = getattr(torch, casting.dtype)
         self.rounded = rounded
         """The float32 parameters that every use must see rounded."""
         self.owned = owned
@@ -65,8 +73,26 @@ class WeightAccess:
         self.copies: dict[torch.Tensor, torch.Tensor] = {}
         self._traced_copies: dict[torch.Tensor, None] = {}
 
+    @property
+    def half(self) -> torch.dtype:
+        """The type of products here: the policy's, unless the model has nested an autocast of another type."""
+        return torch.get_autocast_dtype(self.device_type) if self.casts() else self.policy_type
+
     def working_copy(self, weight: torch.Tensor, rounds: bool) -> torch.Tensor:
         raise NotImplementedError
+
+    def gather(self, func: Any, source: torch.Tensor, index: Any) -> Any:
+        """Index with tensors or lists, which may name an element many times."""
+        return func(source, index)
+
+    def write(self, name: str, func: Any, target: torch.Tensor, rest: Arguments, kwargs: Keywords) -> Any:
+        """Call an in-place function on a floating-point target."""
+        if name not in operations.MIXES_IN_PLACE:
+            rest, kwargs = map_floating(lambda tensor: tensor.to(target.dtype), (rest, kwargs))
+        if name in operations.TAKES_SCALAR and target.dtype in LARGEST:
+            top = LARGEST[target.dtype]
+            rest = tuple([min(max(v, -top), top) if arguments.overflows(v, top) else v for v in rest])
+        return func(target, *rest, **kwargs)
 
     def _is_master(self, tensor: torch.Tensor) -> bool:
         """Whether the tensor is read rounded but shares its memory with a float32 master."""
@@ -76,7 +102,8 @@ class WeightAccess:
         return tensor if tensor.dtype in (self.wide, torch.float64) else tensor.to(self.wide)
 
     def casts(self) -> bool:
-        return bool(torch.is_autocast_enabled(self.device_type))
+        enabled = torch.is_autocast_enabled(self.device_type)
+        return bool(enabled and torch.get_autocast_dtype(self.device_type) != torch.float32)
 
     def _in_island(self) -> bool:
         """Whether the model has turned autocast off. A denied layer is no island, as in other frameworks."""
@@ -87,14 +114,16 @@ class WeightAccess:
         is_parameter = isinstance(tensor, torch.nn.Parameter)
         if not is_parameter and not (hasattr(tensor, _MASTER_MARK) and self.rounded):
             return tensor
-        if not is_parameter or (tensor in self.rounded and self._in_island()):
+        if not is_parameter or (
+            tensor in self.rounded and (self._in_island() or self.half != self.policy_type)
+        ):
             return as_weight(self.working_copy(tensor, not self._in_island()))
         if tensor in self.copies:
             return self.copies[tensor]
         copy = as_weight(self.working_copy(tensor, tensor in self.rounded))
         if torch.compiler.is_compiling() and copy is not tensor:
             self._traced_copies[copy] = None
-        if torch.is_grad_enabled() and copy is not tensor:
+        if torch.is_grad_enabled() and copy is not tensor and _may_keep_copy(tensor):
             self.copies[tensor] = copy
         return copy
 
@@ -124,10 +153,13 @@ class WeightAccess:
 
     def _prepare_embedding(self, sparse: int, args: Arguments, kwargs: Keywords) -> Call:
         table, max_norm = arguments.get(args, kwargs, 1, "weight"), arguments.get(args, kwargs, 3, "max_norm")
-        if max_norm is not None and table in self.rounded and not self.casting.exact:
-            # The lookup renormalises its rows in place, which would reach only the working copy.
+        is_half = is_floating(table) and (table in self.rounded or table.dtype in HALF_TYPES)
+        if max_norm is not None and is_half and not self.casting.exact:
+            # The lookup renormalises its rows in place, which would reach only a copy of the table.
             ids, order = arguments.get(args, kwargs, 0, "input"), arguments.get(args, kwargs, 4, "norm_type")
             torch.embedding_renorm_(table.detach(), ids, max_norm, order or 2.0)
+            self.copies.pop(table, None)
+            args, kwargs = arguments.replace(args, kwargs, 3, "max_norm", None)
         if arguments.get(args, kwargs, sparse, "sparse"):
             # A sparse gradient cannot flow back through a cast, and the step needs it dense in any case.
             return arguments.replace(args, kwargs, sparse, "sparse", False)
@@ -162,6 +194,8 @@ class WeightAccess:
         if tensor in self.rounded and getattr(setter.__self__, "__name__", "") == "data":
             self.copies.pop(tensor, None)
             value = self._merged(tensor, _unrounded(value))
+        elif tensor in self.owned and is_floating(value) and value.dtype == self.wide == torch.float64:
+            value = value.float()  # `layer.to(torch.float32)` in a forward pass, whose cast gave float64.
         return setter(tensor, value)
 
     def _merged(self, master: torch.Tensor, value: Any) -> Any:
@@ -173,12 +207,14 @@ class WeightAccess:
         if not is_floating(value) or value.dtype == master.dtype or value.shape != master.shape:
             return value
         master = master.detach().to(value.device)
-        return torch.where(value == master.to(self.half), master, value.float())
+        return torch.where(value == master.to(self.policy_type), master, value.float())
 
     def _view(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
-        if not args or not is_floating(args[0]) or not is_weight(args[0]):
+        if not args or not is_floating(args[0]):
             return func(*args, **kwargs)
         source, gathers = args[0], name == "__getitem__" and arguments.gathers(args[1])
+        if not is_weight(source):
+            return self.gather(func, source, args[1]) if gathers else func(*args, **kwargs)
         # Outside autograd a view may be taken to write through it, which a view of a copy would lose.
         may_write = name == "data" or not torch.is_grad_enabled()
         if may_write:
@@ -193,7 +229,7 @@ class WeightAccess:
         elif not may_write:
             source = self.working(source)
         if gathers:
-            return func(self.widen(source) if self.casting.exact else source, *args[1:])
+            return self.gather(func, self.widen(source) if self.casting.exact else source, args[1])
         return map_floating(as_weight, func(source, *args[1:], **kwargs))
 
     def _in_place(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
@@ -205,12 +241,12 @@ class WeightAccess:
             self.copies.clear()
             read = _unrounded if self.rounded and not arguments.needs_gradient(args, kwargs) else read
         rest, kwargs = map_floating(read, (args[1:], kwargs))
-        if is_floating(target):
-            if name == "copy_" and rest and self._is_master(target):
-                rest = (self._merged(target, rest[0]), *rest[1:])
-            if name not in operations.MIXES_IN_PLACE:
-                rest, kwargs = map_floating(lambda tensor: tensor.to(target.dtype), (rest, kwargs))
-            if name in operations.TAKES_SCALAR and target.dtype in NARROW_RANGES:
-                top = NARROW_RANGES[target.dtype]
-                rest = tuple([min(max(v, -top), top) if arguments.overflows(v, top) else v for v in rest])
-        return func(target, *rest, **kwargs)
+        if arguments.is_complex(target) and name not in operations.MIXES_IN_PLACE:
+            rest = arguments.map_complex(lambda tensor: tensor.to(target.dtype), rest)
+        if not is_floating(target):
+            return func(target, *rest, **kwargs)
+        if name == "copy_" and rest and self._is_master(target):
+            rest = (self._merged(target, rest[0]), *rest[1:])
+        if kwargs.get("dtype") == torch.float32:  # It must be the target's type, as it was in float32.
+            kwargs = {**kwargs, "dtype": None}
+        return self.write(name, func, target, rest, kwargs)

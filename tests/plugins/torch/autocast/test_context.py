@@ -154,6 +154,7 @@ def test_gradient_penalty(level, arithmetic):
         lambda s, hide: s.masked_fill(hide, -1e9),
         lambda s, hide: s.clone().masked_fill_(hide, -1e9),
         lambda s, hide: torch.where(hide, -1e9, s),
+        lambda s, hide: torch.where(hide, torch.full((2, 2), -1e9, dtype=s.dtype), s),
         lambda s, hide: s + hide.to(s.dtype) * -1e9,
     ],
 )

@@ -7,7 +7,7 @@ from torch._dynamo import config as dynamo_config
 from torch._inductor import config as inductor_config
 from torch.overrides import TorchFunctionMode
 
-from ampbridge_torch.private import compiler, foreach, modes, modules, tensors
+from ampbridge_torch.private import autograd, compiler, foreach, modes, modules, tensors
 
 
 class Listening(TorchFunctionMode):
@@ -22,6 +22,24 @@ class Listening(TorchFunctionMode):
 def test_function_modes():
     with Listening() as outer, Listening() as inner:
         assert tensors.function_modes()[-2:] == [outer, inner]
+
+
+def test_without_function_modes():
+    x = torch.ones(1)
+    with Listening() as mode, autograd.without_function_modes():
+        x.neg()
+    assert mode.heard == []
+
+
+def test_the_state_of_autograd():
+    def state():
+        return autograd.is_transforming(), autograd.allows_saved_tensor_hooks(), autograd.saved_tensor_hooks()
+
+    seen = [state()]
+    torch.func.grad(lambda x: seen.append(state()) or x)(torch.ones(()))
+    with torch.autograd.forward_ad.dual_level(), torch.autograd.graph.saved_tensors_hooks(abs, id):
+        seen.append(state())
+    assert seen == [(False, True, None), (True, False, None), (True, True, (abs, id))]
 
 
 def test_versions_and_bases():
