@@ -188,10 +188,12 @@ class PaddleBackend(Backend):
     @contextlib.contextmanager
     def autocast(self, casting: Casting) -> Iterator[None]:
         self._check_same_mode()
+        context = self._context(casting)
         try:
-            with interception.activated(self._context(casting)):
+            with interception.activated(context):
                 yield
         finally:
+            context.origins.clear()
             if paddle.in_dynamic_mode():
                 self._models.keep_buffer_types()
 

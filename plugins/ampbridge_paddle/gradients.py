@@ -78,7 +78,7 @@ class DygraphBackward:
         context.in_backward = True
         with _setting_aside([*self._parameters.values(), *others]):
             with interception.activated(context):
-                scaled.backward(retain_graph=retain)
+                eager.backward(scaled, retain)
             return list(self._take().values())
 
     def _of_other_runs(self, loss: Tensor) -> list[Tensor]:

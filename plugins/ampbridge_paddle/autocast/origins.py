@@ -5,6 +5,7 @@ tells the two apart. So operators on weights are noted down, and those that lead
 again on the masters. Noting one down computes nothing, and adds nothing to a program.
 """
 
+import functools
 import itertools
 import math
 import weakref
@@ -88,6 +89,11 @@ def _key(tensor: Tensor) -> object:
     return ("value", tensor.id) if type(tensor) is paddle.pir.Value else id(tensor)
 
 
+def _watch(value: Any, table: dict[object, Any], key: object) -> "weakref.ref[Any]":
+    """Return a weak reference that takes `key` out of `table`. A callback in Python could swallow a Ctrl-C."""
+    return weakref.ref(value, functools.partial(table.pop, key))
+
+
 def _size(tensor: Tensor) -> float:
     shape = tensor.shape
     return math.inf if -1 in shape else math.prod(shape)
@@ -99,7 +105,7 @@ class Origins:
     def __init__(self, is_parameter: Callable[[Tensor], bool]) -> None:
         self._is_parameter = is_parameter
         self._notes: dict[object, tuple[View | _Node, object]] = {}
-        self._sources: weakref.WeakValueDictionary[object, _Source] = weakref.WeakValueDictionary()
+        self._sources: dict[object, weakref.ref[_Source]] = {}
         self._writes: Counter[object] = Counter()
         self._epoch = 0
 
@@ -107,16 +113,12 @@ class Origins:
         return self._notes.get(_key(tensor), (None,))[0]
 
     def _set(self, tensor: Tensor, note: View | _Node | None) -> None:
-        key, owner = _key(tensor), weakref.ref(self)
-
-        def drop(_: object) -> None:
-            if (origins := owner()) is not None:
-                origins._notes.pop(key, None)
-
+        key = _key(tensor)
         if note is None:
             self._notes.pop(key, None)
         else:
-            self._notes[key] = note, None if type(tensor) is paddle.pir.Value else weakref.ref(tensor, drop)
+            is_value = type(tensor) is paddle.pir.Value
+            self._notes[key] = note, None if is_value else _watch(tensor, self._notes, key)
 
     def view_of(self, tensor: Tensor) -> View | None:
         note = self._note_of(tensor) if self._notes else None
@@ -137,6 +139,10 @@ class Origins:
         for key, (note, _) in list(self._notes.items()):
             if isinstance(note, _Node):
                 self._notes.pop(key, None)
+
+    def clear(self) -> None:
+        """End the block, so that a result which outlives it keeps nothing else alive."""
+        self._notes.clear()
 
     def same(self, tensor: Tensor, value: Tensor | None) -> None:
         """Note that `tensor` now holds `value`, or with None something unknown."""
@@ -196,14 +202,19 @@ class Origins:
         return identity(tensor) if self._is_parameter(tensor) else _key(tensor)
 
     def _source(self, tensor: Tensor) -> _Source:
-        return self._sources.setdefault(self._source_key(tensor), _Source(tensor))
+        key = self._source_key(tensor)
+        source = self._sources[key]() if key in self._sources else None
+        if source is None:
+            source = _Source(tensor)
+            self._sources[key] = _watch(source, self._sources, key)
+        return source
 
     def before_write(self, target: Tensor) -> None:
         """Keep the target's present value for the notes that need it."""
         key = self._source_key(target)
         if self._is_parameter(target):
             self._writes[key] += 1
-        if (source := self._sources.pop(key, None)) is not None:
+        if key in self._sources and (source := self._sources.pop(key)()) is not None:
             source.tensor = p.detach(target)
 
     # Running again

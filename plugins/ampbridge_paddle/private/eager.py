@@ -1,6 +1,7 @@
 """The storage and gradients of eager tensors, and the private attributes of layers."""
 
 import math
+import re
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -96,17 +97,31 @@ def has_had_hooks(parameter: Tensor) -> bool:
 
     Paddle does not list hooks, but it numbers them. Each call of this function uses up one number.
     """
-    number = parameter._register_grad_hook(_unchanged)
-    parameter._remove_grad_hook(number)
     key = id(parameter)
     if key not in _probes:
         weakref.finalize(parameter, _probes.pop, key, None)
     probes = _probes[key] = _probes.get(key, 0) + 1
+    parameter._remove_grad_hook(number := parameter._register_grad_hook(_unchanged))
     return bool(number >= probes)
 
 
 def _unchanged(gradient: Tensor) -> Tensor:
     return gradient
+
+
+def backward(loss: Tensor, retain_graph: bool) -> None:
+    """Run the backward pass, and let an interrupt or a MemoryError out of it as what it is.
+
+    Paddle turns whatever Python code raises in there into an OSError, which keeps only the text.
+    """
+    try:
+        loss.backward(retain_graph=retain_graph)
+    except OSError as error:
+        for kind in (KeyboardInterrupt, SystemExit, MemoryError):
+            if found := re.search(rf"^(?:\(External\))?\s*{kind.__name__}: (.*)", str(error), re.MULTILINE):
+                text = found[1].removeprefix("<EMPTY MESSAGE>")
+                raise kind(*[int(text) if text.isdigit() else text] * bool(text)) from error
+        raise
 
 
 def reached_by(loss: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:

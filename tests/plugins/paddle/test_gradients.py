@@ -8,6 +8,7 @@ import numpy as np
 import paddle
 import pytest
 from paddle import nn
+from paddle.distributed.fleet.utils import recompute
 
 from ampbridge import AmpError, AmpWarning, MixedPrecision, Policy, optim
 from plugins.paddle.support import fits_half, normal, parameter_values
@@ -130,3 +131,25 @@ def test_runs_in_two_threads_have_the_bits_that_they_have_alone(in_parts):
     for thread in threads:
         thread.join()
     np.testing.assert_equal(found, {index: train(index, bool) for index in (0, 1)})
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt(), SystemExit(143), MemoryError("no room")], ids=repr)
+@pytest.mark.parametrize("place", ["hook", "recomputed block"])
+def test_an_interrupt_in_the_backward_pass_stays_what_it_is(place, error):
+    model, calls = nn.Linear(4, 4), []
+
+    def fail(value):
+        calls.append(value)
+        if place == "hook" or len(calls) == 2:
+            raise error
+        return value * 2
+
+    def loss_fn(y):
+        y = model(y)
+        return (y.register_hook(fail) and y if place == "hook" else recompute(fail, y)).mean()
+
+    amp = MixedPrecision(model, optim.SGD(0.1), SCALED)
+    with pytest.raises(type(error)) as raised:
+        amp.step(loss_fn, paddle.to_tensor(X))
+    assert raised.value.args == error.args
+    assert bool(amp.step(lambda: model(paddle.to_tensor(X)).mean()).applied)
