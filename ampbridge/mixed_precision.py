@@ -141,7 +141,7 @@ class MixedPrecision:
     def model_state(self) -> ModelState:
         """Access to the master weights and buffers as NumPy arrays, and to their common layout."""
         self._loop.catch_up()
-        return ModelState(self._step.state)
+        return ModelState(lambda: self._step.state)
 
     @staticmethod
     def running() -> "list[MixedPrecision]":

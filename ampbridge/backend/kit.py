@@ -14,7 +14,7 @@ class NoOwnOptimizers(Exception):
 
 
 class NoChanges(Exception):
-    """The backend has no `successor` in this mode, so its models cannot change during a run."""
+    """The backend has no `successor` in this mode, so its models cannot change during a run. Tests skip."""
 
 
 class Kit(ABC):

@@ -35,6 +35,8 @@ def tokenize(text: str | None) -> list[list[int]]:
     if text is None:
         text = resources.files("ampbridge.equivalence").joinpath("data/opticks.txt").read_text("utf-8")
     pieces = []
+    # Normalising takes quadratic time over a run of accents, and no language has thirty in a row.
+    text = re.sub(r"([^\w\s.!?;\u3002]{30})[^\w\s.!?;\u3002]+", r"\1", text)
     for sentence in re.split(r"[.!?;\u3002]", unicodedata.normalize("NFC", text).lower()):
         words = _WORD.findall(sentence)
         pieces += [words[start : start + _MOST_WORDS] for start in range(0, len(words), _MOST_WORDS)]

@@ -53,7 +53,9 @@ class Pairing:
         return not self.unpaired_source and not self.unpaired_target
 
     def __str__(self) -> str:
-        return "\n".join(f"{label(p.source)} -> {label(p.target)} (by {p.by})" for p in self.pairs)
+        return "\n".join(
+            checks.printable(f"{label(p.source)} -> {label(p.target)} (by {p.by})") for p in self.pairs
+        )
 
 
 def label(piece: Piece) -> str:

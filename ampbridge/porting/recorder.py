@@ -88,6 +88,7 @@ class Recorder:
         self._amp, self._model, self._path = amp, amp.model_state, path
         self._whole, self._with_outputs = whole, outputs
         self._pieces, self._sharded = list(self._model.pieces()), self._model.is_sharded
+        self._shapes = self._model.shapes()
         self._file: BinaryIO | None = None
         self._open = False
         self._outputs: list[tuple[str, Array]] = []
@@ -203,6 +204,11 @@ class Recorder:
     def _write_step(self, values: Mapping[str, Any]) -> None:
         loss, scale, applied, skipped, norm, lr = (self._array(values[name]).item() for name in _FIELDS[:-1])
         step = self.steps + 1
+        if self._model.shapes() != self._shapes:
+            raise AmpError(
+                "A weight was added, removed, renamed or resized, and a recording describes one set of "
+                f"weights. Step {step} was taken, but not recorded. Begin another recording after such a change."
+            )
         entry = {"step": step, "loss": loss, "scale": scale, "applied": bool(applied)}
         entry |= {"skipped": bool(skipped), "norm": norm, "lr": lr}
         self._write_outputs(step)

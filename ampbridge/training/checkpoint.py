@@ -13,6 +13,7 @@ import numpy as np
 from ampbridge.backend import Array, check_arrays
 from ampbridge.backend.layout import pieces_to_json
 from ampbridge.backend.state import StateEntry
+from ampbridge.files.parsing import BeyondLimit, parse_json
 from ampbridge.layouts import translating
 from ampbridge.layouts.differences import warn
 from ampbridge.spec import checks
@@ -108,7 +109,7 @@ def restore(run: Run, saved: Mapping[str, Any], source: str, mapping: Mapping[An
             )
     except CheckpointError as error:
         raise CheckpointError(
-            f"Cannot load {source}: {str(error).rstrip('.')}. Nothing was loaded."
+            f"Cannot load {checks.printable(source)}: {str(error).rstrip('.')}. Nothing was loaded."
         ) from error
     warn(cautions, stacklevel=11)
     run.guard.phase = "writing"
@@ -136,9 +137,11 @@ def _end_window(state: RunState) -> None:
 
 def _header(saved: Mapping[str, Any]) -> dict[str, Any]:
     try:
-        header = json.loads(saved["header"])
+        header = parse_json(saved["header"])
         known, version = header["format"] == FORMAT, header["version"]
-    except (LookupError, TypeError, ValueError, RecursionError) as error:
+    except BeyondLimit as error:
+        raise CheckpointError(f"its header {error}") from error
+    except (LookupError, TypeError, ValueError) as error:
         raise CheckpointError(
             "it has no ampbridge header, so amp.save or amp.state_dict did not make it"
         ) from error

@@ -1,10 +1,10 @@
 """The models' tensors as NumPy arrays, for tools that follow a run or move weights."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
-from ampbridge.backend import Array, Cell, Piece, Shape, Tensor
+from ampbridge.backend import Array, Backend, Cell, Piece, Shape, Tensor
 from ampbridge.spec import checks
 from ampbridge.spec.errors import SettingError
 from ampbridge.training.state import RunState
@@ -16,11 +16,19 @@ class ModelState:
     Where weights are sharded, every replica must make the same calls.
 
     Args:
-        state: The run's state.
+        current: Returns the run's state, which is another after the models have changed.
     """
 
-    def __init__(self, state: RunState) -> None:
-        self._state, self._backend = state, state.backend
+    def __init__(self, current: Callable[[], RunState]) -> None:
+        self._current = current
+
+    @property
+    def _state(self) -> RunState:
+        return self._current()
+
+    @property
+    def _backend(self) -> Backend:
+        return self._current().backend
 
     @property
     def is_sharded(self) -> bool:
@@ -39,6 +47,14 @@ class ModelState:
             The names of the weights and then of the buffers, in the model's own order.
         """
         return list(self._cells())
+
+    def shapes(self) -> dict[str, Shape]:
+        """Measure the weights.
+
+        Returns:
+            The shape of each weight by name.
+        """
+        return {weight.name: weight.stored.full_shape for weight in self._backend.weights}
 
     def pieces(self) -> Sequence[Piece]:
         """Describe the tensors in terms that all frameworks share.

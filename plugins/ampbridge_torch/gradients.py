@@ -2,7 +2,6 @@
 
 import threading
 import warnings
-import weakref
 
 import torch
 
@@ -15,9 +14,7 @@ from ampbridge_torch.replicas.base import TorchReplicas
 from ampbridge_torch.state.scaled import guard
 
 _Borrowed = list[tuple[Models, int, list[tuple[torch.Tensor, Tensor]]]]
-"""Other runs, each with its count of passes and the gradients that its parameters had."""
-_PASSES: "weakref.WeakKeyDictionary[Models, tuple[int, int | None]]" = weakref.WeakKeyDictionary()
-"""For each run: how many backward passes it has begun, and the thread whose gradients are on its weights."""
+"""Other runs, each with its count of `claims` and the gradients that its parameters had."""
 
 
 class BackwardPass:
@@ -68,8 +65,8 @@ class BackwardPass:
         # A generator's loss runs through the discriminator, whose own run must not find those gradients.
         borrowed: _Borrowed = []
         try:
+            self._models.claim_gradients()
             with RUNS_LOCK:
-                _PASSES[self._models] = (_PASSES.get(self._models, (0,))[0] + 1, threading.get_ident())
                 self._borrow(borrowed)
             with compiler.preserving_casts(), self._models.autocast_context(casting):
                 if self._replicas is None:
@@ -87,10 +84,9 @@ class BackwardPass:
         others = [run for run in RUNS if run is not self._models]
         ours = set(self._trainable.values()) if others else set()
         for run in others:
-            count, thread = _PASSES.get(run, (0, None))
-            if thread in (None, threading.get_ident()):
+            if run.gradients_thread in (None, threading.get_ident()):
                 gradients = [(p, p.grad) for p in run.parameters.values() if p not in ours]
-                borrowed.append((run, count, gradients))
+                borrowed.append((run, run.claims, gradients))
                 for parameter, _ in gradients:
                     parameter.grad = None
 
@@ -98,8 +94,7 @@ class BackwardPass:
         self._stamps = None
         for parameter in self._trainable.values():
             parameter.grad = None
-        with RUNS_LOCK:
-            _PASSES[self._models] = (_PASSES.get(self._models, (0,))[0], None)
+        self._models.gradients_thread = None
 
     def refuse_unscaled_gradients(self) -> None:
         """Raise if the user's own `loss.backward()` has left a gradient on a parameter."""
@@ -123,7 +118,7 @@ class BackwardPass:
 def _give_back(borrowed: _Borrowed) -> None:
     with RUNS_LOCK:
         for run, count, gradients in borrowed:
-            if _PASSES.get(run, (0,))[0] == count:  # Otherwise another thread has begun a pass of that run.
+            if run.claims == count:  # Otherwise another thread has begun a pass of that run.
                 for parameter, gradient in gradients:
                     parameter.grad = gradient
 

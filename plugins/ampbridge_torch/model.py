@@ -79,6 +79,7 @@ class Models:
         for index, model in enumerate(models):
             for path, module in _root(model).named_modules(remove_duplicate=False):
                 paths.setdefault(module, []).append(join_names(str(index) if len(models) > 1 else "", path))
+        keras_layers.add_hidden(paths)
         self.modules = {module: names[0] for module, names in paths.items()}
         """Each module once, with its first name."""
         self._earlier, self._trained = earlier, trained
@@ -119,7 +120,15 @@ class Models:
         self._sharded = any(map(is_sharded, self._came_as))
         self._has_wrapped = False
         """Whether the layers carry this run's wrappers, and not those of another run on the same model."""
+        self.gradients_thread: int | None = None
+        """The thread that is using the parameters' `.grad`, if any is."""
+        self.claims = 0
         self._refuse_second_run()
+
+    def claim_gradients(self) -> None:
+        """Keep runs in other threads away from the parameters' `.grad`, until `gradients_thread` is None."""
+        with RUNS_LOCK:
+            self.gradients_thread, self.claims = threading.get_ident(), self.claims + 1
 
     def _records(
         self, paths: Mapping[torch.nn.Module, list[str]], kept: Sequence[str]

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ampbridge_torch.private.modules import keras_state, keras_weights
+from ampbridge.backend import join_names
+from ampbridge_torch.private.modules import keras_children, keras_state, keras_weights
 
 
 class Variable(NamedTuple):
@@ -19,6 +20,16 @@ class Variable(NamedTuple):
 
 def _is_keras(module: torch.nn.Module) -> bool:
     return isinstance(module, getattr(sys.modules.get("keras"), "Layer", ()))
+
+
+def add_hidden(paths: dict[torch.nn.Module, list[str]]) -> None:
+    """Add the Keras layers that are not torch's children of their holders, each under its own name."""
+    holders = list(filter(_is_keras, paths))
+    for holder in holders:
+        for layer in keras_children(holder):
+            if layer not in paths:
+                paths[layer] = [join_names(paths[holder][0], layer.name)]
+                holders.append(layer)
 
 
 def aliases(module: Any) -> list[str]:

@@ -173,6 +173,8 @@ class AmpPrecision(Precision):
         self._finish()
         if self._automatic and self._run().accumulated:  # An epoch's last window may be short.
             self.report = self._run().flush()
+        if model is not None and model.trainer.is_last_batch:  # No later step may come to raise an alarm.
+            self._run().check()
         return result
 
     def unscale_gradients(self, optimizer: Any) -> None:
@@ -212,9 +214,11 @@ class AmpPrecision(Precision):
     def teardown(self) -> None:
         """End the run, and keep the state for a `save_checkpoint` after `fit`."""
         if self.amp is not None and self._module is not None:
-            self._finish()
-            if self._trains and not self.amp.accumulated:
-                self._last_state = self.state_dict()
+            # After an interrupt or an error, the run may refuse to go on or to be saved.
+            with contextlib.suppress(AmpError):
+                self._finish()
+                if self._trains and not self.amp.accumulated:
+                    self._last_state = self.state_dict()
             self.amp.export()
             self.amp = None
 

@@ -134,6 +134,7 @@ class TorchOptimizer(NativeOptimizer):
         stand_ins = [w for w in weights if w.master is None and w.stored.dtype != "float32"]
         for weight in stand_ins:
             self._targets[weight].data = weight.stored.read().float()
+        self._models.claim_gradients()
         unscales = on_device and gradients.disposable and not self._exact
         for weight, gradient in zip(weights, self._prepared(weights, gradients, unscales), strict=True):
             self._targets[weight].grad = self._fitted(self._targets[weight], gradient)
@@ -159,6 +160,7 @@ class TorchOptimizer(NativeOptimizer):
                 self._targets[weight].grad = None
             for weight in stand_ins:
                 self._targets[weight].data = self._nothing()
+            self._models.gradients_thread = None
         if self._scheduler is not None:
             self._scheduler.step()
 

@@ -32,6 +32,11 @@ def reduced_parameters(ddp: Any) -> set[torch.Tensor]:
     return {p for members, size in buckets if sum(p.numel() for p in members) == size for p in members}
 
 
+def keras_children(layer: Any) -> list[Any]:
+    """The layers that a Keras layer holds. torch does not see those that are in a list."""
+    return list(layer._flatten_layers(include_self=False, recursive=False))
+
+
 def keras_state(layer: Any) -> list[Any]:
     """A Keras layer's own variables that never train, whether or not the layer is frozen."""
     return [*layer._non_trainable_variables, *(generator.state for generator in layer._seed_generators)]

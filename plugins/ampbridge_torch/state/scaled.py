@@ -9,12 +9,12 @@ import torch
 from ampbridge.backend import refusals
 from ampbridge_torch.private.tensors import plain_results
 
-_DISPATCHERS = ("__torch_function__", "_attribute", "data", "handle_torch_function")
+_DISPATCHERS = ("ampbridge_torch.state.scaled", "ampbridge_torch.autocast", "torch.overrides")
 
 
 def _is_in_optimizer(frame: FrameType | None) -> bool:
     """Whether a method of an optimizer is the caller. torch's hook for every optimizer's step is global."""
-    while frame is not None and frame.f_code.co_name in _DISPATCHERS:
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(_DISPATCHERS):
         frame = frame.f_back
     return frame is not None and isinstance(frame.f_locals.get("self"), torch.optim.Optimizer)
 

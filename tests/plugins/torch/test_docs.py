@@ -42,3 +42,11 @@ def test_the_docstrings_examples_run(module):
 def test_the_search_for_examples_finds_the_main_ones():
     main = {"ampbridge.mixed_precision", "ampbridge_torch.integrations.lightning"}
     assert main <= set(modules_with_torch_examples())
+
+
+def test_the_gan_learns_its_target(capsys):
+    runpy.run_path(str(ROOT / "examples" / "gan_torch.py"))
+    found = re.findall(r"distance (\S+)  spread (\S+)", capsys.readouterr().out)
+    (first, _), (last, spread) = map(float, found[0]), map(float, found[-1])
+    assert last < first / 5
+    assert 0.25 < spread < 1

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 
-from ampbridge import AmpError, DynamicScale, MixedPrecision, Policy, SettingError
+from ampbridge import AmpError, DynamicScale, MixedPrecision, Policy, SettingError, TrainingAborted
 from ampbridge_torch.lightning import AmpPrecision
 from replica_scenarios import free_port, launch
 
@@ -220,3 +220,36 @@ if __name__ == "__main__":  # One of the two processes of the test above.
     )
     two.fit(Net(), loader(DATA[two.global_rank : 10 : 2]))
     two.save_checkpoint("two.ckpt")
+
+
+class Thawing(lightning.pytorch.callbacks.BaseFinetuning):
+    def freeze_before_training(self, module):
+        self.freeze(module.layers[0])
+
+    def finetune_function(self, module, epoch, optimizer):
+        if epoch == 1:
+            self.unfreeze_and_add_param_group(module.layers[0], optimizer)
+
+
+class Tuned(Net):
+    def configure_optimizers(self):
+        return torch.optim.AdamW([p for p in self.parameters() if p.requires_grad], 0.05)
+
+
+def test_gradual_unfreezing_trains_as_under_lightnings_own_precision():
+    ours, theirs = Tuned(), Tuned()
+    for net, plugins in ((ours, AmpPrecision(Policy("float32"))), (theirs, None)):
+        trainer = lightning.Trainer(
+            plugins=plugins, callbacks=Thawing(), max_epochs=2, enable_checkpointing=False, **QUIET
+        )
+        trainer.fit(net, loader(DATA[:4]))
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    assert not torch.equal(ours.layers[0].weight.cpu(), Net().layers[0].weight.cpu())
+
+
+@pytest.mark.parametrize("batches", [3, 8])
+def test_a_stuck_run_aborts_the_trainer_even_at_its_last_step(batches):
+    precision = AmpPrecision(Policy("float16", stuck_after=3, on_stuck="raise"))
+    trainer = lightning.Trainer(plugins=precision, max_epochs=1, enable_checkpointing=False, **QUIET)
+    with pytest.raises(TrainingAborted, match="stuck"):
+        trainer.fit(Net(), loader([(x * np.nan, y) for x, y in DATA[:batches]]))

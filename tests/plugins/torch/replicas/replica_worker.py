@@ -114,6 +114,35 @@ def other_ways_to_wrap_and_run_agree(harness, rank, folder):
     return norms
 
 
+def _follows_changes(wrap, rank, changes):
+    """Two replicas with half of each batch end where one process with all of it does."""
+    data, results = torch.randn(len(changes), 2, 2, 4, 8, generator=torch.Generator().manual_seed(1)), []
+    for wrapper in (wrap, None):
+        torch.manual_seed(0)
+        inner = nn.Sequential(nn.Linear(8, 8).requires_grad_(False), nn.Linear(8, 8), nn.Linear(8, 2))
+        model = wrapper(inner) if wrapper else inner
+        amp = MixedPrecision(model, optim.SGD(0.1, momentum=0.9), Policy("float32", accumulate=2))
+        for change, window in zip(changes, data, strict=True):
+            for index, batch in enumerate(window):
+                torch.manual_seed(rank if wrapper else 0)
+                if index == 1 and change is not None:
+                    change(inner)
+                amp.step(lambda x, model=model: model(x).square().mean(), batch[rank] if wrapper else batch)
+        results.append(amp.master_weights())
+    torch.testing.assert_close(*results)
+
+
+FREEZINGS = [None, lambda m: m[1].requires_grad_(False), None, lambda m: m.requires_grad_(True), None]
+
+
+def ddp_follows_a_model_that_changes(harness, rank, folder):
+    _follows_changes(DDP, rank, [*FREEZINGS, lambda m: m.__setitem__(2, nn.Linear(8, 3)), None])
+
+
+def fsdp_follows_freezing_and_unfreezing(harness, rank, folder):
+    _follows_changes(sharded, rank, FREEZINGS)
+
+
 def wrapping_after_set_up_is_refused(harness, rank, folder):
     model = stack()
     amp = MixedPrecision(model, optim.SGD(), Policy("bfloat16"))
@@ -137,10 +166,14 @@ ENGINES = {
         [
             ddp_reduces_once_a_window_while_the_backward_pass_runs,
             other_ways_to_wrap_and_run_agree,
+            ddp_follows_a_model_that_changes,
             wrapping_after_set_up_is_refused,
         ],
     ),
-    "fsdp": (sharded, [fsdp_reduces_once_a_window_and_shards_its_state]),
+    "fsdp": (
+        sharded,
+        [fsdp_reduces_once_a_window_and_shards_its_state, fsdp_follows_freezing_and_unfreezing],
+    ),
 }
 
 
