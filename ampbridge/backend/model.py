@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from types import MappingProxyType
 from typing import Self
 
 from ampbridge.backend.optimizers import NativeOptimizer
@@ -16,7 +17,7 @@ class ModelAccess(ABC):
     ops: Ops
     weights: Sequence[Weight]
     """All floating-point parameters, frozen ones too, in the model's own order."""
-    inherited: Mapping[Weight, Weight]
+    inherited: Mapping[Weight, Weight] = MappingProxyType({})
     """In a `successor`: for each weight whose parameter the earlier backend had too, that backend's weight."""
     changes_while_tracing: bool = False
     """Whether a `successor` can take over in the middle of a trace, after the forward pass has built a layer."""

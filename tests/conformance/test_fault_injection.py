@@ -111,6 +111,11 @@ def test_a_fault_at_any_line(ampbridge_eager_rig: Harness, loop, kind, strike):
     after, places = amp.state_dict(), lines[0].places
     following = run.run(*data[4])
     writing = [index for index, place in enumerate(places) if place[1] == "writing"]
+    between_calls = range(0)
+    if loop == "parts":  # From the end of the autocast block until `backward` has begun its work.
+        calls = [(module.rpartition(".")[2], function) for module, function, _ in places]
+        entry = calls.index(("mixed_precision", "backward"))
+        between_calls = range(entry, calls.index(("loop", "guarded"), entry))
 
     outcomes = []
     for target in targets(places, writing[0], f"{loop} {kind} {strike.__name__}"):
@@ -123,6 +128,9 @@ def test_a_fault_at_any_line(ampbridge_eager_rig: Harness, loop, kind, strike):
         np.testing.assert_array_equal(probe(np.float32([[1.0001]]))["product"], unrounded, where, strict=True)
         if amp.awaits_update:  # It struck between two calls, so the loop can finish its micro-batch.
             amp.update()
+        elif target in between_calls:  # A forward pass that nothing follows is an evaluation.
+            assert_same_state(amp.state_dict(), before, ignoring=("buffer/",))
+            continue
         try:
             state = amp.state_dict()
         except AmpError:

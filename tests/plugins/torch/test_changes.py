@@ -197,6 +197,6 @@ def test_a_recording_follows_an_unfreezing_and_refuses_other_weights(tmp_path):
                 if step == 2:
                     model.requires_grad_()
                 amp.step(loss_of, model)
-    assert compare_files(tmp_path / "a", tmp_path / "b").match
+    assert compare_files(tmp_path / "a", tmp_path / "b").matches
     with pytest.raises(AmpError, match="another recording"), ampbridge.record(amp, tmp_path / "c"):
         amp.step(loss_of, model.append(nn.Linear(2, 2)))

@@ -24,7 +24,9 @@ def in_a_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/migration.md", "docs/checkpoints.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/api.md", "docs/migration.md", "docs/checkpoints.md", "docs/training.md"]
+)
 def test_the_page_runs(page, tmp_path):
     blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
     assert blocks
