@@ -37,6 +37,13 @@ class Execution(ABC):
     def tracing(self) -> bool:
         """Return whether operations are now being recorded into a graph rather than run."""
 
+    def before_each_run(self, action: Callable[[], None]) -> None:
+        """Have the user's own graph, which is being traced, call `action` on the host before each run, if it can.
+
+        Equal actions may be given many times in one trace, and one call is enough.
+        """
+        return
+
     @abstractmethod
     def peek(self, flag: Tensor) -> bool | None:
         """Traced. Return the value of `flag` if reading it costs nothing, as eagerly on a CPU, or else None."""

@@ -14,6 +14,8 @@ _NAMES = ("gave_up", "times_stuck", "low_scale", "out_of_range", "skips_in_a_row
 _PROBLEMS = 4  # The first four record a problem, and the others only count.
 _STEPS_UNREAD = 100
 """Where reading the alarms waits for the device, a loop that reads no report still does so this often."""
+_GRAPH_RUNS_UNREAD = 5
+"""The same for a user's own graph. Reading them before every run would add a quarter to a tiny model's step."""
 
 
 class Alarms:
@@ -107,6 +109,12 @@ class Alarms:
             self._steps_unread = 0 if found is not None else self._steps_unread + 1
             if found or self._steps_unread >= _STEPS_UNREAD:
                 self._announce(self._backend.to_numpy(alarms))
+
+    def poll_cells(self) -> None:
+        """`poll` for steps in a user's own graph, which hand the host nothing."""
+        self._steps_unread += 1
+        if self._steps_unread >= _GRAPH_RUNS_UNREAD:
+            self.check()
 
     def check(self) -> None:
         self._announce(np.array([cell.numpy() for cell in self.cells.values()]))

@@ -155,9 +155,13 @@ class Loop:
     def _ready(self) -> None:
         if self._run.step.backend.tracing():
             self._run.is_in_users_graph = True
+            self._run.step.backend.before_each_run(self._poll_after_graph)
         else:
             self._run.step.alarms.poll()
         self._run.follow_models()
+
+    def _poll_after_graph(self) -> None:
+        self._run.step.alarms.poll_cells()
 
     def _claim_window(self, only: int | None) -> None:
         """An accumulation window serves one choice of optimizer."""

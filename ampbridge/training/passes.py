@@ -126,7 +126,8 @@ class Passes:
             batch["optimizer"] = only
         if step.counts.revision:
             batch["revision"] = step.counts.revision
-        if (certain := self._certain(batch)) is not None:
+        certain = self._certain(batch)  # TensorFlow's AutoGraph converts this method, and cannot parse `:=`.
+        if certain is not None:
             batch["certain"] = certain
         if step.editor is not None or step.shows_gradients:
             return self._update(batch)  # A backend's cached update would hold neither.

@@ -50,7 +50,7 @@ from ampbridge_tensorflow.ops import TensorFlowOps
 from ampbridge_tensorflow.optimizers.base import Succession, TensorFlowOptimizer
 from ampbridge_tensorflow.optimizers.keras_optimizer import KerasOptimizer
 from ampbridge_tensorflow.optimizers.v1_optimizer import V1Optimizer
-from ampbridge_tensorflow.private import legacy_keras, tapes, undo_point
+from ampbridge_tensorflow.private import functions, legacy_keras, tapes, undo_point
 from ampbridge_tensorflow.replicas import TensorFlowReplicas
 from ampbridge_tensorflow.state import sessions, strategies
 from ampbridge_tensorflow.state.cells import new_cell, unwrap, variable_of
@@ -247,6 +247,11 @@ class TensorFlowBackend(Backend):
 
     def tracing(self) -> bool:
         return not tf.executing_eagerly()
+
+    @do_not_convert
+    def before_each_run(self, action: Callable[[], None]) -> None:
+        if self._can_change:  # A session runs no Python.
+            functions.before_each_call(action)
 
     def peek(self, flag: Tensor) -> bool | None:
         return bool(flag) if tf.executing_eagerly() and not devices.has_gpu() else None

@@ -1,5 +1,6 @@
 """The insides of `tf.function`, its graphs and AutoGraph."""
 
+from collections.abc import Callable
 from typing import Any, cast
 
 import tensorflow as tf
@@ -19,6 +20,29 @@ def is_within(graph: tf.Graph | None, outer: tf.Graph | None) -> bool:
     while graph is not outer and getattr(graph, "is_control_flow_graph", False):
         graph = graph.outer_graph  # type: ignore[union-attr]
     return graph is outer
+
+
+def before_each_call(action: Callable[[], None]) -> None:
+    """Have the `tf.function` that is being traced call `action` in Python whenever it is called.
+
+    This is a deferred capture that holds no tensor. TensorFlow's own closure would pass it on to the branch or the
+    loop that calls the function, and those cannot take one, so it is replaced.
+    """
+
+    def closure() -> list[tf.Tensor]:
+        if tf.executing_eagerly():
+            action()
+        else:
+            before_each_call(action)
+        return []
+
+    graph = tf.compat.v1.get_default_graph()
+    while getattr(graph, "is_control_flow_graph", False):
+        graph = graph.outer_graph
+    if graph.building_function:
+        graph.capture_call_time_value(tuple, (), key=action)
+        closure.output_spec = graph.function_captures.by_ref_external[action].output_spec  # type: ignore[attr-defined]
+        graph.function_captures.by_ref_external[action] = closure
 
 
 def is_jit_compiled(function: Any) -> bool:

@@ -1,5 +1,7 @@
 """The step in functions and graphs."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -37,6 +39,62 @@ def test_a_users_function_holds_the_whole_step_and_returns_the_report(jit, caplo
     found = operations_in(step.get_concrete_function(X).graph)
     assert {"MatMul", "IsFinite", "If", "AssignVariableOp"} <= found
     assert not {"PyFunc", "EagerPyFunc"} & found
+    assert "AutoGraph could not" not in caplog.text
+
+
+def own_function(amp, model, **options):
+    return tf.function(lambda x: amp.step(squares(model), x).loss, **options)
+
+
+def in_parts(amp, model):
+    @tf.function
+    def step(x):
+        with tf.GradientTape() as tape, amp.autocast():
+            loss = squares(model)(x)
+        amp.backward(loss, tape=tape)
+        amp.update()
+
+    return step
+
+
+def in_a_branch_of_a_loop(amp, model):
+    inner = own_function(amp, model)
+    inner(X)  # This trace is used again below.
+
+    @tf.function
+    def step(x):
+        for index in tf.range(2):
+            if index > 0:
+                inner(x)
+
+    return step
+
+
+def own_train_step(amp, model):
+    model.train_step = lambda batch: {"loss": amp.step(squares(model), batch[0]).loss}
+    model.compile()
+    return lambda x: model.train_on_batch(x, x)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        in_a_branch_of_a_loop,
+        long(own_function),
+        long(functools.partial(own_function, jit_compile=True)),
+        long(in_parts),
+        long(own_train_step),
+    ],
+)
+def test_alarms_reach_a_users_function_that_returns_no_report(make, caplog):
+    model = mlp()
+    step = make(run(model, on_stuck="raise", stuck_after=3), model)
+    for _ in range(10):
+        step(X)
+    for _ in range(3):
+        step(X * np.nan)
+    with pytest.raises(ampbridge.TrainingAborted, match="stuck"):
+        list(map(step, [X * np.nan] * 5))
     assert "AutoGraph could not" not in caplog.text
 
 

@@ -1,5 +1,7 @@
 """The insides of tf.function and AutoGraph."""
 
+import functools
+
 import pytest
 import tensorflow as tf
 
@@ -21,6 +23,15 @@ def test_a_branch_is_within_its_graph_and_a_function_is_not():
 
     traced(outer)()
     assert seen == [True, False]
+
+
+def test_an_action_runs_once_before_each_call_and_causes_no_trace():
+    calls = []
+    action = functools.partial(calls.append, None)
+    inner = tf.function(lambda: [functions.before_each_call(action) for _ in range(2)], autograph=False)
+    outer = tf.function(lambda flag: tf.cond(flag, inner, inner), autograph=False)
+    inner(), inner(), outer(tf.constant(True))
+    assert (len(calls), inner.experimental_get_tracing_count()) == (3, 1)
 
 
 def test_a_functions_source_and_settings():
