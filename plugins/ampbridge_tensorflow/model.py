@@ -25,7 +25,7 @@ from ampbridge_tensorflow.private import keras_models
 from ampbridge_tensorflow.private.variables import ResourceVariable
 from ampbridge_tensorflow.state import strategies
 from ampbridge_tensorflow.state.cells import VariableCell, new_cell, require_current_graph, unwrap
-from ampbridge_tensorflow.structure import GENERATORS, NamedVariable, Structure, is_keras
+from ampbridge_tensorflow.structure import GENERATORS, NamedVariable, Structure, is_keras, keras_policies
 
 
 def _is_weight(variable: Any) -> bool:
@@ -165,18 +165,24 @@ class Models:
                 )
             before = earlier._weights.get(key) if earlier else None
             if before is not None or _is_weight(found.variable):
+                if key in trainable and getattr(found.variable, "overwrite_with_gradient", False):
+                    raise SettingError(
+                        f"{found.name!r} has overwrite_with_gradient, but its new value would be unscaled, clipped "
+                        "and averaged like a gradient. Create it with trainable=False, and assign it in the layer."
+                    )
                 layer = uncast.get(key, records[id(found.owner)])
                 trains = (
                     key in trainable or found.name in trained or (before is not None and before.trainable)
                 )
                 weight = self._add_weight(found, classifier, layer, before, trainable=trains)
                 is_called = callable(found.owner) and key not in uncast
-                tag = WeightTag(weight.half, None if is_called else classifier.verdict(layer))
+                frozen_half = not trains and weight.stored.dtype in HALF_TYPES
+                tag = WeightTag(weight.half, None if is_called else classifier.verdict(layer), frozen_half)
             elif variable.dtype != tf.string and variable.shape.is_fully_defined():
                 random = isinstance(found.owner, GENERATORS)
                 self.buffers.append(Buffer(found.name, VariableCell(variable), not random, random))
             self.tags |= {id(copy): tag for copy in (variable, *strategies.copies_of(variable))}
-        self._at_set_up = self._statuses()
+        self._at_set_up, self._keras_policies = self._statuses(), keras_policies(self.layers)
         self.frozen = self._frozen_in(self._at_set_up)
 
     def _add_weight(
@@ -246,4 +252,6 @@ class Models:
             if changed:
                 gone = self._weights[key].name if key in self._weights else None
                 raise refusals.model_changed(self.variable_names().get(key, gone))
+        if buffers_too and keras_policies(self.layers) != self._keras_policies:
+            raise refusals.model_changed(None)
         self.frozen = self._frozen_in(now)

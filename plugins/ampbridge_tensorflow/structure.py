@@ -6,13 +6,13 @@ model, it is named by the name that the user gave it, or else by its index in `m
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
-from ampbridge.backend import join_names
+from ampbridge.backend import HALF_TYPES, join_names
 from ampbridge_tensorflow.private import keras_models, legacy_keras
 from ampbridge_tensorflow.state.cells import unwrap
 
@@ -24,6 +24,19 @@ _VARIABLES = (keras.Variable, tf.Variable)
 def is_keras(layer: object) -> bool:
     """Whether it is a layer or a model of Keras 3 or of tf-keras."""
     return isinstance(layer, keras.Layer) or legacy_keras.is_layer(layer)
+
+
+def mixed_dtype(layer: Any) -> str | None:
+    """Return the half type of a layer's mixed Keras policy, or None if it has no such policy."""
+    policy = layer.dtype_policy if is_keras(layer) else None
+    if policy is None or policy.variable_dtype != "float32" or policy.compute_dtype not in HALF_TYPES:
+        return None
+    return str(policy.compute_dtype)
+
+
+def keras_policies(layers: Iterable[tuple[str, Any]]) -> list[str]:
+    """Return the names of these layers' Keras policies, which a user may change during a run."""
+    return [layer.dtype_policy.name for _, layer in layers if isinstance(layer, keras.Layer)]
 
 
 class NamedVariable(NamedTuple):

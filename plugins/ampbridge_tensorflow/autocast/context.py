@@ -18,7 +18,7 @@ import numpy as np
 import tensorflow as tf
 
 from ampbridge.backend import HALF_TYPES, Casting, Verdict
-from ampbridge_tensorflow.autocast import exact, lineage, native, operations, products, rounding
+from ampbridge_tensorflow.autocast import exact, frozen, lineage, native, operations, products, rounding
 from ampbridge_tensorflow.autocast.rounding import is_floating, map_floating
 from ampbridge_tensorflow.autocast.weight_cache import WeightCache
 from ampbridge_tensorflow.private import Function, callers, compilers, keras_models, legacy_keras, tapes
@@ -38,6 +38,8 @@ class WeightTag(NamedTuple):
     """Whether the forward pass sees the weight rounded."""
     verdict: Verdict = None
     """What the layer lists say about the weight's module, if that module is never called as a layer."""
+    frozen_half: bool = False
+    """Whether it is stored in a half type and does not train, as the base under adapters is."""
 
 
 class _Projection(NamedTuple):
@@ -106,7 +108,7 @@ class AutocastContext:
                 return value
             return _tagged(self._to_wide(value), _tag_of(value))
         if isinstance(value, keras.Variable):
-            return self.widen(value.value)
+            return self.widen(keras_models.uncast_value(value))
         if isinstance(value, ResourceVariable):
             return self.working_copy(value)
         if isinstance(value, DistributedVariable) and value.synchronization.name != "ON_READ":
@@ -133,6 +135,10 @@ class AutocastContext:
         tag = self._tag(variable)
         if not variable.dtype.is_floating:
             return self.widen(read_directly(variable))
+        if tag is not None and tag.frozen_half:
+            with tapes.not_recording():
+                stored = read_directly(variable)
+                return _tagged(frozen.widened(stored, self._to_wide), tag)
         if tag is not None and tag.half and (self.in_island or not self.casting.half_weights):
             tag = tag._replace(half=False)
 
@@ -277,13 +283,15 @@ class AutocastContext:
         if self.jit and kind == "conv" and not in_xla:
             run, in_xla = functools.partial(products.convolve_in_xla, name), True
         if not floating or self.casting.precision(kind, verdict) != "half" or callers.is_numerical_routine():
-            return run(inputs, attributes)
+            return frozen.unkept(run, inputs)(inputs, attributes)
         direct = self.has_half_kernels and not self.casting.exact and floating[0].dtype == tf.float32
         direct = direct and native.has_kernel(name, inputs, attributes, in_xla=in_xla)
         if products.shares_a_matrix(name, inputs, attributes):
             run = products.as_one_product
+        if not direct:
+            run = frozen.unkept(run, inputs, self.half)
         if direct:
-            output = run(map_floating(lambda x: tf.cast(x, self.half), inputs), attributes)
+            output = run(map_floating(lambda x: tf.cast(frozen.stored(x), self.half), inputs), attributes)
             unrounded = map_floating(rounding.widened, output)
             result = map_floating(self.to_half, unrounded) if in_xla else unrounded
         else:

@@ -11,12 +11,14 @@ import numpy as np
 import tensorflow as tf
 
 from ampbridge.backend import HALF_TYPES, Casting, is_norm
+from ampbridge_tensorflow import devices
 from ampbridge_tensorflow.autocast import scope
 from ampbridge_tensorflow.autocast.context import AutocastContext
 from ampbridge_tensorflow.autocast.patching import Patches
 from ampbridge_tensorflow.autocast.rounding import map_floating
 from ampbridge_tensorflow.autocast.scope import call_in, under_autocast
 from ampbridge_tensorflow.private import Function, Target, functions, keras_models, legacy_keras
+from ampbridge_tensorflow.structure import mixed_dtype
 
 _PROJECTION = re.compile(r"(Einsum)?Dense|(Depthwise|Separable)?Conv\dD(Transpose)?")
 _COMPOSITES: dict[Target, str | None] = {
@@ -59,6 +61,11 @@ def _call_layer(
     inner = replace(
         context, verdict=verdict, in_island=in_island, within="projection" if _is_projection(layer) else None
     )
+    own = mixed_dtype(layer)
+    if own is not None and context.casting.dtype in HALF_TYPES and own != context.casting.dtype:
+        # A layer from outside the run's models, such as a perceptual loss's, may ask for the other half type.
+        casting = replace(context.casting, dtype=own)
+        inner = replace(inner, casting=casting, has_half_kernels=devices.has_half_kernels(own))
     if isinstance(layer, tf.Module) and not legacy_keras.is_layer(layer):
         original = functions.with_autograph(original)
     if is_norm(type(layer)):

@@ -43,8 +43,9 @@ def origin_of(value: object) -> Origin | None:
 
 
 def start(tensor: tf.Tensor, unrounded: tf.Tensor, *, has_data: bool = False) -> Origin:
-    """Begin a lineage at a tensor whose unrounded value is known."""
-    origin = Origin(lambda _: unrounded, [], has_data=has_data)
+    """Begin a lineage at a tensor whose unrounded value is known, though maybe in a narrower dtype."""
+    dtype = tensor.dtype
+    origin = Origin(lambda _: tf.cast(unrounded, dtype), [], has_data=has_data)
     setattr(tensor, _ORIGIN, origin)
     return origin
 

@@ -13,6 +13,7 @@ from ampbridge_tensorflow.integrations import backups
 from ampbridge_tensorflow.private import keras_models, keras_slots, legacy_keras
 from ampbridge_tensorflow.state import strategies
 from ampbridge_tensorflow.state.cells import new_cell, unwrap
+from ampbridge_tensorflow.structure import Structure, keras_policies
 
 _LOGS = ("loss_scale", "skipped_steps")
 
@@ -97,6 +98,7 @@ class _KerasRun(MixedPrecision):
         self._tracker = keras_models.loss_tracker(model)
         self._skips = new_cell((), "int32", strategy=self._strategy)
         self._traced_for: object = None
+        self._layers: list[tuple[str, Any]] = []
         self._overrides = {
             "fit": self._fit,
             "train_step": self._train_step,
@@ -160,10 +162,12 @@ class _KerasRun(MixedPrecision):
         """Keras's own train function, made again whenever a callback or the user has changed the model."""
         model = self._model
         now = [(id(unwrap(v)), v.trainable, id(v.constraint)) for v in model.variables], model.layers
-        if now != self._traced_for:
+        if (now, keras_policies(self._layers)) != self._traced_for:
+            self._layers = Structure([model]).layers
             self.trainable_names  # noqa: B018 - the run takes the change in, which it cannot do inside a replica
             type(model).make_train_function(model, force=True)
-            self._run_batches, model.train_function, self._traced_for = model.train_function, self._train, now
+            self._run_batches, model.train_function = model.train_function, self._train
+            self._traced_for = now, keras_policies(self._layers)
         self._sync_learning_rate()
         logs = self._run_batches(iterator)
         self.check()  # Errors are raised when a report is read, and nobody reads them here.

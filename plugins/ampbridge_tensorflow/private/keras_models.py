@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common import masking
+from keras.src.backend.common import AutocastScope, get_autocast_scope, masking
 
 TRACKING_LISTS = ("_trainable_variables", "_non_trainable_variables", "_layers", "_seed_generators")
 """The attributes in which a Keras layer lists its variables and its sublayers."""
@@ -24,6 +24,14 @@ def is_bookkeeping(attribute: str) -> bool:
 def is_never_cast(variable: Any) -> bool:
     """Whether it is a Keras variable that was added with `autocast=False`."""
     return isinstance(variable, keras.Variable) and not variable._autocast
+
+
+def uncast_value(variable: keras.Variable) -> Any:
+    """Return a variable's value in its own type. Inside a layer that computes in another, `value` is a cast copy."""
+    if get_autocast_scope() is None:
+        return variable.value
+    with AutocastScope(None):
+        return variable.value
 
 
 def with_mask_of(source: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:

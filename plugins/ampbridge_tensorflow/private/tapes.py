@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import tensorflow as tf
 from tensorflow.python import pywrap_tfe
-from tensorflow.python.eager import record
+from tensorflow.python.eager import forwardprop_util, record
 from tensorflow.python.ops import resource_variable_ops
 
 from ampbridge_tensorflow.private import Function, until_undone
@@ -47,6 +47,11 @@ def with_gradient(forward: Function, backward: Function, x: tf.Tensor) -> tf.Ten
     if result is not x:
         record.record_operation("Round", [result], [x], lambda gradient: [backward(gradient)])
     return result
+
+
+def has_tangent(x: tf.Tensor) -> bool:
+    """Whether forward mode is differentiating `x`. It cannot follow a backward function that opens a tape."""
+    return bool(forwardprop_util.pack_tangents([x]).tangents)
 
 
 def has_gradients(tape: tf.GradientTape, *, repeatedly: bool) -> bool:

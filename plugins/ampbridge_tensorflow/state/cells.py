@@ -8,13 +8,15 @@ import tensorflow as tf
 
 from ampbridge import AmpError, SettingError
 from ampbridge.backend import HALF_TYPES, Array, Cell, Shape, Tensor
-from ampbridge_tensorflow.private import legacy_keras
+from ampbridge_tensorflow.private import keras_models, legacy_keras
 from ampbridge_tensorflow.state import sessions, strategies
 
 
 def unwrap(variable: Any) -> tf.Variable:
     """Return the TensorFlow variable inside a Keras variable. A TensorFlow variable is returned as it is."""
-    return variable.value if isinstance(variable, keras.Variable) else legacy_keras.stored_variable(variable)
+    if isinstance(variable, keras.Variable):
+        return keras_models.uncast_value(variable)
+    return legacy_keras.stored_variable(variable)
 
 
 class VariableCell(Cell):

@@ -91,6 +91,17 @@ def test_a_half_model_trains_at_o2(optimizer, masters, end):
     assert model.kernel.dtype == "bfloat16"
 
 
+@pytest.mark.parametrize("arithmetic", ["native", "exact"])
+def test_a_half_model_computes_as_a_float32_one_with_its_values_does(arithmetic):
+    half, plain = mlp(dtype="float16", bias_initializer="random_normal"), mlp()
+    plain.set_weights(half.get_weights())
+    found = []
+    for model in (half, plain):
+        with run(model, level="O2", arithmetic=arithmetic).autocast():
+            found.append(model(X))
+    np.testing.assert_array_equal(*found, strict=True)
+
+
 @pytest.mark.parametrize(
     ("make", "cause"),
     [

@@ -1,4 +1,4 @@
-"""What a Keras model says about its own training is obeyed: constraints, float32 layers and frozen half weights."""
+"""What a Keras model says about its own training is obeyed: constraints, float32 layers and mixed policies."""
 
 import keras
 import numpy as np
@@ -6,8 +6,9 @@ import pytest
 import tensorflow as tf
 from keras import constraints, layers, optimizers
 
-from ampbridge import optim
-from plugins.tensorflow.helpers import data, gradients, is_half, long, mlp, run, squares
+import ampbridge_tensorflow
+from ampbridge import Policy, SettingError, optim
+from plugins.tensorflow.helpers import data, is_half, long, mlp, run, squares
 
 X = data(5, 4)
 ARITHMETICS = pytest.mark.parametrize("arithmetic", ["native", "exact"])
@@ -92,36 +93,35 @@ def test_a_weight_without_autocast_stays_in_float32(arithmetic):
     assert is_half(cast)
 
 
-@pytest.mark.parametrize(
-    ("base", "dtype", "level", "arithmetic"),
-    [
-        ("bfloat16", "bfloat16", "O2", "native"),
-        ("bfloat16", "float16", "O1", "exact"),
-        long("float16", "float16", "O1", "native"),
-        long("float16", "bfloat16", "O2", "native"),
-    ],
-)
-def test_a_frozen_half_base_with_float32_adapters(base, dtype, level, arithmetic):
-    """The reference holds the same base in float32."""
+@ARITHMETICS
+def test_a_layer_from_outside_keeps_its_own_mixed_policy(arithmetic):
+    """The product is 360000, which is beyond float16 and is 360448 in bfloat16."""
+    critic = layers.Dense(1, kernel_initializer=keras.initializers.Constant(600), dtype="mixed_bfloat16")
+    critic.build((1, 1))
+    x = tf.constant([[600.0]])
+    with run(mlp(), arithmetic=arithmetic).autocast():
+        inside, after = critic(x), x @ critic.kernel
+    assert (inside.numpy().item(), after.numpy().item()) == (360448, np.inf)
 
-    def adapted(model):
-        model.trainable = False
-        for layer in model.layers:
-            layer.enable_lora(2)
-            for adapter in (layer.lora_kernel_a, layer.lora_kernel_b):
-                adapter.assign(data(*adapter.shape) / 4)
-                adapter.trainable = True
-        return run(model, optim.AdamW(0.01), dtype, level=level, arithmetic=arithmetic)
 
-    model, plain = mlp(dtype=base), mlp()
-    start, kernel = model.get_weights(), model.layers[0].kernel
-    plain.set_weights([weight.astype("float32") for weight in start])
-    amp = adapted(model)
-    ours, wanted = gradients(amp, squares(model), X)[1], gradients(adapted(plain), squares(plain), X)[1]
-    assert list(ours) == [f"{layer}.lora_kernel_{side}" for layer in ("first", "head") for side in "ab"]
-    for name in ours:
-        assert np.linalg.norm(ours[name] - wanted[name]) < 0.03 * np.linalg.norm(wanted[name])
-    assert amp.step(squares(model), X).applied
-    assert [key for key in amp.state_dict(frozen=False) if "first." in key and "lora" not in key] == []
-    amp.export()
-    np.testing.assert_array_equal(kernel.numpy(), start[0], strict=True)
+@pytest.mark.parametrize("in_fit", [False, long(True)])
+def test_a_layer_that_is_given_float32_in_mid_run_computes_in_it(in_fit):
+    model, y = mlp(dtype="mixed_float16"), np.zeros((5, 3), "float32")
+    policy = Policy("float16", loss_scale=8)
+    amp = ampbridge_tensorflow.compile(model, policy, optim.SGD(0.0), loss="mse")
+
+    def loss():
+        model.reset_metrics()
+        return float(model.train_on_batch(X, y) if in_fit else amp.step(squares(model), X).loss)
+
+    model.layers[1].bias.assign([1e5, 1e5, 1e5])
+    assert loss() == np.inf
+    model.layers[1].dtype_policy = "float32"
+    assert loss() == pytest.approx(1e10, rel=1e-3)
+
+
+def test_a_weight_that_its_gradient_overwrites_is_refused():
+    model = mlp()
+    model.layers[0].bias.overwrite_with_gradient = True
+    with pytest.raises(SettingError, match=r"'first\.bias' has overwrite_with_gradient"):
+        run(model)
