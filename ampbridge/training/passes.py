@@ -1,6 +1,7 @@
 """The forward and the backward pass: from a loss function to the gradients that the step takes."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, Protocol
 
@@ -37,6 +38,8 @@ class Passes:
         """The last weight that was given as the number 0."""
         self._in_every_trace: set[str] | None = None
         """The weights that have a gradient in every step that has been traced."""
+        self._recent: deque[Collection[str]] = deque(maxlen=run.setup.policy.accumulate)
+        """The weights that had a gradient in each of the last eager micro-batches, which cover the window."""
 
     @property
     def _step(self) -> Step:
@@ -138,20 +141,26 @@ class Passes:
         step, backend = self._step, self._backend
         if step.accumulator is None and step.sync is None:
             return None
-        if not backend.tracing():
-            return () if self.is_weightless(batch["weight"]) else None
-        if backend.counts_on_host:  # Its host runs a micro-batch of weight 0 eagerly.
+        if backend.tracing() and backend.counts_on_host:  # Its host runs a micro-batch of weight 0 eagerly.
             return None
         present = {w.name: p for p, w in enumerate(step.weights) if batch["gradients"][p] is not None}
-        always = set(present) if self._in_every_trace is None else self._in_every_trace & set(present)
-        self._in_every_trace = always
+        # A window that counts has a micro-batch of some weight, so a gradient that all of them have is certain.
+        if backend.tracing():
+            always = set(present) if self._in_every_trace is None else self._in_every_trace & set(present)
+            self._in_every_trace = always
+        else:
+            self._recent.append(present)
+            if (is_weightless := self.is_weightless(batch["weight"])) is not None:
+                return () if is_weightless else None
+            always = set(present).intersection(*self._recent)
         return None if len(always) == len(present) else tuple(p for n, p in present.items() if n in always)
 
-    def is_weightless(self, weight: Tensor | None) -> bool:
-        """Whether a micro-batch's weight is known to be 0, without a wait for the device."""
+    def is_weightless(self, weight: Tensor | None) -> bool | None:
+        """Whether a micro-batch's weight is 0, or None if only a wait for the device would tell."""
         if weight is None or weight is self._zero:
             return weight is not None
-        return self._backend.peek(weight > self._step.f.number(0)) is False
+        counts = self._backend.peek(weight > self._step.f.number(0))
+        return None if counts is None else not counts
 
     def weight(self, weight: Any) -> Tensor | None:
         if not arguments.is_plain(weight):
