@@ -5,6 +5,7 @@ import numpy as np
 import torch
 
 from ampbridge import MixedPrecision, Policy, optim
+from ampbridge_torch.private import modules
 
 X = torch.randn(16, 4, generator=torch.Generator().manual_seed(0))
 
@@ -58,4 +59,12 @@ amp.load_state_dict(
     {key.replace("buffer/", "weight/") if "moving" in key else key: v for key, v in state.items()}
 )
 np.testing.assert_equal((float(amp.step(loss_of, model, X).loss), model.get_weights()), expected)
+
+# Keras's private attributes.
+norm = model.layers[1]
+norm.trainable = False
+assert modules.keras_children(model)[-4:] == model.layers
+assert [v.name for v in modules.keras_weights(norm)] == ["gamma", "beta"]
+assert [v.name for v in modules.keras_state(norm)] == ["moving_mean", "moving_variance"]
+assert modules.keras_state(keras.layers.Dropout(0.5))[0].name == "seed_generator_state"
 print("trained")

@@ -1,4 +1,7 @@
-"""One test for each use in ampbridge_torch/private/. replicas/test_replicas.py covers the one for DDP."""
+"""One test for each use in ampbridge_torch/private/.
+
+replicas/test_replicas.py covers those for DDP, and integrations/keras_on_torch.py those for Keras.
+"""
 
 import pytest
 import torch
