@@ -285,6 +285,8 @@ class PaddleBackend(Backend):
             raise SettingError(
                 "to_static cannot hold DataParallel's reduction. Use amp.step, or compile with mode='dygraph'."
             )
+        for optimizer in self._optimizers:
+            optimizer.require_traceable()
         compiled = CompiledStep(step, loss_fn, self._models, options)
 
         def run(batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> StepResult:

@@ -88,7 +88,11 @@ class Models:
         for index, root in enumerate(models):
             self._visit(root, str(index) if len(models) > 1 else "")
         self.in_program = not all(map(p.is_eager, eager.all_parameters(*self._roots)))
-        records = {key: LayerRecord(self.paths[key], type(layer)) for key, layer in self.layers.items()}
+        kept = self._kept_in_float32()
+        records = {
+            key: LayerRecord(self.paths[key], type(layer), keeps_float32=key in kept)
+            for key, layer in self.layers.items()
+        }
         self._records = list(records.values())
         self._classifier = Classifier(self._records, policy, "widened", changed=earlier is not None)
         self.verdicts = {key: self._classifier.verdict(record) for key, record in records.items()}
@@ -130,6 +134,17 @@ class Models:
             self.wrappers.append(layer)
         for name, child in eager.children(layer).items():
             self._visit(child, path if child is inner else join_names(path, name))
+
+    def _kept_in_float32(self) -> set[int]:
+        """Return the layers that Paddle's own mark or a PaddleNLP model's list of names keeps in float32."""
+        lists = (getattr(layer, "_keep_in_fp32_modules", None) or () for layer in self.layers.values())
+        parts = {f".{part}." for listed in lists for part in listed}
+        return {
+            key
+            for key, layer in self.layers.items()
+            if eager.is_excluded(layer)
+            or any(part in f".{path}." for path in self.paths[key] for part in parts)
+        }
 
     def _add_parameter(self, layer: LayerRecord, name: str, parameter: Tensor) -> None:
         if not eager.is_built(parameter):

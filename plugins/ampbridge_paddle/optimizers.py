@@ -51,6 +51,8 @@ class PaddleOptimizer(NativeOptimizer):
         self._exact = exact
         self._optimizer, self._scheduler, self._models = optimizer, scheduler, models
         self.kind = f"paddle.{type(optimizer).__name__}"
+        if models.in_program:
+            self.require_traceable()
         self._heirs: dict[int, Tensor | None] = {}
         """For the id of each parameter that has left the models, the one that takes its place, if any."""
         self._stale: list[str] = []
@@ -70,6 +72,14 @@ class PaddleOptimizer(NativeOptimizer):
             weights = dict.fromkeys(models.weight_of.get(identity(t)) for t in held)
             self._groups.append(([weight for weight in weights if weight and weight.trainable], settings))
         self.weights = [weight for weights, _ in self._groups for weight in weights]
+
+    def require_traceable(self) -> None:
+        """Refuse an optimizer whose own code a program would leave out."""
+        if name := internals.own_update_method(self._optimizer, self._models.in_program):
+            raise SettingError(
+                f"This {type(self._optimizer).__name__} has a {name} method of its own, which a program would "
+                "not run. Use amp.step in dygraph, or subclass an optimizer of ampbridge.optim."
+            )
 
     def _inherit(self, earlier: "PaddleOptimizer", taken: Collection[int]) -> None:
         models, before = self._models, earlier._models

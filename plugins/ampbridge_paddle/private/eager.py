@@ -173,6 +173,11 @@ def layer_setting(layer: Any, name: str) -> Any:
     return getattr(layer, f"_{name}", None)
 
 
+def is_excluded(layer: Any) -> bool:
+    """Return whether a layer is marked to stay float32, as by `paddle.amp.decorate(excluded_layers=...)`."""
+    return not getattr(layer, "_cast_to_low_precision", True)
+
+
 def own_buffers(layer: Any) -> dict[str, Tensor]:
     """Return the layer's own persistable buffers, which are those that a state dict holds."""
     unsaved = layer._non_persistable_buffer_names_set

@@ -95,6 +95,15 @@ def following_changes(optimizer: Any, first_names: Mapping[str, str]) -> Abstrac
     return overriding(optimizer, **values)
 
 
+def own_update_method(optimizer: Any, in_program: bool) -> str | None:
+    """Return the name of a method which the user has replaced, and which `append_update` would not call."""
+    for name in ("step", UPDATE[1], *(("minimize", "apply_gradients") if in_program else ())):
+        owner = next(cls for cls in type(optimizer).__mro__ if name in vars(cls))
+        if name in vars(optimizer) or not owner.__module__.startswith("paddle."):
+            return name
+    return None
+
+
 def optimizer_clips(optimizer: Any) -> bool:
     groups = optimizer_groups(optimizer) or []
     return optimizer._grad_clip is not None or any(s and s.get("grad_clip") is not None for _, s in groups)

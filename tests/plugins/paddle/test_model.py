@@ -1,6 +1,7 @@
 """The model stays an ordinary one, and its own settings are obeyed or refused."""
 
 import copy
+import importlib
 import pickle
 
 import numpy as np
@@ -11,7 +12,7 @@ from paddle.regularizer import L1Decay, L2Decay
 
 from ampbridge import AmpError, MixedPrecision, Policy, SettingError, optim, record
 from ampbridge_paddle.testing import programs
-from plugins.paddle.support import Run, in_modes, normal, parameter_values
+from plugins.paddle.support import Run, fits_half, in_modes, normal, parameter_values
 
 X = normal(8, 4)
 O2 = Policy("bfloat16", level="O2")
@@ -48,6 +49,41 @@ def test_the_model_predicts_copies_saves_and_loads(tmp_path, how, export):
     model.first.weight.set_value(normal(4, 4))
     np.testing.assert_array_equal(twin(x).numpy(), expected)
     np.testing.assert_array_equal(fresh(x).numpy(), expected)
+
+
+def test_a_plain_loop_a_decay_between_steps_and_a_dropped_run_all_reach_the_masters():
+    model, x = nn.Linear(1, 1, nn.initializer.Constant(1), False), paddle.ones([1, 1])
+    optimizer = paddle.optimizer.SGD(1e-4, model.parameters())
+    amp, true = MixedPrecision(model, optimizer, O2), 1.0
+    for _ in range(10):
+        with amp.autocast():
+            model(x).sum().backward()
+        optimizer.step()
+        optimizer.clear_grad()
+        amp.step(lambda: model(x).sum())
+        with paddle.no_grad():
+            model.weight.scale_(0.999)
+        true = (true - 2e-4) * 0.999
+    del amp
+    assert model.weight.item() == pytest.approx(true, abs=2e-6)
+
+
+@pytest.mark.parametrize("mark", ["excluded_layers", "_keep_in_fp32_modules"])
+def test_a_layer_that_the_model_keeps_in_float32_is_denied(mode, mark):
+    model = nn.LayerDict({name: nn.Linear(4, 4) for name in ("wo", "two")})
+    if mark == "excluded_layers":
+        importlib.import_module("paddle.amp.auto_cast").set_excluded_layers([model], model["wo"])
+    else:
+        model._keep_in_fp32_modules = ["wo"]
+
+    def loss_fn(x):
+        outputs = {name: layer(x) for name, layer in model.items()}
+        return paddle.mean(outputs["wo"] + outputs["two"]), outputs
+
+    run = Run(mode, model, loss_fn, Policy("float16", level="O2"))
+    found = run.step(X)
+    np.testing.assert_allclose(found["wo"], X @ run.start["wo.weight"] + run.start["wo.bias"], atol=1e-6)
+    assert fits_half(found["two"])
 
 
 def unpickled(layer):

@@ -147,3 +147,38 @@ def test_refusals(make, scheduler, message):
     model = nn.Linear(4, 2)
     with pytest.raises(SettingError, match=message):
         MixedPrecision(model, make(model.parameters()), Policy("float16"), scheduler=scheduler)
+
+
+class NonNegative(own.SGD):
+    def step(self):
+        super().step()
+        for parameter in self._parameter_list:
+            parameter.set_value(parameter.clip(min=0))
+
+
+def test_a_subclass_with_its_own_step_is_obeyed_or_refused(mode):
+    model = nn.Linear(4, 2)
+    arguments = mode, model, squared(model), None, NonNegative(0.1, model.parameters())
+    if mode == "dygraph":
+        Run(*arguments).step(X)
+        assert model.weight.min().item() == 0
+    else:
+        with pytest.raises(SettingError, match="NonNegative has a step method"):
+            Run(*arguments)
+
+
+@pytest.mark.parametrize("kind", ["neutral", "own"])
+def test_a_weight_that_is_not_contiguous_trains_and_resumes_as_any_other(kind):
+    def trained(value, is_contiguous):
+        model = nn.Linear(64, 128, bias_attr=False)
+        model.weight.data = value
+        assert model.weight.is_contiguous() == is_contiguous
+        optimizer = own.AdamW(0.01, parameters=model.parameters()) if kind == "own" else optim.AdamW(0.01)
+        amp = MixedPrecision(model, optimizer, Policy("bfloat16"))
+        for seed in range(3):
+            amp.step(squared(model), paddle.to_tensor(normal(3, 64, seed=seed)))
+            amp.load_state_dict(amp.state_dict())
+        return model.weight.numpy()
+
+    strided, dense = paddle.to_tensor(normal(128, 64)).T, paddle.to_tensor(normal(128, 64).T.copy())
+    np.testing.assert_allclose(trained(strided, False), trained(dense, True), atol=2e-6)
