@@ -141,6 +141,18 @@ def _autocast_dtype(context: AutocastContext, original: Function, /, *args: Any,
     return original(*args, **kwargs) if context.casting.dtype == "float32" else context.casting.dtype
 
 
+def _check_dtype(
+    context: AutocastContext, original: Function, /, input_dtype: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Let the float64 of `exact` pass for float32. Some functions list only that, yet compute in either."""
+    try:
+        return original(input_dtype, *args, **kwargs)
+    except TypeError:
+        if not context.casting.exact or operators.type_name(input_dtype) != "float64":
+            raise
+        return original("float32", *args, **kwargs)
+
+
 def _static_call(context: AutocastContext, original: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Run a to_static function as plain Python, because its cached programs know nothing of autocast."""
     _thread.context = context
@@ -184,6 +196,9 @@ _FUNCTION_HANDLERS: dict[Function, Function] = {
     paddle.amp.is_autocast_enabled: _is_enabled,
     paddle.amp.get_autocast_dtype: _autocast_dtype,
     F.embedding_renorm_: _on_masters,
+    paddle.nn.utils.parameters_to_vector: _uncast,
+    paddle.nn.utils.vector_to_parameters: writes.from_vector,
+    operators.CHECK_DTYPE: _check_dtype,
     operators.RECOMPUTE: _recompute,
     operators.DIFFERENTIATE_PROGRAM: _uncast,
     **dict.fromkeys(map(_public, operations.COMPOSED_IN_FLOAT32), _in_float32),
@@ -225,6 +240,9 @@ def _attributes() -> list[Attribute]:
         (paddle.nn.Layer, "__call__", _layer_call),
         (operators.STATIC_FUNCTION, "__call__", _static_call),
         (operators.Block, "append_op", legacy_ir.append_op),
+        (*operators.CONVERSION, writes.convert),
+        *((paddle.Tensor, name, writes.copy_out) for name in operators.COPIES),
+        (paddle.io.DataLoader, "__iter__", _uncast),  # It forks its workers, which would inherit the block.
     ]
     found += [
         Attribute(cls, name, vars(cls)[name], _wrap(vars(cls)[name], how)) for cls, name, how in handlers

@@ -14,9 +14,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import paddle
 
-from ampbridge.backend import Tensor, map_nested
+from ampbridge.backend import Array, Tensor, map_nested
 from ampbridge_paddle.model import identity
 from ampbridge_paddle.private import eager
 from ampbridge_paddle.private import primitives as p
@@ -105,6 +106,8 @@ class Origins:
     def __init__(self, is_parameter: Callable[[Tensor], bool]) -> None:
         self._is_parameter = is_parameter
         self._notes: dict[object, tuple[View | _Node, object]] = {}
+        self._arrays: dict[object, tuple[Tensor, object]] = {}
+        """For the id of an array, the computed tensor that it was read from."""
         self._sources: dict[object, weakref.ref[_Source]] = {}
         self._writes: Counter[object] = Counter()
         self._epoch = 0
@@ -143,12 +146,29 @@ class Origins:
     def clear(self) -> None:
         """End the block, so that a result which outlives it keeps nothing else alive."""
         self._notes.clear()
+        self._arrays.clear()
 
     def same(self, tensor: Tensor, value: Tensor | None) -> None:
         """Note that `tensor` now holds `value`, or with None something unknown."""
         self._set(tensor, None if value is None else self._note_of(value))
 
+    def tensor_behind(self, array: Array) -> Tensor | None:
+        """Return the computed tensor that an array was read from, unless either has changed since."""
+        tensor = self._arrays.get(id(array), (None,))[0]
+        return (
+            tensor if tensor is not None and np.array_equal(array, tensor.numpy(), equal_nan=True) else None
+        )
+
     # Noting down
+
+    def note_copy(self, copy: Tensor | Array, tensor: Tensor) -> None:
+        """Note a copy that no operator made. That of a view is no view, so it gets no note."""
+        if not isinstance(self._note_of(tensor), _Node):
+            return
+        if isinstance(copy, np.ndarray):
+            self._arrays[id(copy)] = tensor, _watch(copy, self._arrays, id(copy))
+        else:
+            self.same(copy, tensor)
 
     def note_views(self, call: Call, result: Any, stamp: Callable[[Tensor], object]) -> bool:
         """Note the results of a view operator, and return False if it was not applied to a parameter."""

@@ -1,17 +1,19 @@
 """Operators that write to a tensor. A write to a weight reaches its master, at float32's precision."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import paddle
 
 from ampbridge import AmpError
-from ampbridge.backend import HALF_TYPES, Tensor
+from ampbridge.backend import HALF_TYPES, Tensor, map_nested
 from ampbridge_paddle.autocast import native, operations, regions
 from ampbridge_paddle.autocast.context import Arguments, AutocastContext, Function, Keywords
 from ampbridge_paddle.autocast.origins import Call
 from ampbridge_paddle.autocast.weights import take_view
-from ampbridge_paddle.private import eager, tracing
+from ampbridge_paddle.private import eager, operators, tracing
 from ampbridge_paddle.private import primitives as p
 
 
@@ -51,6 +53,8 @@ def _write(context: AutocastContext, call: Call) -> Any:
     (target, *others), kwargs = p.map_tensors(p.local, (call.args, call.kwargs))
     if not p.is_floating(target):
         return call.function(target, *others, **kwargs)
+    if call.name in ("set_value", "__setitem__"):
+        others, kwargs = map_nested(functools.partial(_from_numpy, context), (others, kwargs))
     call = call._replace(args=(target, *others), kwargs=kwargs)
     if call.name.removesuffix("_") in operations.VIEWS and context.origins.view_of(target) is not None:
         result = call.function(*call.args, **kwargs)
@@ -62,13 +66,23 @@ def _write(context: AutocastContext, call: Call) -> Any:
         context.origins.before_write(parameter)
         result = call.function(master, *others, **kwargs)
         return target if result is master else result
-    linked = None if call.name in operations.RANDOM else context.origins.linked(call)
+    is_traceable = call.name not in operations.RANDOM and eager.is_built(target)
+    linked = context.origins.linked(call) if is_traceable else None
     context.origins.before_write(target)
     result = _in_place(context, call)
     context.origins.note(linked, target)
     if p.is_floating(result):
         context.origins.same(result, target)
     return result
+
+
+def _from_numpy(context: AutocastContext, value: Any) -> Any:
+    """Return an array that is to be written as a tensor, if it has an origin or the dtype of `exact`."""
+    if not isinstance(value, np.ndarray) or not paddle.in_dynamic_mode():
+        return value
+    if (tensor := context.origins.tensor_behind(value)) is not None:
+        return tensor
+    return eager.from_array(value) if context.casting.exact and value.dtype == np.float64 else value
 
 
 def _in_place(context: AutocastContext, call: Call) -> Any:
@@ -121,3 +135,53 @@ def _run_again(context: AutocastContext, call: Call) -> Any:
     target = p.copy(args[0])
     result = _in_place(context, call._replace(args=(target, *args[1:]), kwargs=kwargs))
     return result if p.is_floating(result) else target
+
+
+# Stand-ins for the functions that copy or write with no operator
+
+
+def copy_out(
+    context: AutocastContext, original: Function, tensor: Tensor, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Copy a tensor to NumPy or to a device, and remember the origin of the copy."""
+    copy = original(tensor, *args, **kwargs)
+    context.origins.note_copy(copy, tensor)
+    return copy
+
+
+def from_vector(
+    context: AutocastContext,
+    original: Function,
+    /,
+    vec: Tensor,
+    parameters: Sequence[Tensor],
+    name: Any = None,
+) -> Any:
+    """Stand in for `vector_to_parameters`, which gives the parameters the vector's own memory and dtype."""
+    vec = as_written(context, vec, parameters[0])
+    for parameter in parameters:
+        context.origins.before_write(parameter)
+    return original(vec, parameters, name)
+
+
+def convert(
+    context: AutocastContext,
+    original: Function,
+    layer: Any,
+    tensor: Tensor,
+    device: Any,
+    dtype: Any,
+    *rest: Any,
+) -> Any:
+    """Convert one of a layer's tensors for good, as the layer's `to` does outside autocast.
+
+    A weight that already reads as `dtype` keeps its master. The float64 of `exact` stands for float32.
+    """
+    wanted, casting = dtype if dtype is None else operators.type_name(dtype), context.run_casting
+    if wanted == casting.dtype and context.models.is_rounded(tensor):
+        dtype = None
+    elif casting.exact and wanted == "float64" != p.dtype_of(tensor):
+        dtype = "float32"
+    if p.is_floating(tensor) and dtype is not None and operators.type_name(dtype) != p.dtype_of(tensor):
+        context.origins.before_write(tensor)
+    return original(layer, tensor, device, dtype, *rest)

@@ -8,7 +8,7 @@ from typing import Any
 import paddle
 from paddle import _C_ops, _legacy_C_ops, pir_utils
 from paddle.autograd import ir_backward
-from paddle.base import core, framework
+from paddle.base import core, data_feeder, framework
 from paddle.jit.dy2static.program_translator import StaticFunction
 
 OPERATOR_MODULES = (_C_ops, _legacy_C_ops)
@@ -22,6 +22,12 @@ CONVOLUTION = paddle.nn.functional.conv._conv_nd
 """The function that the convolution layers call. It applies the convolution and adds the bias."""
 DIFFERENTIATE_PROGRAM = ir_backward.calc_gradient_helper
 RECOMPUTE = importlib.import_module("paddle.distributed.fleet.recompute.recompute").recompute
+CHECK_DTYPE = data_feeder.check_dtype
+"""In a program, Paddle's functions give this an operand's dtype, its name and the dtypes that they accept."""
+CONVERSION = paddle.nn.Layer, "_transform"
+"""The method that a layer's `to`, `float` and `bfloat16` call on each tensor, with a device and a dtype."""
+COPIES = "numpy", "_copy_to"
+"""The methods that copy a tensor with no operator. `paddle.to_tensor` and `cpu` call the second."""
 PARAMETER_TYPES = (framework.EagerParamBase, framework.Parameter)
 
 _LEGACY_SPELLINGS = {"float16": "FP16", "bfloat16": "BF16", "float32": "FP32", "float64": "FP64"}

@@ -235,6 +235,56 @@ def test_another_thread_is_unaffected():
     np.testing.assert_array_equal(seen[0], expected)
 
 
+@pytest.mark.parametrize("graph", ["pir", "to_static"])
+def test_exact_serves_a_function_that_accepts_only_float32_in_a_program(graph):
+    def moved(how):
+        with programs.entered(how):
+            model, policy = nn.Linear(4, 4), Policy("bfloat16", arithmetic="exact")
+            run = Run(how, model, lambda x: paddle.mean(F.local_response_norm(model(x), 3, 1.0)), policy)
+            run.step(normal(2, 4, 4))
+            return run.moved()
+
+    np.testing.assert_array_equal(moved(graph), moved("dygraph"))
+
+
+class Products(paddle.io.Dataset):
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        return paddle.matmul(paddle.to_tensor(X), paddle.to_tensor(X)).numpy()
+
+
+@arithmetics
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_data_loader_that_starts_inside_a_block_runs_uncast(workers, arithmetic):
+    with set_up(arithmetic=arithmetic)[1].autocast():
+        (batch,) = paddle.io.DataLoader(Products(), num_workers=workers, timeout=60)
+    np.testing.assert_array_equal(paddle.utils.flatten(batch)[0].numpy()[0], Products()[0], strict=True)
+
+
+DERIVATIVES = {
+    "jacobian": lambda f, x: paddle.autograd.jacobian(f(x), x)[:],
+    "hessian": lambda f, x: paddle.autograd.hessian(f(x).sum(), x)[:],
+    "jvp": lambda f, x: paddle.incubate.autograd.jvp(f, x)[1],
+    "vjp": lambda f, x: paddle.incubate.autograd.vjp(f, x)[1],
+}
+
+
+@arithmetics
+@pytest.mark.parametrize("name", DERIVATIVES)
+def test_derivatives_inside_a_block_have_float32s_values(name, arithmetic):
+    model, amp = set_up(level="O2", arithmetic=arithmetic)
+
+    def derivative():
+        x = paddle.to_tensor(X[0], stop_gradient=False)
+        return DERIVATIVES[name](lambda x: paddle.tanh(model(x)), x).numpy()
+
+    true = derivative()
+    with amp.autocast():
+        assert 1e-5 < np.linalg.norm(derivative() - true) / np.linalg.norm(true) < 2**-8
+
+
 def test_nothing_stays_patched_after_an_exception():
     def entry_points():
         owners = (paddle._C_ops, F, paddle, paddle.Tensor, paddle.pir.Value, paddle.static.Variable, nn.Layer)

@@ -72,10 +72,9 @@ def test_a_view_from_outside_an_island_reads_as_the_master_inside_it(arithmetic)
 
 @pytest.mark.parametrize(
     ("graph", "arithmetic"),
-    [case for case in in_modes(["native", "exact"]) if case.values[0] != "static"]
-    + [long_unless(True, "to_static", "native")],
+    [*in_modes(["native", "exact"]), long_unless(True, "to_static", "native")],
 )
-def test_regions_train_in_every_mode_that_has_them(graph, arithmetic):
+def test_regions_train_in_every_mode(graph, arithmetic):
     with programs.entered(graph):
         model = nn.Linear(4, 4)
 

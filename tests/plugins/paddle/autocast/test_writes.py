@@ -57,6 +57,17 @@ def by_its_singular_value(k, q):
     k.set_value(k / (u.T @ k @ v))
 
 
+def as_vectors(k, q):
+    teacher, student = (nn.utils.parameters_to_vector([t]) for t in (k, q))
+    nn.utils.vector_to_parameters(0.999 * teacher + 0.001 * student, [k])
+
+
+def through_an_edited_array(k, q):
+    array = (k * 1).numpy()
+    array[:] = Q * 1.001
+    k.set_value(array)
+
+
 WRITES = {
     "assign": lambda k, q: paddle.assign(0.999 * k + 0.001 * q, k),
     "set_value": lambda k, q: k.set_value(0.999 * k + 0.001 * q),
@@ -73,6 +84,11 @@ WRITES = {
     "normalize": lambda k, q: k.set_value(F.normalize(paddle.tril(k).clip(-1, 1))),
     "product": lambda k, q: k.set_value(k - 0.001 * (k @ k.T @ k)),
     "constant": lambda k, q: nn.initializer.Assign(Q * 1.001)(k),
+    "through NumPy": lambda k, q: k.set_value((0.999 * k + 0.001 * q).numpy()),
+    "through an edited array": through_an_edited_array,
+    "to_tensor": lambda k, q: k.set_value(paddle.to_tensor(0.999 * k + 0.001 * q)),
+    "as vectors": as_vectors,
+    "from a vector": lambda k, q: nn.utils.vector_to_parameters((0.999 * k + 0.001 * q).flatten(), [k]),
     "in steps": in_steps,
     "edited through a view": edited_through_a_view,
     "summed into zeros": summed_into_zeros,
@@ -80,6 +96,7 @@ WRITES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:To copy construct")
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize("name", WRITES)
 def test_a_write_counts_at_float32s_precision_and_is_seen(name, policy):
@@ -212,3 +229,35 @@ def test_a_detached_weight_can_have_a_gradient_of_its_own(policy):
         leaf.stop_gradient = False
         (gradient,) = paddle.grad((paddle.eye(4) @ leaf).sum(), leaf)
     assert gradient.tolist() == [[1] * 4] * 4
+
+
+CONVERSIONS = {
+    "to float32": lambda layer: layer.to(dtype="float32"),
+    "to an activation's dtype": lambda layer: layer.to(dtype=layer(paddle.eye(4)).dtype),
+    "to the policy's dtype": lambda layer: layer.to(dtype="bfloat16"),
+    "to its device": lambda layer: layer.to("cpu"),
+}
+
+
+@pytest.mark.parametrize("policy", ["native O2", "exact O2"])
+@pytest.mark.parametrize("name", CONVERSIONS)
+def test_a_layer_that_the_forward_pass_converts_keeps_its_master(name, policy):
+    model, _, q = pair()
+    amp = MixedPrecision(model, optim.SGD(1e-5), POLICIES[policy])
+    for _ in range(3):
+        amp.step(lambda: CONVERSIONS[name](model[1])(paddle.eye(4)).sum())
+    assert q.dtype == paddle.float32
+    np.testing.assert_allclose(q.numpy(), Q - 3e-5, rtol=0, atol=5e-7)
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize(("before", "after"), [("float16", "float32"), ("float32", "float16")])
+def test_a_frozen_layer_that_the_forward_pass_converts_stays_converted(before, after, policy):
+    model, k, q = pair()
+    model[0].to(dtype=before)
+    amp = MixedPrecision(model, optim.SGD(0.5), POLICIES[policy])
+    for _ in range(2):
+        amp.step(lambda: (model[0].to(dtype=after)(paddle.eye(4)) + q).sum())
+    assert k.dtype == getattr(paddle, after)
+    np.testing.assert_array_equal(k.numpy(), K.astype("float16"))
+    np.testing.assert_allclose(q.numpy(), Q - 1, atol=1e-6)
