@@ -86,7 +86,7 @@ OTHERS = {
     "put_along_axis": lambda x: b().put_along_axis(paddle.to_tensor([[0, 1, 2]]), x[:1], 0),
     "masked_fill": lambda x: F.softmax(x.masked_fill(b() > 0.5, -1e9)),
     "clip_by_norm": lambda x: x * nn.clip.clip_by_norm(x.detach(), 1.0),
-    "masked_scatter": lambda x: b().masked_scatter(b() > 0, x.detach()),
+    "masked_scatter": lambda x: b().masked_scatter(b() > 0, x),
     "scatter_nd_add": lambda x: paddle.scatter_nd_add(b(), paddle.to_tensor([[0], [0], [2]]), x),
     "broadcast_tensors": lambda x: paddle.broadcast_tensors([x[0].detach(), b()]),
     "lerp": lambda x: paddle.lerp(x, b(), 0.3),

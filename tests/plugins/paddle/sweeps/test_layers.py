@@ -1,9 +1,11 @@
 """Every built-in layer and loss of `paddle.nn`, fed by a projection, against float32."""
 
+import paddle
 import pytest
 from paddle import nn
 
 from ampbridge import Policy
+from ampbridge.backend import round_array
 from plugins.paddle.support import long_unless
 from plugins.paddle.sweeps.comparing import Fed, distance, in_float32, under
 from plugins.paddle.sweeps.layer_cases import CASES, CONTAINERS
@@ -16,6 +18,9 @@ POLICIES = [
 ]
 EXCEPTIONS = {"SyncBatchNorm": "The kernel `sync_batch_norm` is not registered"}
 """The layers that cannot run on a CPU in float32 either, with Paddle's reason."""
+TIES = {"AdaptiveMaxPool3D", "FractionalMaxPool3D"}
+"""In bfloat16, rounding changes which element of a window is the largest, and the gradient goes to that one."""
+STEPS = {"float16": 2**-10, "bfloat16": 2**-7}
 
 
 def test_every_layer_is_covered():
@@ -29,6 +34,12 @@ def built(name):
     return Fed(lambda *inputs: call(layer, *inputs), shapes, layer)
 
 
+def in_bfloat16(projection, inputs, output):
+    """Give a projection the values that a bfloat16 product has, and leave it float32's gradient."""
+    x, w, b = (round_array(t.numpy(), "bfloat16") for t in (*inputs, projection.weight, projection.bias))
+    return output - output.detach() + paddle.to_tensor(round_array(x @ w + b, "bfloat16"))
+
+
 @pytest.mark.parametrize(
     "policy",
     [long_unless(policy in POLICIES[:2], policy) for policy in POLICIES],
@@ -38,9 +49,12 @@ def built(name):
 def test_a_layer_is_near_float32(name, policy):
     model = built(name)
     true = in_float32(model, model)
-    distances = [distance(*pair) for pair in zip(under(policy, model, model), true, strict=True)]
-    step = {"float16": 2**-10, "bfloat16": 2**-7}[policy.dtype]
-    assert step / 100 < max(distances) < 8 * step
+    found, step = under(policy, model, model), STEPS[policy.dtype]
+    if name in TIES and policy.dtype == "bfloat16":
+        assert distance(found[0], true[0]) < 8 * step < distance(found[1], true[1])
+        model.projections[0].register_forward_post_hook(in_bfloat16)
+        true = in_float32(model, model)
+    assert step / 100 < max(distance(*pair) for pair in zip(found, true, strict=True)) < 8 * step
 
 
 @pytest.mark.parametrize("name", EXCEPTIONS)
