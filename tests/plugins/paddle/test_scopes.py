@@ -1,5 +1,6 @@
 """Wherever an interrupt strikes while wrappers go on or come off, they are all off afterwards."""
 
+import gc
 import sys
 import threading
 
@@ -70,6 +71,7 @@ def test_an_interrupt_leaves_nothing_on(in_parts, stride):
 
     work, lines = in_a_loop if in_parts else lambda: amp.step(loss_fn), []
     work()
+    gc.collect()  # A step runs a few lines for each other run, and those must not vanish meanwhile.
     before, state, plain = entry_points(), amp.state_dict(), model(x).numpy()
     traced(work, lines.append)
     # Each line at its first and its last visit, and a sample of the visits between them.
