@@ -141,11 +141,13 @@ def _inspect(framework: Framework, models: Sequence[Any]) -> ModelState:
         except SettingError as error:
             errors.append(error)
         else:
-            return ModelState(state) if policy is plain else _HalfModelState(state)
-    raise SettingError(
-        f"copy_weights cannot use this model. {errors[0]} If it is being trained, you can also pass its "
-        "MixedPrecision in its place."
-    ) from errors[0]
+            break
+    else:
+        raise SettingError(
+            f"copy_weights cannot use this model. {errors[0]} If it is being trained, you can also pass its "
+            "MixedPrecision in its place."
+        ) from errors[0]
+    return (ModelState if policy is plain else _HalfModelState)(lambda: state)
 
 
 class _HalfModelState(ModelState):

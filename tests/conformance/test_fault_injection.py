@@ -1,6 +1,7 @@
 """Ctrl-C or an error at a seeded line of a step leaves the state from before it or after it."""
 
 import contextlib
+import gc
 import random
 import signal
 import sys
@@ -103,6 +104,7 @@ def test_a_fault_at_any_line(ampbridge_eager_rig: Harness, loop, kind, strike):
     unrounded = probe(np.float32([[1.0001]]))["product"]
     for batch in data[:3]:
         run.run(*batch)
+    gc.collect()  # A run that an earlier test dropped would add lines to a step until it is collected.
     before = amp.state_dict()
     for _ in range(2):  # The second pass has no lines that run only once.
         amp.load_state_dict(before)
