@@ -111,7 +111,7 @@ def test_gradients_are_rounded_but_close_to_float32(case, arithmetic, level):
     assert 1e-5 < np.linalg.norm(ours - plain) / np.linalg.norm(plain) < 1e-2
 
 
-@pytest.mark.parametrize("case", ["conv3d", long("grouped"), long("tied"), long("grouped attention"), "lstm"])
+@pytest.mark.parametrize("case", ["conv3d", *map(long, ["grouped", "tied", "grouped attention", "lstm"])])
 def test_a_graph_has_the_bits_of_eager_execution(case):
     model, loss_fn, x = build(case)
     amp = run(model, level="O2", arithmetic="exact")

@@ -24,7 +24,6 @@ from ampbridge import AmpError, DynamicScale, MixedPrecision, Policy, optim
 from ampbridge.conformance.harness import assert_same_state
 from ampbridge_tensorflow import devices
 from ampbridge_tensorflow.testing.kit import TensorFlowKit
-from support import THOROUGH
 
 
 class ScopedKit(TensorFlowKit):
@@ -330,12 +329,6 @@ SCENARIOS = {
         fit_on_two_devices_equals_fit_on_one,
     ),
 }
-LONG = by_name(
-    shared.a_checkpoint_from_one_process_resumes,
-    shared.accumulating_replicas_stay_within_rounding_of_one_process,
-    shared.a_save_in_mid_window_resumes_with_the_same_bits,
-)
-"""Each takes many eager steps on two workers. Shorter scenarios resume and accumulate under both strategies."""
 
 if __name__ == "__main__":
     engine, folder = sys.argv[1:]
@@ -347,6 +340,5 @@ if __name__ == "__main__":
     else:
         strategy = tf.distribute.MultiWorkerMirroredStrategy()
         rank = strategy.cluster_resolver.task_id
-    scenarios = {name: play for name, play in SCENARIOS[engine].items() if THOROUGH or name not in LONG}
-    shared.serve(ScopedKit("eager", strategy), rank, folder, scenarios)
+    shared.serve(ScopedKit("eager", strategy), rank, folder, SCENARIOS[engine])
     os._exit(0)  # The second worker dies here, without shutting down, while the first is in a step.

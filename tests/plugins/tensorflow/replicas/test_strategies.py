@@ -11,10 +11,9 @@ import replica_scenarios as shared
 from ampbridge import Policy
 from ampbridge.conformance.harness import Harness
 from ampbridge_tensorflow.testing.kit import TensorFlowKit
-from plugins.tensorflow.helpers import long
 
 WORKER = Path(__file__).with_name("strategy_worker.py")
-SCENARIOS, LONG = map(runpy.run_path(str(WORKER)).get, ("SCENARIOS", "LONG"))
+SCENARIOS = runpy.run_path(str(WORKER))["SCENARIOS"]
 HARNESS = Harness(TensorFlowKit("eager"))
 ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "TF_NUM_INTRAOP_THREADS": "1"}
 
@@ -47,7 +46,8 @@ def mirrored(folder):
     return json.loads((own / "rank0.json").read_text())
 
 
-@pytest.mark.parametrize("name", [long(name) if name in LONG else name for name in SCENARIOS["workers"]])
+@pytest.mark.long
+@pytest.mark.parametrize("name", SCENARIOS["workers"])
 def test_two_workers(workers, folder, name):
     shared.assert_passed(name, folder, workers)
 
@@ -57,10 +57,12 @@ def test_two_devices(mirrored, name):
     assert "found" in mirrored.get(name, {}), mirrored.get(name, {}).get("failure", "it did not run")
 
 
+@pytest.mark.long
 def test_one_process_resumes_what_two_saved(workers, folder):
     shared.resumes_alone(HARNESS, folder)
 
 
+@pytest.mark.long
 def test_the_checkpoint_from_before_a_death_is_whole(workers, folder):
     run = HARNESS.dictated(Policy("float16", loss_scale=8))
     run.amp.load(folder / "last")

@@ -29,11 +29,9 @@ GROUPS = [
         keras.activations.softmax,
     ),
     ("CategoricalHinge Hinge SquaredHinge", ONE_HOT, ops.copy),
-    (
-        "CosineSimilarity Huber LogCosh MeanAbsoluteError MeanAbsolutePercentageError MeanSquaredError",
-        VALUES,
-        ops.copy,
-    ),
+    ("CosineSimilarity Huber LogCosh MeanAbsoluteError MeanSquaredError", VALUES, ops.copy),
+    # It divides by the target. Near 0, its gradient would overflow float16 at the sweep's fixed scale.
+    ("MeanAbsolutePercentageError", VALUES + np.sign(VALUES), ops.copy),
     ("MeanSquaredLogarithmicError Poisson", abs(VALUES), ops.softplus),
     ("Circle", LABELS, ops.normalize),
     ("CTC", np.array([[1, 2], [3, 0]]), lambda h: ops.reshape(h, (2, 3, 4))),
