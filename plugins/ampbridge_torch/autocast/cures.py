@@ -104,6 +104,8 @@ def needs_float32_in_place(name: str, rest: Arguments, kwargs: Keywords) -> bool
         return bool(get(rest, kwargs, 2, "accumulate"))
     if name == "scatter_":
         return "reduce" in kwargs
+    if kwargs.get("rounding_mode"):  # The quotient would be rounded to the half type first.
+        return True
     return rule_for(name.removesuffix("_")) in ("float32", "sums")
 
 

@@ -16,6 +16,8 @@ from ampbridge_torch.autocast.weights import is_weight
 from ampbridge_torch.private import compiler
 
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+_LEAST_MASK = 1e8
+"""A term that lowers a score by more than this is a mask. Smaller ones overflow as any activation does."""
 _ROUNDED_PROBABILITIES = (
     "binary_cross_entropy was given probabilities in half precision, where those near 1 become 1 and have no "
     "gradient. Give the logits to binary_cross_entropy_with_logits, or use BCEWithLogitsLoss."
@@ -119,6 +121,8 @@ class NativeContext(AutocastContext):
     def write(self, name: str, func: Any, target: torch.Tensor, rest: Arguments, kwargs: Keywords) -> Any:
         if target.dtype in HALF_TYPES and cures.needs_float32_in_place(name, rest, kwargs):
             return target.copy_(self._in_float32(func, (target, *rest), kwargs))
+        if target.dtype == torch.float16 and name in operations.ADDS_IN_PLACE:
+            rest = map_floating(lambda term: _fitted_mask(term, operations.ADDS_IN_PLACE[name]), rest)
         return super().write(name, func, target, rest, kwargs)
 
     def _listed(self, kind: str, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
@@ -191,6 +195,14 @@ def _refuses_a_type(error: Exception) -> bool:
 
 def _has_float32_inputs(operands: list[torch.Tensor]) -> bool:
     return {tensor.dtype for tensor in operands if tensor.ndim and not is_weight(tensor)} == {torch.float32}
+
+
+def _fitted_mask(term: torch.Tensor, sign: int) -> torch.Tensor:
+    """Shrink what masks a float16 score, or a row that is all masked would be -inf and its softmax NaN."""
+    if term.dtype == torch.float16:
+        return term
+    masks = (term < -_LEAST_MASK if sign > 0 else term > _LEAST_MASK) & term.isfinite()
+    return term.masked_fill(masks, -sign * LARGEST[torch.float16] / 2)
 
 
 def _with_finite_mask(args: Arguments, kwargs: Keywords, least: float) -> Call:

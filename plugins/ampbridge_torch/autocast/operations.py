@@ -72,6 +72,9 @@ IN_PLACE_OPERATORS = word_set("__setitem__ __iadd__ __isub__ __imul__ __itruediv
 MIXES_IN_PLACE = word_set("add_ sub_ mul_ div_ copy_ __iadd__ __isub__ __imul__ __itruediv__ __idiv__")
 """In-place functions that accept operands wider than their target."""
 
+ADDS_IN_PLACE = {"add_": 1, "__iadd__": 1, "sub_": -1, "__isub__": -1}
+"""Each with the sign that it gives its operand."""
+
 WEIGHT_ARITHMETIC = word_set(
     """add sub mul div add_ sub_ mul_ div_ __add__ __radd__ __iadd__ __sub__ __rsub__ __isub__ __mul__ __rmul__
     __imul__ __truediv__ __itruediv__ neg lerp lerp_ addcmul addcdiv clamp clamp_ clip clone normalize

@@ -126,6 +126,31 @@ def test_nor_does_the_gradient_of_a_weight(use, policy):
     assert float(report.grad_norm) == 1
 
 
+@policies
+@pytest.mark.parametrize("apply", [lambda h, mask: h.add_(-1e10 * mask), lambda h, mask: h.sub_(1e9 * mask)])
+def test_a_mask_that_is_added_in_place_may_cover_a_whole_row(apply, policy):
+    mask = torch.tensor([[0.0, 0, 1], [1, 1, 1]])
+    assert_as_in_float32(
+        policy, lambda h: apply(h, mask).softmax(1)[:, 0].sum(), torch.eye(2, 3) * (1 - mask[:, :1])
+    )
+
+
+def test_other_large_terms_still_overflow():
+    model = identity(3)
+    with MixedPrecision(model, optim.SGD(), Policy("float16")).autocast():
+        total = model(torch.ones(3)).add_(torch.tensor([-1e5, 1e9, -torch.inf]))
+    assert total.tolist() == [-torch.inf, torch.inf, -torch.inf]
+
+
+@policies
+def test_a_quotient_is_truncated_before_it_is_rounded(policy):
+    model = identity(1)
+    with MixedPrecision(model, optim.SGD(), policy).autocast():
+        assert (
+            model(torch.tensor([203.0])).detach().div_(torch.tensor([1.0001]), rounding_mode="trunc") == 202
+        )
+
+
 def test_gathers_and_scatters_give_half_results():
     model = identity(1)
     with MixedPrecision(model, optim.SGD(), Policy("float16")).autocast():

@@ -11,8 +11,8 @@ from ampbridge import MixedPrecision, Policy, optim
 
 ARCHITECTURES = runpy.run_path(str(Path(__file__).with_name("architectures.py")))
 QUICK = ("gpt2/upcast", "mixtral/unaligned", "switch_transformers", "mamba")
-STAND_INS = {"deberta": "deberta-v2"}
-"""`torch.autocast` raises an error on these, so its distance is taken on a like model."""
+STAND_INS = {"deberta": "deberta-v2", "longt5": "t5"}
+"""`torch.autocast` cannot train these in float16, so its distance is taken on a like model."""
 SCALES = (1024, 32, 1, 1 / 32)
 """Each run takes the first loss scale at which its gradients are finite."""
 
@@ -114,7 +114,7 @@ class Trial:
 def test_an_architecture(name):
     trial, ratios = Trial(name), {}
     if name in STAND_INS:
-        with pytest.raises(RuntimeError, match="overflow"):
+        with pytest.raises((RuntimeError, AssertionError), match=r"overflow|finite at no loss scale"):
             trial.torch_distance("float16")
     yardstick = Trial(STAND_INS[name]) if name in STAND_INS else trial
     for dtype in ("float16", "bfloat16"):
