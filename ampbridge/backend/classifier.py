@@ -48,12 +48,14 @@ class LayerRecord:
         aliases: Other names by which `allow_layers` and `deny_layers` may select it, such as Keras's.
         keeps_float32: Whether the model asks for it to run in float32. It is then denied, unless the policy
             lists it.
+        layer: The framework's own object. By it, a layer that gets another name keeps its place in the lists.
     """
 
     paths: Sequence[str]
     layer_type: type
     aliases: Sequence[str] = ()
     keeps_float32: bool = False
+    layer: object = None
 
 
 @dataclass(frozen=True)
@@ -106,7 +108,7 @@ class Classifier:
         layers: Every layer, the models themselves included.
         policy: The run's policy.
         half_storage: What the backend does with half parameters.
-        changed: Whether the models have changed during the run, so that a listed layer may be gone.
+        earlier: The classifier from before the models changed. A listed layer may then be gone.
 
     Raises:
         SettingError: If the policy lists a layer that the models do not have.
@@ -118,16 +120,21 @@ class Classifier:
         policy: Policy,
         half_storage: HalfStorage,
         *,
-        changed: bool = False,
+        earlier: "Classifier | None" = None,
     ) -> None:
         self._policy, self._casting, self._half_storage = policy, policy.casting, half_storage
         names = {path: {path} for layer in layers for own in layer.paths for path in _ancestry(own)[::-1]}
         for layer in layers:
             for path in layer.paths:
                 names[path] |= {*layer.paths, *layer.aliases}
-        if not changed:
+        if earlier is None:
             self._casting.check_layers([*names, *(alias for layer in layers for alias in layer.aliases)])
         self._listed = {path: self._casting.verdict(known_as) for path, known_as in names.items()}
+        self._known: dict[int, tuple[object, Verdict]] = {}
+        for layer in (layer for layer in layers if layer.layer is not None):
+            if earlier is not None and id(layer.layer) in earlier._known:
+                self._listed |= dict.fromkeys(layer.paths, earlier._known[id(layer.layer)][1])
+            self._known[id(layer.layer)] = layer.layer, self._listed[layer.paths[0]]
         for path in (path for layer in layers if layer.keeps_float32 for path in layer.paths):
             self._listed[path] = self._listed[path] or "deny"
 

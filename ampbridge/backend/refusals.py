@@ -79,6 +79,14 @@ def scaled_hook(name: str) -> AmpWarning:
     )
 
 
+def scaled_stranger(parameter: Any) -> AmpWarning:
+    """The scaled loss depends on `parameter`, which no run trains. This one is a warning."""
+    return AmpWarning(
+        f"The loss depends on a parameter of shape {tuple(parameter.shape)} that is not in the model, so its "
+        "gradient stays multiplied by the loss scale. Freeze it, or pass the layer that holds it: [model, other]."
+    )
+
+
 def update_missing(action: str) -> AmpError:
     """`action` was asked for between `amp.backward` and `amp.update`."""
     return AmpError(f"amp.backward() was not followed by amp.update(). Call that before {action}.")

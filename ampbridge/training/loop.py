@@ -1,11 +1,12 @@
 """The calls of a training loop: which may follow which, and what a failure in each one undoes."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 from ampbridge.backend import Array, Cell, Report, StepResult, Tensor, Weight, refusals
-from ampbridge.spec.errors import AmpError, SettingError
+from ampbridge.spec.errors import AmpError, AmpWarning, SettingError
 from ampbridge.training import arguments, checkpoint
 from ampbridge.training.guard import Phase
 from ampbridge.training.passes import Passes
@@ -241,6 +242,15 @@ class Loop:
             yield
         finally:
             self._guard.run(step.backend, lambda: put(before), "writing")
+        try:
+            step.backend.check_models()
+        except refusals.ModelChanged:
+            warnings.warn(
+                "The model changed inside amp.averaged(), so a weight that was made there may keep its "
+                "averaged value. Change a copy of the model instead.",
+                AmpWarning,
+                stacklevel=3,
+            )
 
     def load(self, state: Mapping[str, Any], source: str, mapping: Any) -> None:
         self.require_idle("loading", whole=False)

@@ -53,7 +53,15 @@ class Run:
         step = self.successor(())
         if step is None:
             raise refusal
+        lost = self.setup.unmatched_groups(step.state) - self.setup.unmatched_groups(self.step.state)
         self.adopt(step)
+        if lost:
+            warnings.warn(
+                f"The optimizer's Group for {checks.shown(sorted(lost))} no longer has a weight. A weight that "
+                "has replaced one under another name is not in that group, unless a pattern covers both names.",
+                AmpWarning,
+                stacklevel=2,
+            )
         updated = {weight for updater in step.updaters for weight in updater.weights}
         if idle := [w.name for w in step.weights if w not in step.state.inherited and w not in updated]:
             warnings.warn(

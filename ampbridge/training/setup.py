@@ -7,7 +7,7 @@ from ampbridge.backend import Backend, Framework
 from ampbridge.backend.discovery import plugins
 from ampbridge.files.policy_file import policy_table
 from ampbridge.spec import checks
-from ampbridge.spec.casting import require_matches
+from ampbridge.spec.casting import matching, require_matches
 from ampbridge.spec.errors import SettingError
 from ampbridge.spec.optim import Optimizer
 from ampbridge.spec.policy import Policy
@@ -67,6 +67,14 @@ class Setup:
             }
             require_agreement(backend.replicas, policy_table(self.policy) | settings)
         return Step(state, updaters, self._editor, earlier)
+
+    def unmatched_groups(self, state: RunState) -> set[str]:
+        """The patterns in the neutral optimizers' groups that select no weight."""
+        names = [name for name, _ in state.first_seen.values()]
+        groups = [
+            g for optimizer in self._optimizers if isinstance(optimizer, Optimizer) for g in optimizer.groups
+        ]
+        return {pattern for group in groups for pattern in group.params if not matching(pattern, names)}
 
     def _require_patterns_match(self, names: Sequence[str]) -> None:
         """A frozen weight counts as a match, since it may be unfrozen later."""

@@ -47,6 +47,12 @@ class RunState:
         if earlier is not None:
             pairs = [(w, backend.inherited[w]) for w in self.trainable if w in backend.inherited]
             self.inherited = {w: old for w, old in pairs if earlier._shapes.get(old) == self._shapes[w]}
+        self.first_seen: dict[Weight, tuple[str, bool]] = {
+            w: (w.name, w.norm_or_bias) for w in backend.weights
+        }
+        """Each weight's name and `norm_or_bias` when it joined the models, by which optimizers select it."""
+        if earlier is not None:
+            self.first_seen |= {w: earlier.first_seen[old] for w, old in backend.inherited.items()}
         backend.attach_state(self.cells)
 
     def add(

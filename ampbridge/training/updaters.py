@@ -103,18 +103,23 @@ class NeutralUpdater(Updater):
         offers, exact = state.backend.kernel_offers(rule), state.policy.arithmetic == "exact"
         self._offers = [offer for offer in offers if offer.serves(rule, exact=exact)]
         self.counts_each_weight = type(rule).formula is not SGD.formula
-        self.weights = [w for w in state.trainable if rule.params is None or _selects(rule.params, w)]
+        self.weights = [w for w in state.trainable if rule.params is None or self._selects(rule.params, w)]
         self._alone = {w: None for w in self.weights if w.settings.penalty or w.settings.constraint}
         """No kernel or bucket serves a weight with a penalty or a constraint of its own."""
         self._groups: dict[tuple[float, float], list[Weight]] = {}
         for weight in self.weights:
             self._groups.setdefault(self._settings(weight), []).append(weight)
 
+    def _selects(self, patterns: Sequence[str], weight: Weight) -> bool:
+        name, _ = self._state.first_seen[weight]
+        return any(matching(pattern, [name]) for pattern in patterns)
+
     def _settings(self, weight: Weight) -> tuple[float, float]:
         """A weight's multiple of the learning rate, and its weight decay."""
         rule, own, lr_scale = self._rule, weight.settings, 1.0
-        decay = 0.0 if rule.spare_norms_and_biases and weight.norm_or_bias else rule.weight_decay
-        if group := next((g for g in rule.groups if _selects(g.params, weight)), None):
+        _, norm_or_bias = self._state.first_seen[weight]
+        decay = 0.0 if rule.spare_norms_and_biases and norm_or_bias else rule.weight_decay
+        if group := next((g for g in rule.groups if self._selects(g.params, weight)), None):
             lr_scale, decay = group.lr_scale, decay if group.weight_decay is None else group.weight_decay
         replaced = own.penalty is not None and not getattr(rule, "decoupled", False)
         return lr_scale * own.lr_scale, 0.0 if replaced else decay
@@ -242,7 +247,3 @@ def _penalised(f: Arithmetic, gradient: Tensor, value: Tensor, l1: float, l2: fl
         pull = ops.where(value > zero, f.number(l1), ops.where(value < zero, f.number(-l1), zero))
         gradient = f.add(gradient, pull)
     return f.add(gradient, f.mul(value, f.number(l2))) if l2 else gradient
-
-
-def _selects(patterns: Sequence[str], weight: Weight) -> bool:
-    return any(matching(pattern, [weight.name]) for pattern in patterns)

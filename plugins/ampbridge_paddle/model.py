@@ -90,11 +90,13 @@ class Models:
         self.in_program = not all(map(p.is_eager, eager.all_parameters(*self._roots)))
         kept = self._kept_in_float32()
         records = {
-            key: LayerRecord(self.paths[key], type(layer), keeps_float32=key in kept)
+            key: LayerRecord(self.paths[key], type(layer), keeps_float32=key in kept, layer=layer)
             for key, layer in self.layers.items()
         }
         self._records = list(records.values())
-        self._classifier = Classifier(self._records, policy, "widened", changed=earlier is not None)
+        self._classifier: Classifier = Classifier(
+            self._records, policy, "widened", earlier=earlier._classifier if earlier else None
+        )
         self.verdicts = {key: self._classifier.verdict(record) for key, record in records.items()}
 
         self.parameters: dict[Weight, Tensor] = {}

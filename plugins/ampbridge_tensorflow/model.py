@@ -1,6 +1,5 @@
 """A run's weights and buffers, and how the models differ from them now."""
 
-import dataclasses
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -137,14 +136,20 @@ class Models:
                 _check_layer(name, layer, policy, is_model=any(layer is model for model in models))
             # Reversed, so that a shared layer follows the first place that holds it, as its sublayers do.
             paths, aliases = structure.paths[id(layer)][::-1], [layer.name] if is_keras(layer) else []
-            records[id(layer)] = LayerRecord(paths, type(layer), aliases, id(layer) in islands)
+            records[id(layer)] = LayerRecord(paths, type(layer), aliases, id(layer) in islands, layer)
         # A weight that was added with `autocast=False` counts as a float32 layer of its own.
         uncast = {
-            key: dataclasses.replace(records[id(owner)], paths=[name], aliases=(), keeps_float32=True)
+            key: LayerRecord([name], type(owner), keeps_float32=True)
             for key, (name, variable, owner) in structure.variables.items()
             if keras_models.is_never_cast(variable) and not is_norm(type(owner))
         }
-        classifier = Classifier([*records.values(), *uncast.values()], policy, "kept", changed=bool(earlier))
+        classifier = Classifier(
+            [*records.values(), *uncast.values()],
+            policy,
+            "kept",
+            earlier=earlier._classifier if earlier else None,
+        )
+        self._classifier: Classifier = classifier
         self.verdicts = {key: v for key, record in records.items() if (v := classifier.verdict(record))}
         self.islands = {key for key in islands if self.verdicts[key] == "deny"}
         self.strategy = strategies.common_strategy(

@@ -40,6 +40,7 @@ from ampbridge_torch.model import Models
 from ampbridge_torch.ops import TorchOps
 from ampbridge_torch.optimizers.adapter import TorchOptimizer
 from ampbridge_torch.private import compiler, foreach, modes
+from ampbridge_torch.private.tensors import function_modes
 from ampbridge_torch.replicas.base import TorchReplicas
 from ampbridge_torch.replicas.wrappers import find_wrappers, replicas_of
 from ampbridge_torch.state.cells import TensorCell, state_like, to_numpy
@@ -188,8 +189,17 @@ class TorchBackend(Backend):
             with switch, self._models.autocast_context(casting):
                 yield
         else:
-            with self.outside(), compiler.preserving_casts(), switch, self._models.autocast_context(casting):
-                yield
+            context = self._models.autocast_context(casting)
+            with modes.keeping_interrupts(), contextlib.ExitStack() as stack:
+                for manager in (self.outside(), compiler.preserving_casts(), switch, context):
+                    stack.enter_context(manager)
+                try:
+                    yield
+                except GeneratorExit:
+                    # A block that Ctrl-C abandoned was taken off then, and must not take off a later one.
+                    if context not in function_modes():
+                        stack.pop_all()
+                    raise
         self._models.keep_buffer_types()
 
     def outside(self) -> AbstractContextManager[None]:
@@ -267,7 +277,13 @@ class TorchBackend(Backend):
 
     def untraced(self, work: Callable[[], T]) -> T:
         # A user's own torch.compile lacks the settings that keep the roundings, so it is left out.
-        return cast(T, torch.compiler.disable(work)()) if torch.compiler.is_compiling() else work()
+        if torch.compiler.is_compiling():
+            return cast(T, torch.compiler.disable(work)())
+        with modes.keeping_interrupts():
+            if not torch.is_inference_mode_enabled():
+                return work()
+            with torch.inference_mode(False), torch.no_grad():  # State that is made here must stay writable.
+                return work()
 
     def run_update(self, update: Callable[[MicroBatch], StepResult], inputs: MicroBatch) -> StepResult:
         if not torch.compiler.is_compiling():
@@ -294,7 +310,7 @@ class TorchBackend(Backend):
             self._backward.refuse_unscaled_gradients()
             self._in_compiled_step = True
             try:
-                fields: Any = compiled(batch, weight, scale)
+                fields: Any = compiled(batch, weight, scale, self._backward.hooked())
             finally:
                 self._in_compiled_step = False
             if "afterwards" in fields:

@@ -36,8 +36,15 @@ class CompiledStep:
         self._loss_fn = _compiled(lambda *batch: loss_fn(*batch), {**options, "fullgraph": False})
         self._in_one_graph = self._insist is not False
 
-    def __call__(self, batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> StepResult:
-        if not self._in_one_graph:
+    def __call__(
+        self, batch: tuple[Any, ...], weight: Tensor, scale: Tensor, hooked: str | None
+    ) -> StepResult:
+        """`hooked` names a parameter with a gradient hook, which only an eager backward pass would call."""
+        if hooked is not None and self._insist:
+            raise SettingError(
+                f"One graph would leave out the gradient hook on {hooked!r}. Leave out fullgraph."
+            )
+        if hooked is not None or not self._in_one_graph:
             return self._step(self._loss_fn, batch, weight, scale)
         try:
             with compiler.tracing_autograd(), compiler.preserving_casts(), torch.enable_grad():

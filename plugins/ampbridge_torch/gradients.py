@@ -8,7 +8,7 @@ import torch
 from ampbridge.backend import Casting, Tensor, refusals
 from ampbridge_torch.kernels.chunks import without_aliasing
 from ampbridge_torch.model import RUNS, RUNS_LOCK, Models
-from ampbridge_torch.private import compiler
+from ampbridge_torch.private import autograd, compiler
 from ampbridge_torch.private.tensors import has_gradient_hooks, version_of
 from ampbridge_torch.replicas.base import TorchReplicas
 from ampbridge_torch.state.scaled import guard
@@ -23,14 +23,28 @@ class BackwardPass:
     def __init__(self, models: Models, replicas: TorchReplicas | None, warns: bool) -> None:
         self._models, self._replicas, self.warns = models, replicas, warns
         self._trainable = {w.name: p for w, p in models.parameters.items() if w.trainable}
+        self._seeks_strangers = warns and replicas is None  # FSDP2's forward pass has parameters of its own.
         self._stamps: list[tuple[int, int] | None] | None = None
         """The identity and version of each `.grad` as the last backward pass left it."""
 
+    def hooked(self) -> str | None:
+        """The name of a parameter that has a gradient hook of the user's, if one has."""
+        ours = int(self._replicas is not None)
+        return next((name for name, p in self._trainable.items() if has_gradient_hooks(p, ours)), None)
+
     def warn_of_hooks(self) -> None:
-        for name, parameter in self._trainable.items() if self.warns else ():
-            if has_gradient_hooks(parameter, besides=int(self._replicas is not None)):
-                self.warns = False
-                warnings.warn(refusals.scaled_hook(name), stacklevel=2)
+        if self.warns and (name := self.hooked()) is not None:
+            self.warns = False
+            warnings.warn(refusals.scaled_hook(name), stacklevel=2)
+
+    def _warn_of_strangers(self, loss: Tensor) -> None:
+        """Look once for a parameter of no run, such as a learned temperature, that the loss depends on."""
+        self._seeks_strangers = False
+        with RUNS_LOCK:
+            known = {parameter for run in RUNS for parameter in run.parameters.values()}
+        for leaf in autograd.leaves(loss):
+            if isinstance(leaf, torch.nn.Parameter) and leaf not in known:
+                warnings.warn(refusals.scaled_stranger(leaf), stacklevel=2)
                 return
 
     def run(
@@ -44,6 +58,8 @@ class BackwardPass:
         if not torch.compiler.is_compiling():
             self.refuse_unscaled_gradients()
             self.warn_of_hooks()
+            if self._seeks_strangers:
+                self._warn_of_strangers(loss)
         if not loss.requires_grad and self._replicas is None:
             return [None] * len(parameters)
         with torch.enable_grad():

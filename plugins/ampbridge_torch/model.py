@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, cast
 
 import torch
+from torch.nn.utils import parametrize
 
 from ampbridge import Policy, SettingError
 from ampbridge.backend import (
@@ -28,6 +29,7 @@ from ampbridge_torch.autocast.native import NativeContext
 from ampbridge_torch.autocast.rounding import HALF_TYPES
 from ampbridge_torch.devices import has_half_kernels
 from ampbridge_torch.integrations import keras_layers
+from ampbridge_torch.private.autograd import forget_shape
 from ampbridge_torch.private.modules import fingerprint, own_parameters, saved_buffer_names, unwrap_compiled
 from ampbridge_torch.state.cells import BufferCell, ParameterCell, TensorCell, state_like, type_name
 from ampbridge_torch.state.shards import ShardCell, is_sharded
@@ -84,13 +86,20 @@ class Models:
         """Each module once, with its first name."""
         self._earlier, self._trained = earlier, trained
         self._keras = keras_layers.variables(self.modules)
+        self._owners = {
+            holder: module
+            for module in self.modules
+            if parametrize.is_parametrized(module)
+            for holder in module.parametrizations.values()
+        }
+        """A parametrized layer keeps its parameters in modules of their own."""
         self._layers, alone = self._records(paths, _kept_in_float32(self.modules, policy.dtype))
         # Converting a parameter that DDP or FSDP2 already holds would silently stop its all-reduce.
-        self._classifier = Classifier(
+        self._classifier: Classifier = Classifier(
             [*self._layers.values(), *alone.values()],
             policy,
             "kept" if wrapped else "preferred",
-            changed=bool(earlier),
+            earlier=earlier._classifier if earlier else None,
         )
         self.parameters: dict[Weight, torch.nn.Parameter] = {}
         self.inherited: dict[Weight, Weight] = {}
@@ -102,6 +111,8 @@ class Models:
                 name = join_names(path, leaf)
                 self._add(module, leaf, name, parameter, alone.get(name))
             for leaf in saved_buffer_names(module):
+                if torch.nn.parameter.is_lazy(getattr(module, leaf)):
+                    raise refusals.not_built(join_names(path, leaf))
                 self._buffers.append(Buffer(join_names(path, leaf), BufferCell(module, leaf), undo=True))
         devices = {parameter.device for parameter in self.parameters.values()}
         if len(devices) > 1:
@@ -139,7 +150,7 @@ class Models:
             return any(part in f".{name}." for part in kept)
 
         records = {
-            module: LayerRecord(names, type(module), keras_layers.aliases(module), is_kept(names[0]))
+            module: LayerRecord(names, type(module), keras_layers.aliases(module), is_kept(names[0]), module)
             for module, names in paths.items()
         }
         leaves = [(m, join_names(paths[m][0], leaf)) for m in paths if kept for leaf, _ in own_parameters(m)]
@@ -165,7 +176,7 @@ class Models:
             if is_state:
                 self._buffers.append(Buffer(name, BufferCell(module, leaf), undo=True))
             else:
-                owner = module if variable is None else variable.layer
+                owner = self._owners.get(module, module) if variable is None else variable.layer
                 settings = WeightSettings(constraint=None if variable is None else variable.constraint)
                 self._add_weight(owner, name, parameter, layer or self._layers[owner], settings)
 
@@ -216,6 +227,9 @@ class Models:
                 parameter.grad = None
             _convert(parameter, getattr(torch, weight.stored.dtype))
         if self._earlier is not None:
+            for weight, old in self.inherited.items():
+                if self.shapes[weight] != self._earlier.shapes[old]:
+                    forget_shape(self.parameters[weight])
             self._earlier._release({*self._own, *self.modules})
         self._wrap()
         self._layout, self._earlier = self._current_layout(), None

@@ -91,7 +91,9 @@ class AutocastContext(WeightAccess, TorchFunctionMode):
         if kind == "matmul" and tells_apart and any(is_weight(t) for t in arguments.floating(args, kwargs)):
             kind = "linear"
         casting = self.casting
-        if casting.dtype == "float32" and self.half != torch.float32:  # The model has nested an autocast.
+        if (
+            casting.dtype == "float32" and self.half_type() != torch.float32
+        ):  # The model has nested an autocast.
             casting = Casting("bfloat16", casting.exact)  # Both half types have the same rules.
         return casting.precision(kind, layer)
 

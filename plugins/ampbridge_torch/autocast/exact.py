@@ -29,7 +29,7 @@ class ExactContext(AutocastContext):
     wide = torch.float64
 
     def working_copy(self, weight: torch.Tensor, rounds: bool) -> torch.Tensor:
-        return rounded(weight.to(torch.float64), self.half if rounds else weight.dtype, True)
+        return rounded(weight.to(torch.float64), self.half_type() if rounds else weight.dtype, True)
 
     def derivative_operands(self, kind: str | None, operands: Call) -> Call:
         """Without a float64 operand, the call is a hook's work on float32 gradients, or only reads a weight."""
@@ -67,7 +67,7 @@ class ExactContext(AutocastContext):
         projects = kind in _PRODUCTS and self.precision(kind or "", args, kwargs) == "half"
         if projects and name != "scaled_dot_product_attention":
             result = func(*map_floating(self.operand, args), **map_floating(self.operand, kwargs))
-            return map_floating(lambda output: rounded(output, self.half, True), result)
+            return map_floating(lambda output: rounded(output, self.half_type(), True), result)
         wide_args, wide_kwargs = map_floating(self.widen, (args, kwargs))
         result = func(*wide_args, **wide_kwargs)
         if name in operations.UPDATES_STATISTICS:
@@ -101,7 +101,7 @@ class ExactContext(AutocastContext):
         return torch.float32 if value is torch.float64 and hasattr(tensor, _PASSES_FOR_FLOAT32) else value
 
     def operand(self, tensor: torch.Tensor) -> torch.Tensor:
-        return rounded(self.widen(tensor), self.half, is_weight(tensor))
+        return rounded(self.widen(tensor), self.half_type(), is_weight(tensor))
 
     def _cast(self, func: Any, args: Arguments, kwargs: Keywords) -> Any:
         """A model's cast to float32 asks for precision, and gets float64. One to a half type rounds."""

@@ -46,14 +46,16 @@ class Forward:
         if not contexts and self.halved:
             with NativeContext(_FLOAT32, "cpu", {}, ()):
                 return self._call(args, kwargs)
-        if not contexts or self.verdict is None or contexts[-1].half == torch.float32:
+        if not contexts or self.verdict is None or contexts[-1].half_type() == torch.float32:
             return self._call(args, kwargs)
         context, allows = contexts[-1], self.verdict == "allow"
         if not allows:
             args, kwargs = map_floating(context.widen, (args, kwargs))
         before, context.layer = context.layer, self.verdict
         try:
-            with torch.autocast(context.device_type, context.half, enabled=allows, cache_enabled=False):
+            with torch.autocast(
+                context.device_type, context.half_type(), enabled=allows, cache_enabled=False
+            ):
                 return self._call(args, kwargs)
         finally:
             context.layer = before

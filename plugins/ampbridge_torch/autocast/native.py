@@ -40,13 +40,13 @@ class NativeContext(AutocastContext):
         if rounds and self.in_backward:
             # Free the copies of recomputed blocks that are done, or they would pile up beside the gradients.
             self.copies = {p: copy for p, copy in self.copies.items() if p.grad is None}
-        return weight.to(self.half) if rounds else weight
+        return weight.to(self.half_type()) if rounds else weight
 
     def widen(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor if tensor.dtype == torch.float64 else frozen.convert(tensor, torch.float32)
 
     def operand(self, tensor: torch.Tensor) -> torch.Tensor:
-        return frozen.convert(tensor, self.half)
+        return frozen.convert(tensor, self.half_type())
 
     def derivative_operands(self, kind: str | None, operands: Call) -> Call:
         """Beside float32 operands only, the master is left as it is: the function may be a float32 island."""
@@ -98,7 +98,7 @@ class NativeContext(AutocastContext):
             return self._in_float32(func, args, kwargs)
         if rule == "sums" or (rule == "gradient_sums" and cures.may_sum_gradients(name, args, kwargs)):
             return map_floating(lambda x: x.to(halves[0].dtype), self._in_float32(func, args, kwargs))
-        if rule == "one_type" and halves[0].dtype != self.half:
+        if rule == "one_type" and halves[0].dtype != self.half_type():
             with torch.autocast(self.device_type, enabled=False):  # It refuses the other half type.
                 return func(*args, **kwargs)
         if self.rounded and _has_float32_inputs(operands):
@@ -141,7 +141,7 @@ class NativeContext(AutocastContext):
         if precision != "half":
             return self._in_float32(func, args, kwargs)
         if name == "scaled_dot_product_attention":
-            args, kwargs = _with_finite_mask(args, kwargs, torch.finfo(self.half).min)
+            args, kwargs = _with_finite_mask(args, kwargs, torch.finfo(self.half_type()).min)
         args, kwargs = map_floating(self.operand, (args, kwargs))
         if kind in ("linear", "conv", "matmul") and self._uses_half_kernel(name, args, kwargs):
             return frozen.call(func, args, kwargs)
@@ -149,8 +149,10 @@ class NativeContext(AutocastContext):
 
     def _uses_half_kernel(self, name: str, args: Arguments, kwargs: Keywords) -> bool:
         """Whether a product goes to its half kernel, and not to the float32 one with rounded operands."""
-        is_nested = self.half != self.policy_type
-        has_kernels = _has_half_kernels(self.device_type, self.half) if is_nested else self.has_half_kernels
+        is_nested = self.half_type() != self.policy_type
+        has_kernels = (
+            _has_half_kernels(self.device_type, self.half_type()) if is_nested else self.has_half_kernels
+        )
         if not has_kernels or any(x.layout in _SPARSE for x in arguments.floating(args, kwargs)):
             return False
         if self.device_type != "cpu":

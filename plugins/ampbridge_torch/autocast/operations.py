@@ -78,7 +78,8 @@ ADDS_IN_PLACE = {"add_": 1, "__iadd__": 1, "sub_": -1, "__isub__": -1}
 WEIGHT_ARITHMETIC = word_set(
     """add sub mul div add_ sub_ mul_ div_ __add__ __radd__ __iadd__ __sub__ __rsub__ __isub__ __mul__ __rmul__
     __imul__ __truediv__ __itruediv__ neg lerp lerp_ addcmul addcdiv clamp clamp_ clip clone normalize
-    float to"""
+    float to cat stack _foreach_add _foreach_sub _foreach_mul _foreach_div _foreach_lerp _foreach_add_
+    _foreach_sub_ _foreach_mul_ _foreach_div_ _foreach_lerp_"""
 )
 """New weights are computed from old ones with these. None draws random numbers, so each may run twice."""
 

@@ -73,9 +73,11 @@ class WeightAccess:
         self.copies: dict[torch.Tensor, torch.Tensor] = {}
         self._traced_copies: dict[torch.Tensor, None] = {}
 
-    @property
-    def half(self) -> torch.dtype:
-        """The type of products here: the policy's, unless the model has nested an autocast of another type."""
+    def half_type(self) -> torch.dtype:
+        """The type of products here: the policy's, unless the model has nested an autocast of another type.
+
+        Dynamo cannot read a property of a mode that was entered outside the compiled function.
+        """
         return torch.get_autocast_dtype(self.device_type) if self.casts() else self.policy_type
 
     def working_copy(self, weight: torch.Tensor, rounds: bool) -> torch.Tensor:
@@ -115,7 +117,7 @@ class WeightAccess:
         if not is_parameter and not (hasattr(tensor, _MASTER_MARK) and self.rounded):
             return tensor
         if not is_parameter or (
-            tensor in self.rounded and (self._in_island() or self.half != self.policy_type)
+            tensor in self.rounded and (self._in_island() or self.half_type() != self.policy_type)
         ):
             return as_weight(self.working_copy(tensor, not self._in_island()))
         if tensor in self.copies:
@@ -132,10 +134,11 @@ class WeightAccess:
         if not self.rounded or arguments.needs_gradient(args, kwargs):
             return False
         if operations.is_in_place(name):
-            return hasattr(args[0], _UNROUNDED)
+            return any(hasattr(target, _UNROUNDED) for target in arguments.floating(args[:1], {}))
         operands = arguments.floating(args, kwargs)
         weights = [tensor for tensor in operands if self._is_master(tensor) or hasattr(tensor, _UNROUNDED)]
-        if not weights or any(t.layout != torch.strided or t.numel() > weights[0].numel() for t in operands):
+        largest = max([tensor.numel() for tensor in weights]) if weights else 0
+        if not weights or any(t.layout != torch.strided or t.numel() > largest for t in operands):
             return False
         # An activation is larger than the weight, unless the batch is of one. Then its type tells it apart.
         others = [t for t in operands if not (is_weight(t) or hasattr(t, _UNROUNDED))]
@@ -148,7 +151,10 @@ class WeightAccess:
         """
         operands, settings = map_floating(lambda tensor: _unrounded(tensor).float(), (args, kwargs))
         value, result = func(*operands, **settings), call()
-        setattr(result, _UNROUNDED, (result.clone(), value))
+        # An in-place function of lists may return nothing.
+        values, results = (operands[0], args[0]) if result is None else (value, result)
+        for own, other in zip(*[arguments.floating((x,), {}) for x in (results, values)], strict=False):
+            setattr(own, _UNROUNDED, (own.clone(), other))
         return result
 
     def _prepare_embedding(self, sparse: int, args: Arguments, kwargs: Keywords) -> Call:
@@ -213,6 +219,11 @@ class WeightAccess:
         if not args or not is_floating(args[0]):
             return func(*args, **kwargs)
         source, gathers = args[0], name == "__getitem__" and arguments.gathers(args[1])
+        if hasattr(source, _UNROUNDED) and not gathers and not is_weight(source):
+            views = [func(x, *args[1:], **kwargs) for x in (source, *getattr(source, _UNROUNDED))]
+            for view, *pair in zip(*[arguments.floating((x,), {}) for x in views], strict=False):
+                setattr(view, _UNROUNDED, tuple(pair))
+            return views[0]
         if not is_weight(source):
             return self.gather(func, source, args[1]) if gathers else func(*args, **kwargs)
         # Outside autograd a view may be taken to write through it, which a view of a copy would lose.

@@ -4,13 +4,16 @@ It only translates Lightning's calls into `autocast`, `backward` and `update`. d
 """
 
 import contextlib
+import copy
 import dataclasses
+import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from ampbridge import AmpError, MixedPrecision, PluginError, Policy, Report, SettingError, optim
+from ampbridge import AmpError, AmpWarning, MixedPrecision, PluginError, Policy, Report, SettingError, optim
 from ampbridge_torch.autocast.arguments import map_floating
 from ampbridge_torch.autocast.rounding import HALF_TYPES
 
@@ -24,6 +27,10 @@ except ImportError as error:
 
 _ON_UPDATE = "applied update"
 """A scheduler's interval that Lightning never reaches, because the run steps that scheduler."""
+_SCALED_IN_HOOK = (
+    "on_before_optimizer_step will see .grad multiplied by the loss scale. Read the unscaled gradients from "
+    "trainer.precision_plugin.amp.gradients(), or their norm from trainer.precision_plugin.report.grad_norm."
+)
 
 
 class AmpPrecision(Precision):
@@ -71,6 +78,8 @@ class AmpPrecision(Precision):
         self._module: Any = None
         self._trains = self._automatic = False
         self._last_state: dict[str, Any] = {}
+        self._stepped: list[Any] = []
+        """The Trainer's entry for the scheduler that the run steps, if it has one."""
 
     def attach(self, model: Any, optimizer: Any, *, scheduler: Any = None) -> MixedPrecision:
         """Start the run under Fabric, which does not show its plugins the optimizer early enough.
@@ -113,6 +122,10 @@ class AmpPrecision(Precision):
             module.trainer.accumulate_grad_batches = policy.accumulate
         for config in stepped:
             config.interval = _ON_UPDATE
+        self._stepped = stepped
+        watches = type(module).on_before_optimizer_step is not LightningModule.on_before_optimizer_step
+        if watches and policy.scales_loss:
+            warnings.warn(_SCALED_IN_HOOK, AmpWarning, stacklevel=2)
         return model, optimizers, lr_schedulers
 
     def _run(self) -> MixedPrecision:
@@ -123,7 +136,19 @@ class AmpPrecision(Precision):
     def _finish(self) -> None:
         """End a micro-batch. It is put off until now so that Lightning's hooks can see its gradients."""
         if self.amp is not None and self.amp.awaits_update:
-            self.report = self.amp.update()
+            self._update(self.amp.update)
+
+    def _update(self, update: Callable[[], Report]) -> None:
+        """Take back the step of a scheduler that a callback has replaced, as StochasticWeightAveraging does."""
+        groups = [
+            (group, {key: copy.copy(group[key]) for key in ("lr", "momentum", "betas") if key in group})
+            for config in self._stepped
+            if not any(config is kept for kept in self._module.trainer.lr_scheduler_configs)
+            for group in config.scheduler.optimizer.param_groups
+        ]
+        self.report = update()
+        for group, settings in groups:
+            group.update(settings)
 
     @contextlib.contextmanager
     def forward_context(self) -> Iterator[None]:
@@ -172,7 +197,7 @@ class AmpPrecision(Precision):
             model.on_before_optimizer_step(optimizer)
         self._finish()
         if self._automatic and self._run().accumulated:  # An epoch's last window may be short.
-            self.report = self._run().flush()
+            self._update(self._run().flush)
         if model is not None and model.trainer.is_last_batch:  # No later step may come to raise an alarm.
             self._run().check()
         return result
@@ -190,7 +215,7 @@ class AmpPrecision(Precision):
     def state_dict(self) -> dict[str, Any]:
         """Return the run's state as tensors and text, which `torch.load(weights_only=True)` accepts."""
         if self.amp is None or not self._trains:
-            return self._last_state
+            return _as_the_module_is(self._last_state, self._module)
         if self._automatic:
             self._finish()
         state = self.amp.state_dict()
@@ -219,8 +244,22 @@ class AmpPrecision(Precision):
                 self._finish()
                 if self._trains and not self.amp.accumulated:
                     self._last_state = self.state_dict()
-            self.amp.export()
-            self.amp = None
+            amp, self.amp = self.amp, None
+            amp.export()
+            if sys.exception() is None:  # The last step may have raised an alarm.
+                amp.check()
+
+
+def _as_the_module_is(state: Mapping[str, Any], module: Any) -> dict[str, Any]:
+    """A finished run's state, with whatever was written into the module since."""
+    state = dict(state)
+    groups = {"weight": module.named_parameters(), "buffer": module.named_buffers()} if state else {}
+    for group, tensors in groups.items():
+        for name, tensor in tensors:
+            saved, now = state.get(f"{group}/{name}"), tensor.detach().cpu()
+            if saved is not None and saved.shape == now.shape:
+                state[f"{group}/{name}"] = torch.where(saved.to(now.dtype) == now, saved, now.to(saved.dtype))
+    return state
 
 
 def _reconciled(policy: Policy, module: Any) -> tuple[Policy, Any]:

@@ -10,11 +10,12 @@ from ampbridge import SettingError
 from ampbridge.backend import Array, Gradients, NativeOptimizer, Tensor, Weight, refusals
 from ampbridge_torch.autocast.arguments import is_floating
 from ampbridge_torch.model import Models
+from ampbridge_torch.optimizers.saving import OptimizerState
 from ampbridge_torch.optimizers.schedulers import cover_new_groups
-from ampbridge_torch.optimizers.serialization import decode, encode
+from ampbridge_torch.optimizers.switches import follow_switches
 from ampbridge_torch.private import foreach
 from ampbridge_torch.state.cells import TensorCell
-from ampbridge_torch.state.shards import as_gradient_of, shard_of, sharded_like
+from ampbridge_torch.state.shards import as_gradient_of, shard_of
 
 
 class TorchOptimizer(NativeOptimizer):
@@ -85,9 +86,11 @@ class TorchOptimizer(NativeOptimizer):
         self._stands_for = {target: parameter for parameter, target in targets.items()}
         self._heirs, self._stale, self._installed = {}, [], self._held()
         cover_new_groups(self._scheduler)
+        follow_switches(self._optimizer, self._stands_for)
 
     def restore(self) -> None:
         self._repoint(self._stands_for)
+        follow_switches(self._optimizer, {})
 
     def _repoint(self, new: Mapping[torch.Tensor, torch.Tensor | None]) -> None:
         state, seen = self._optimizer.state, {None}
@@ -135,10 +138,15 @@ class TorchOptimizer(NativeOptimizer):
         for weight in stand_ins:
             self._targets[weight].data = weight.stored.read().float()
         self._models.claim_gradients()
-        unscales = on_device and gradients.disposable and not self._exact
+        is_fused = any(group.get("fused") for group in optimizer.param_groups)
+        # A fused kernel walks through memory, so it would miss a slice's gaps and run past an expanded tensor.
+        gapped = {t: t.data for t in map(self._targets.__getitem__, weights) if is_fused and _has_gaps(t)}
+        for target, data in gapped.items():
+            target.data = data.contiguous()
+        unscales = on_device and gradients.disposable and not self._exact and foreach.is_stock(optimizer)
         for weight, gradient in zip(weights, self._prepared(weights, gradients, unscales), strict=True):
             self._targets[weight].grad = self._fitted(self._targets[weight], gradient)
-        if any(group.get("fused") for group in optimizer.param_groups):
+        if is_fused:
             self._fit_state(weights)
         lrs = [group.get("lr") for group in optimizer.param_groups]
         try:
@@ -151,7 +159,11 @@ class TorchOptimizer(NativeOptimizer):
             optimizer.step()
             for weight in stand_ins:
                 weight.stored.write(self._targets[weight])
+            for target, data in gapped.items():
+                data.copy_(target.detach())
         finally:
+            for target, data in gapped.items():
+                target.data = data
             vars(optimizer).pop("found_inf", None)
             vars(optimizer).pop("grad_scale", None)
             if factor is not None:
@@ -204,42 +216,24 @@ class TorchOptimizer(NativeOptimizer):
         for group, lr in zip(self._optimizer.param_groups, lrs, strict=True):
             group["lr"] = lr
 
+    def _saving(self) -> OptimizerState:
+        weight_of, groups = self._models.weight_of, self._optimizer.param_groups
+        held = [[self._heirs.get(t, self._stands_for.get(t, t)) for t in group["params"]] for group in groups]
+        members = [[weight_of[p].name for p in group if p in weight_of] for group in held]
+        targets = {weight.name: target for weight, target in self._targets.items()}
+        return OptimizerState(self._optimizer, self._scheduler, targets, members)
+
     def state(self) -> tuple[dict[str, Array], Any]:
-        arrays: dict[str, Array] = {}
-        state, groups = self._optimizer.state, self._optimizer.param_groups
-        tree = {
-            "state": {w.name: state[target] for w, target in self._targets.items() if target in state},
-            "groups": [{k: v for k, v in g.items() if k not in ("params", "param_names")} for g in groups],
-            "scheduler": None if self._scheduler is None else self._scheduler.state_dict(),
-        }
-        return arrays, {"tree": encode(tree, "", arrays), "scheduler": type(self._scheduler).__name__}
+        return self._saving().save()
 
     def loader(self, arrays: Mapping[str, Array], rest: Any) -> Callable[[], None]:
-        optimizer, targets = self._optimizer, {w.name: target for w, target in self._targets.items()}
-        try:
-            saved, ours = str(rest["scheduler"]), type(self._scheduler).__name__
-            if saved != ours:
-                raise refusals.other_scheduler(*(name.replace("NoneType", "none") for name in (saved, ours)))
-            tree = decode(rest["tree"], arrays, self._device)
-            # The optimizer's own load_state_dict would round the state to its parameters' type.
-            state = {
-                targets[name]: {k: sharded_like(targets[name], v) for k, v in entries.items()}
-                for name, entries in tree["state"].items()
-            }
-            groups = list(zip(optimizer.param_groups, map(dict, tree["groups"]), strict=True))
-            schedule = None if self._scheduler is None else dict(tree["scheduler"])
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
-            raise refusals.unfit_optimizer_state(error) from error
+        frozen = {weight.name for weight, p in self._models.parameters.items() if not p.requires_grad}
+        return self._saving().loader(arrays, rest, self._device, frozen)
 
-        def load() -> None:
-            optimizer.state.clear()
-            optimizer.state.update(state)
-            for group, settings in groups:
-                group.update(settings)
-            if schedule is not None:
-                self._scheduler.load_state_dict(schedule)
 
-        return load
+def _has_gaps(tensor: torch.Tensor) -> bool:
+    """Whether its elements do not fill one block of memory. Only a dense tensor's strides survive `empty_like`."""
+    return not tensor.is_contiguous() and torch.empty_like(tensor, device="meta").stride() != tensor.stride()
 
 
 def _check(optimizer: Any, scheduler: Any) -> None:

@@ -1,6 +1,6 @@
 """The state of autograd and of the transforms in `torch.func`."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -21,3 +21,23 @@ def allows_saved_tensor_hooks() -> bool:
 def saved_tensor_hooks() -> Any:
     """The innermost pair of hooks that pack and unpack saved tensors, or None."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def forget_shape(parameter: torch.Tensor) -> None:
+    """Part a resized parameter from its node in older graphs, which would go on expecting the old shape.
+
+    Autograd makes a new node when `.data` changes its type.
+    """
+    data = parameter.data
+    parameter.data = data.new_empty(0, dtype=torch.float16 if data.dtype == torch.float32 else torch.float32)
+    parameter.data = data
+
+
+def leaves(loss: torch.Tensor) -> list[torch.Tensor]:
+    """The tensors whose `.grad` a backward pass from `loss` would set."""
+    seen, waiting = {None}, [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return [cast(Any, node).variable for node in seen if type(node).__name__ == "AccumulateGrad"]

@@ -1,5 +1,6 @@
 """Kernels that take whole lists of tensors, so that a list costs one Python call."""
 
+import sys
 from typing import Any
 
 import torch
@@ -28,3 +29,10 @@ def fused_adam(decoupled: bool, *tensors: list[torch.Tensor], **settings: Any) -
 def supports_found_inf(optimizer: torch.optim.Optimizer) -> bool:
     """Whether `step` reads the attribute `found_inf` on the device, as it does for GradScaler."""
     return bool(getattr(optimizer, "_step_supports_amp_scaling", False))
+
+
+def is_stock(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether no subclass or hook sees the gradients before the optimizer's kernel does."""
+    everyones = sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks
+    is_torchs = type(optimizer).__module__.startswith("torch.optim")
+    return is_torchs and not optimizer._optimizer_step_pre_hooks and not everyones

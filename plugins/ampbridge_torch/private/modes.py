@@ -1,7 +1,8 @@
 """A thread's stack of function modes, with its autocast, gradient and compiler settings."""
 
+import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -43,3 +44,17 @@ def save(device_type: str) -> Callable[[], None]:
                 setattr(config, name, value)
 
     return restore
+
+
+@contextlib.contextmanager
+def keeping_interrupts() -> Iterator[None]:
+    """torch takes a mode off the stack while it runs. After a Ctrl-C just then, leaving the mode fails too."""
+    try:
+        yield
+    except RuntimeError as error:
+        cause: BaseException | None = error
+        while isinstance(cause, RuntimeError) and "empty mode stack" in str(cause):
+            cause = cause.__context__
+        if isinstance(cause, KeyboardInterrupt):
+            raise cause from None
+        raise

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import parametrizations, prune
+from torch.nn.utils import parametrizations, parametrize, prune
 from torch.optim import lr_scheduler
 
 import ampbridge
@@ -99,6 +99,7 @@ def test_weights_stored_in_half_go_on_through_a_change(masters, own):
     [
         lambda o: lr_scheduler.LambdaLR(o, lambda step: 1 / (1 + step)),
         lambda o: lr_scheduler.OneCycleLR(o, 0.1, total_steps=10),
+        lambda o: lr_scheduler.CyclicLR(o, 0.001, 0.1, 3),
         lambda o: lr_scheduler.SequentialLR(
             o, [lr_scheduler.LinearLR(o), lr_scheduler.CosineAnnealingLR(o, 9)], [4]
         ),
@@ -117,7 +118,95 @@ def test_a_scheduler_goes_on_after_a_group_is_added(schedule):
         rates.append([group["lr"] for group in optimizer.param_groups])
     (unchanged,), (first, added) = rates
     assert first == unchanged
-    assert added == pytest.approx(first * 0.01 / optimizer.param_groups[0]["initial_lr"])
+    assert added == pytest.approx(first / 10)
+
+
+def test_swa_anneals_a_group_that_is_added():
+    model = net()
+    optimizer = torch.optim.SGD(model[1:].parameters(), 0.1)
+    scheduler = torch.optim.swa_utils.SWALR(optimizer, 0.05, anneal_epochs=2)
+    amp = MixedPrecision(model, optimizer, Policy("bfloat16"), scheduler=scheduler)
+    thaw(model, optimizer)
+    for _ in range(3):
+        amp.step(loss_of, model)
+    assert [group["lr"] for group in optimizer.param_groups] == pytest.approx([0.05, 0.005])
+
+
+def test_a_renamed_layer_keeps_its_groups_and_its_place_in_the_lists():
+    model, types = net().requires_grad_(), []
+    first, _, second, last = model
+    optimizer = optim.SGD(0.1, params=["*.weight"], groups=[optim.Group("0.*", lr_scale=0)])
+    amp = MixedPrecision(model, optimizer, Policy("bfloat16", deny_layers=["2"]))
+    for layer in (first, second):
+        layer.register_forward_hook(lambda layer, x, y: types.append(y.dtype))
+    before = first.weight.clone(), last.weight.clone()
+    model.insert(0, nn.Identity()).insert(0, nn.Identity())
+    prune.identity(last, "weight")
+    amp.step(loss_of, model)
+    assert types == [torch.bfloat16, torch.float32]
+    assert [torch.equal(*pair) for pair in zip(before, (first.weight, last.weight_orig), strict=True)] == [
+        1,
+        0,
+    ]
+
+
+def test_a_group_that_loses_its_weights_gets_a_warning():
+    model = net()
+    amp = MixedPrecision(model, optim.SGD(groups=[optim.Group("2.weight", lr_scale=0)]), Policy("bfloat16"))
+    parametrizations.weight_norm(model[2])
+    with pytest.warns(AmpWarning, match="Group for.*2.weight"):
+        amp.step(loss_of, model)
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_a_parametrized_norm_layer_is_still_spared(late):
+    model, optimizer = nn.LayerNorm(3), optim.AdamW(0.1, weight_decay=1, spare_norms_and_biases=True)
+    amp = MixedPrecision(model, optimizer, Policy("bfloat16")) if late else None
+    parametrize.register_parametrization(model, "weight", nn.Identity())
+    (amp or MixedPrecision(model, optimizer, Policy("bfloat16"))).step(lambda: loss_of(model) * 0)
+    assert model.weight.tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad])
+def test_a_fused_optimizer_stays_inside_a_weight_that_is_a_slice(kind):
+    model, whole = nn.Linear(8, 8, bias=False), torch.zeros(8, 16)
+    amp = MixedPrecision(model, kind(model.parameters(), 0.5, fused=True), Policy("bfloat16"))
+    model.weight.data = whole[:, :8]
+    amp.step(lambda: model(torch.ones(8)).sum())
+    torch.testing.assert_close(whole, torch.tensor([-0.5] * 8 + [0] * 8).expand(8, 16))
+    model.weight.data = torch.zeros(1, 1).expand(8, 8)
+    with pytest.raises(RuntimeError, match="single memory location"):
+        amp.step(lambda: model(torch.ones(8)).sum())
+
+
+def test_a_weight_is_resized_while_an_older_graph_is_alive():
+    model = nn.Linear(3, 2, bias=False)
+    amp, alive = MixedPrecision(model, optim.SGD(), Policy("bfloat16")), loss_of(model)
+    model.weight.data = torch.ones(5, 3)
+    assert amp.step(loss_of, model).applied
+    assert alive.grad_fn is not None
+
+
+def test_a_change_may_first_be_seen_under_inference_mode():
+    model = net()
+    amp = MixedPrecision(model, optim.AdamW(), Policy("bfloat16", accumulate=2, ema_decay=0.9))
+    model.requires_grad_()
+    with torch.inference_mode(), amp.autocast():
+        assert loss_of(model).is_inference()
+    assert [bool(amp.step(loss_of, model).applied) for _ in range(2)] == [False, True]
+
+
+def test_a_change_while_the_model_holds_the_average_gets_a_warning():
+    model = parametrizations.weight_norm(nn.Linear(3, 2))
+    amp = MixedPrecision(model, optim.SGD(), Policy("bfloat16", ema_decay=0.9))
+    amp.step(loss_of, model)
+    with pytest.warns(AmpWarning, match="changed inside amp.averaged"), amp.averaged():
+        parametrize.remove_parametrizations(model, "weight")
+
+
+def test_lazy_statistics_are_refused_by_name():
+    with pytest.raises(SettingError, match="not built: '4.running_mean'"):
+        MixedPrecision(net().append(nn.LazyBatchNorm1d(affine=False)), optim.SGD(), Policy("bfloat16"))
 
 
 def test_a_new_weight_that_no_optimizer_holds_gets_a_warning():

@@ -89,6 +89,59 @@ def test_a_hook_that_would_see_scaled_gradients_gets_one_warning(late):
         assert ["hook on 'bias'" in str(warning.message) for warning in caught] == [True] * count
 
 
+def test_a_compiled_step_calls_a_hook_that_is_added_later():
+    model = nn.Linear(3, 1)
+    amp = MixedPrecision(model, optim.SGD(1), Policy("bfloat16"))
+    step, whole = (amp.compile(model, backend="eager", **more) for more in ({}, {"fullgraph": True}))
+    step(torch.ones(3))
+    before = model.bias.item()
+    model.bias.register_hook(lambda gradient: gradient * 3)
+    step(torch.ones(3))
+    assert model.bias.item() == pytest.approx(before - 3)
+    with pytest.raises(AmpError, match="hook on 'bias'"):
+        whole(torch.ones(3))
+
+
+def test_a_fused_optimizers_hook_sees_unscaled_gradients():
+    model, seen = nn.Linear(3, 1), []
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    optimizer.register_step_pre_hook(lambda *_: seen.append(model.bias.grad.item()))
+    after_backward(model, optimizer).update()
+    assert seen == [2]
+
+
+def test_a_parameter_outside_the_model_gets_a_warning():
+    model, temperature = nn.Linear(3, 1), nn.Parameter(torch.ones(1))
+    with pytest.warns(AmpWarning, match=r"shape \(1,\) that is not in the model"):
+        MixedPrecision(model, optim.SGD(), POLICY).step(lambda: model(torch.ones(3)) / temperature)
+
+
+@pytest.mark.parametrize(
+    "average",
+    [
+        lambda k, q: nn.utils.vector_to_parameters(
+            0.999 * nn.utils.parameters_to_vector(k) + 0.001 * nn.utils.parameters_to_vector(q), k
+        ),
+        lambda k, q: torch._foreach_copy_(
+            k, torch._foreach_add(torch._foreach_mul(k, 0.999), q, alpha=0.001)
+        ),
+    ],
+    ids=["vectors", "lists"],
+)
+def test_a_teachers_average_over_all_parameters_reads_the_masters(average):
+    student, teacher = nn.Linear(3, 4), nn.Linear(3, 4).requires_grad_(False)
+    pairs = zip(teacher.parameters(), student.parameters(), strict=True)
+    expected = [0.999 * k + 0.001 * q.detach() for k, q in pairs]
+
+    def loss_fn():
+        with torch.no_grad():
+            average(list(teacher.parameters()), list(student.parameters()))
+        return student(torch.ones(3)).sum()
+
+    MixedPrecision([student, teacher], optim.SGD(), Policy("bfloat16", level="O2")).step(loss_fn)
+    torch.testing.assert_close(list(teacher.parameters()), expected, rtol=0, atol=1e-7)
+
+
 def test_two_runs_on_one_model_each_keep_their_own_layer_lists():
     model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
     first, second = (MixedPrecision(model, optim.SGD(), Policy("bfloat16", deny_layers=[n])) for n in "01")

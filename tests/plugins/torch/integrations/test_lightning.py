@@ -9,7 +9,15 @@ import pytest
 import torch
 from torch import nn
 
-from ampbridge import AmpError, DynamicScale, MixedPrecision, Policy, SettingError, TrainingAborted
+from ampbridge import (
+    AmpError,
+    AmpWarning,
+    DynamicScale,
+    MixedPrecision,
+    Policy,
+    SettingError,
+    TrainingAborted,
+)
 from ampbridge_torch.lightning import AmpPrecision
 from replica_scenarios import free_port, launch
 
@@ -253,3 +261,46 @@ def test_a_stuck_run_aborts_the_trainer_even_at_its_last_step(batches):
     trainer = lightning.Trainer(plugins=precision, max_epochs=1, enable_checkpointing=False, **QUIET)
     with pytest.raises(TrainingAborted, match="stuck"):
         trainer.fit(Net(), loader([(x * np.nan, y) for x, y in DATA[:batches]]))
+
+
+def trainer_with(policy, **settings):
+    plugins = [] if policy is None else [AmpPrecision(policy)]
+    return lightning.Trainer(plugins=plugins, enable_checkpointing=False, **QUIET, **settings)
+
+
+def test_a_write_after_fit_reaches_a_run_that_resumes(tmp_path):
+    net, trainer = Net(), trainer_with(POLICY, max_epochs=1)
+    trainer.fit(net, loader())
+    nn.init.constant_(net.layers[3].bias, 7)
+    trainer.save_checkpoint(tmp_path / "run.ckpt")
+    trainer_with(POLICY, max_epochs=1).fit(net := Net(), loader(), ckpt_path=tmp_path / "run.ckpt")
+    assert net.layers[3].bias.item() == 7
+
+
+def test_an_alarm_on_the_last_step_is_raised():
+    trainer = trainer_with(Policy("bfloat16", stuck_after=2, on_stuck="raise"), max_steps=2)
+    with pytest.raises(TrainingAborted, match="stuck"):
+        trainer.fit(Net(), loader([(x * torch.nan, y) for x, y in DATA]))
+
+
+def test_weight_averaging_takes_over_from_a_scheduler_that_the_run_steps():
+    rates = []
+
+    class Watching(Net):
+        def on_train_batch_start(self, *_):
+            rates.append(self.trainer.optimizers[0].param_groups[0]["lr"])
+
+    for policy in (None, Policy("float32")):
+        swa = lightning.pytorch.callbacks.StochasticWeightAveraging(0.01, 2, 1, device="cpu")
+        trainer_with(policy, max_epochs=3, callbacks=[swa]).fit(Watching(), loader(DATA[:3]))
+    plain, ours = np.split(np.array(rates), 2)
+    assert ours == pytest.approx(plain)
+
+
+def test_a_hook_that_would_log_scaled_gradients_gets_a_warning():
+    class Logging(Net):
+        def on_before_optimizer_step(self, optimizer):
+            pass
+
+    with pytest.warns(AmpWarning, match="on_before_optimizer_step will see"):
+        trainer_with(POLICY, max_steps=1).fit(Logging(), loader())

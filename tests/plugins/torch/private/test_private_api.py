@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch._dynamo import config as dynamo_config
 from torch._inductor import config as inductor_config
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from ampbridge_torch.private import autograd, compiler, foreach, modes, modules, tensors
@@ -174,3 +175,22 @@ def test_modes_that_were_left_on_are_taken_off():
     assert (torch.is_autocast_enabled("cpu"), torch.is_grad_enabled()) == (False, True)
     assert (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()) == (1, 0)
     assert not inductor_config.emulate_precision_casts
+
+
+def test_an_interrupt_that_empties_the_mode_stack_stays_an_interrupt():
+    with pytest.raises(KeyboardInterrupt), modes.keeping_interrupts(), Listening():
+        torch.overrides._pop_mode()
+        raise KeyboardInterrupt
+
+
+def test_leaves():
+    a, b = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True)
+    assert set(autograd.leaves(a * b + a + torch.ones(1))) == {a, b}
+
+
+def test_a_stock_optimizer():
+    optimizer = torch.optim.SGD([torch.ones(1)])
+    assert foreach.is_stock(optimizer)
+    for register in (optimizer.register_step_pre_hook, register_optimizer_step_pre_hook):
+        with register(print):
+            assert not foreach.is_stock(optimizer)
