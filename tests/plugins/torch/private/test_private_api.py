@@ -178,9 +178,12 @@ def test_modes_that_were_left_on_are_taken_off():
 
 
 def test_an_interrupt_that_empties_the_mode_stack_stays_an_interrupt():
-    with pytest.raises(KeyboardInterrupt), modes.keeping_interrupts(), Listening():
+    def interrupt():
         torch.overrides._pop_mode()
         raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt), modes.keeping_interrupts(), Listening():
+        interrupt()
 
 
 def test_leaves():
