@@ -43,7 +43,8 @@ def is_slow(item):
 def pytest_collection_modifyitems(config, items):
     """Building a graph takes seconds, so a test's cases are dealt out among a backend's graph modes.
 
-    Every test still runs in every mode, and every case eagerly. A sole graph mode gets every second case.
+    Every case runs eagerly, and every test in a graph. Each test starts the deal at the next mode, so all
+    modes meet every feature. A sole graph mode gets every second case.
     """
     if THOROUGH:
         return
@@ -53,9 +54,9 @@ def pytest_collection_modifyitems(config, items):
             backend, mode = item.callspec.params["ampbridge_mode"]
             if mode != plugins().frameworks[backend].modes[0]:
                 cases[item.function, backend].setdefault(mode, []).append(item)
-    for by_mode in cases.values():
-        for turn, in_mode in enumerate(by_mode.values()):
-            kept = in_mode[turn :: max(2, len(by_mode))] or [in_mode[turn % len(in_mode)]]
+    for start, by_mode in enumerate(cases.values()):
+        for turn, in_mode in enumerate(by_mode.values(), start):
+            kept = in_mode[turn % len(by_mode) :: max(2, len(by_mode))]
             spared += [item for item in in_mode if item not in kept]
     config.hook.pytest_deselected(items=spared)
     items[:] = [item for item in items if item not in spared]
