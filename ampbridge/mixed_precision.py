@@ -305,6 +305,7 @@ class MixedPrecision:
 
     def check(self) -> None:
         """Raise the aborts and warnings recorded so far. Call it where a graph's reports are only fetched."""
+        self._loop.undo_failed_graph(waits=True)
         self._step.alarms.check()
 
     def inspect_gradients(self, loss_fn: Callable[..., Any], *batch: Any, **keywords: Any) -> GradientTable:
@@ -392,6 +393,7 @@ class MixedPrecision:
             NumPy arrays by name, and JSON text under `header`.
         """
         self._loop.require_idle("saving")
+        self._loop.undo_failed_graph(waits=True)
         self._loop.catch_up()
         return checkpoint.collect(self._step, self.framework, frozen=checks.flag("frozen", frozen))
 

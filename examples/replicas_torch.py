@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 
 import numpy as np
 import torch
@@ -36,5 +37,5 @@ logger = ampbridge.Logger(every=20)
 for x, y in batches:
     logger.log(amp.step(loss_fn, x, y), samples=len(x) * dist.get_world_size())
 amp.save("replicas.safetensors")
-dist.barrier()  # gloo can abort the process if it is still releasing tensors when Python exits.
 dist.destroy_process_group()
+time.sleep(1)  # gloo aborts the process if its threads are still releasing tensors when Python exits.

@@ -158,7 +158,9 @@ class Classifier:
             cure = f"use Policy({dtype!r}, level='O2'), or " if may_be_half else ""
             raise SettingError(
                 f"The weight {parameter.name!r} is {dtype}, which {policy.dtype} at {policy.level} cannot "
-                f"train: {cure}convert the model to float32.{' A frozen weight may stay half.' * may_be_half}"
+                f"train: {cure}convert the model to float32."
+                + " A weight that the run never trains may be half."
+                * may_be_half
             )
         half = may_be_half or self._casting.rounds_weight(in_norm=norm, layer=self.verdict(parameter.layer))
         if storage == "widened":

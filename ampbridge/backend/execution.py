@@ -37,12 +37,12 @@ class Execution(ABC):
     def tracing(self) -> bool:
         """Return whether operations are now being recorded into a graph rather than run."""
 
-    def before_each_run(self, action: Callable[[], None]) -> None:
+    def before_each_run(self, action: Callable[[], None]) -> bool:
         """Have the user's own graph, which is being traced, call `action` on the host before each run, if it can.
 
-        Equal actions may be given many times in one trace, and one call is enough.
+        Equal actions may be given many times in one trace, and one call is enough. Return whether it will.
         """
-        return
+        return False
 
     @abstractmethod
     def peek(self, flag: Tensor) -> bool | None:

@@ -86,8 +86,11 @@ class NativeOptimizer(ABC):
             CheckpointError: If they do not fit this optimizer.
         """
 
-    def first_state(self, weights: Sequence[Weight]) -> dict[str, Array]:
-        """Host. Return the arrays that `loader` needs for `weights`, which were frozen when it was saved."""
+    def first_state(self, weights: Mapping[Weight, Array | None]) -> dict[str, Array]:
+        """Host. Return the arrays that `loader` needs for `weights`, which were frozen when it was saved.
+
+        Each comes with the value that it is about to get, or with None if it keeps its own.
+        """
         return {}
 
     def state_cells(self) -> Mapping[str, Cell]:

@@ -5,6 +5,7 @@ Loading has two phases. Everything is checked first, so that a bad checkpoint le
 
 import json
 import statistics
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from ampbridge.files.parsing import BeyondLimit, parse_json
 from ampbridge.layouts import translating
 from ampbridge.layouts.differences import warn
 from ampbridge.spec import checks
-from ampbridge.spec.errors import CheckpointError
+from ampbridge.spec.errors import AmpWarning, CheckpointError
 from ampbridge.training import frozen as frozen_weights
 from ampbridge.training.run import Run
 from ampbridge.training.state import RunState
@@ -26,6 +27,11 @@ from ampbridge.training.step import Step
 FORMAT = "ampbridge.checkpoint"
 VERSIONS = (1, 2)
 """A checkpoint that needs nothing of version 2 is written as version 1, which every release reads."""
+_RENAMED = (
+    "The saved run and this one knew some weights by other names at set-up, so the patterns of the optimizer and "
+    "of the policy may now select other layers. Write them for the present names, or repeat the change to the "
+    "model between set-up and load."
+)
 
 
 def _settings(step: Step) -> dict[str, Any]:
@@ -41,6 +47,11 @@ def _settings(step: Step) -> dict[str, Any]:
 
 def _saved(state: RunState, mid_window: bool) -> list[StateEntry]:
     return [e for e in state.entries() if e.saved != "never" and (mid_window or e.saved != "mid_window")]
+
+
+def _renamed(state: RunState) -> dict[str, str]:
+    """The first name of each weight that has got another during the run."""
+    return {w.name: first for w, (first, _) in state.first_seen.items() if first != w.name}
 
 
 def collect(step: Step, framework: str, *, frozen: bool) -> dict[str, Any]:
@@ -73,6 +84,7 @@ def collect(step: Step, framework: str, *, frozen: bool) -> dict[str, Any]:
         "optimizers": optimizers,
         **({} if digests else {"pieces": pieces_to_json(step.backend.pieces())}),
         "trainable": [w.name for w in state.trainable],
+        **({"renamed": renamed} if (renamed := _renamed(state)) else {}),
     }
     return {"header": json.dumps(header | newer)} | {key: np.asarray(array) for key, array in arrays.items()}
 
@@ -112,6 +124,8 @@ def restore(run: Run, saved: Mapping[str, Any], source: str, mapping: Mapping[An
             f"Cannot load {checks.printable(source)}: {str(error).rstrip('.')}. Nothing was loaded."
         ) from error
     warn(cautions, stacklevel=11)
+    if not moving and run.setup.selects_by_name() and header.get("renamed", {}) != _renamed(step.state):
+        warnings.warn(_RENAMED, AmpWarning, stacklevel=11)
     run.guard.phase = "writing"
     if step is not run.step:
         run.adopt(step)

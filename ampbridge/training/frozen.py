@@ -74,7 +74,9 @@ def add_unfrozen(
                 replicas = arrays.get("window/loss", np.zeros(1)).shape[:1] if entry.per_replica else ()
                 arrays[entry.key] = np.zeros((*replicas, *entry.cell.full_shape), np.float32)
     for group, optimizer in state.native_optimizers.items():
-        first = optimizer.first_state([w for w in optimizer.weights if w in unfrozen])
+        first = optimizer.first_state(
+            {w: arrays.get(f"weight/{w.name}") for w in optimizer.weights if w in unfrozen}
+        )
         arrays |= {f"{group}/{name}": array for name, array in first.items()}
     return list(unfrozen)
 

@@ -156,12 +156,20 @@ class Loop:
     def _ready(self) -> None:
         if self._run.step.backend.tracing():
             self._run.is_in_users_graph = True
-            self._run.step.backend.before_each_run(self._poll_after_graph)
+            self._run.step.rollback.compiled |= self._run.step.backend.before_each_run(self._before_graph)
         else:
             self._run.step.alarms.poll()
+            self.undo_failed_graph(waits=False)
         self._run.follow_models()
 
-    def _poll_after_graph(self) -> None:
+    def undo_failed_graph(self, *, waits: bool) -> None:
+        """The run does not see an error in the user's own graph, but finds its mark afterwards."""
+        if self._run.is_in_users_graph and not self._run.step.backend.tracing():
+            self._run.step.rollback.after_compiled_failure(waits=waits)
+
+    def _before_graph(self) -> None:
+        self._require_own_weights("step")
+        self.undo_failed_graph(waits=False)
         self._run.step.alarms.poll_cells()
 
     def _claim_window(self, only: int | None) -> None:
@@ -265,6 +273,7 @@ class Loop:
         step = self._run.step
 
         def guarded() -> None:
+            self.undo_failed_graph(waits=True)
             known = {w: step.state.masters.cells[w].numpy() for w in step.weights}
             step.backend.restore(
                 _Values(step.state.masters.cells, known | (self._run.averages() if averaged else {}))
@@ -281,12 +290,15 @@ class Loop:
 
     def _require_trainable(self, action: str, *, whole: bool = True) -> None:
         self.require_running()
+        self._require_own_weights(action)
+        if whole:
+            self._guard.require_whole(action)
+
+    def _require_own_weights(self, action: str) -> None:
         if self._holds_average:
             raise AmpError(
                 f"The model holds the moving average, so {action} must wait until amp.averaged() ends."
             )
-        if whole:
-            self._guard.require_whole(action)
 
     def require_idle(self, action: str, *, whole: bool = True) -> None:
         self._require_trainable(action, whole=whole)

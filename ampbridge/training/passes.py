@@ -62,7 +62,7 @@ class Passes:
         guard.phase = "checks"
         self._step.rollback.remember(self._step.at_start())
         if is_traced:
-            self._step.rollback.mark(unfinished=True)
+            self._step.rollback.mark_begun()
         else:
             guard.phase = "passes"
         with self.surroundings():

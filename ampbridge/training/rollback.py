@@ -142,16 +142,35 @@ class Rollback:
         if self.micro_batch is not self.window:
             self.micro_batch.remember(None, again=again)
 
-    def mark(self, *, unfinished: bool) -> None:
-        """Traced. Note on the device that a compiled step has begun, or has ended."""
-        if self.compiled and self._backend.buffers():
-            self._unfinished.write(self._backend.ops.constant(int(unfinished), "int32"))
+    def _is_marked(self) -> bool:
+        return self.compiled and bool(self._backend.buffers())
 
-    def after_compiled_failure(self) -> None:
-        """Host. Undo the forward pass of a compiled step that stopped on its way."""
-        if int(self._unfinished.numpy()):
+    def mark_begun(self) -> None:
+        """Traced. Note on the device that a compiled step has begun."""
+        if self._is_marked():
+            self._unfinished.write(self._backend.ops.constant(1, "int32"))
+
+    def mark_ended(self, applied: Tensor, skipped: Tensor) -> None:
+        """Traced. The 0 is computed from the step's outcome, or a graph could write it before the step fails."""
+        if self._is_marked():
+            ops = self._backend.ops
+            self._unfinished.write(ops.cast(ops.both(applied, skipped), "int32"))
+
+    def forget(self) -> None:
+        """Host. The buffers have been loaded, so a step that failed before has left nothing to undo."""
+        if self._is_marked():
+            self._unfinished.load(np.zeros((), np.int32))
+
+    def after_compiled_failure(self, *, waits: bool = True) -> None:
+        """Host. Undo the forward pass of a compiled step that stopped on its way, if the host `waits` or need not."""
+        ops = self._backend.ops
+        if self._is_marked() and (
+            int(self._unfinished.numpy())
+            if waits
+            else self._backend.peek(self._unfinished.read() > ops.constant(0, "int32"))
+        ):
             self.micro_batch.put_back(None)
-            self.mark(unfinished=False)
+            self._unfinished.write(ops.constant(0, "int32"))
 
 
 def _shapes(cells: Mapping[str, Cell]) -> dict[str, Shape]:

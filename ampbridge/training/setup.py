@@ -68,6 +68,11 @@ class Setup:
             require_agreement(backend.replicas, policy_table(self.policy) | settings)
         return Step(state, updaters, self._editor, earlier)
 
+    def selects_by_name(self) -> bool:
+        """Whether the policy or a neutral optimizer has patterns for layers or weights."""
+        has_patterns = any(isinstance(o, Optimizer) and (o.params or o.groups) for o in self._optimizers)
+        return bool(has_patterns or self.policy.allow_layers or self.policy.deny_layers)
+
     def unmatched_groups(self, state: RunState) -> set[str]:
         """The patterns in the neutral optimizers' groups that select no weight."""
         names = [name for name, _ in state.first_seen.values()]

@@ -72,6 +72,7 @@ class Step:
     def after_load(self, window_optimizer: int | None) -> None:
         """Forget what the host knew about the state that a checkpoint has replaced."""
         self.alarms.forget()
+        self.rollback.forget()
         self.counts.regroup()
         if self.accumulator is not None:
             self.accumulator.recount()
@@ -94,7 +95,7 @@ class Step:
         if self.accumulator is not None:
             grads = self.accumulator.add(grads)
         result = self._finish(grads, batch["scale"], batch.get("ends_window"), batch.get("optimizer"))
-        self.rollback.mark(unfinished=False)
+        self.rollback.mark_ended(result["applied"], result["skipped"])
         return result
 
     def flush(self) -> StepResult:

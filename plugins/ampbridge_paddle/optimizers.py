@@ -7,7 +7,7 @@ Between runs of the program, the scheduler is stepped that many times and the ne
 import contextlib
 import functools
 import json
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -235,7 +235,7 @@ class PaddleOptimizer(NativeOptimizer):
             ).items()
         }
 
-    def first_state(self, weights: Sequence[Weight]) -> dict[str, Array]:
+    def first_state(self, weights: Mapping[Weight, Array | None]) -> dict[str, Array]:
         return {name: cell.numpy() for name, cell in self._first_cells(set(weights)).items()}
 
     def _schedulers(self) -> list[Any]:

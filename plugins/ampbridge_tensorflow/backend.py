@@ -249,9 +249,10 @@ class TensorFlowBackend(Backend):
         return not tf.executing_eagerly()
 
     @do_not_convert
-    def before_each_run(self, action: Callable[[], None]) -> None:
+    def before_each_run(self, action: Callable[[], None]) -> bool:
         if self._can_change:  # A session runs no Python.
             functions.before_each_call(action)
+        return bool(self._can_change)
 
     def peek(self, flag: Tensor) -> bool | None:
         return bool(flag) if tf.executing_eagerly() and not devices.has_gpu() else None
@@ -289,7 +290,11 @@ class TensorFlowBackend(Backend):
     ) -> CompiledFunction:
         if self.replicas is not None:
             step = self.replicas.replicated(step, mode)
-        compiled = compiling.compile_step(step, loss_fn, mode, options, self._settings, bool(self.replicas))
+
+        def state() -> Hashable:
+            return self._settings(), self._models.trainable_layers
+
+        compiled = compiling.compile_step(step, loss_fn, mode, options, state, bool(self.replicas))
         return cast(CompiledFunction, do_not_convert(compiled))
 
     # Results

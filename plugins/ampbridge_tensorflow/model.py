@@ -24,7 +24,14 @@ from ampbridge_tensorflow.private import keras_models
 from ampbridge_tensorflow.private.variables import ResourceVariable
 from ampbridge_tensorflow.state import strategies
 from ampbridge_tensorflow.state.cells import VariableCell, new_cell, require_current_graph, unwrap
-from ampbridge_tensorflow.structure import GENERATORS, NamedVariable, Structure, is_keras, keras_policies
+from ampbridge_tensorflow.structure import (
+    GENERATORS,
+    NamedVariable,
+    Structure,
+    is_keras,
+    keras_policies,
+    outline,
+)
 
 
 def _is_weight(variable: Any) -> bool:
@@ -114,6 +121,7 @@ class Models:
         buffers: The other variables that a checkpoint holds.
         tags: What autocast needs to know about each variable, by its id. A buffer has None.
         frozen: The trainable weights that were frozen at the last check. A trace depends on them.
+        trainable_layers: Each Keras layer's `trainable` at the last check, which a forward pass may read.
     """
 
     def __init__(
@@ -128,7 +136,7 @@ class Models:
                 f"Keras is on {keras.backend.backend()}. Set KERAS_BACKEND=tensorflow before importing it."
             )
         structure = Structure(models)
-        self.roots, self.layers = list(models), structure.layers
+        self.roots, self.layers, self._is_successor = list(models), structure.layers, earlier is not None
         islands = _islands(structure, several=len(models) > 1)
         records: dict[int, LayerRecord] = {}
         for name, layer in self.layers:
@@ -189,6 +197,7 @@ class Models:
             self.tags |= {id(copy): tag for copy in (variable, *strategies.copies_of(variable))}
         self._at_set_up, self._keras_policies = self._statuses(), keras_policies(self.layers)
         self.frozen = self._frozen_in(self._at_set_up)
+        self._layer_ids, self.trainable_layers = outline(self.roots)
 
     def _add_weight(
         self,
@@ -208,6 +217,8 @@ class Models:
         if plan.needs_master and master is None:
             # The core takes the stored value wherever it is not the master's rounding, so zeros will do.
             master = new_cell(cell.shape, "float32", strategy=self.strategy)
+            if self._is_successor:  # But an optimizer's average starts from the master itself.
+                master.load(cell.numpy())
         weight = self._weights[id(cell.variable)] = plan.weight(cell, master)
         self.variables[weight] = found.variable
         if before is not None:
@@ -257,6 +268,7 @@ class Models:
             if changed:
                 gone = self._weights[key].name if key in self._weights else None
                 raise refusals.model_changed(self.variable_names().get(key, gone))
-        if buffers_too and keras_policies(self.layers) != self._keras_policies:
+        ids, self.trainable_layers = outline(self.roots)
+        if buffers_too and (ids, keras_policies(self.layers)) != (self._layer_ids, self._keras_policies):
             raise refusals.model_changed(None)
         self.frozen = self._frozen_in(now)

@@ -39,6 +39,15 @@ def keras_policies(layers: Iterable[tuple[str, Any]]) -> list[str]:
     return [layer.dtype_policy.name for _, layer in layers if isinstance(layer, keras.Layer)]
 
 
+def outline(models: Sequence[Any]) -> tuple[tuple[int, ...], tuple[bool, ...]]:
+    """Return the ids of the models' layers, and which are trainable. A trace depends on both, weights or none."""
+    if all(isinstance(model, keras.Layer) for model in models):  # Keras's own lists are quicker to get.
+        layers = [layer for model in models for layer in keras_models.all_layers(model)]
+    else:
+        layers = [layer for _, layer in Structure(models).layers]
+    return tuple(map(id, layers)), tuple(bool(layer.trainable) for layer in layers if is_keras(layer))
+
+
 class NamedVariable(NamedTuple):
     """A Keras or TensorFlow variable as the model holds it, with its dotted name and its layer."""
 

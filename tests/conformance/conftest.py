@@ -14,6 +14,7 @@ SLOW_IN = {
     "test_each_dialect": "tensorflow paddle",
     "test_mindspore_bert_with_momentum_from_2_to_the_32": "tensorflow",
     "test_onnx_runtimes_eight_micro_batches": "tensorflow",
+    "test_a_fault_at_any_line": "adamw",
     "test_nvidias_recipe_in_a_static_graph": "xla compile",
 }
 """Tests that take hundreds of steps or trace a BERT, and where only `make test-full` runs them."""

@@ -4,6 +4,7 @@ No tensor has a half dtype inside an autocast block. Values are rounded to half 
 compute dtype, which is float32, or float64 under `exact`.
 """
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -169,10 +170,15 @@ class AutocastContext:
             return function(*args[:3], False)
         if name in self._replacements and args and p.is_floating(args[0]):
             function = self._replacements[name]
+        elif name in native.HIDE_OVERFLOW and self.run_casting.dtype != "float32" and args:
+            function = functools.partial(native.showing_overflow, name, function)
         kind = operations.KINDS.get(name)
         half = self._is_half(name, args, kwargs)
         if self.casting.exact and len(args) == 2 and p.is_floating(args[0]):
-            args = args[0], exact.number_operand(name, args[1])
+            number = exact.number_operand(name, args[1])
+            if number is not args[1] and name in operations.ARITHMETIC:
+                function = functools.partial(exact.saving_copies, function)
+            args = args[0], number
         if not half:
             return function(*args, **kwargs)
         self._has_rounded_sigmoid |= name == "sigmoid"

@@ -47,7 +47,18 @@ def cross_entropy_with_softmax(
 def scale(x: Tensor, factor: Any, bias: float, bias_after_scale: bool) -> Tensor:
     factor = factor if p.is_tensor(factor) else p.full((), factor, "float64")
     shift = p.full((), bias, "float64")
-    return p.add(p.multiply(x, factor), shift) if bias_after_scale else p.multiply(p.add(x, shift), factor)
+    if bias_after_scale:
+        return p.add(p.multiply(_copy(x), factor), shift)
+    return p.multiply(p.add(x, shift), factor)
+
+
+def _copy(x: Tensor) -> Tensor:
+    return p.copy(x) if p.is_eager(x) and not x.stop_gradient else x
+
+
+def saving_copies(function: Callable[..., Tensor], x: Tensor, number: Tensor) -> Tensor:
+    """Run arithmetic whose number is now a tensor. It then saves its operand or result, which the model may write."""
+    return _copy(function(_copy(x), number))
 
 
 def number_operand(name: str, value: Any) -> Any:

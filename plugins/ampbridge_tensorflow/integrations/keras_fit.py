@@ -13,7 +13,7 @@ from ampbridge_tensorflow.integrations import backups
 from ampbridge_tensorflow.private import keras_models, keras_slots, legacy_keras
 from ampbridge_tensorflow.state import strategies
 from ampbridge_tensorflow.state.cells import new_cell, unwrap
-from ampbridge_tensorflow.structure import Structure, keras_policies
+from ampbridge_tensorflow.structure import Structure, keras_policies, outline
 
 _LOGS = ("loss_scale", "skipped_steps")
 
@@ -161,7 +161,7 @@ class _KerasRun(MixedPrecision):
     def _train(self, iterator: Any) -> Any:
         """Keras's own train function, made again whenever a callback or the user has changed the model."""
         model = self._model
-        now = [(id(unwrap(v)), v.trainable, id(v.constraint)) for v in model.variables], model.layers
+        now = [(id(unwrap(v)), v.trainable, id(v.constraint)) for v in model.variables], outline([model])
         if (now, keras_policies(self._layers)) != self._traced_for:
             self._layers = Structure([model]).layers
             self.trainable_names  # noqa: B018 - the run takes the change in, which it cannot do inside a replica
@@ -169,7 +169,11 @@ class _KerasRun(MixedPrecision):
             self._run_batches, model.train_function = model.train_function, self._train
             self._traced_for = now, keras_policies(self._layers)
         self._sync_learning_rate()
-        logs = self._run_batches(iterator)
+        try:
+            logs = self._run_batches(iterator)
+        except tf.errors.OpError:
+            self.check()  # It also undoes the step that failed.
+            raise
         self.check()  # Errors are raised when a report is read, and nobody reads them here.
         return logs if self._strategy is None else {**logs, **model.get_metrics_result()}
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, cast
 import tensorflow as tf
 
 from ampbridge.backend import Array, Cell, Gradients, NativeOptimizer, Tensor, Weight, cells_loader
+from ampbridge_tensorflow.private.keras_slots import AVERAGES
 from ampbridge_tensorflow.state import strategies
 from ampbridge_tensorflow.state.cells import VariableCell, new_cell
 
@@ -118,12 +119,14 @@ class TensorFlowOptimizer(NativeOptimizer):
     def state(self) -> tuple[dict[str, Array], Any]:
         return {name: cell.numpy() for name, cell in self.state_cells().items()}, None
 
-    def first_state(self, weights: Sequence[Weight]) -> dict[str, Array]:
+    def first_state(self, weights: Mapping[Weight, Array | None]) -> dict[str, Array]:
         with strategies.scope_of(self._strategy):
             found = self._first_slots([self._targets[w] for w in weights]) if weights else []
         return {
-            f"{name}/{weight.name}": VariableCell(variable).numpy()
-            for weight, slots in zip(weights, found, strict=True)
+            f"{name}/{weight.name}": value
+            if name == AVERAGES and value is not None
+            else VariableCell(variable).numpy()
+            for (weight, value), slots in zip(weights.items(), found, strict=True)
             for name, variable in slots.items()
         }
 

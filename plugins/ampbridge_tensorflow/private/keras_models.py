@@ -21,6 +21,11 @@ def is_bookkeeping(attribute: str) -> bool:
     return attribute in TRACKING_LISTS or attribute in copies or attribute.startswith("_self_")
 
 
+def all_layers(layer: Any) -> list[Any]:
+    """Return a Keras layer and all the layers inside it."""
+    return list(layer._flatten_layers())
+
+
 def is_never_cast(variable: Any) -> bool:
     """Whether it is a Keras variable that was added with `autocast=False`."""
     return isinstance(variable, keras.Variable) and not variable._autocast

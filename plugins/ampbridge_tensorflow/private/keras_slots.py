@@ -11,6 +11,9 @@ from keras.src.utils import tracking
 from ampbridge_tensorflow.private import swapped
 from ampbridge_tensorflow.private.keras_models import is_bookkeeping
 
+AVERAGES = "model_variables_moving_average"
+"""The slot of `use_ema`."""
+
 
 def _key(variable: Any) -> int:
     return id(variable.value if isinstance(variable, keras.Variable) else variable)
@@ -90,6 +93,10 @@ def rebuilt(optimizer: Any, variables: list[Any], *, keep: bool) -> State:
     for name, value in new.attributes.items():
         if isinstance(value, list | dict) and value is not old.attributes.get(name):
             new.attributes[name] = list(value) if isinstance(value, list) else dict(value)
+    # Keras starts `use_ema`'s averages from the weights at its very first step only.
+    for average, variable in zip(new.columns().get(f"_{AVERAGES}", ()), variables, strict=False):
+        if average is not None:
+            average.assign(variable)
     kept = _take_over(old, new) if keep else {}
     remade = {id(slot) for column in old.columns().values() for slot in column} | set(map(id, kept.values()))
     from_constructor = [variable for variable in old.variables if id(variable) not in remade]

@@ -28,8 +28,9 @@ def _fits_kernel(a: torch.Tensor, b: torch.Tensor) -> bool:
     """The sizes count too, because they become the strides of the result and of the gradients."""
     if a.dtype == torch.float64 or (torch.compiler.is_compiling() and a.dtype != torch.bfloat16):
         return False
-    steps = [step for x in (a, b) for step in (*x.stride(), x.storage_offset()) if step != 1]
-    steps += [a.shape[-1], b.shape[-1]]
+    steps = [*(step for x in (a, b) for step in x.stride() if step != 1), a.shape[-1], b.shape[-1]]
+    if not torch.compiler.is_compiling():  # Dynamo cannot trace these.
+        steps += [a.storage_offset(), b.storage_offset()]
     aligned = all(step * a.element_size() % _ALIGNMENT == 0 for step in steps)
     return aligned and all(1 in x.stride()[-2:] for x in (a, b))
 

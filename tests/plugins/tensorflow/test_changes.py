@@ -185,3 +185,77 @@ def test_a_change_in_a_v1_graph_is_refused():
         model.layers[0].trainable = True
         with pytest.raises(ampbridge.AmpError, match=r"'first\.kernel' was unfrozen"):
             amp.step(squares(model), tf.ones((1, 4)))
+
+
+@pytest.mark.parametrize("resumes", [False, True])
+def test_keras_averages_an_unfrozen_layer_from_its_value(resumes):
+    def started(model):
+        optimizer = optimizers.SGD(0.0, use_ema=True)
+        return ampbridge_tensorflow.compile(model, Policy("bfloat16"), optimizer, loss="mse")
+
+    amp = started(model := frozen_base())
+    model.fit(X, Y, verbose=0)
+    before, state = model.get_weights(), amp.state_dict()
+    if resumes:
+        model = mlp()
+        model.set_weights([weight + 1 for weight in before])
+        started(model).load_state_dict(state)
+    model.layers[0].trainable = True
+    model.fit(X, Y, verbose=0)
+    np.testing.assert_allclose(model.get_weights()[0], before[0], rtol=1e-6)
+
+
+def compiled(way, model, policy):
+    """A run, and a function that trains on one batch of labels in a graph and returns the loss."""
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    if way == "fit":
+        amp = ampbridge_tensorflow.compile(model, policy, optim.SGD(0), loss=loss)
+        return amp, lambda x, y: model.fit(x, y, verbose=0).history["loss"][0]
+
+    def loss_fn(x, y):
+        return loss(y, model(x, training=True))
+
+    amp = ampbridge.MixedPrecision(model, optim.SGD(0), policy)
+    step = amp.compile(loss_fn) if way == "compile" else tf.function(lambda x, y: amp.step(loss_fn, x, y))
+    return amp, lambda x, y: float(step(x, y).loss)
+
+
+def normalised():
+    norm = layers.BatchNormalization(center=False, scale=False)
+    return keras.Sequential([keras.Input((4,)), keras.Sequential([dense(3, "only"), norm])]), norm
+
+
+LABELS = np.zeros(8, "int32")
+
+
+@pytest.mark.parametrize("way", ["compile", "fit"])
+def test_a_change_to_a_layer_without_trainable_weights_is_traced_again(way):
+    model, norm = normalised()
+    _, step = compiled(way, model, Policy("float32"))
+    for change in (
+        lambda: None,
+        lambda: setattr(norm, "trainable", False),
+        lambda: model.layers[0].add(layers.Rescaling(9)),
+    ):
+        change()
+        expected = keras.losses.SparseCategoricalCrossentropy(from_logits=True)(
+            LABELS, model(X, training=True)
+        )
+        assert step(X, LABELS) == pytest.approx(float(expected), rel=1e-5)
+
+
+@pytest.mark.parametrize("way", ["compile", "fit", "own function"])
+def test_an_error_in_a_graph_is_undone_and_the_average_is_not_trained(way):
+    model, norm = normalised()
+    amp, step = compiled(way, model, Policy("bfloat16", ema_decay=0.5))
+    step(X, LABELS)
+    before = amp.state_dict()
+    for saves in (True, False):
+        with pytest.raises(tf.errors.InvalidArgumentError):
+            step(X * np.nan, LABELS + 7)
+        if saves:
+            np.testing.assert_equal(amp.state_dict(), before)
+    step(X, LABELS)
+    assert np.isfinite(norm.moving_mean.numpy()).all()
+    with amp.averaged(), pytest.raises(ampbridge.AmpError, match="holds the moving average"):
+        step(X, LABELS)

@@ -1,6 +1,7 @@
 """What people do to a torch model during a run. torch's own float32 loop is the reference."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -148,6 +149,19 @@ def test_a_renamed_layer_keeps_its_groups_and_its_place_in_the_lists():
         1,
         0,
     ]
+
+
+def test_a_checkpoint_from_after_a_renaming_warns_a_run_that_began_with_the_new_names():
+    def started(model):
+        return MixedPrecision(model, optim.SGD(), Policy("bfloat16", deny_layers=["3"]))
+
+    amp = started(model := net())
+    model.insert(0, nn.Identity())
+    state = amp.state_dict()
+    with warnings.catch_warnings(action="error"):
+        amp.load_state_dict(state)
+    with pytest.warns(AmpWarning, match="other names at set-up"):
+        started(net().insert(0, nn.Identity())).load_state_dict(state)
 
 
 def test_a_group_that_loses_its_weights_gets_a_warning():

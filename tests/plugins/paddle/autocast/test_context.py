@@ -78,6 +78,33 @@ def test_relu_does_not_hide_an_overflow(mode, arithmetic):
     assert np.isnan(run.step(np.full((1, 4), np.nan, "float32"))["loss"])
 
 
+@pytest.mark.parametrize(
+    "loss_of",
+    [
+        lambda scores: F.softmax(scores)[:, 0],
+        lambda scores: F.log_softmax(scores.T, axis=0),
+        lambda scores: F.cross_entropy(scores, paddle.zeros([1], "int64")),
+    ],
+    ids=["softmax", "log_softmax", "cross_entropy"],
+)
+def test_nor_does_softmax(mode, loss_of):
+    model = nn.Linear(4, 16, weight_attr=nn.initializer.Constant(1))
+    run = Run(mode, model, lambda x: paddle.mean(loss_of(model(x))), Policy("float16", loss_scale=1))
+    assert [bool(run.step(np.full((1, 4), x, "float32"))["skipped"]) for x in (1, 3e4)] == [False, True]
+
+
+def test_under_exact_a_tensor_may_be_written_after_arithmetic_with_a_number():
+    def loss_fn():
+        h = model(paddle.to_tensor(X)) / 2
+        h[0] = h[1] * 2
+        return h.masked_fill_(paddle.eye(4) > 0, 0).square().mean()
+
+    model, amp = set_up(arithmetic="exact", loss_scale=128)
+    expected = paddle.grad(loss_fn(), model.parameters())
+    norm = np.sqrt(sum(float(gradient.square().sum()) for gradient in expected))
+    assert float(amp.step(loss_fn).grad_norm) == pytest.approx(norm, rel=2e-3)
+
+
 @arithmetics_in_modes
 def test_a_mask_of_minus_1e9(mode, arithmetic):
     model = nn.Linear(4, 2)
