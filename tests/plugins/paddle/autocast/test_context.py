@@ -88,8 +88,12 @@ def test_relu_does_not_hide_an_overflow(mode, arithmetic):
     ids=["softmax", "log_softmax", "cross_entropy"],
 )
 def test_nor_does_softmax(mode, loss_of):
-    model = nn.Linear(4, 16, weight_attr=nn.initializer.Constant(1))
-    run = Run(mode, model, lambda x: paddle.mean(loss_of(model(x))), Policy("float16", loss_scale=1))
+    model = nn.Linear(4, 16)
+
+    def loss_fn(x):
+        return paddle.mean(loss_of(model(x).abs() @ paddle.ones([16, 16])))
+
+    run = Run(mode, model, loss_fn, Policy("float16", loss_scale=1))
     assert [bool(run.step(np.full((1, 4), x, "float32"))["skipped"]) for x in (1, 3e4)] == [False, True]
 
 
