@@ -91,7 +91,7 @@ def test_nor_does_softmax(mode, loss_of):
     model = nn.Linear(4, 16)
 
     def loss_fn(x):
-        return paddle.mean(loss_of(model(x).abs() @ paddle.ones([16, 16])))
+        return paddle.mean(loss_of(F.relu(model(x)) @ paddle.ones([16, 16])))
 
     run = Run(mode, model, loss_fn, Policy("float16", loss_scale=1))
     assert [bool(run.step(np.full((1, 4), x, "float32"))["skipped"]) for x in (1, 3e4)] == [False, True]
