@@ -14,6 +14,7 @@ SLOW_IN = {
     "test_each_dialect": "tensorflow paddle",
     "test_mindspore_bert_with_momentum_from_2_to_the_32": "tensorflow",
     "test_onnx_runtimes_eight_micro_batches": "tensorflow",
+    "test_a_new_process_resumes_in_mid_window": "tensorflow",
     "test_a_fault_at_any_line": "adamw",
     "test_nvidias_recipe_in_a_static_graph": "xla compile",
 }
@@ -42,10 +43,10 @@ def is_slow(item):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Building a graph takes seconds, so a test's cases are dealt out among a backend's graph modes.
+    """Building a graph takes seconds, so a test's cases are dealt out among a backend's modes.
 
-    Every case runs eagerly, and every test in a graph. Each test starts the deal at the next mode, so all
-    modes meet every feature. A sole graph mode gets every second case.
+    Every case runs on every backend. Each test starts the deal at the next mode, so all modes meet every
+    feature. A backend with one graph mode runs every case eagerly, and every third in that mode too.
     """
     if THOROUGH:
         return
@@ -53,11 +54,11 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if "ampbridge_mode" in item.fixturenames:
             backend, mode = item.callspec.params["ampbridge_mode"]
-            if mode != plugins().frameworks[backend].modes[0]:
-                cases[item.function, backend].setdefault(mode, []).append(item)
+            cases[item.function, backend].setdefault(mode, []).append(item)
     for start, by_mode in enumerate(cases.values()):
-        for turn, in_mode in enumerate(by_mode.values(), start):
-            kept = in_mode[turn % len(by_mode) :: max(2, len(by_mode))]
-            spared += [item for item in in_mode if item not in kept]
+        modes = list(by_mode.values())
+        dealt, stride = (modes, len(modes)) if len(modes) > 2 else (modes[1:], 3)
+        for turn, in_mode in enumerate(dealt, start):
+            spared += [item for index, item in enumerate(in_mode) if (index + turn) % stride]
     config.hook.pytest_deselected(items=spared)
     items[:] = [item for item in items if item not in spared]
