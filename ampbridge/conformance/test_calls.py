@@ -1,7 +1,5 @@
 """The calls that real loops need: one optimizer at a time, keyword batches, the average and small checkpoints."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
@@ -83,7 +81,12 @@ def test_alarms_reach_a_loop_that_reads_no_report(eager):
         [parts(run, 0, [np.nan]) for _ in range(110)]
 
 
-@pytest.mark.parametrize("result", [dict, SimpleNamespace])
+class Output:
+    def __init__(self, loss, seen):
+        self.loss, self.seen = loss, seen
+
+
+@pytest.mark.parametrize("result", [dict, Output])
 def test_keywords_go_to_the_loss_function_which_may_return_an_object(harness, result):
     run, kit = harness.dictated(Policy("bfloat16")), harness.kit
 
