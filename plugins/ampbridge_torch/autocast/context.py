@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
 from ampbridge.backend import Casting, Verdict
 from ampbridge_torch.autocast import arguments, grouped, operations
@@ -19,6 +19,7 @@ from ampbridge_torch.autocast.arguments import Arguments, Call, Keywords, is_flo
 from ampbridge_torch.autocast.rounding import HALF_TYPES
 from ampbridge_torch.autocast.weights import WeightAccess, as_weight, is_weight
 from ampbridge_torch.private import compiler
+from ampbridge_torch.private.modes import redispatch
 from ampbridge_torch.private.tensors import function_modes
 
 _ATTENTION = compiler.traceable_attention()
@@ -121,7 +122,7 @@ class AutocastContext(WeightAccess, TorchFunctionMode):
             with self:
                 if name == "multi_head_attention_forward" and torch.compiler.is_compiling():
                     return _ATTENTION(*args, **kwargs)
-                return redispatch_function(func, types, args, kwargs)
+                return redispatch(func, types, args, kwargs)
         if name in operations.VIEWS:
             return self._view(name, func, args, kwargs)
         if kwargs.get("out") is not None:
@@ -207,6 +208,6 @@ class AutocastContext(WeightAccess, TorchFunctionMode):
         before, self.in_backward = self.in_backward, True
         try:
             with torch.autocast(self.device_type, enabled=False), self:
-                return redispatch_function(func, types, args, kwargs)
+                return redispatch(func, types, args, kwargs)
         finally:
             self.in_backward = before

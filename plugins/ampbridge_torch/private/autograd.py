@@ -14,13 +14,22 @@ def is_transforming() -> bool:
 
 
 def allows_saved_tensor_hooks() -> bool:
-    """`torch.func.grad` and its relatives forbid them."""
-    return torch._C._autograd._saved_tensors_hooks_get_disabled_error_message() is None
+    """`torch.func.grad` and its relatives forbid them. Nor may they hide hooks that cannot be called."""
+    if torch._C._autograd._saved_tensors_hooks_get_disabled_error_message() is not None:
+        return False
+    if hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks"):
+        return True
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):  # It raises an error if there are any.
+            return True
+    except RuntimeError:
+        return False
 
 
 def saved_tensor_hooks() -> Any:
-    """The innermost pair of hooks that pack and unpack saved tensors, or None."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+    """The innermost pair of hooks that pack and unpack saved tensors, or None. Old releases do not tell."""
+    top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    return top and top(False)
 
 
 def forget_shape(parameter: torch.Tensor) -> None:

@@ -1,8 +1,11 @@
 """A thread's stack of function modes, with its autocast, gradient and compiler settings."""
 
 import contextlib
+import functools
 import sys
+import types
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -10,6 +13,23 @@ _SETTINGS = {
     "torch._inductor.config": "emulate_precision_casts",
     "torch._dynamo.config": "trace_autograd_ops",
 }
+
+
+@functools.cache
+def _without_dispatch(function: Any) -> Any:
+    """A copy of one of torch's Python functions that does not hand itself to a mode."""
+    checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+    scope = function.__globals__ | dict.fromkeys(checks, lambda *_: False)
+    copy = types.FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def redispatch(function: Any, kinds: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run the body of a Python function of torch's. The modes see the calls inside it, and not this one."""
+    if hasattr(torch.overrides, "redispatch_function"):
+        return torch.overrides.redispatch_function(function, kinds, args, kwargs)
+    return _without_dispatch(function)(*args, **kwargs)
 
 
 def _autocast_depth() -> int:
