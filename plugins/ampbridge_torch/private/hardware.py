@@ -9,7 +9,7 @@ import torch
 def cpu_capabilities() -> Mapping[str, Any]:
     """The CPU's instruction sets by name. Those for half precision are there on every release."""
     if hasattr(torch.cpu, "get_capabilities"):
-        return torch.cpu.get_capabilities()
+        return dict(torch.cpu.get_capabilities())
     cpu = torch._C._cpu
 
     def has(name: str) -> bool:
