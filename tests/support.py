@@ -26,7 +26,8 @@ def python(*arguments, cwd=None, path=(), env=None, timeout=900):
     """Run this interpreter, with further folders to import from."""
     environment = {**os.environ, **(env or {})}
     if path:
-        environment["PYTHONPATH"] = os.pathsep.join(map(str, path))
+        inherited = filter(None, [environment.get("PYTHONPATH")])
+        environment["PYTHONPATH"] = os.pathsep.join([*map(str, path), *inherited])
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=environment, timeout=timeout)
 
