@@ -11,6 +11,7 @@ import pluggy
 
 from ampbridge.backend import hooks
 from ampbridge.backend.hooks import Framework, Workloads
+from ampbridge.backend.releases import ModeUnavailable, ReleaseTooOld
 from ampbridge.spec import checks
 from ampbridge.spec.errors import PluginError, SettingError
 from ampbridge.spec.scale import DynamicScale, ScaleRule, StaticScale
@@ -61,7 +62,10 @@ class Plugins:
             raise PluginError(self.broken.get(name, known + checks.suggestion(name, self.frameworks)))
         framework = self.frameworks[name]
         try:
+            framework.require_release()
             framework.version()
+        except ReleaseTooOld:
+            raise
         except Exception as error:
             raise PluginError(
                 f"The backend {name!r} cannot load: {type(error).__name__}: {error}. "
@@ -89,12 +93,22 @@ class Plugins:
                 if framework.is_model(model):
                     return framework
             except Exception as error:
-                failures.append(f"The plugin {framework.name!r} failed to look at it: {error!r}.")
+                failures.append(_why_it_failed(framework, error))
         kind = f"{type(model).__module__}.{type(model).__qualname__}"
         raise SettingError(
             f"No plugin knows a model of type {kind}. Pass a model of {', '.join(self.frameworks)} as the "
             f"first argument, or install a plugin for its framework. {' '.join(failures)}".strip()
         )
+
+
+def _why_it_failed(framework: Framework, error: Exception) -> str:
+    """Why a plugin could not tell whether a model is its own. An old release may lack the very class."""
+    try:
+        framework.require_release()
+    except Exception as cause:
+        if isinstance(cause, ReleaseTooOld):
+            return str(cause)
+    return f"The plugin {framework.name!r} failed to look at it: {error!r}."
 
 
 def _checked(framework: object) -> Framework:
@@ -111,6 +125,17 @@ def is_installed(framework: Framework) -> bool:
         return importlib.util.find_spec(framework.module) is not None
     except (ImportError, ValueError):
         return framework.module in sys.modules
+
+
+def refused_modes(framework: Framework) -> dict[str, str]:
+    """The modes that a loaded framework's release cannot offer, each with the words that refuse it."""
+    refused = {}
+    for mode in framework.modes:
+        try:
+            framework.require_mode(mode)
+        except ModeUnavailable as error:
+            refused[mode] = str(error)
+    return refused
 
 
 @functools.cache

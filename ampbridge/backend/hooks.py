@@ -5,11 +5,13 @@ whichever framework the user works in.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
+from types import MappingProxyType
 
 import pluggy
 
+from ampbridge.backend import releases
 from ampbridge.backend.interface import Backend
 from ampbridge.backend.kit import Kit
 from ampbridge.backend.workload import Trainer, Workload
@@ -30,7 +32,11 @@ class Framework(ABC):
     install: str
     """The command that installs the framework."""
     modes: Sequence[str]
-    """The eager mode first."""
+    """Every mode that the plugin has, the eager one first."""
+    usual_mode: str | None = None
+    """The mode that `MixedPrecision.compile` takes when it is given none, if that is always the same."""
+    oldest_releases: Mapping[str, str] = MappingProxyType({})
+    """The oldest release that the plugin supports of each module that it needs, as in `{"torch": "2.6"}`."""
 
     @abstractmethod
     def is_model(self, candidate: object) -> bool:
@@ -62,6 +68,34 @@ class Framework(ABC):
     @abstractmethod
     def has_half_kernels(self, dtype: str) -> bool:
         """Return whether `native` products in `dtype` use the default device's kernels, not emulation."""
+
+    def unavailable_modes(self) -> Mapping[str, str]:
+        """Return the modes that the installed release cannot offer, each with a sentence on what it needs.
+
+        It is called after `version`, and should test for features rather than for a release's number.
+        """
+        return {}
+
+    def require_release(self) -> None:
+        """Raise a PluginError that names the release needed, if one older than `oldest_releases` is installed.
+
+        The core calls it before `version`. Call it too where users import a module of the plugin themselves.
+        """
+        releases.require(self.oldest_releases)
+
+    def require_mode(self, mode: str | None) -> None:
+        """Raise a SettingError that names `mode`, if it is among the `unavailable_modes`.
+
+        The core calls it in `compile` and `verify`. Call it too where a mode begins in another way.
+        """
+        name = self.usual_mode if mode is None else mode
+        lacking = self.unavailable_modes()
+        if isinstance(name, str) and name in lacking:
+            others = ", ".join(other for other in self.modes if other not in lacking)
+            raise releases.ModeUnavailable(
+                f"{self.name} {self.version()} cannot offer the mode {name!r}. {lacking[name]} "
+                f"The modes that it has are {others}."
+            )
 
 
 class Workloads(ABC):

@@ -6,7 +6,8 @@ import os
 import sys
 from collections.abc import Iterator
 
-from ampbridge.backend.discovery import is_installed, plugins
+from ampbridge.backend.discovery import is_installed, plugins, refused_modes
+from ampbridge.backend.releases import ReleaseTooOld
 from ampbridge.cli import terminal
 from ampbridge.spec.checks import printable
 from ampbridge.spec.formats import HALF_TYPES
@@ -21,19 +22,22 @@ def run(options: argparse.Namespace) -> int:
     table = terminal.table("backend", "version", "modes", *HALF_TYPES)
     notes = list(plugins().broken.values())
     for name, framework in plugins().frameworks.items():
-        version, halves = "not installed", []
+        version, halves, refused = "not installed", [], {}
         if not is_installed(framework):
             notes.append(f"Install {name} with: {framework.install}")
         else:
             try:
                 with _silenced():
                     version = plugins().loaded(name).version()
+                    refused = refused_modes(framework)
                     kernels = [framework.has_half_kernels(dtype) for dtype in HALF_TYPES]
                 halves = ["native" if has else "emulated" for has in kernels]
             except Exception as error:
-                version = "cannot load"
+                version = "too old" if isinstance(error, ReleaseTooOld) else "cannot load"
                 notes.append(str(error))
-        table.add_row(*map(printable, (name, version, ", ".join(framework.modes), *halves)))
+        notes += refused.values()
+        modes = ", ".join(mode for mode in framework.modes if mode not in refused)
+        table.add_row(*map(printable, (name, version, modes, *halves)))
     for name in plugins().broken:
         table.add_row(printable(name), "broken")
     terminal.console().print(table)

@@ -51,10 +51,12 @@ def run(options: argparse.Namespace) -> int:
         task = progress.add_task("Training", total=sum(case.steps for job in plan.jobs for case in job.cases))
         verdicts = verify(plan, lambda: progress.advance(task))
     _print_table(verdicts)
-    lines = [*plan.notes, *(verdict.fault for verdict in verdicts if verdict.fault), _summary(verdicts)]
+    refused = dict(sorted(plan.refused.items()))
+    lines = [*plan.notes, *(f"Left out: {why}" for why in refused.values())]
+    lines += [*(verdict.fault for verdict in verdicts if verdict.fault), _summary(verdicts)]
     terminal.say(*lines)
     if options.json is not None:
-        terminal.write_json(options.json, verdicts_json(verdicts))
+        terminal.write_json(options.json, verdicts_json(verdicts) | ({"refused": refused} if refused else {}))
     if options.html is not None:
         others = [verdict for verdict in verdicts if not verdict.is_baseline]
         runs = [(f"{v.run.name}, {v.run.case}", v.comparison) for v in others if v.comparison]

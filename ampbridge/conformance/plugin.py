@@ -4,9 +4,12 @@ from collections.abc import Iterator
 
 import pytest
 
-from ampbridge.backend.discovery import is_installed, plugins
+from ampbridge.backend.discovery import is_installed, plugins, refused_modes
 from ampbridge.conformance.harness import Harness
 from ampbridge.spec.errors import PluginError
+
+_LEFT_OUT = pytest.StashKey[dict[str, None]]()
+"""The refusals of the modes in which this session runs no test."""
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -37,12 +40,25 @@ def _backends(config: pytest.Config) -> list[str]:
     return names
 
 
+def offered_modes(config: pytest.Config, backend: str) -> list[str]:
+    """The modes that the installed release can offer. The session's summary names the others."""
+    framework = plugins().loaded(backend)
+    refused = refused_modes(framework)
+    config.stash.setdefault(_LEFT_OUT, {}).update(dict.fromkeys(refused.values()))
+    return [mode for mode in framework.modes if mode not in refused]
+
+
+def pytest_terminal_summary(terminalreporter: "pytest.TerminalReporter", config: pytest.Config) -> None:
+    for refusal in config.stash.get(_LEFT_OUT, {}):
+        terminalreporter.write_line(f"ampbridge left out a mode: {refusal}", yellow=True)
+
+
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     """`ampbridge_mode` is each (backend, mode), and `ampbridge_eager_mode` each backend's first."""
     for fixture, end in (("ampbridge_mode", None), ("ampbridge_eager_mode", 1)):
         if fixture in metafunc.fixturenames:
             names = _backends(metafunc.config)
-            pairs = [(name, mode) for name in names for mode in plugins().frameworks[name].modes[:end]]
+            pairs = [(name, mode) for name in names for mode in offered_modes(metafunc.config, name)[:end]]
             metafunc.parametrize(fixture, pairs, ids="-".join)
 
 

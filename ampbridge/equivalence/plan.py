@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ampbridge.backend.discovery import is_installed, plugins
 from ampbridge.equivalence.text import tokenize
@@ -53,11 +53,15 @@ class Plan:
         cases: The cases to compare.
         jobs: One job for each backend and mode.
         notes: Sentences on what is left out, and why.
+        asked_modes: The modes that the user named. One of these is never left out.
+        refused: The modes that `verify` left out because their release cannot offer them, each with why.
     """
 
     cases: list[Case]
     jobs: list[Job]
     notes: list[str]
+    asked_modes: Sequence[str] = ()
+    refused: dict[str, str] = field(default_factory=dict)
 
 
 def make_plan(selection: Selection) -> Plan:
@@ -91,7 +95,7 @@ def make_plan(selection: Selection) -> Plan:
     jobs = [Job(name, mode, own[name], text, selection.full) for name, mode in pairs if own[name]]
     if idle := set(selection.backends) - {job.backend for job in jobs}:
         raise SettingError(f"The backend {min(idle)!r} has no model for the selected workloads.")
-    return Plan(cases, jobs, notes)
+    return Plan(cases, jobs, notes, selection.modes)
 
 
 def _cases(selection: Selection) -> list[Case]:

@@ -80,7 +80,7 @@ def train(
     Returns:
         The run's results.
     """
-    plugins().loaded(backend)
+    plugins().loaded(backend).require_mode(mode)
     workload, run = make_workload(case, text), Run(backend, mode, case)
     with plugins().workloads[backend].trainer(workload, mode, thorough) as trainer:
         for batch in workload.batches:

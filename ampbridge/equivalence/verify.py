@@ -6,10 +6,13 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 
+from ampbridge.backend.releases import ModeUnavailable
 from ampbridge.comparison.recordings.recording import json_value
 from ampbridge.equivalence.plan import Plan
+from ampbridge.equivalence.runs import Run
 from ampbridge.equivalence.verdicts import Verdict, compare_runs
-from ampbridge.equivalence.worker import run_job
+from ampbridge.equivalence.worker import Job, run_job
+from ampbridge.spec.errors import SettingError
 
 VERSION = 1
 _WHAT_RAN = ("backend", "mode", "note", "workload", "dtype", "level", "arithmetic")
@@ -21,7 +24,7 @@ def verify(plan: Plan, on_step: Callable[[], None] = lambda: None) -> list[Verdi
     """Train every job of a plan, each in a process of its own, and compare the runs.
 
     Args:
-        plan: What to train.
+        plan: What to train. Modes that turn out to be unavailable are added to its `refused`.
         on_step: Called after each step of any run, from another thread.
 
     Returns:
@@ -29,6 +32,7 @@ def verify(plan: Plan, on_step: Callable[[], None] = lambda: None) -> list[Verdi
 
     Raises:
         PluginError: A backend cannot be loaded.
+        SettingError: A mode that was asked for is unavailable, or without such modes a case has a single run.
     """
     stopping = threading.Event()
 
@@ -36,17 +40,29 @@ def verify(plan: Plan, on_step: Callable[[], None] = lambda: None) -> list[Verdi
         on_step()
         return not stopping.is_set()
 
+    def runs_of(job: Job) -> list[Run]:
+        try:
+            return run_job(job, step)
+        except ModeUnavailable as error:  # Only the child knows, since this process imports no framework.
+            if job.mode in plan.asked_modes:
+                raise
+            plan.refused[f"{job.backend} {job.mode}"] = str(error)
+            return []
+
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     pool = ThreadPoolExecutor(min(cores, _MOST_PROCESSES))
     try:
-        futures = [pool.submit(run_job, job, step) for job in plan.jobs]
+        futures = [pool.submit(runs_of, job) for job in plan.jobs]
         for future in as_completed(futures):
             future.result()  # A backend that cannot load ends the whole run at once.
     finally:
         stopping.set()
         pool.shutdown(cancel_futures=True)
     runs = [run for future in futures for run in future.result()]
-    return [verdict for case in plan.cases for verdict in compare_runs([r for r in runs if r.case == case])]
+    groups = [[run for run in runs if run.case == case] for case in plan.cases]
+    if plan.refused and any(len(group) < 2 for group in groups):
+        raise SettingError(f"There is nothing to compare. {' '.join(sorted(plan.refused.values()))}")
+    return [verdict for group in groups for verdict in compare_runs(group)]
 
 
 def passed(verdicts: Sequence[Verdict]) -> bool:

@@ -20,6 +20,7 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from ampbridge.backend.discovery import plugins
+from ampbridge.backend.releases import ModeUnavailable
 from ampbridge.equivalence.runs import Run, train
 from ampbridge.equivalence.workloads import Case
 from ampbridge.spec.errors import PluginError
@@ -62,6 +63,7 @@ def run_job(job: Job, on_step: Callable[[], bool]) -> list[Run]:
 
     Raises:
         PluginError: The backend cannot be loaded.
+        ModeUnavailable: The framework's release cannot offer the mode.
     """
     with tempfile.TemporaryDirectory(prefix="ampbridge-") as name:
         folder = Path(name)
@@ -77,6 +79,8 @@ def run_job(job: Job, on_step: Callable[[], bool]) -> list[Run]:
                     child.kill()
         if (folder / "unloadable").exists():
             raise PluginError((folder / "unloadable").read_text("utf-8"))
+        if (folder / "refused").exists():
+            raise ModeUnavailable((folder / "refused").read_text("utf-8"))
         last_line = (folder / "log").read_text("utf-8", "replace").strip().rpartition("\n")[2]
         crash = f"its process ended with status {child.returncode}: {last_line[:300]}"
         if not (folder / "loaded").exists():
@@ -96,7 +100,10 @@ def _serve(folder: Path) -> None:
     os.dup2(2, 1)
     job = Job(**(fields := json.loads((folder / "job.json").read_text())))
     try:
-        plugins().loaded(job.backend)
+        plugins().loaded(job.backend).require_mode(job.mode)
+    except ModeUnavailable as error:
+        (folder / "refused").write_text(str(error), "utf-8")
+        return
     except PluginError as error:
         (folder / "unloadable").write_text(str(error), "utf-8")
         return

@@ -16,6 +16,7 @@ class CompiledLoss:
     ) -> None:
         arguments.require_function(loss_fn)
         loop.require_running()
+        run.setup.framework.require_mode(mode)
         self._loop, self._run, self._loss_fn, self._mode, self._options = loop, run, loss_fn, mode, options
         self._is_eager = mode == run.setup.framework.modes[0] and not options
         self._variants: dict[Hashable, CompiledFunction] = {}

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from types import MappingProxyType
 
 from ampbridge import Policy
 from ampbridge.backend import Backend, Framework, Kit, Trainer, Workload, Workloads, hookimpl
@@ -14,6 +15,8 @@ class Torch(Framework):
     module = "torch"
     install = "pip install torch"
     modes = ("eager", "compile")
+    usual_mode = "compile"
+    oldest_releases = MappingProxyType({"torch": "2.6"})
 
     def is_model(self, candidate: object) -> bool:
         import torch

@@ -4,6 +4,7 @@ import pytest
 
 from ampbridge.backend.discovery import is_installed, plugins
 from ampbridge.conformance.harness import Harness
+from ampbridge.conformance.plugin import offered_modes
 from support import THOROUGH
 
 GRAPHS = [("tensorflow", "v1"), ("tensorflow", "xla"), ("paddle", "pir"), ("torch", "compile")]
@@ -25,9 +26,9 @@ def pytest_generate_tests(metafunc):
     if "graph_harness" in metafunc.fixturenames:
         installed = [name for name, framework in plugins().frameworks.items() if is_installed(framework)]
         wanted = metafunc.config.getoption("--ampbridge-backend") or installed
-        metafunc.parametrize(
-            "graph_harness", [pair for pair in GRAPHS if pair[0] in wanted], indirect=True, ids="-".join
-        )
+        pairs = [(name, mode) for name, mode in GRAPHS if name in wanted]
+        pairs = [(name, mode) for name, mode in pairs if mode in offered_modes(metafunc.config, name)]
+        metafunc.parametrize("graph_harness", pairs, indirect=True, ids="-".join)
 
 
 @pytest.fixture
