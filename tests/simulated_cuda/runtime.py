@@ -1,0 +1,38 @@
+"""The functions of `torch.cuda` that would ask the driver."""
+
+import contextlib
+import types
+
+import torch
+
+from simulated_cuda import records
+
+NAME = "Simulated CUDA device"
+
+
+def install():
+    """The CPU's generator is the device's too, so there is no second state to seed or to save."""
+    properties = types.SimpleNamespace(name=NAME, major=8, minor=0, total_memory=2**34)
+    functions = {
+        "is_available": lambda: True,
+        "device_count": lambda: 1,
+        "current_device": lambda: 0,
+        "get_device_name": lambda device=None: NAME,
+        "get_device_capability": lambda device=None: (properties.major, properties.minor),
+        "get_device_properties": lambda device=None: properties,
+        "is_bf16_supported": lambda including_emulation=True: True,
+        "is_current_stream_capturing": lambda: False,
+        "synchronize": lambda device=None: records.note("wait", "synchronize"),
+        "memory_allocated": lambda device=None: records.allocated(),
+        "max_memory_allocated": lambda device=None: records.memory(False)[1],
+        "reset_peak_memory_stats": lambda device=None: records.memory(True),
+        "get_rng_state": lambda device=None: torch.get_rng_state(),
+        "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
+        "_exchange_device": lambda index: 0,
+        "_maybe_exchange_device": lambda index: 0,
+    }
+    for name in ("_lazy_init", "set_device", "manual_seed", "manual_seed_all"):
+        functions[name] = lambda *args: None  # Dynamo wants a function of its own for each name.
+    for name, function in functions.items():
+        setattr(torch.cuda, name, function)
+    torch.cuda.stream = lambda stream: contextlib.nullcontext()
