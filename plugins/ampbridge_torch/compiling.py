@@ -20,6 +20,11 @@ _BROKEN_GRAPH = (
     "The step does not fit one graph ({}), so the loss function is compiled in parts and the "
     "update runs eagerly. fullgraph=True shows the cause; fullgraph=False accepts this."
 )
+_NO_WHOLE_STEP = (
+    f"torch {torch.__version__} cannot put a backward pass into a graph; one graph for the whole step needs "
+    "torch 2.11 or later. Only the loss function can be compiled, with an eager update, and fullgraph=False "
+    "accepts this."
+)
 
 
 class CompiledStep:
@@ -31,6 +36,11 @@ class CompiledStep:
         if "backend" not in options and on_cpu and not has_cpp_compiler():
             warnings.warn(_NO_COMPILER, AmpWarning, stacklevel=5)
             options = {**options, "backend": "aot_eager"}
+        if options.get("fullgraph") is not False and not compiler.can_trace_autograd():
+            if options.get("fullgraph"):
+                raise SettingError(f"fullgraph=True is refused: {_NO_WHOLE_STEP}")
+            warnings.warn(_NO_WHOLE_STEP, AmpWarning, stacklevel=5)
+            options = {**options, "fullgraph": False}
         self._step, self._insist = step, options.get("fullgraph")
         self._whole = _compiled(lambda *inputs: step(loss_fn, *inputs), {**options, "fullgraph": True})
         self._loss_fn = _compiled(lambda *batch: loss_fn(*batch), {**options, "fullgraph": False})

@@ -29,6 +29,13 @@ def preserving_casts() -> Any:
     return _switched_on(config, "emulate_precision_casts")
 
 
+def can_trace_autograd() -> bool:
+    """Whether dynamo can put a backward pass into the graph, and so a whole step. It can from torch 2.11."""
+    from torch._dynamo import config
+
+    return hasattr(config, "trace_autograd_ops")
+
+
 def tracing_autograd() -> Any:
     """Let dynamo put `torch.autograd.grad` into the graph."""
     from torch._dynamo import config

@@ -45,7 +45,7 @@ def save(device_type: str) -> Callable[[], None]:
     settings = [
         (sys.modules[m], name, getattr(sys.modules[m], name))
         for m, name in _SETTINGS.items()
-        if m in sys.modules
+        if hasattr(sys.modules.get(m), name)
     ]
 
     def restore() -> None:

@@ -10,6 +10,7 @@ from torch import nn
 
 from ampbridge.backend import Array, Kit, Report, Tensor
 from ampbridge_torch.devices import default_device
+from ampbridge_torch.private.compiler import can_trace_autograd
 from ampbridge_torch.state.cells import to_numpy
 
 
@@ -89,6 +90,8 @@ class TorchKit(Kit):
         return run
 
     def step(self, amp: Any, loss_fn: Callable[..., Any]) -> Callable[..., Report]:
-        options = {"backend": self.compiler, "fullgraph": True} if self.mode == "compile" else {}
+        options = (
+            {"backend": self.compiler, "fullgraph": can_trace_autograd()} if self.mode == "compile" else {}
+        )
         compiled: Callable[..., Report] = amp.compile(loss_fn, self.mode, **options)
         return compiled

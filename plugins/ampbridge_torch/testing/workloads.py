@@ -11,6 +11,7 @@ from torch import nn
 import ampbridge
 from ampbridge.backend import Array, Trainer, Workload
 from ampbridge_torch.devices import default_device, has_cpp_compiler
+from ampbridge_torch.private.compiler import can_trace_autograd
 
 
 def _linear(state: Mapping[str, Array], name: str) -> nn.Linear:
@@ -123,9 +124,11 @@ class TorchTrainer(Trainer):
         self._device, self._workload = default_device(), workload
         self._model = build(workload).to(self._device)
         self._amp = ampbridge.MixedPrecision(self._model, workload.optimizer, workload.policy)
+        options: dict[str, Any] = {}
         if mode == "compile":
-            self.note = "inductor" if thorough and has_cpp_compiler() else "aot_eager"
-        options = {"backend": self.note, "fullgraph": True} if mode == "compile" else {}
+            compiler = "inductor" if thorough and has_cpp_compiler() else "aot_eager"
+            options = {"backend": compiler, "fullgraph": can_trace_autograd()}
+            self.note = compiler if options["fullgraph"] else f"{compiler}, the loss function only"
         self._step = self._amp.compile(self._model, mode, **options)
 
     def step(self, batch: tuple[Array, ...]) -> tuple[float, bool, float]:

@@ -1,4 +1,5 @@
 import copy
+import functools
 
 import numpy as np
 import pytest
@@ -8,8 +9,10 @@ from torch._dynamo import config as dynamo_config
 from torch._inductor import config as inductor_config
 from torch.utils.checkpoint import checkpoint
 
-from ampbridge import AmpWarning, DynamicScale, MixedPrecision, Policy, optim
+from ampbridge import AmpWarning, DynamicScale, MixedPrecision, Policy, SettingError, optim
 from ampbridge.conformance.harness import assert_same_state
+from ampbridge_torch.private import compiler
+from ampbridge_torch.private.compiler import can_trace_autograd
 
 
 def long(*values):
@@ -49,13 +52,16 @@ def eagerly(amp, model):
 def test_views_of_weights_round_as_they_do_eagerly(level, arithmetic):
     model, ids = Awkward(), torch.randint(9, (3, 5))
     policy = Policy("float16", level=level, arithmetic=arithmetic, loss_scale=8)
-    compiled = trained(model, policy, lambda amp, m: amp.compile(m, backend="aot_eager", fullgraph=True), ids)
+    compiled = trained(
+        model, policy, lambda amp, m: amp.compile(m, backend="aot_eager", fullgraph=can_trace_autograd()), ids
+    )
     expected = trained(model, policy, eagerly, ids)
     assert compiled[0] == expected[0]
     if arithmetic == "exact":
         np.testing.assert_equal(compiled[1], expected[1])
 
 
+@pytest.mark.skipif(not can_trace_autograd(), reason="this release cannot trace a backward pass")
 def test_one_graph_holds_the_whole_step_whatever_the_scale_rate_and_weight():
     graphs = []
 
@@ -82,7 +88,7 @@ def test_one_graph_holds_the_whole_step_whatever_the_scale_rate_and_weight():
 def test_batches_of_changing_size_and_a_change_to_eval_mode():
     net, ends = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.LayerNorm(4)), []
     data = [torch.randn(size, 4) for size in (3, 5, 7, 6)]
-    for options in ({"mode": "eager"}, {"backend": "aot_eager", "fullgraph": True}):
+    for options in ({"mode": "eager"}, {"backend": "aot_eager", "fullgraph": can_trace_autograd()}):
         model = copy.deepcopy(net)
         amp = MixedPrecision(model, optim.SGD(0.1), Policy("bfloat16", level="O2", arithmetic="exact"))
         step = amp.compile(lambda x, m=model: (m(x) @ m[0].weight.T * x).mean(), **options)
@@ -134,9 +140,10 @@ def recomputed(layer, x):
 def test_graph_breaks_and_recomputation(call, arithmetic, recwarn):
     model, x = Block(call), torch.randn(3, 4)
     policy = Policy("float16", level="O2", arithmetic=arithmetic, loss_scale=8, deny_layers="first")
-    compiled = trained(model, policy, lambda amp, m: amp.compile(m, backend="aot_eager"), x)
+    options = {"backend": "aot_eager"} | ({} if can_trace_autograd() else {"fullgraph": False})
+    compiled = trained(model, policy, lambda amp, m: amp.compile(m, **options), x)
     assert ["one graph" in str(w.message) for w in recwarn if w.category is AmpWarning] == [True] * (
-        call is with_a_break
+        call is with_a_break and can_trace_autograd()
     )
     expected = trained(model, policy, eagerly, x)
     assert compiled[0] == expected[0]
@@ -156,11 +163,38 @@ OWN_WAYS = {
 }
 
 
+@functools.cache
+def inductor_can_keep_roundings():
+    """Before torch 2.13 its CPU kernels drop a rounding between two fused operations, whatever it is told."""
+    x, add = torch.ones(64, dtype=torch.float16), lambda x: x + 0.0003 + 0.0003 + 0.0003
+    return torch.equal(torch.compile(add, options={"emulate_precision_casts": True})(x), add(x))
+
+
 @pytest.mark.parametrize("way", OWN_WAYS)
 def test_inductor_keeps_the_roundings_whoever_calls_it(way):
     model, x, policy = Block(chain), torch.randn(3, 4), Policy("float16", level="O2", loss_scale=8)
-    expected = trained(model, policy, eagerly, x)[0]
-    assert trained(model, policy, OWN_WAYS[way], x)[0] == pytest.approx(expected, rel=1e-6)
+    expected = pytest.approx(trained(model, policy, eagerly, x)[0], rel=1e-6)
+    losses = trained(model, policy, OWN_WAYS[way], x)[0]
+    if losses != expected and not inductor_can_keep_roundings():
+        pytest.skip("this release's inductor ignores emulate_precision_casts on this device")
+    assert losses == expected
+
+
+def test_without_a_traced_backward_pass_the_loss_function_is_compiled_and_one_graph_is_refused(monkeypatch):
+    monkeypatch.setattr(compiler, "can_trace_autograd", lambda: False)
+    model, x, graphs = Block(chain), torch.randn(3, 4), []
+    policy = Policy("float16", level="O2", arithmetic="exact", loss_scale=8)
+
+    def keep(graph, inputs):
+        graphs.append(graph.code)
+        return graph
+
+    with pytest.raises(SettingError, match="fullgraph=True is refused.* needs torch 2.11 or later"):
+        trained(model, policy, lambda amp, m: amp.compile(m, backend=keep, fullgraph=True), x)
+    with pytest.warns(AmpWarning, match="Only the loss function can be compiled"):
+        compiled = trained(model, policy, lambda amp, m: amp.compile(m, backend=keep), x)
+    np.testing.assert_equal(compiled, trained(model, policy, eagerly, x))
+    assert "linear" in "".join(graphs)
 
 
 def test_without_a_cpp_compiler_it_says_so_and_still_compiles(monkeypatch):

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ampbridge import AmpError, AmpWarning, MixedPrecision, Policy, optim
+from ampbridge_torch.private.compiler import can_trace_autograd
 
 POLICY = Policy("float16", loss_scale=128)
 
@@ -89,6 +90,7 @@ def test_a_hook_that_would_see_scaled_gradients_gets_one_warning(late):
         assert ["hook on 'bias'" in str(warning.message) for warning in caught] == [True] * count
 
 
+@pytest.mark.skipif(not can_trace_autograd(), reason="this release always runs the backward pass eagerly")
 def test_a_compiled_step_calls_a_hook_that_is_added_later():
     model = nn.Linear(3, 1)
     amp = MixedPrecision(model, optim.SGD(1), Policy("bfloat16"))
@@ -186,7 +188,9 @@ def test_runs_in_threads_have_the_bits_that_they_have_alone():
 def test_an_error_inside_a_compiled_step_undoes_it(options):
     model = nn.ModuleList([nn.BatchNorm1d(3), nn.Embedding(2, 3)])
     amp, x = MixedPrecision(model, optim.SGD(0.1), Policy("bfloat16", accumulate=2)), torch.randn(4, 3)
-    step = amp.compile(lambda x, ids: (model[0](x) * model[1](ids)).sum(), fullgraph=True, **options)
+    step = amp.compile(
+        lambda x, ids: (model[0](x) * model[1](ids)).sum(), fullgraph=can_trace_autograd(), **options
+    )
     step(x, torch.tensor([1]))
     before = amp.state_dict()
     with pytest.raises(IndexError):

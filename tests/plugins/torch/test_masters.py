@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from ampbridge import MixedPrecision, Policy, optim
+from ampbridge_torch.private.compiler import can_trace_autograd
 
 O2 = Policy("bfloat16", level="O2")
 START = 1.001
@@ -180,7 +181,8 @@ def test_a_teachers_average_inside_the_loss_is_as_in_float32(average, arithmetic
         return total(student) - total(teacher)
 
     step = amp.compile(
-        loss_fn, **{"backend": "aot_eager", "fullgraph": True} if compiled else {"mode": "eager"}
+        loss_fn,
+        **{"backend": "aot_eager", "fullgraph": can_trace_autograd()} if compiled else {"mode": "eager"},
     )
     for _ in range(10):
         step()

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from ampbridge import MixedPrecision, Policy, optim
+from ampbridge_torch.private.compiler import can_trace_autograd
 
 ENDS = [3, 3, 8]
 
@@ -70,7 +71,7 @@ def test_a_compiled_step_gives_the_eager_one(arithmetic):
         def loss_fn(x, ends, model=model):
             return torch.ops.aten._grouped_mm(x, model[0], offs=ends).square().mean()
 
-        step = amp.compile(loss_fn, backend="eager", fullgraph=True) if compiles else None
+        step = amp.compile(loss_fn, backend="eager", fullgraph=can_trace_autograd()) if compiles else None
         step(x, offsets()) if compiles else amp.step(loss_fn, x, offsets())
         found.append(model[0].detach())
     torch.testing.assert_close(*found, rtol=0, atol=1e-3)

@@ -6,6 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ampbridge import MixedPrecision, Policy, optim
+from ampbridge_torch.private.compiler import can_trace_autograd
 
 
 def layer(value):
@@ -32,7 +33,7 @@ def test_a_bfloat16_block_has_bfloat16s_range_and_digits(way, dtype, level, arit
     amp = MixedPrecision(model, optim.SGD(), Policy(dtype, level=level, arithmetic=arithmetic, loss_scale=1))
     x = torch.tensor([2.0**17])
     report = (
-        amp.compile(loss_fn, backend="eager", fullgraph=True)(x)
+        amp.compile(loss_fn, backend="eager", fullgraph=can_trace_autograd())(x)
         if way == "compiled"
         else amp.step(loss_fn, x)
     )

@@ -6,6 +6,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from ampbridge import MixedPrecision, Policy, SettingError, optim
+from ampbridge_torch.private.compiler import can_trace_autograd
 from support import assert_example_learns
 
 
@@ -56,7 +57,7 @@ def batch_of(first=1):
 def test_a_model_is_its_own_loss_function(mode):
     model = tiny("llama")
     amp, expected = MixedPrecision(model, optim.SGD(0.1), Policy("float32")), model(**batch_of())
-    options = {"backend": "eager", "fullgraph": True} if mode == "compile" else {}
+    options = {"backend": "eager", "fullgraph": can_trace_autograd()} if mode == "compile" else {}
     report = amp.compile(model, mode, **options)(**batch_of(), use_cache=False)
     torch.testing.assert_close((report.loss, report.extras.logits), (expected.loss, expected.logits))
     assert not report.extras["logits"].requires_grad

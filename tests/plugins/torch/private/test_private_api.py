@@ -75,9 +75,12 @@ def test_unwrap_compiled():
 
 
 def test_scoped_compiler_settings():
-    with compiler.preserving_casts(), compiler.tracing_autograd():
+    with compiler.preserving_casts():
         assert inductor_config.emulate_precision_casts
-        assert dynamo_config.trace_autograd_ops
+    assert compiler.can_trace_autograd() == (torch.__version__ >= (2, 11))
+    if compiler.can_trace_autograd():
+        with compiler.tracing_autograd():
+            assert dynamo_config.trace_autograd_ops
 
 
 def test_plain_results():
