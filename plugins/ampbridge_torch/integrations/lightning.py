@@ -18,7 +18,7 @@ from ampbridge_torch.autocast.arguments import map_floating
 from ampbridge_torch.autocast.rounding import HALF_TYPES
 
 try:
-    from lightning.pytorch import LightningModule
+    from lightning.pytorch import Callback, LightningModule
     from lightning.pytorch.plugins.precision import Precision
 except ImportError as error:
     raise PluginError(
@@ -31,6 +31,32 @@ _SCALED_IN_HOOK = (
     "on_before_optimizer_step will see .grad multiplied by the loss scale. Read the unscaled gradients from "
     "trainer.precision_plugin.amp.gradients(), or their norm from trainer.precision_plugin.report.grad_norm."
 )
+
+
+@contextlib.contextmanager
+def _not_hiding(error: BaseException | None) -> Iterator[None]:
+    """While the Trainer is stopping for `error`, a further failure becomes a note on it."""
+    try:
+        yield
+    except Exception as failure:
+        if error is None:
+            raise
+        error.add_note(f"Ending ampbridge's run then failed too: {failure!r}")
+
+
+class _BeforeTeardown(Callback):
+    """Calls `finish` as training stops. A plugin hears of that only after the module has moved to the CPU."""
+
+    def __init__(self, finish: Callable[[], None]) -> None:
+        self._finish = finish
+
+    def on_train_end(self, trainer: Any, module: Any) -> None:
+        with contextlib.suppress(AmpError):  # After an interrupt or an error, the run may refuse to go on.
+            self._finish()
+
+    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+        with _not_hiding(exception):
+            self.on_train_end(trainer, module)
 
 
 class AmpPrecision(Precision):
@@ -123,6 +149,7 @@ class AmpPrecision(Precision):
         for config in stepped:
             config.interval = _ON_UPDATE
         self._stepped = stepped
+        module.trainer.callbacks.append(_BeforeTeardown(self._finish))
         watches = type(module).on_before_optimizer_step is not LightningModule.on_before_optimizer_step
         if watches and policy.scales_loss:
             warnings.warn(_SCALED_IN_HOOK, AmpWarning, stacklevel=2)
@@ -238,16 +265,20 @@ class AmpPrecision(Precision):
 
     def teardown(self) -> None:
         """End the run, and keep the state for a `save_checkpoint` after `fit`."""
-        if self.amp is not None and self._module is not None:
-            # After an interrupt or an error, the run may refuse to go on or to be saved.
-            with contextlib.suppress(AmpError):
-                self._finish()
-                if self._trains and not self.amp.accumulated:
-                    self._last_state = self.state_dict()
-            amp, self.amp = self.amp, None
+        if self.amp is None or self._module is None:
+            return
+        callbacks, error = self._module.trainer.callbacks, sys.exception()
+        callbacks[:] = [callback for callback in callbacks if not isinstance(callback, _BeforeTeardown)]
+        # After an interrupt or an error, the run may refuse to go on or to be saved.
+        with _not_hiding(error), contextlib.suppress(AmpError):
+            self._finish()
+            if self._trains and not self.amp.accumulated:
+                self._last_state = self.state_dict()
+        amp, self.amp = self.amp, None
+        with _not_hiding(error):
             amp.export()
-            if sys.exception() is None:  # The last step may have raised an alarm.
-                amp.check()
+        if error is None:  # The last step may have raised an alarm.
+            amp.check()
 
 
 def _as_the_module_is(state: Mapping[str, Any], module: Any) -> dict[str, Any]:

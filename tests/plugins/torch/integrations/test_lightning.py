@@ -304,3 +304,62 @@ def test_a_hook_that_would_log_scaled_gradients_gets_a_warning():
 
     with pytest.warns(AmpWarning, match="on_before_optimizer_step will see"):
         trainer_with(POLICY, max_steps=1).fit(Logging(), loader())
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize(
+    ("hook", "accumulate", "batches"),
+    [("on_after_backward", 1, 3), ("on_train_batch_end", 2, 3), ("on_before_optimizer_step", 2, 4)],
+)
+@pytest.mark.filterwarnings("ignore:on_before_optimizer_step")
+def test_an_error_between_backward_and_update_is_the_users_own(hook, accumulate, batches, fused):
+    """Lightning has moved the module and its optimizer to the CPU by the time that the plugin hears of it."""
+
+    class Fusing(Net):
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters(), 0.05, fused=fused)
+
+    def fail(self, *_):
+        if len(self.losses) == batches:
+            raise ZeroDivisionError("the user's own")
+
+    policy = dataclasses.replace(POLICY, accumulate=accumulate)
+    net, fitter = type("Failing", (Fusing,), {hook: fail})(), trainer_with(policy, max_epochs=1)
+    with pytest.raises(ZeroDivisionError, match="the user's own") as caught:
+        fitter.fit(net, loader())
+    assert not hasattr(caught.value, "__notes__")
+    state = [value for state in fitter.optimizers[0].state.values() for value in state.values() if value.ndim]
+    assert {tensor.device.type for tensor in (*net.parameters(), *net.buffers(), *state)} == {"cpu"}
+
+    expected = Fusing().to(device := fitter.strategy.root_device)
+    amp = MixedPrecision(expected, expected.configure_optimizers(), policy)
+    for batch in DATA[:batches]:
+        amp.step(expected.training_step, [tensor.to(device) for tensor in batch])
+    amp.export()
+    assert_same_weights(net, expected)
+
+
+def test_a_stop_in_mid_window_ends_the_run_and_leaves_the_trainers_callbacks():
+    class Stopping(Net):
+        def on_train_batch_end(self, *_):
+            self.trainer.should_stop = len(self.losses) == 3
+
+    policy = dataclasses.replace(POLICY, accumulate=2)
+    net, fitter, expected = Stopping(), trainer_with(policy, max_epochs=1), Net()
+    fitter.fit(net, loader())
+    assert (len(net.losses), fitter.callbacks) == (3, [])
+    trainer_with(policy, max_epochs=1).fit(expected, loader(DATA[:2]))
+    torch.testing.assert_close(
+        dict(net.named_parameters()), dict(expected.named_parameters()), rtol=0, atol=0
+    )
+
+
+def test_a_failure_in_ending_the_run_does_not_hide_the_users_error(monkeypatch):
+    class Failing(Net):
+        def on_after_backward(self):
+            monkeypatch.setattr(self.trainer.optimizers[0], "step", lambda *_: {}["a second fault"])
+            raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError) as caught:
+        trainer_with(Policy("bfloat16"), max_epochs=1).fit(Failing(), loader())
+    assert "a second fault" in caught.value.__notes__[0]
