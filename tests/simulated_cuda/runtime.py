@@ -10,6 +10,16 @@ from simulated_cuda import records
 NAME = "Simulated CUDA device"
 
 
+def _as_tensor(storage):
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def _copy_storages_as_tensors():
+    """A CPU build cannot make a storage on CUDA by itself, which `copy.deepcopy` and `torch.load` ask for."""
+    torch.UntypedStorage.clone = lambda self: _as_tensor(self).clone().untyped_storage()
+    torch.UntypedStorage.to = lambda self, *, device, **_: _as_tensor(self).to(device).untyped_storage()
+
+
 def install():
     """The CPU's generator is the device's too, so there is no second state to seed or to save."""
     properties = types.SimpleNamespace(name=NAME, major=8, minor=0, total_memory=2**34)
@@ -36,3 +46,4 @@ def install():
     for name, function in functions.items():
         setattr(torch.cuda, name, function)
     torch.cuda.stream = lambda stream: contextlib.nullcontext()
+    _copy_storages_as_tensors()
