@@ -24,6 +24,7 @@ _OVERWRITE = {
     "uniform_",
     "bernoulli_",
 }
+_COPIES = ("copy_", "_foreach_copy_")
 _HOST_OPERANDS = ("index", "_index", "_ctc_loss", "_pack", "_foreach_addc", "_use_cudnn")
 FUSED_OPTIMIZERS = ("_fused_adam", "_fused_sgd", "_fused_adagrad")
 
@@ -54,7 +55,7 @@ def _is_one_launch(name, operands):
 
 def check(name, operands, on_host):
     """Raise as CUDA's kernel would. `on_host` has the operands that the caller passed as CPU tensors."""
-    if name != "copy_" and not name.startswith(_HOST_OPERANDS) and any(tensor.ndim for tensor in on_host):
+    if not name.startswith(_COPIES + _HOST_OPERANDS) and any(tensor.ndim for tensor in on_host):
         raise RuntimeError(f"Expected all tensors to be on the same device, but {name} got cuda:0 and cpu!")
     if name.startswith(FUSED_OPTIMIZERS):
         if any(tensor is not operands["lr"] for tensor in on_host):
@@ -90,14 +91,23 @@ def _traffic(name, schema, operands, made):
     return total
 
 
+def _account_for_transfers(name, operands, on_host):
+    """A list with a CPU tensor in it is copied pair by pair."""
+    hosted = set(map(id, on_host))
+    for target, source in zip(tensors_in(operands["self"]), tensors_in(operands["src"]), strict=True):
+        if id(source) not in hosted and id(target) not in hosted:
+            note("launch", name, _touched(target) + _touched(source), tuple({target.dtype, source.dtype}))
+        elif id(source) not in hosted or id(target) not in hosted:
+            note("upload" if id(source) in hosted and operands.get("non_blocking") else "wait", name)
+
+
 def account(name, schema, operands, on_host, made):
     """Note what one call costs. `made` has the tensors that it allocated."""
     tensors = tensors_in(list(operands.values()))
     if name in _FREE:
         return
-    if name == "copy_" and on_host:
-        is_upload = on_host[0] is operands["src"] and operands.get("non_blocking")
-        note("upload" if is_upload else "wait", name)
+    if name in _COPIES and on_host:
+        _account_for_transfers(name, operands, on_host)
         return
     is_masked = name.startswith("index") and any(
         t.dtype == torch.bool for t in tensors_in(operands.get("indices"))

@@ -26,8 +26,12 @@ class TorchReplicas(Replicas):
     _takes_local_gradients = False
     """Whether a gradient that is not to be reduced must come off its parameter, or the engine would keep it."""
 
-    def __init__(self, wrappers: list[Any], models: Models, policy: Policy, group: Any) -> None:
+    def __init__(
+        self, wrappers: list[Any], models: Models, policy: Policy, group: Any, device: torch.device
+    ) -> None:
         self._wrappers, self._models, self._policy, self._group = wrappers, models, policy, group
+        self.device = device
+        """Where the passes run and the engine communicates. Under FSDP2's CPU offload the state is elsewhere."""
         self.count, self._rank = dist.get_world_size(group), dist.get_rank(group)
         self.is_first = self._rank == 0
         self._parameters = {w: p for w, p in models.parameters.items() if w.trainable}
@@ -65,7 +69,8 @@ class TorchReplicas(Replicas):
             return
         with suspended(parameter.device.type), torch.no_grad():
             if self._fold is None:
-                seen[weight] = parameter.grad if weight not in seen else seen[weight] + parameter.grad
+                own = parameter.grad.to(self._models.device)
+                seen[weight] = own if weight not in seen else seen[weight] + own
                 if self._takes_local_gradients:
                     parameter.grad = None
             elif weight in seen:
@@ -74,7 +79,9 @@ class TorchReplicas(Replicas):
                 )
             else:
                 seen[weight], own = None, None if weight in self._unused else parameter.grad
-                parameter.grad = self._fold(weight, own).to(parameter.grad.dtype)
+                if own is not None and self._policy.accumulate > 1:  # It meets the window's sums.
+                    own = own.to(self._models.device)
+                parameter.grad = self._fold(weight, own).to(parameter.grad)
 
     @contextlib.contextmanager
     def backward(self, fold: Fold | None) -> Iterator[None]:
@@ -93,9 +100,9 @@ class TorchReplicas(Replicas):
         """Return the gradients that `differentiate` produced."""
 
     def mean(self, vector: Tensor, when: Tensor | None) -> Tensor:
-        share = vector / self.count  # first, as DDP does, so that a half sum cannot overflow
+        share = vector.to(self.device) / self.count  # first, as DDP does, so that a half sum cannot overflow
         dist.all_reduce(share, group=self._group)
-        return share
+        return share.to(vector.device)
 
     def mean_gradients(self, gradients: Mapping[Weight, Tensor], when: Tensor | None) -> dict[Weight, Tensor]:
         wire = getattr(torch, self._policy.dtype) if self._policy.reduce_in_half else torch.float32
@@ -106,8 +113,9 @@ class TorchReplicas(Replicas):
         return TensorCell(torch.zeros(shape, dtype=getattr(torch, dtype), device=self._models.device))
 
     def collect(self, cell: Cell) -> list[Array]:
-        parts = [torch.empty_like(cell.read()) for _ in range(self.count)]
-        dist.all_gather(parts, cell.read(), group=self._group)
+        own = cell.read().to(self.device)
+        parts = [torch.empty_like(own) for _ in range(self.count)]
+        dist.all_gather(parts, own, group=self._group)
         return [to_numpy(part) for part in parts]
 
     def distribute(self, cell: Cell, values: Sequence[Array]) -> None:
@@ -115,6 +123,6 @@ class TorchReplicas(Replicas):
 
     def share_text(self, text: str) -> list[str]:
         def all_gather(vector: Array) -> list[Array]:
-            return self.collect(TensorCell(torch.from_numpy(vector).to(self._models.device)))
+            return self.collect(TensorCell(torch.from_numpy(vector)))
 
         return gather_text(text, all_gather)

@@ -11,6 +11,7 @@ from ampbridge import Policy, SettingError
 from ampbridge.backend import Tensor
 from ampbridge_torch.autocast.context import AutocastContext, active_contexts
 from ampbridge_torch.model import Models
+from ampbridge_torch.private.distributed import allow_float32_gradient
 from ampbridge_torch.replicas.base import TorchReplicas
 from ampbridge_torch.state.shards import is_sharded, shard_of
 
@@ -23,7 +24,9 @@ class FsdpReplicas(TorchReplicas):
         mesh = sharded[0].device_mesh
         if mesh.ndim > 1 and mesh.size() != dist.get_world_size():
             raise SettingError("A mesh of several dimensions must span every process.")
-        super().__init__(wrappers, models, policy, mesh.get_group() if mesh.ndim == 1 else None)
+        is_offloaded = models.device.type != mesh.device_type
+        device = torch.device(mesh.device_type) if is_offloaded else models.device
+        super().__init__(wrappers, models, policy, mesh.get_group() if mesh.ndim == 1 else None, device)
         self._require_all(set(sharded), "fully_shard")
         if policy.reduce_in_half:
             raise SettingError(
@@ -95,7 +98,7 @@ class FsdpReplicas(TorchReplicas):
             if weight.half:
                 self._models.rounded[parameter] = None
             if weight.trainable:
-                parameter.grad_dtype = torch.float32
+                allow_float32_gradient(parameter)
                 self._watch(weight, parameter)
 
     def _sync(self, reducing: bool) -> None:
@@ -116,7 +119,7 @@ class FsdpReplicas(TorchReplicas):
         return [rest[w] if w in rest else shard_of(p.grad) for w, p in self._parameters.items()]
 
     def across_shards(self, vector: Tensor) -> Tensor:
-        total = vector.clone()
+        total = vector.to(self.device, copy=True)
         for group in self._shard_groups:
             dist.all_reduce(total, group=group)
-        return total
+        return total.to(vector.device)

@@ -25,20 +25,27 @@ def shard_of(tensor: Tensor) -> Tensor:
 
 def whole(tensor: Tensor) -> Tensor:
     """Return the full tensor. If it is sharded, every replica must make this call."""
-    return tensor.detach().full_tensor() if is_sharded(tensor) else tensor
+    if not is_sharded(tensor):
+        return tensor
+    return tensor.detach().to(tensor.device_mesh.device_type).full_tensor()  # It may be offloaded to the CPU.
 
 
 def sharded_like(model: Tensor, value: Any) -> Any:
     """`value` split as `model` is, if that is sharded and has its shape. Every replica holds all of it."""
     if not is_sharded(model) or getattr(value, "shape", None) != model.shape:
         return value
-    return _api().distribute_tensor(value, model.device_mesh, model.placements, src_data_rank=None)
+    mesh, api = model.device_mesh, _api()
+    everywhere = api.DTensor.from_local(value, mesh, [api.Replicate()] * mesh.ndim, run_check=False)
+    return everywhere.redistribute(mesh, model.placements).to(model.device)
 
 
 def as_gradient_of(parameter: Tensor, shard: Tensor) -> Tensor:
     """Wrap a local gradient as a DTensor that is sharded as the parameter is."""
     mesh, places = parameter.device_mesh, parameter.placements
-    return _api().DTensor.from_local(shard, mesh, places, shape=parameter.shape, stride=parameter.stride())
+    gradient = _api().DTensor.from_local(
+        shard, mesh, places, shape=parameter.shape, stride=parameter.stride()
+    )
+    return gradient.to(parameter.device)  # from_local moves an offloaded shard to the mesh's device.
 
 
 class ShardCell(TensorCell):

@@ -64,6 +64,15 @@ def test_a_list_is_one_launch_only_if_its_tensors_are_alike():
         assert len(record.launches) == launches
 
 
+def test_a_list_is_copied_across_devices_pair_by_pair():
+    targets = [torch.zeros(2, device=device) for device in ("cuda", "cuda", "cpu", "cpu")]
+    sources = [torch.ones(2, device=device) for device in ("cuda", "cpu", "cuda", "cpu")]
+    with simulated_cuda.recorded() as record:
+        torch._foreach_copy_(targets, sources)
+    assert [event.kind for event in record.events] == ["launch", "wait", "wait"]
+    assert [target.tolist() for target in targets] == [[1, 1]] * 4
+
+
 def test_float64_can_be_taken_away():
     x = torch.ones(2, device="cuda")
     with simulated_cuda.without_float64(), pytest.raises(TypeError, match="float64"):

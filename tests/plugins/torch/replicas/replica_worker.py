@@ -15,11 +15,17 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 import replica_scenarios as shared
 from ampbridge import AmpError, MixedPrecision, Policy, optim
+from ampbridge_torch.devices import default_device
 from ampbridge_torch.testing.kit import TorchKit
+
+FSDP_SERVES_CPUS = hasattr(torch.cpu.Stream, "record_event")
+"""An old FSDP2 is for GPUs only. On a CPU it needs two more methods, and cannot gather for the backward pass."""
 
 
 def sharded(model, **settings):
-    mesh = init_device_mesh("cpu", (2,))
+    if not FSDP_SERVES_CPUS:
+        settings["reshard_after_forward"] = False
+    mesh = init_device_mesh(default_device().type, (2,))
     for child in model.children():
         fully_shard(child, mesh=mesh, **settings)
     return fully_shard(model, mesh=mesh, **settings)
@@ -186,6 +192,9 @@ def scenarios_for(engine):
 
 
 if __name__ == "__main__":
+    if not FSDP_SERVES_CPUS:
+        torch.cpu.Stream.record_event = lambda self: torch.cpu.Event()
+        torch.cpu.Stream.wait_event = lambda self, event: None
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=90))
     engine, folder = sys.argv[1:]
     shared.serve(WrappingKit(ENGINES[engine][0]), dist.get_rank(), folder, scenarios_for(engine))

@@ -61,6 +61,8 @@ def test_the_checkpoint_from_before_a_death_is_whole(played):
 
 @pytest.mark.parametrize("engine", ["ddp", pytest.param("fsdp", marks=pytest.mark.long)])
 def test_the_example_learns(engine, tmp_path):
+    if engine == "fsdp" and not REPLICA["FSDP_SERVES_CPUS"]:
+        pytest.skip("this release of FSDP2 needs a GPU")
     status, output = torchrun(ROOT / "examples" / "replicas_torch.py", engine, cwd=tmp_path)
     losses = [float(loss) for loss in re.findall(r"  loss (\S+)", output)]
     assert (status, len(losses)) == (0, 5), output
