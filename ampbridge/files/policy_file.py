@@ -10,8 +10,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import tomli_w
-
 from ampbridge.backend.discovery import plugins
 from ampbridge.files.parsing import DEEPEST_NESTING, TOO_DEEP, TOO_LONG, BeyondLimit, parse_json
 from ampbridge.files.text import read_text, write_text
@@ -89,7 +87,13 @@ def save_policy(policy: Policy, path: str | os.PathLike[str]) -> None:
     if not dataclasses.is_dataclass(policy.scale_rule):
         raise SettingError(f"{type(policy.scale_rule).__name__} must be a dataclass to be written to a file.")
     table = {"version": VERSION, **policy_table(policy)}
-    write_text(path, tomli_w.dumps(table) if suffix == ".toml" else json.dumps(table, indent=2) + "\n")
+    write_text(path, _as_toml(table) if suffix == ".toml" else json.dumps(table, indent=2) + "\n")
+
+
+def _as_toml(table: Mapping[str, Any]) -> str:
+    import tomli_w  # Here, so that a checkout trains on a machine that lacks it and has no network.
+
+    return tomli_w.dumps(table)
 
 
 def policy_table(settings: Policy | ScaleRule) -> dict[str, Any]:

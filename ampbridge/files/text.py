@@ -4,8 +4,6 @@ import os
 import re
 from pathlib import Path
 
-import charset_normalizer
-
 from ampbridge.files.atomic import replacing
 from ampbridge.spec.checks import printable
 from ampbridge.spec.errors import SettingError
@@ -29,6 +27,8 @@ def read_text(path: str | os.PathLike[str], *, limit: int, truncate: bool = Fals
     Raises:
         SettingError: The file cannot be read, is too large or is not text. The message names it.
     """
+    import charset_normalizer  # Here, since training does without it.
+
     try:
         with open(path, "rb") as file:
             data = file.read(limit + 2)
