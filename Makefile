@@ -1,7 +1,7 @@
 PYTHON ?= python3
 FRAMEWORKS = torch==2.13.0 tensorflow-cpu==2.22.0 paddlepaddle==3.3.1
 
-.PHONY: verify test test-full bench clean
+.PHONY: verify test test-full test-gpu bench clean
 
 # Train in every framework and mode, and compare. Options go in ARGS, such as ARGS=--full.
 verify: .venv/frameworks
@@ -11,9 +11,13 @@ verify: .venv/frameworks
 test: .venv/tox
 	.venv/bin/tox run-parallel --parallel 2 --parallel-no-spinner $(ARGS)
 
-# The same, with the long combinations that `make test` leaves out.
+# The same with the long combinations, and each framework's oldest and newest release. It needs micromamba.
 test-full:
-	AMPBRIDGE_THOROUGH=1 $(MAKE) test
+	AMPBRIDGE_THOROUGH=1 TOXENV=ALL $(MAKE) test
+
+# Test and time on a CUDA GPU, with the torch that PYTHON has. It installs nothing. See ARGS=--help.
+test-gpu:
+	@$(PYTHON) tools/gpu/run.py $(ARGS)
 
 # Time ampbridge beside each framework's own AMP. ARGS="--backend torch --json FILE" narrows and saves it.
 bench: .venv/frameworks

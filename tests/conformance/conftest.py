@@ -1,4 +1,5 @@
 import collections
+import sys
 
 import pytest
 
@@ -9,9 +10,9 @@ from support import THOROUGH
 
 GRAPHS = [("tensorflow", "v1"), ("tensorflow", "xla"), ("paddle", "pir"), ("torch", "compile")]
 SLOW_IN = {
-    "test_no_growth_over_2000_steps": "tensorflow paddle",
-    "test_a_long_window_is_summed_in_float32": "tensorflow paddle",
-    "test_the_average_follows_a_half_weight_in_float32": "tensorflow paddle",
+    "test_no_growth_over_2000_steps": "tensorflow paddle simulated",
+    "test_a_long_window_is_summed_in_float32": "tensorflow paddle simulated",
+    "test_the_average_follows_a_half_weight_in_float32": "tensorflow paddle simulated",
     "test_each_dialect": "tensorflow paddle",
     "test_mindspore_bert_with_momentum_from_2_to_the_32": "tensorflow",
     "test_onnx_runtimes_eight_micro_batches": "tensorflow",
@@ -39,7 +40,8 @@ def graph_harness(request):
 
 
 def is_slow(item):
-    place = item.callspec.id.split("-") if hasattr(item, "callspec") else ()
+    place = item.callspec.id.split("-") if hasattr(item, "callspec") else []
+    place += ["simulated"] if "simulated_cuda" in sys.modules else []
     return bool(set(place) & set(SLOW_IN.get(item.originalname, "").split()))
 
 
