@@ -12,9 +12,15 @@ from ampbridge_torch.private.tensors import plain_results
 _DISPATCHERS = ("ampbridge_torch.state.scaled", "ampbridge_torch.autocast", "torch.overrides")
 
 
+def _passes_calls_on(frame: FrameType) -> bool:
+    """Any function mode does, such as the one behind `torch.set_default_device`."""
+    is_mode = frame.f_code.co_name == "__torch_function__"
+    return is_mode or frame.f_globals.get("__name__", "").startswith(_DISPATCHERS)
+
+
 def _is_in_optimizer(frame: FrameType | None) -> bool:
     """Whether a method of an optimizer is the caller. torch's hook for every optimizer's step is global."""
-    while frame is not None and frame.f_globals.get("__name__", "").startswith(_DISPATCHERS):
+    while frame is not None and _passes_calls_on(frame):
         frame = frame.f_back
     return frame is not None and isinstance(frame.f_locals.get("self"), torch.optim.Optimizer)
 

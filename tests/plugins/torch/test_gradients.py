@@ -56,8 +56,9 @@ def test_a_leftover_optimizer_step_is_refused_before_it_does_harm(kind, given):
     amp = after_backward(model, optimizer if given else None)
     with pytest.raises(AmpError, match="remove your own call"):
         optimizer.step()
-    with amp.autocast(), pytest.raises(AmpError, match="remove your own call"):
-        optimizer.step()
+    for block in (amp.autocast(), model.weight.device):
+        with block, pytest.raises(AmpError, match="remove your own call"):
+            optimizer.step()
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert amp.update().applied
 
@@ -157,10 +158,10 @@ def test_two_runs_on_one_model_each_keep_their_own_layer_lists():
     assert types(second) == [torch.bfloat16, torch.float32]
 
 
-def test_runs_in_threads_have_the_bits_that_they_have_alone():
+def test_runs_in_threads_have_the_bits_that_they_have_alone(device):
     def train(model, policy, whole):
         optimizer = optim.AdamW(0.01) if whole else torch.optim.AdamW(model.parameters(), 0.01)
-        amp, x = MixedPrecision(model, optimizer, policy), torch.arange(24.0).view(8, 3).cos()
+        amp, x = MixedPrecision(model, optimizer, policy), torch.arange(24.0, device=device).view(8, 3).cos()
         for _ in range(40):
             if whole:
                 amp.step(lambda: model(x).square().mean())
