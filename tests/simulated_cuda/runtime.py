@@ -22,7 +22,9 @@ def _copy_storages_as_tensors():
 
 def install():
     """The CPU's generator is the device's too, so there is no second state to seed or to save."""
-    properties = types.SimpleNamespace(name=NAME, major=8, minor=0, total_memory=2**34)
+    properties = types.SimpleNamespace(
+        name=NAME, major=8, minor=0, total_memory=2**34, multi_processor_count=1
+    )
     functions = {
         "is_available": lambda: True,
         "device_count": lambda: 1,

@@ -26,11 +26,13 @@ def pytest_configure(config):
 
 
 @pytest.fixture(autouse=True)
-def device():
-    """Every test makes its tensors on CUDA where there is one, from the same seed."""
+def device(request):
+    """Every test makes its tensors on CUDA where there is one, unless it is marked `cpu`, from the same seed."""
     torch.manual_seed(0)
-    if default_device().type == "cpu":
-        yield default_device()
+    if default_device().type == "cpu" or request.node.get_closest_marker("cpu"):
+        yield torch.device("cpu")
         return
+    if "simulated_cuda" in sys.modules and (needs := request.node.get_closest_marker("not_simulated")):
+        pytest.skip(f"the simulated device has no {needs.args[0]}")
     with default_device():
         yield default_device()

@@ -35,9 +35,10 @@ def test_a_language_model_trains_with_recomputation_then_generates_and_saves(kin
     assert model.eval().generate(ids[:, :3], max_new_tokens=9, do_sample=False).tolist() == ids.tolist()
     model.save_pretrained(tmp_path)  # In mid-run, it writes the float32 masters.
     amp.export()
-    torch.testing.assert_close(
-        AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), model.state_dict()
-    )
+    loaded = AutoModelForCausalLM.from_pretrained(
+        tmp_path, use_kernels=False
+    )  # On a GPU it would download some.
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict())
 
 
 def tiny(kind="gpt2", **settings):

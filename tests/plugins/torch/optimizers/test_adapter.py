@@ -92,6 +92,7 @@ def test_the_neutral_optimizers_agree_with_torchs(ours, theirs):
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
 
 
+@pytest.mark.not_simulated("sparse tensors")
 def test_sparse_adam_touches_only_the_rows_seen():
     model = nn.Embedding.from_pretrained(torch.ones(3, 1), freeze=False, sparse=True)
     amp = start(model, lambda ps: torch.optim.SparseAdam(ps, 0.1))

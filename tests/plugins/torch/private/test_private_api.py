@@ -168,18 +168,19 @@ def test_gradient_hooks_are_found():
 
 
 def test_modes_that_were_left_on_are_taken_off():
-    with Listening() as outer:
-        restore = modes.save("cpu")
+    with Listening():
+        before, restore = tensors.function_modes(), modes.save("cpu")
         for context in (Listening(), torch.autocast("cpu", torch.float16), torch.no_grad()):
             context.__enter__()
         inductor_config.emulate_precision_casts = True
         restore()
-        assert tensors.function_modes() == [outer]
+        assert tensors.function_modes() == before
     assert (torch.is_autocast_enabled("cpu"), torch.is_grad_enabled()) == (False, True)
     assert (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()) == (1, 0)
     assert not inductor_config.emulate_precision_casts
 
 
+@pytest.mark.cpu  # A default device is a mode too, and would be taken off.
 def test_an_interrupt_that_empties_the_mode_stack_stays_an_interrupt():
     def interrupt():
         torch.overrides._pop_mode()
