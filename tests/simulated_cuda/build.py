@@ -22,7 +22,12 @@ def library():
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             draft = Path(folder, path.name)
             compiler = [os.environ.get("CXX", "g++"), "-std=c++20", "-shared", "-fPIC", "-w"]
-            search = [f"-I{torch}/include", f"-L{torch}/lib", f"-Wl,-rpath,{torch}/lib"]
+            search = []
+            for top in (
+                torch,
+                sys.prefix,
+            ):  # conda keeps torch's headers, and a newer libstdc++, in the second.
+                search += [f"-I{top}/include", f"-L{top}/lib", f"-Wl,-rpath,{top}/lib"]
             link = ["-Wl,--no-as-needed", "-lc10", "-ltorch_cpu"]
             subprocess.run([*compiler, SOURCE, *search, *link, "-o", draft], check=True)
             draft.replace(path)

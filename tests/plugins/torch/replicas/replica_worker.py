@@ -19,7 +19,20 @@ from ampbridge_torch.devices import default_device
 from ampbridge_torch.testing.kit import TorchKit
 
 FSDP_SERVES_CPUS = hasattr(torch.cpu.Stream, "record_event")
-"""An old FSDP2 is for GPUs only. On a CPU it needs two more methods, and cannot gather for the backward pass."""
+"""An old FSDP2 is for GPUs only. On a CPU it needs `supply_what_fsdp_lacks`, and cannot gather a second time."""
+
+
+def supply_what_fsdp_lacks():
+    torch.cpu.Stream.record_event = lambda self: torch.cpu.Event()
+    torch.cpu.Stream.wait_event = lambda self, event: None
+    add_up = dist.reduce_scatter_tensor
+
+    def reduce_scatter(output, input, op, group):
+        """Such a release's gloo gives the sum when it is asked for the mean."""
+        add_up(output, input, group=group)
+        output /= group.size() if op == dist.ReduceOp.AVG else 1
+
+    dist.reduce_scatter_tensor = reduce_scatter
 
 
 def sharded(model, **settings):
@@ -193,8 +206,7 @@ def scenarios_for(engine):
 
 if __name__ == "__main__":
     if not FSDP_SERVES_CPUS:
-        torch.cpu.Stream.record_event = lambda self: torch.cpu.Event()
-        torch.cpu.Stream.wait_event = lambda self, event: None
+        supply_what_fsdp_lacks()
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=90))
     engine, folder = sys.argv[1:]
     shared.serve(WrappingKit(ENGINES[engine][0]), dist.get_rank(), folder, scenarios_for(engine))
