@@ -21,6 +21,13 @@ class Execution(ABC):
     memory_errors: tuple[type[BaseException], ...] = (MemoryError,)
     """What the framework raises when memory runs out. In a compiled step that may strike the update."""
 
+    def defers_alarms(self) -> bool:
+        """Return whether the host may advance the alarms' counters later, from the outcome of this step.
+
+        That saves operations on the device. It needs every step to be eager or to come from `compile`.
+        """
+        return False
+
     def save_modes(self) -> Callable[[], None]:
         """Return a function that puts this thread's modes, patches and tapes back as they are now.
 

@@ -1,7 +1,7 @@
 """A backend's fourth job, which is optional: fast paths. Each default is the plain way to the same result."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from ampbridge.backend.optimizers import Gradients
@@ -34,7 +34,7 @@ class KernelUpdate:
     count: Tensor
     gate: Tensor | None
     reconcile: Callable[[Tensor, Tensor], Tensor]
-    storage: Storage = Storage("float32")  # noqa: RUF009 - a rule never changes
+    storage: Storage = field(default_factory=lambda: Storage("float32"))
 
 
 Kernel: TypeAlias = Callable[[KernelUpdate], Sequence[Weight]]
@@ -105,6 +105,31 @@ class FastPaths:
         """Traced. Under `native`, add `gradients` times `factor` to `sums`. Return the weights left alone."""
         return list(gradients)
 
+    def add_scaled_if(
+        self, sums: Mapping[Weight, Cell], gradients: Mapping[Weight, Tensor], factor: Tensor, gate: Tensor
+    ) -> Sequence[Weight]:
+        """Traced. As `add_scaled`, but only if `gate` holds. Otherwise the `gradients` may be NaN."""
+        return list(gradients)
+
+    def move_averages(
+        self, averages: Mapping[Weight, Cell], share: float, gate: Tensor | None
+    ) -> Sequence[Weight]:
+        """Traced. Under `native`, move `averages` this `share` of the way to their float32 parameters.
+
+        Nothing may change if `gate` is given and false. Return the weights left alone.
+        """
+        return list(averages)
+
+    def tabulated(
+        self, function: Callable[[Ops, Tensor], Tensor], last: int
+    ) -> Callable[[Tensor], Tensor] | None:
+        """Under `native`, return a faster way to compute an elementwise `function` eagerly, if there is one.
+
+        `function` maps float64 whole numbers to float32, and is constant from `last` on. The result takes an
+        int32 scalar.
+        """
+        return None
+
     def possibly_written(self, weights: Sequence[Weight]) -> Sequence[Weight]:
         """Traced. Return `weights` without those whose parameter is known to be its master's rounding."""
         return weights
@@ -116,6 +141,19 @@ class FastPaths:
         """
         wide = (self.ops.cast(tensor, "float64") for tensor in tensors)
         return self.ops.pack([self.ops.sum(x * x) for x in wide])
+
+    def global_norm(self, tensors: Sequence[Tensor], divisor: Tensor) -> tuple[Tensor, Tensor] | None:
+        """Traced. Under `native`, measure `tensors / divisor` by faster means than `sums_of_squares`, if any.
+
+        Returns:
+            The float32 norm of all of them together, and a bool vector that marks those whose own norm is
+            not a finite float32 number. None leaves it to `sums_of_squares`.
+        """
+        return None
+
+    def reaches(self, cells: Sequence[Cell], limit: float) -> Tensor:
+        """Traced. Return a bool vector that marks those of `cells` that hold a magnitude of `limit` or more."""
+        return self.peaks([cell.read() for cell in cells]) >= self.ops.constant(limit, "float32")
 
     def peaks(self, tensors: Sequence[Tensor]) -> Tensor:
         """Traced. Return a float32 vector with the largest magnitude in each of `tensors`."""

@@ -9,6 +9,9 @@ from ampbridge.spec.ops import Tensor
 Fields: TypeAlias = dict[str, Any]
 """Any tensors by name. A backend may treat each of the records below as this."""
 
+Usage: TypeAlias = tuple[tuple[int, ...], tuple[tuple[int, ...], ...]]
+"""The positions of the weights that a window surely used, and then sets that it used wholly or not at all."""
+
 
 class MicroBatch(TypedDict):
     """What a backward pass hands to the rest of the step."""
@@ -25,6 +28,10 @@ class MicroBatch(TypedDict):
     """For each trainable weight, whether its gradient overflowed before the user edited it."""
     ends_window: NotRequired[bool]
     """Eagerly, if the host knows: whether this is the last micro-batch of its accumulation window."""
+    counts: NotRequired[bool]
+    """Given with `ends_window`: whether `weight` is known to be finite and above 0."""
+    usage: NotRequired[Usage]
+    """At the end of a window, if the host saw all of it. This replica used no other weight."""
     reduced_in_backward: NotRequired[set[Weight]]
     """Eagerly, if the engine has already averaged the gradients: the weights that this replica used."""
     optimizer: NotRequired[int]

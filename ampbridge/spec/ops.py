@@ -110,6 +110,14 @@ class Ops(ABC):
         tiny = self.abs(x) < self.constant(FLOAT32_TINY, "float64")
         return self.cast(self.where(tiny, self.constant(0, "float64"), x), "float32")
 
+    def one_minus_exp(self, x: Tensor) -> Tensor:
+        """Return `1 - exp(x)` for float64 `x`. A device that computes that in float32 needs `expm1` here."""
+        return self.constant(1, "float64") - self.exp(x)
+
+    def tally(self, count: Tensor, flag: Tensor) -> Tensor:
+        """Return the int32 `count`, plus 1 if `flag` holds."""
+        return count + self.cast(flag, "int32")
+
     def at_least(self, x: Tensor, floor: Tensor) -> Tensor:
         """Return the larger of `x` and `floor`. A NaN in `x` stays."""
         return self.where(x < floor, floor, x)

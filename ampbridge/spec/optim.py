@@ -342,5 +342,4 @@ def _bias_correction(ops: Ops, beta: float, count: Tensor) -> Tensor:
     """1 - beta^count, computed in float64 because float32 would lose most digits of 1 - 0.999."""
     if beta == 0:
         return ops.constant(1, "float32")
-    power = ops.exp(ops.cast(count, "float64") * ops.constant(math.log(beta), "float64"))
-    return ops.narrow(ops.constant(1, "float64") - power)
+    return ops.narrow(ops.one_minus_exp(ops.cast(count, "float64") * ops.constant(math.log(beta), "float64")))

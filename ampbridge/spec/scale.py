@@ -197,9 +197,8 @@ class DynamicScale(ScaleRule):
 
     def advance(self, ops: Ops, state: ScaleState, overflow: Tensor) -> ScaleState:
         zero, one = ops.constant(0, "int32"), ops.constant(1, "int32")
-        clean = ops.negate(overflow)
         streak = ops.where(overflow, ops.constant(-self.growth_delay, "int32"), state["streak"] + one)
-        grow = ops.both(clean, streak >= ops.constant(self.growth_interval, "int32"))
+        grow = streak >= ops.constant(self.growth_interval, "int32")  # An overflow has left it at 0 or less.
         strikes, age, back = self._count_overflow(ops, state, overflow)
 
         scale = state["scale"]
@@ -209,8 +208,10 @@ class DynamicScale(ScaleRule):
         up = ops.where(up <= ceiling, up, ceiling if self.clamp_at_max else scale)
         down = ops.at_least(scale * ops.constant(self.backoff_factor, "float32"), floor)
 
-        if self.forgive_on != "never":
-            strikes = ops.where(clean if self.forgive_on == "clean" else grow, zero, strikes)
+        if self.forgive_on == "clean":
+            strikes = ops.where(overflow, strikes, zero)
+        elif self.forgive_on == "growth":
+            strikes = ops.where(grow, zero, strikes)
         if self.rearm:
             strikes = ops.where(back, zero, strikes)
         return {
@@ -233,9 +234,11 @@ class DynamicScale(ScaleRule):
 
     def _count_overflow(self, ops: Ops, state: ScaleState, overflow: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The strikes and the age with this step counted, and whether the scale backs off."""
-        strikes = state["strikes"] + ops.cast(overflow, "int32")
+        strikes = ops.tally(state["strikes"], overflow)
         age = state["age"] + ops.constant(1, "int32")
-        back = ops.both(overflow, strikes >= ops.constant(self.hysteresis, "int32"))
+        back = overflow
+        if self.hysteresis > 1:
+            back = ops.both(overflow, strikes >= ops.constant(self.hysteresis, "int32"))
         if self.tolerance:
             share = ops.narrow(ops.cast(strikes, "float64") / ops.cast(age, "float64"))
             back = ops.both(back, share >= ops.constant(self.tolerance, "float32"))

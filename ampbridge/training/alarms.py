@@ -5,133 +5,92 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ampbridge.backend import Array, Cell, Tensor
+from ampbridge.backend import Array, Tensor
+from ampbridge.backend.report import Reader
 from ampbridge.spec.errors import AmpWarning, TrainingAborted
 from ampbridge.spec.formats import FORMATS
+from ampbridge.training.alarm_counters import NAMES, AlarmCounters, Deferred
 from ampbridge.training.state import RunState
 
-_NAMES = ("gave_up", "times_stuck", "low_scale", "out_of_range", "skips_in_a_row", "bad_losses_in_a_row")
-_PROBLEMS = 4  # The first four record a problem, and the others only count.
 _STEPS_UNREAD = 100
 """Where reading the alarms waits for the device, a loop that reads no report still does so this often."""
 _GRAPH_RUNS_UNREAD = 5
-"""The same for a user's own graph. Reading them before every run would add a quarter to a tiny model's step."""
+"""Reading them before every run of a user's own graph would add a quarter to a tiny model's step on a CPU."""
 
 
 class Alarms:
-    """`advance` records problems on the device. Reading a report, `poll` and `check` raise them on the host."""
+    """`counters` records problems. Reading a report, `poll` and `check` raise them on the host."""
 
     def __init__(self, state: RunState, earlier: "Alarms | None" = None) -> None:
         backend = self._backend = state.backend
         self._policy, self._format = state.policy, FORMATS[state.policy.dtype]
         self.names: Sequence[str] = tuple(w.name for w in state.trainable)
         self.is_first = backend.replicas is None or backend.replicas.is_first
-        self.cells: dict[str, Cell] = {}
-        for name in _NAMES:
-            # A position among the weights means nothing in another model, and each step sets it anew.
-            transfer = "reset" if name == "out_of_range" else "as_is"
-            self.cells[name] = state.add(
-                f"counter/{name}", (), "int32", label=f"alarm/{name}", transfer=transfer
-            )
-        # In a format with float32's range, the check of the gradients is enough.
-        self._watched = [w for w in state.trainable if w.half and self._format.has_narrow_range]
+        self.counters: AlarmCounters = AlarmCounters(state, earlier.counters if earlier else None)
         self._warned: dict[str, int] = earlier._warned if earlier else {"times_stuck": 0, "low_scale": 0}
-        self._unread: Tensor | None = None
+        self._unread: Tensor | Deferred | None = None
         self._steps_unread = 0
+        self._waits: bool | None = None
 
-    def advance(
-        self,
-        *,
-        applied: Tensor,
-        skipped: Tensor,
-        bad_loss: Tensor,
-        gave_up: Tensor,
-        scale: Tensor,
-        streak: Cell | None,
-    ) -> None:
-        """`streak` counts the skips of an optimizer that updates alone, which another's updates must not hide."""
-        ops = self._backend.ops
-        zero, one = ops.constant(0, "int32"), ops.constant(1, "int32")
-        old = {name: cell.read() for name, cell in self.cells.items()}
-        if streak is not None:
-            old["skips_in_a_row"] = streak.read()
-        skips = ops.where(applied, zero, old["skips_in_a_row"] + ops.cast(skipped, "int32"))
-        limit = ops.constant(self._policy.stuck_after, "int32")
-        newly_stuck = ops.both(skips >= limit, old["skips_in_a_row"] < limit)
-        bad_losses = old["bad_losses_in_a_row"]
-        new = {
-            "gave_up": ops.where(gave_up, one, old["gave_up"]),
-            "times_stuck": old["times_stuck"] + ops.cast(newly_stuck, "int32"),
-            "low_scale": ops.where(
-                ops.both(applied, scale < ops.constant(1, "float32")), one, old["low_scale"]
-            ),
-            "skips_in_a_row": skips,
-            "bad_losses_in_a_row": ops.where(applied, zero, bad_losses + ops.cast(bad_loss, "int32")),
-        }
-        if self._watched:
-            new["out_of_range"] = self._out_of_range()
-        for name, value in new.items():
-            self.cells[name].write(value)
-        if streak is not None:
-            streak.write(skips)
-
-    def _out_of_range(self) -> Tensor:
-        """The position, from 1, of a weight whose working copy is infinite; 0 if there is none."""
-        ops = self._backend.ops
-        peaks = self._backend.peaks([w.stored.read() for w in self._watched])
-        beyond = ops.cast(peaks >= ops.constant(self._format.overflow_threshold, "float32"), "float32")
-        if self._backend.replicas is not None:
-            beyond = ops.at_most(self._backend.replicas.across_shards(beyond), ops.constant(1, "float32"))
-        positions = ops.constant([float(i + 1) for i in range(len(self._watched))], "float32")
-        return ops.cast(ops.max(beyond * positions), "int32")
-
-    def vector(self) -> Tensor:
-        ops = self._backend.ops
-        return ops.cast(ops.pack([cell.read() for cell in self.cells.values()]), "float32")
+    def reader(self) -> Reader:
+        """The run's side of the report of the step that has just ended."""
+        return _DeferredReader(self, self.counters.latest) if self.counters.defers() else self
 
     def to_numpy(self, tensor: Tensor) -> Array | None:
         return self._backend.to_numpy(tensor)
 
-    def deliver(self, tensor: Tensor, alarms: Tensor) -> Tensor:
+    def deliver(self, tensor: Tensor, alarms: Tensor | Deferred | None) -> Tensor:
         if self._backend.tracing():
             return tensor
-        return self._backend.watch(tensor, lambda: self._announce(self._backend.to_numpy(alarms)))
+        return self._backend.watch(tensor, lambda: self._announce(self._counts(alarms)))
+
+    def _counts(self, alarms: Tensor | Deferred | None) -> Array | Sequence[int] | None:
+        if isinstance(alarms, Deferred):
+            if alarms.counts is None:
+                self.counters.settle()
+            return alarms.counts
+        return None if alarms is None else self._backend.to_numpy(alarms)
 
     def remember(self, alarms: Tensor) -> None:
-        self._unread = alarms
+        self._unread = self.counters.latest if self.counters.defers() else alarms
 
     def poll(self) -> None:
         """Raise what the step before recorded, if that costs no wait, in case nobody reads the reports."""
-        ops, alarms, self._unread = self._backend.ops, self._unread, None
-        if alarms is not None:
-            problems = ops.unpack(alarms, [(_PROBLEMS,), (len(_NAMES) - _PROBLEMS,)])[0]
-            found = self._backend.peek(ops.max(problems) > ops.constant(0, "float32"))
-            self._steps_unread = 0 if found is not None else self._steps_unread + 1
-            if found or self._steps_unread >= _STEPS_UNREAD:
-                self._announce(self._backend.to_numpy(alarms))
+        alarms, self._unread = self._unread, None
+        if alarms is not None and self._is_due(1):
+            self._announce(self._counts(alarms))
 
     def poll_cells(self) -> None:
         """`poll` for steps in a user's own graph, which hand the host nothing."""
-        self._steps_unread += 1
-        if self._steps_unread >= _GRAPH_RUNS_UNREAD:
+        if self._is_due(_GRAPH_RUNS_UNREAD):
             self.check()
 
+    def _is_due(self, every: int) -> bool:
+        """Count a step. Reading is due after `every` of them, unless it would wait for the device."""
+        if self._waits is None:
+            self._waits = self._backend.peek(self._backend.ops.constant(True, "bool")) is None
+        self._steps_unread += 1
+        return self._steps_unread >= (_STEPS_UNREAD if self._waits else every)
+
     def check(self) -> None:
-        self._announce(np.array([cell.numpy() for cell in self.cells.values()]))
+        self.counters.settle()
+        self._announce(np.array([cell.numpy() for cell in self.counters.cells.values()]))
 
     def forget(self) -> None:
         """Start afresh after a checkpoint is loaded, whose warnings were given when it was saved."""
         self._unread = None
-        self._warned = {name: int(self.cells[name].numpy()) for name in self._warned}
+        self.counters.forget()
+        self._warned = {name: int(self.counters.cells[name].numpy()) for name in self._warned}
 
-    def _announce(self, values: Array | None) -> None:
+    def _announce(self, values: Array | Sequence[int] | None) -> None:
         if values is None:
             return
         self._steps_unread = 0
-        state = dict(zip(_NAMES, map(int, values), strict=True))
+        state = dict(zip(NAMES, map(int, values), strict=True))
         if state["out_of_range"]:
+            weight = self.counters.watched[state["out_of_range"] - 1]
             raise TrainingAborted(
-                f"The weight {self._watched[state['out_of_range'] - 1].name!r} has left {self._format.name}'s range "
+                f"The weight {weight.name!r} has left {self._format.name}'s range "
                 f"({self._format.largest:g}), so its working copy is infinite. Use bfloat16, name its layer in "
                 "deny_layers, or lower the learning rate."
             )
@@ -166,3 +125,17 @@ class Alarms:
             if not np.all(np.abs(weight.stored.numpy()) < np.float64(limit)):
                 return f"{message}: the weight {weight.name!r} does not fit {self._policy.dtype}."
         return f"{message}: check the data and the forward pass."
+
+
+class _DeferredReader:
+    """Reads a report whose alarms follow from a deferred outcome, and not from a tensor of its own."""
+
+    def __init__(self, alarms: Alarms, outcome: Deferred | None) -> None:
+        self._alarms, self._outcome = alarms, outcome
+        self.names, self.is_first = alarms.names, alarms.is_first
+
+    def to_numpy(self, tensor: Tensor) -> Array | None:
+        return self._alarms.to_numpy(tensor)
+
+    def deliver(self, tensor: Tensor, alarms: Tensor) -> Tensor:
+        return self._alarms.deliver(tensor, self._outcome)

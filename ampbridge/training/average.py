@@ -20,7 +20,12 @@ class MovingAverage:
         self._move(weights, gate, seeding=False)
 
     def _move(self, weights: Iterable[Weight], gate: Tensor | None, *, seeding: bool) -> None:
-        f = self._state.f
+        state, f = self._state, self._state.f
+        if state.policy.arithmetic != "exact":
+            weights = list(weights)
+            plain = {w: self.cells[w] for w in state.masters.stored_as("float32", weights)}
+            left = set(state.backend.move_averages(plain, 1.0 if seeding else 1 - self._decay, gate))
+            weights = [w for w in weights if w in left or w not in plain]
         for bucket in buckets(self._state.backend, weights):
             cells = [self.cells[w] for w in bucket.weights]
             old, new = bucket.read(cells), self._state.masters.read(bucket)

@@ -40,7 +40,7 @@ def _settings(step: Step) -> dict[str, Any]:
         "dtype": step.policy.dtype,
         "level": step.policy.level,
         "master_weights": step.policy.master_weights,
-        "loss_scale": step.rule.kind,
+        "loss_scale": step.policy.scale_rule.kind,
         "optimizer": [updater.kind for updater in step.updaters],
     }
 
@@ -56,6 +56,7 @@ def _renamed(state: RunState) -> dict[str, str]:
 
 def collect(step: Step, framework: str, *, frozen: bool) -> dict[str, Any]:
     state, accumulator = step.state, step.accumulator
+    step.alarms.counters.settle()
     mid_window = accumulator is not None and int(accumulator.position.numpy()) > 0
     digests = {} if frozen else frozen_weights.digests(state)
     entries = [entry for entry in _saved(state, mid_window) if entry.key not in digests]

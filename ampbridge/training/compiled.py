@@ -54,6 +54,7 @@ class CompiledLoss:
                     forward = arguments.with_keywords(self._loss_fn, names)
                     return passes.whole(forward, values, share, outside_scale, only)
                 step.rollback.compiled = True
+                step.alarms.counters.keep_on_device()
             variant = self._variant(names, only)
             self._run.guard.phase = "compiled"
             return variant(values, share, outside_scale)

@@ -57,11 +57,10 @@ class UpdateCounts:
 
     def advance(self, applied: Tensor, only: int | None, has_gradient: Tensor) -> None:
         ops = self._ops
-        one_more = ops.cast(applied, "int32")
-        self._updates.write(self._updates.read() + one_more)
+        self._updates.write(ops.tally(self._updates.read(), applied))
         for index, idle in self._idle.items():
             if only not in (None, index):
-                idle.write(idle.read() + one_more)
+                idle.write(ops.tally(idle.read(), applied))
         for cohort in [cohort for cohort in self._cohorts if cohort[0] in self.frozen]:
             # A weight that was frozen in mid-window still takes this update.
             unused = ops.max(has_gradient * self._mask(cohort, "float32")) <= ops.constant(0, "float32")

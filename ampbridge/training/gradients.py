@@ -13,7 +13,7 @@ class AccumulatedGradients:
     gradients: Mapping[Weight, Tensor]
     divisor: Tensor
     weight: Tensor | None
-    """Its share of a larger mean, or None for 1."""
+    """Its share of a larger mean. None is 1, or surely above 0 where no larger mean follows."""
     has_gradient: Tensor
     """For each trainable weight, above 0 if it has had a gradient."""
     surely_used: Sequence[Weight]
@@ -23,16 +23,18 @@ class AccumulatedGradients:
     """For each trainable weight, above 0 if its gradient overflowed before the user edited it."""
     loss: Tensor
     """The last micro-batch's, on this replica."""
-    due: Tensor
-    """Whether the window ends now."""
+    due: Tensor | None
+    """Whether the window ends now, or None if it surely does."""
     reduced: bool = False
     """Whether the gradients are already the replicas' mean of weighted sums. See `GradientSync`."""
+    used_together: Sequence[Sequence[Weight]] | None = None
+    """If the host knows: all other weights that may be used, in sets that the same micro-batches used."""
 
-    def has_any(self, ops: Ops) -> Tensor:
-        """Whether there is anything to apply."""
+    def is_live(self, ops: Ops) -> Tensor | None:
+        """Whether the window ends now and has anything to apply, or None if it surely does."""
         zero = ops.constant(0, "float32")
-        anything = ops.constant(True, "bool") if self.surely_used else ops.max(self.has_gradient) > zero
-        return anything if self.weight is None else ops.both(anything, self.weight > zero)
+        anything = None if self.surely_used else ops.max(self.has_gradient) > zero
+        return both(ops, self.due, both(ops, anything, None if self.weight is None else self.weight > zero))
 
     def keep_only(self, ops: Ops, weights: Sequence[Weight], chosen: Collection[Weight]) -> None:
         """Forget the gradients of all `weights` but the `chosen` ones, and their overflows too."""
@@ -42,14 +44,32 @@ class AccumulatedGradients:
         self.has_gradient = self.has_gradient * mask
         self.found_inf = None if self.found_inf is None else self.found_inf * mask
 
-    def maybe_unused(self, ops: Ops, weights: Sequence[Weight]) -> dict[Weight, Tensor]:
-        """For each weight whose gradient may be mere zeros, a flag that holds if it is real."""
+    def possibly_used(self) -> dict[Weight, Tensor]:
+        """The gradients, less the zeros of the weights that the host knows to be unused."""
+        if self.used_together is None:
+            return dict(self.gradients)
+        used = {*self.surely_used, *[w for members in self.used_together for w in members]}
+        return {w: g for w, g in self.gradients.items() if w in used}
+
+    def maybe_unused(self, ops: Ops, weights: Sequence[Weight]) -> list[tuple[list[Weight], Tensor]]:
+        """Sets of weights whose gradients may be mere zeros, each with a flag that holds if they are real."""
+        if len(self.surely_used) == len(weights):
+            return []
         surely_used = set(self.surely_used)
-        unsure = [w for w in self.gradients if w not in surely_used]
-        if not unsure:
-            return {}
-        counts = dict(zip(weights, ops.unpack(self.has_gradient, [()] * len(weights)), strict=True))
-        return {w: counts[w] > ops.constant(0, "float32") for w in unsure}
+        sets = [[w] for w in self.gradients] if self.used_together is None else self.used_together
+        unsure = [[w for w in members if w in self.gradients and w not in surely_used] for members in sets]
+        if not any(unsure):
+            return []
+        flags = ops.unpack(self.has_gradient > ops.constant(0, "float32"), [()] * len(weights))
+        flag_of = dict(zip(weights, flags, strict=True))
+        return [(members, flag_of[members[0]]) for members in unsure if members]
+
+
+def both(ops: Ops, a: Tensor | None, b: Tensor | None) -> Tensor | None:
+    """The logical and of two flags, where None stands for one that surely holds."""
+    if a is None or b is None:
+        return b if a is None else a
+    return ops.both(a, b)
 
 
 def present(weights: Sequence[Weight], batch: MicroBatch) -> dict[Weight, Tensor]:
@@ -62,10 +82,11 @@ def of_micro_batch(
     gradients, share = present(weights, batch), batch["weight"]
     used = batch.get("reduced_in_backward", gradients)
     surely_used = [w for w in gradients if w in used]
-    has_gradient = ops.constant([float(w in used) for w in weights], "float32")
+    flags = [1.0] * len(weights) if len(used) == len(weights) else [float(w in used) for w in weights]
+    has_gradient = ops.constant(flags, "float32")
     found_inf = None if batch["found_inf"] is None else ops.cast(batch["found_inf"], "float32")
     bad_loss = ops.negate(ops.isfinite(batch["loss"]))
-    if share is not None:
+    if share is not None and not batch.get("counts"):
         # A micro-batch of weight 0 is left out whole, because the mean loss over no items is NaN.
         zero = ops.constant(0, "float32")
         bad_share = ops.negate(ops.both(ops.isfinite(share), share >= zero))
@@ -85,7 +106,7 @@ def of_micro_batch(
         bad_loss=bad_loss,
         found_inf=found_inf,
         loss=batch["loss"],
-        due=ops.constant(True, "bool"),
+        due=None,
         reduced="reduced_in_backward" in batch,
     )
 

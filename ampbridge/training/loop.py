@@ -190,7 +190,7 @@ class Loop:
     def _report(self, result: StepResult, *, flushed: bool = False) -> Report:
         step = self._run.step
         self._guard.phase, self._autocast_has_run = "held", False
-        report = step.backend.report(result, step.alarms)
+        report = step.backend.report(result, step.alarms.reader())
         if step.accumulator is not None:
             step.accumulator.count(flushed=flushed)
         if not step.backend.tracing():

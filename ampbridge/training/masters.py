@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from ampbridge.backend import Array, Backend, Cell, Shape, Storage, Tensor, Weight, bucketed
-from ampbridge.backend.storage import ArrayOps, HalfWithMaster, storage_rule
+from ampbridge.backend.storage import ArrayOps, HalfWithMaster, StorageKind, storage_rule
 from ampbridge.spec.policy import Policy
 
 
@@ -39,6 +39,14 @@ class Masters:
         shared = {rule: rule(policy.dtype) for rule in rules.values()}
         self.storage: dict[Weight, Storage] = {w: shared[rule] for w, rule in rules.items()}
         self.cells: dict[Weight, Cell] = {w: _Master(backend, w, self.storage[w]) for w in backend.weights}
+        self._some_round = any(storage.rounds for storage in shared.values())
+        self._kinds = [storage.kind for storage in shared.values()]
+
+    def stored_as(self, kind: StorageKind, weights: Sequence[Weight]) -> Sequence[Weight]:
+        """Those of `weights` that are stored in this way."""
+        if kind not in self._kinds or len(self._kinds) == 1:
+            return weights if kind in self._kinds else []
+        return [w for w in weights if self.storage[w].kind == kind]
 
     def reconcile(self, master: Tensor, stored: Tensor) -> Tensor:
         return self._with_master.decode(self._backend.ops, (master, stored))
@@ -57,19 +65,21 @@ class Masters:
 
     def before_foreign_update(self, weights: Sequence[Weight]) -> None:
         """Put each weight's value into the cell that a framework's own optimizer is about to update."""
-        written = self._backend.possibly_written([w for w in weights if w.master is not None])
+        written = self._backend.possibly_written(self.stored_as("half_with_master", weights))
         for bucket in buckets(self._backend, [*written, *self._rounded(weights)]):
             bucket.write(self._columns(bucket)[0], self.read(bucket))
 
     def after_foreign_update(self, weights: Sequence[Weight]) -> None:
         """Store what that optimizer left in those cells as each weight's value."""
-        if masters := {w.stored: w.master.read() for w in weights if w.master is not None}:
+        if masters := {
+            w.stored: w.master.read() for w in self.stored_as("half_with_master", weights) if w.master
+        }:
             self._backend.write_all(list(masters), list(masters.values()))
         for bucket in buckets(self._backend, self._rounded(weights)):
             self.write(bucket, bucket.read(self._columns(bucket)[0]))
 
     def _rounded(self, weights: Sequence[Weight]) -> list[Weight]:
-        return [w for w in weights if self.storage[w].rounds]
+        return [w for w in weights if self.storage[w].rounds] if self._some_round else []
 
 
 class _Master(Cell):

@@ -34,8 +34,8 @@ class Passes:
             lambda: run.step.update(batch)
         )
         self.observer: Observer | None = None
-        self._zero: Tensor | None = None
-        """The last weight that was given as the number 0."""
+        self._plain: tuple[Tensor | None, float] = None, 1
+        """The last weight that was given as a number, as a tensor and as that number."""
         self._in_every_trace: set[str] | None = None
         """The weights that have a gradient in every step that has been traced."""
         self._recent: deque[Collection[str]] = deque(maxlen=run.setup.policy.accumulate)
@@ -124,7 +124,11 @@ class Passes:
     def run_update(self, micro_batch: MicroBatch, only: int | None) -> StepResult:
         step, backend, batch = self._step, self._backend, micro_batch.copy()
         if step.accumulator is not None and backend.counts_on_host and not backend.tracing():
-            batch["ends_window"] = step.accumulator.ends_next()
+            step.accumulator.announce(batch, counts=self._counts(batch["weight"]))
+        elif step.accumulator is None and step.sync is None and not backend.tracing():
+            batch["weight"] = (
+                None if self._counts(batch["weight"]) else batch["weight"]
+            )  # It is the whole mean.
         if only is not None:
             batch["optimizer"] = only
         if step.counts.revision:
@@ -157,20 +161,27 @@ class Passes:
 
     def is_weightless(self, weight: Tensor | None) -> bool | None:
         """Whether a micro-batch's weight is 0, or None if only a wait for the device would tell."""
-        if weight is None or weight is self._zero:
-            return weight is not None
+        if weight is None or weight is self._plain[0]:
+            return weight is not None and self._plain[1] < checks.FLOAT32_TINY
         counts = self._backend.peek(weight > self._step.f.number(0))
         return None if counts is None else not counts
+
+    def _counts(self, weight: Tensor | None) -> bool:
+        """Whether a micro-batch's weight is known to be finite and above 0."""
+        if weight is None or weight is self._plain[0]:
+            return weight is None or checks.FLOAT32_TINY <= self._plain[1] <= checks.FLOAT32_MAX
+        backend = self._backend
+        return self.is_weightless(weight) is False and bool(backend.peek(backend.ops.isfinite(weight)))
 
     def weight(self, weight: Any) -> Tensor | None:
         if not arguments.is_plain(weight):
             return self._backend.ops.cast(self._backend.scalar(weight, "weight"), "float32")
         value = checks.number("weight", arguments.plain(weight), least=0)
-        if value == 0:
-            self._zero = self._step.f.number(0)
-            return self._zero
         # Inside a window a weight of 1 is a tensor too, so that a compiled step has one trace for all.
-        return None if value == 1 and self._step.policy.accumulate == 1 else self._step.f.number(value)
+        if value == 1 and self._step.policy.accumulate == 1:
+            return None
+        self._plain = self._step.f.number(value), value
+        return self._plain[0]
 
     def scale(self, scale: Any) -> Tensor | None:
         if scale is None:

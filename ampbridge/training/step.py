@@ -14,14 +14,15 @@ from ampbridge.backend.records import new_micro_batch
 from ampbridge.spec import checks
 from ampbridge.spec.clipping import CLIP_RULES
 from ampbridge.spec.errors import SettingError
-from ampbridge.spec.policy import Policy
 from ampbridge.training.accumulation import GradientAccumulator
+from ampbridge.training.alarm_counters import Outcome
 from ampbridge.training.alarms import Alarms
 from ampbridge.training.average import MovingAverage
 from ampbridge.training.counts import UpdateCounts
-from ampbridge.training.gradients import AccumulatedGradients, of_micro_batch
+from ampbridge.training.gradients import AccumulatedGradients, both, of_micro_batch
 from ampbridge.training.guard import Guard
 from ampbridge.training.rollback import BufferCopy, Rollback
+from ampbridge.training.scaling import LossScale
 from ampbridge.training.state import RunState
 from ampbridge.training.sync import GradientSync
 from ampbridge.training.updaters import Update, Updater
@@ -45,11 +46,7 @@ class Step:
         self.f, self.weights = state.f, state.trainable
         self.guard: Guard = Guard() if earlier is None else earlier.guard
         policy, replicas = state.policy, state.backend.replicas
-        self.rule = policy.scale_rule
-        self.scale_cells = {
-            name: state.add(f"scale/{name}", (), "int32" if isinstance(value, int) else "float32", value)
-            for name, value in _initial_state(policy).items()
-        }
+        self._scale = LossScale(state)
         self.updates = state.add("counter/updates", (), "int32", label="updates")
         for index, updater in enumerate(updaters):
             updater.register(index)
@@ -64,6 +61,11 @@ class Step:
         self.rollback: Rollback = Rollback(state, window, earlier.rollback if earlier else None)
         self.counts = UpdateCounts(state, self.updates, [u.counts_each_weight for u in updaters])
         self._weights_of = [dict.fromkeys(updater.weights) for updater in updaters]
+        self._is_last_reader = [
+            all(later.keys().isdisjoint(own) for later in self._weights_of[index + 1 :])
+            for index, own in enumerate(self._weights_of)
+        ]
+        """For each optimizer, whether none after it takes any of its gradients."""
         self.shows_gradients: bool = earlier is not None and earlier.shows_gradients
         """Whether reports carry the unscaled gradients, for an observer."""
         if self.accumulator is not None and earlier is not None and earlier.accumulator is not None:
@@ -79,7 +81,7 @@ class Step:
             self.accumulator.optimizer = window_optimizer
 
     def scale(self) -> Tensor:
-        return self.scale_cells["scale"].read()
+        return self._scale.read()
 
     def at_start(self) -> Tensor | None:
         """Whether no micro-batch is held; None if that is always so."""
@@ -88,12 +90,12 @@ class Step:
     def update(self, batch: MicroBatch) -> StepResult:
         backend, share = self.backend, batch["weight"]
         grads = of_micro_batch(backend.ops, self.weights, batch, replicated=self.sync is not None)
-        if share is not None and backend.buffers():
+        if share is not None and not batch.get("counts") and backend.buffers():
             backend.when(share <= self.f.number(0), self.rollback.micro_batch.put_back)
         if self.sync is not None and not self.syncs_at_end:
             grads = self.sync.combine(grads, self._scale_in_use(batch["scale"]), None)
         if self.accumulator is not None:
-            grads = self.accumulator.add(grads)
+            grads = self.accumulator.add(grads, batch)
         result = self._finish(grads, batch["scale"], batch.get("ends_window"), batch.get("optimizer"))
         self.rollback.mark_ended(result["applied"], result["skipped"])
         return result
@@ -111,7 +113,11 @@ class Step:
     def measure(self, gradients: Mapping[Weight, Tensor], divisor: Tensor) -> tuple[Tensor, Tensor]:
         """One pass for the unscaled global norm and, for each trainable weight, whether it overflowed."""
         ops, zero = self.backend.ops, self.f.number(0)
-        squares = self.backend.sums_of_squares([gradients.get(w, zero) for w in self.weights])
+        tensors = [gradients.get(w, zero) for w in self.weights]
+        measured = None if self.policy.arithmetic == "exact" else self.backend.global_norm(tensors, divisor)
+        if measured is not None:
+            return measured
+        squares = self.backend.sums_of_squares(tensors)
         if self.backend.replicas is not None:
             squares = self.backend.replicas.across_shards(squares)
         divisor = ops.cast(divisor, "float64")
@@ -142,35 +148,44 @@ class Step:
     ) -> StepResult:
         """`only` is the position of the one optimizer to update with, or None for all."""
         backend, ops, f, accumulator = self.backend, self.backend.ops, self.f, self.accumulator
-        updates = self.updates.read()
         lr = self.updaters[only or 0].lr(self.counts.of_optimizer(only or 0))
-        if ends_window is None and accumulator is not None:
+        if ends_window is None and grads.due is not None:
             ends_window = backend.peek(grads.due)
         if ends_window is False:
-            no, nothing = ops.constant(False, "bool"), ops.constant([False] * len(self.weights), "bool")
-            return self._result(grads, no, no, f.number(0), nothing, lr, outside_scale)
+            return self._idle(grads.loss, lr, outside_scale)
+        if ends_window:
+            grads.due = None
         if self.sync is not None and self.syncs_at_end:
-            grads = self.sync.combine(
-                grads, self._scale_in_use(outside_scale), None if ends_window else grads.due
-            )
+            grads = self.sync.combine(grads, self._scale_in_use(outside_scale), grads.due)
         if only is not None:
             grads.keep_only(ops, self.weights, self._weights_of[only])
 
-        norm, overflow, overflowed = self._inspect(grads)
-        live = ops.both(grads.due, grads.has_any(ops))
-        skipped = ops.either(ops.both(live, overflow), ops.both(grads.due, grads.bad_loss))
-        applied = ops.both(live, ops.negate(skipped))
+        norm, fits, overflowed = self._inspect(grads)
+        live, good_loss = grads.is_live(ops), ops.negate(grads.bad_loss)
+        forward_fault, applied = both(ops, grads.due, grads.bad_loss), ops.both(fits, good_loss)
+        skipped = ops.negate(applied)
+        if live is not None:
+            applied, skipped = ops.both(live, applied), ops.either(ops.both(live, skipped), forward_fault)
+            norm, overflowed = ops.where(live, norm, f.number(0)), ops.both(overflowed, skipped)
         shown = self.unscaled(grads.gradients, grads.divisor) if self.shows_gradients else None
 
         if self.average is not None:
-            backend.when(updates < ops.constant(1, "int32"), self.average.seed)
-        self._apply(grads, norm, applied, only)
+            backend.when(ops.both(applied, self.updates.read() < ops.constant(1, "int32")), self.average.seed)
+        self._apply(grads, norm, applied, only, lr)
         backend.when(skipped, self.rollback.window.put_back)
         self.counts.advance(applied, only, grads.has_gradient)
-        self._next_scale(grads, applied, skipped, outside_scale, only)
 
-        norm = ops.where(live, norm, f.number(0))
-        result = self._result(grads, applied, skipped, norm, ops.both(overflowed, skipped), lr, outside_scale)
+        low_scale, gave_up = self._scale_in_use(outside_scale) < f.number(1), ops.constant(False, "bool")
+        if outside_scale is None:
+            moves = None if live is None else ops.either(applied, skipped)
+            moves = moves if self._scale.rule.backoff_on_bad_loss else both(ops, moves, good_loss)
+            gave_up = self._scale.advance(skipped, moves)
+        streak = None if only is None else self.counts.streaks.get(only)
+        self.alarms.counters.advance(Outcome(applied, skipped, forward_fault, gave_up, low_scale), streak)
+
+        result = self._result(
+            grads.loss, (applied, skipped, forward_fault), norm, overflowed, lr, outside_scale
+        )
         if shown is not None:
             result["gradients"] = shown
         if accumulator is not None:
@@ -178,7 +193,7 @@ class Step:
         return result
 
     def _inspect(self, grads: AccumulatedGradients) -> tuple[Tensor, Tensor, Tensor]:
-        """The norm, whether anything overflowed, and which weights did. The user's edit happens here."""
+        """The norm, whether nothing overflowed, and which weights did. The user's edit happens here."""
         ops, zero, found_inf = self.backend.ops, self.f.number(0), grads.found_inf
         norm, overflowed = self.measure(grads.gradients, grads.divisor)
         if self.editor is not None:
@@ -195,98 +210,69 @@ class Step:
             grads.surely_used = [*grads.surely_used, *(w for w in edited if w not in grads.gradients)]
             grads.gradients, grads.divisor = edited, self.f.number(1)
             norm, overflowed = self.measure(grads.gradients, grads.divisor)
-        overflow = ops.negate(ops.isfinite(norm))
+        fits = ops.isfinite(norm)
         if found_inf is not None:
-            overflow = ops.either(overflow, ops.max(found_inf) > zero)
+            fits = ops.both(fits, ops.max(found_inf) <= zero)
             overflowed = ops.either(overflowed, found_inf > zero)
-        return norm, overflow, overflowed
+        return norm, fits, overflowed
 
-    def _apply(self, grads: AccumulatedGradients, norm: Tensor, applied: Tensor, only: int | None) -> None:
+    def _apply(
+        self, grads: AccumulatedGradients, norm: Tensor, applied: Tensor, only: int | None, lr: Tensor
+    ) -> None:
+        """`lr` is the learning rate of the first optimizer that updates."""
         f, clip = self.f, self.f.number(1)
         if self.policy.clip_norm is not None:
             clip = CLIP_RULES[self.policy.clip_rule](f, norm, f.number(self.policy.clip_norm))
-        multiplier = f.div(clip, grads.divisor)
-        maybe_unused = grads.maybe_unused(f.ops, self.weights)
-        known = {w: self.backend.peek(flag) for w, flag in maybe_unused.items()}
-        gradients = {w: g for w, g in grads.gradients.items() if known.get(w) is not False}
-        used = {w: flag for w, flag in maybe_unused.items() if known[w] is None}
-
+        multiplier, gradients = f.div(clip, grads.divisor), grads.possibly_used()
+        doubtful: list[tuple[list[Weight], Tensor]] = []
+        for members, flag in grads.maybe_unused(f.ops, self.weights):
+            is_used = self.backend.peek(flag)
+            if is_used is None:
+                doubtful.append((members, flag))
+            elif not is_used:
+                for weight in members:
+                    gradients.pop(weight)
         chosen = list(range(len(self.updaters))) if only is None else [only]
 
         def apply(gate: Tensor | None) -> None:
-            # Sums outlive a gated update, and edited gradients are the user's tensors.
-            disposable = self.editor is None and (self.accumulator is None or gate is None)
+            # The sums outlive a window that may not end, and edited gradients are the user's tensors.
+            disposable = self.editor is None and (grads.due is None or gate is None)
             for index in chosen:
-                updates, cohorts = self.counts.of_optimizer(index), self.counts.of_cohorts(index)
-                last = disposable and index == chosen[-1]
-                self.updaters[index].apply(Update(gradients, multiplier, used, updates, cohorts, gate, last))
+                updater, updates = self.updaters[index], self.counts.of_optimizer(index)
+                own_lr = lr if index == chosen[0] else updater.lr(updates)
+                last = disposable and (only is not None or self._is_last_reader[index])
+                cohorts = self.counts.of_cohorts(index)
+                updater.apply(Update(gradients, multiplier, doubtful, own_lr, updates, cohorts, gate, last))
             if self.average is not None:
                 self.average.follow(self.weights if only is None else self._weights_of[only], gate)
 
         self.backend.when(applied, apply)
 
-    def _next_scale(
-        self,
-        grads: AccumulatedGradients,
-        applied: Tensor,
-        skipped: Tensor,
-        outside: Tensor | None,
-        only: int | None,
-    ) -> None:
+    def _idle(self, loss: Tensor, lr: Tensor, outside_scale: Tensor | None) -> StepResult:
+        """The result of a micro-batch that does not end its window."""
         ops = self.backend.ops
-        old = {name: cell.read() for name, cell in self.scale_cells.items()}
-        new: dict[str, Tensor] = {}
-        gave_up = ops.constant(False, "bool")
-        if outside is None:
-            moves = ops.either(applied, skipped)
-            if not self.rule.backoff_on_bad_loss:
-                moves = ops.both(moves, ops.negate(grads.bad_loss))
-            gave_up = ops.both(moves, self.rule.gives_up(ops, old, skipped))
-            proposed = dict(self.rule.advance(ops, old, skipped))
-            # Whatever the rule, the scale stays in float32's normal range.
-            scale = proposed["scale"]
-            normal = ops.both(ops.isfinite(scale), scale >= self.f.number(checks.FLOAT32_TINY))
-            proposed["scale"] = ops.where(normal, scale, old["scale"])
-            new = {name: ops.where(moves, proposed[name], old[name]) for name in old}
-        self.alarms.advance(
-            applied=applied,
-            skipped=skipped,
-            bad_loss=ops.both(skipped, grads.bad_loss),
-            gave_up=gave_up,
-            scale=old["scale"] if outside is None else outside,
-            streak=None if only is None else self.counts.streaks.get(only),
-        )
-        for name, value in new.items():
-            self.scale_cells[name].write(value)
+        no, nothing = ops.constant(False, "bool"), ops.constant([False] * len(self.weights), "bool")
+        flags = (ops.both(no, no), ops.both(no, no), ops.both(no, no))
+        return self._result(loss, flags, ops.abs(self.f.number(0)), nothing, lr, outside_scale)
 
     def _result(
         self,
-        grads: AccumulatedGradients,
-        applied: Tensor,
-        skipped: Tensor,
+        loss: Tensor,
+        flags: tuple[Tensor, Tensor, Tensor],
         norm: Tensor,
         overflowed: Tensor,
         lr: Tensor,
         outside_scale: Tensor | None,
     ) -> StepResult:
         """A report's values. Users keep and change them, so no value is a view of a cell or a shared constant."""
-        ops = self.backend.ops
         return {
-            "loss": grads.loss,
-            "applied": ops.both(applied, grads.due),
-            "skipped": ops.both(skipped, grads.due),
-            "forward_fault": ops.both(skipped, grads.bad_loss),
-            "scale": ops.abs(self._scale_in_use(outside_scale)),
-            "grad_norm": ops.abs(norm),
+            "loss": loss,
+            "applied": flags[0],
+            "skipped": flags[1],
+            "forward_fault": flags[2],
+            "scale": self.backend.ops.abs(self._scale_in_use(outside_scale)),
+            "grad_norm": norm,
             "lr": lr,
             "overflowed": overflowed,
-            "alarms": self.alarms.vector(),
+            "alarms": self.alarms.counters.vector(),
         }
-
-
-def _initial_state(policy: Policy) -> dict[str, float | int]:
-    state = dict(policy.scale_rule.initial_state())
-    state["scale"] = checks.scale(
-        f"The scale in {type(policy.scale_rule).__name__}.initial_state", state.get("scale")
-    )
-    return state

@@ -14,6 +14,7 @@ from ampbridge.backend import (
     Gradients,
     KernelUpdate,
     NativeOptimizer,
+    Ops,
     Shape,
     Tensor,
     Weight,
@@ -23,7 +24,7 @@ from ampbridge.spec import checks
 from ampbridge.spec.casting import matching
 from ampbridge.spec.errors import CheckpointError, SettingError
 from ampbridge.spec.optim import SGD, Optimizer
-from ampbridge.spec.schedules import Schedule
+from ampbridge.spec.schedules import Schedule, WarmupCosine, WarmupPolynomial
 from ampbridge.training.masters import Bucket, buckets
 from ampbridge.training.state import RunState
 
@@ -34,8 +35,9 @@ class Update:
 
     gradients: Mapping[Weight, Tensor]
     multiplier: Tensor
-    used: Mapping[Weight, Tensor]
-    """The weights whose gradient counts only if their flag holds."""
+    doubtful: Sequence[tuple[Sequence[Weight], Tensor]]
+    """Sets of weights whose gradients count only if the set's flag holds."""
+    lr: Tensor
     updates: Tensor
     """How many this optimizer has applied before this one."""
     cohorts: Sequence[tuple[Collection[Weight], Tensor]]
@@ -43,6 +45,9 @@ class Update:
     gate: Tensor | None
     """If it is given and false, nothing may change."""
     disposable: bool
+
+    def flags(self) -> dict[Weight, Tensor]:
+        return {w: flag for members, flag in self.doubtful for w in members}
 
     def of(self, weights: Sequence[Weight], f: Arithmetic) -> Gradients:
         scaled = {w: self.gradients[w] for w in weights}
@@ -61,12 +66,21 @@ class Updater(ABC):
 
     def __init__(self, state: RunState, schedule: Schedule | None) -> None:
         self._state, self._f, self._schedule = state, state.f, schedule
+        self._table: Callable[[Tensor], Tensor] | None = None
+        # A user's own schedule is promised a scalar, and may never become constant.
+        if type(schedule) in (WarmupCosine, WarmupPolynomial) and state.policy.arithmetic != "exact":
+            self._table = state.backend.tabulated(self._scheduled, vars(schedule)["total_steps"])
+
+    def _scheduled(self, ops: Ops, updates: Tensor) -> Tensor:
+        assert self._schedule is not None
+        return ops.narrow(self._schedule.factor(ops, updates))
 
     def _factor(self, updates: Tensor) -> Tensor | None:
         if self._schedule is None:
             return None
-        ops = self._f.ops
-        return ops.narrow(self._schedule.factor(ops, ops.cast(updates, "float64")))
+        if self._table is not None and not self._state.backend.tracing():
+            return self._table(updates)
+        return self._scheduled(self._f.ops, self._f.ops.cast(updates, "float64"))
 
     def lr(self, updates: Tensor) -> Tensor:
         """The learning rate of the update that follows this many."""
@@ -147,18 +161,19 @@ class NeutralUpdater(Updater):
         return self._lr.read()
 
     def apply(self, update: Update) -> None:
-        f, used, base_lr = self._f, update.used, self.lr(update.updates)
+        f, flags = self._f, update.flags()
         for cohort, updates in update.cohorts or [((), update.updates)]:
             count = updates + f.ops.constant(1, "int32")
             for (lr_scale, decay), group in self._groups.items():
                 members = [w for w in group if w in cohort] if cohort else group
-                lr = base_lr if lr_scale == 1 else f.mul(base_lr, f.number(lr_scale))
-                if surely_used := [w for w in members if w in update.gradients and w not in used]:
+                lr = update.lr if lr_scale == 1 else f.mul(update.lr, f.number(lr_scale))
+                if surely_used := [w for w in members if w in update.gradients and w not in flags]:
                     self._update(surely_used, update, lr, decay, count, update.gate)
-                for weight in members:
-                    if weight in used:
-                        gate = used[weight] if update.gate is None else f.ops.both(update.gate, used[weight])
-                        self._update([weight], update, lr, decay, count, gate)
+                unsure = dict.fromkeys(members if flags else ())
+                for alike, flag in update.doubtful:
+                    if among := [w for w in alike if w in unsure]:
+                        gate = flag if update.gate is None else f.ops.both(update.gate, flag)
+                        self._update(among, update, lr, decay, count, gate)
 
     def _update(
         self,
@@ -171,17 +186,20 @@ class NeutralUpdater(Updater):
     ) -> None:
         """Offer the weights to each kernel that serves their storage, and run the formula on the rest."""
         f, ops, masters, backend = self._f, self._f.ops, self._state.masters, self._state.backend
-        alone = [Bucket(backend, [w]) for w in weights if w in self._alone]
-        weights = [w for w in weights if w not in self._alone]
+        alone = [Bucket(backend, [w]) for w in weights if w in self._alone] if self._alone else []
+        weights = [w for w in weights if w not in self._alone] if alone else weights
         for offer in self._offers:
             for kind in offer.storages:
-                if served := [w for w in weights if masters.storage[w].kind == kind]:
+                if served := masters.stored_as(kind, weights):
                     gradients, storage = update.of(served, f), masters.storage[served[0]]
                     job = KernelUpdate(
                         gradients, self._slots, lr, decay, count, gate, masters.reconcile, storage
                     )
                     left = set(offer.kernel(job))
-                    weights = [w for w in weights if w in left or w not in gradients]
+                    is_done = not left and len(served) == len(weights)
+                    weights = (
+                        [] if is_done else [w for w in weights if w in left or w not in gradients.scaled]
+                    )
         if not weights and not alone:
             return
         formula = self._rule.formula(f, lr, decay, count)
@@ -229,7 +247,8 @@ class NativeUpdater(Updater):
         weights = [w for w in self.weights if w in update.gradients]
         if not weights:
             return
-        used = {w: update.used[w] for w in weights if w in update.used}
+        flags = update.flags()
+        used = {w: flags[w] for w in weights if w in flags} if flags else {}
         self._state.masters.before_foreign_update(weights)
         self._native.apply(update.of(weights, self._f), self._factor(update.updates), update.gate, used)
         self._state.masters.after_foreign_update(weights)

@@ -10,12 +10,10 @@ import torch
 from ampbridge import Policy, SettingError
 from ampbridge.backend import (
     Array,
-    Backend,
     Buffer,
     Casting,
     Cell,
     CompiledFunction,
-    KernelOffer,
     MicroBatch,
     NativeOptimizer,
     Piece,
@@ -27,19 +25,18 @@ from ampbridge.backend import (
     map_nested,
     refusals,
 )
-from ampbridge.optim import Optimizer
 from ampbridge_torch import layout
 from ampbridge_torch.autocast.arguments import is_floating
 from ampbridge_torch.autocast.context import active_contexts, suspended
 from ampbridge_torch.compiling import CompiledStep
-from ampbridge_torch.devices import on_host
 from ampbridge_torch.gradients import BackwardPass
-from ampbridge_torch.kernels import chunked, fused, norms, storage
 from ampbridge_torch.kernels.chunks import without_aliasing
+from ampbridge_torch.kernels.paths import TorchFastPaths
 from ampbridge_torch.model import Models
-from ampbridge_torch.ops import TorchOps
+from ampbridge_torch.ops import GatheringOps, TorchOps
 from ampbridge_torch.optimizers.adapter import TorchOptimizer
-from ampbridge_torch.private import compiler, foreach, modes
+from ampbridge_torch.placement import is_capturing, on_host
+from ampbridge_torch.private import compiler, graphs, modes
 from ampbridge_torch.private.tensors import function_modes
 from ampbridge_torch.replicas.base import TorchReplicas
 from ampbridge_torch.replicas.wrappers import find_wrappers, replicas_of
@@ -52,7 +49,7 @@ _WHOLE_STEP = object()
 """The `tape` of a forward pass that the core runs, after whose backward pass no code of the user's follows."""
 
 
-class TorchBackend(Backend):
+class TorchBackend(TorchFastPaths):
     counts_on_host = True
     memory_errors = (MemoryError, torch.OutOfMemoryError)
     replicas: TorchReplicas | None
@@ -73,20 +70,23 @@ class TorchBackend(Backend):
             earlier=earlier._models if earlier else None,
             trained=trained,
         )
-        self._exact = policy.arithmetic == "exact"
-        self._device = self._models.device
-        self.ops = TorchOps(self._device)
+        device, exact = self._models.device, policy.arithmetic == "exact"
+        super().__init__(device, on_host=on_host(device), exact=exact, sharded=self._models.sharded)
+        self.ops = (GatheringOps if self._models.is_spread else TorchOps)(device)
+        if exact and not self.ops.has_float64:
+            raise SettingError(
+                f"arithmetic='exact' computes in float64, which {device} lacks. Use 'native', or the CPU."
+            )
         self.weights, self.inherited = list(self._models.parameters), self._models.inherited
         self._trainable = {w: p for w, p in self._models.parameters.items() if w.trainable}
         self._optimizers: list[TorchOptimizer] = []
         self._in_compiled_step = False
+        self._cells_from_graph: list[TensorCell] = []
+        """Cells that a compiled step has just made, whose memory may still be the graph's."""
         self.replicas = replicas_of(self._wrappers, self._models, policy)
         warns: bool = policy.scales_loss if earlier is None else earlier._backward.warns
         self._backward: BackwardPass = BackwardPass(self._models, self.replicas, warns)
         self._may_be_wrapped: bool = earlier._may_be_wrapped if earlier else not self._wrappers
-        self._on_host = on_host(self._device)
-        if not self._on_host:  # On an accelerator a kernel launch costs more than a copy.
-            self.pack_limit = 2**24
 
     # Set-up
 
@@ -127,42 +127,17 @@ class TorchBackend(Backend):
             optimizer.restore()
 
     def cell(self, name: str, shape: Shape, dtype: str, fill: float = 0) -> Cell:
-        return TensorCell(torch.full(shape, fill, dtype=getattr(torch, dtype), device=self._device))
+        tensor = torch.full(shape, fill, dtype=getattr(torch, dtype), device=self._device)
+        if not torch.compiler.is_compiling():
+            return TensorCell(graphs.static(tensor))
+        self._cells_from_graph.append(TensorCell(tensor))
+        return self._cells_from_graph[-1]
 
     def cell_like(self, name: str, weight: Weight) -> Cell:
         parameter = self._models.parameters[weight]
         if is_sharded(parameter):
             return ShardCell(torch.zeros_like(parameter.detach(), dtype=torch.float32))
-        return TensorCell(state_like(parameter).zero_())
-
-    def write_all(self, cells: Sequence[Cell], values: Sequence[Tensor]) -> None:
-        if torch.compiler.is_compiling():
-            super().write_all(cells, values)
-        else:
-            foreach.copy_all([cell.read() for cell in cells], list(values))
-
-    def clear_all(self, cells: Sequence[Cell]) -> None:
-        if torch.compiler.is_compiling():
-            super().clear_all(cells)
-        else:
-            foreach.zero_all([cell.read() for cell in cells])
-
-    def _is_eager_on_host(self) -> bool:
-        return self._on_host and not torch.compiler.is_compiling()
-
-    def add_scaled(
-        self, sums: Mapping[Weight, Cell], gradients: Mapping[Weight, Tensor], factor: Tensor
-    ) -> Sequence[Weight]:
-        if self._is_eager_on_host():
-            return chunked.add_scaled(sums, gradients, float(factor))
-        return list(gradients)
-
-    def possibly_written(self, weights: Sequence[Weight]) -> Sequence[Weight]:
-        return storage.possibly_written(weights) if self._is_eager_on_host() else weights
-
-    def kernel_offers(self, optimizer: Optimizer) -> Sequence[KernelOffer]:
-        offers = fused.offers(optimizer, self.ops, self._on_host)
-        return [*offers, chunked.offer(optimizer, self.ops, self._exact)] if self._on_host else offers
+        return self._models.state_cell(parameter, state_like(parameter).zero_())
 
     def pieces(self) -> Sequence[Piece]:
         return layout.pieces(self._models)
@@ -246,16 +221,6 @@ class TorchBackend(Backend):
     def detach(self, extras: Any) -> Any:
         return map_nested(lambda leaf: leaf.detach() if is_floating(leaf) else leaf, extras, named=True)
 
-    def sums_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
-        if torch.compiler.is_compiling() or (self._exact and not self._on_host):
-            return super().sums_of_squares(tensors)
-        return norms.wide_sums(tensors) if self._exact else norms.sums_of_squares(tensors, self._on_host)
-
-    def peaks(self, tensors: Sequence[Tensor]) -> Tensor:
-        if torch.compiler.is_compiling():
-            return super().peaks(tensors)
-        return norms.peaks(tensors, self._on_host)
-
     # Running the step
 
     def tracing(self) -> bool:
@@ -263,6 +228,9 @@ class TorchBackend(Backend):
 
     def peek(self, flag: Tensor) -> bool | None:
         return bool(flag) if self._is_eager_on_host() else None
+
+    def defers_alarms(self) -> bool:
+        return not torch.compiler.is_compiling() and not is_capturing(self._device)
 
     def save_modes(self) -> Callable[[], None]:
         restore, contexts = modes.save(self._device.type), active_contexts()
@@ -298,27 +266,42 @@ class TorchBackend(Backend):
         self, step: StepFunction, loss_fn: Callable[..., Any], mode: str | None, options: Mapping[str, Any]
     ) -> CompiledFunction:
         if mode not in (None, "compile"):
-            raise SettingError(f"torch has the modes eager and compile; got {mode!r}.")
+            if mode not in graphs.compile_modes():
+                raise SettingError(
+                    f"torch has the modes eager and compile, and those of torch.compile "
+                    f"({', '.join(graphs.compile_modes())}); got {mode!r}."
+                )
+            options = {**options, "mode": mode}
         if self.replicas is not None:  # DDP's and FSDP2's hooks run in an eager backward pass only.
             if options.get("fullgraph"):
                 raise SettingError("With replicas only the loss function is compiled. Leave out fullgraph.")
             options = {**options, "fullgraph": False}
         compiled = CompiledStep(step, loss_fn, options, self._device.type == "cpu")
+        replays = self._device.type == "cuda" and graphs.replays(options)
 
         def run(batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> StepResult:
             self._refuse_late_wrapper()
             self._backward.refuse_unscaled_gradients()
+            if replays:
+                torch.compiler.cudagraph_mark_step_begin()
             self._in_compiled_step = True
             try:
                 fields: Any = compiled(batch, weight, scale, self._backward.hooked())
             finally:
                 self._in_compiled_step = False
+            while self._cells_from_graph:
+                cell = self._cells_from_graph.pop()
+                cell.tensor = graphs.static(cell.tensor.clone())
             if "afterwards" in fields:
                 update, inputs = fields.pop("afterwards")
                 fields |= update({**inputs, "gradients": without_aliasing(inputs["gradients"])})
-            return cast(StepResult, fields)
+            return cast(StepResult, map_nested(_copied, fields, named=True) if replays else fields)
 
         return run
 
     to_numpy = staticmethod(to_numpy)
     watch = staticmethod(watched)
+
+
+def _copied(leaf: object) -> object:
+    return leaf.clone() if isinstance(leaf, torch.Tensor) else leaf

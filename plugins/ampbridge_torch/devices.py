@@ -18,11 +18,6 @@ def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def on_host(device: torch.device) -> bool:
-    """Whether the device is the CPU, where reading a value needs no device sync."""
-    return bool(device.type == "cpu")
-
-
 def has_half_kernels(device: torch.device, dtype: str) -> bool:
     if device.type == "cpu":
         found = map(cpu_capabilities().get, _CPU_INSTRUCTIONS.get(dtype, ()))

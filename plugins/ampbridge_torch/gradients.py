@@ -25,7 +25,7 @@ class BackwardPass:
         self._trainable = {w.name: p for w, p in models.parameters.items() if w.trainable}
         self._seeks_strangers = warns and replicas is None  # FSDP2's forward pass has parameters of its own.
         self._stamps: list[tuple[int, int] | None] | None = None
-        """The identity and version of each `.grad` as the last backward pass left it."""
+        """The identity and version of each `.grad` as the last backward pass left it, if the user can reach it."""
 
     def hooked(self) -> str | None:
         """The name of a parameter that has a gradient hook of the user's, if one has."""
@@ -73,7 +73,7 @@ class BackwardPass:
         gradients = without_aliasing([_dense(gradient) for gradient in gradients])
         for parameter in parameters if exposed else ():
             guard(parameter)
-        self._stamps = [_stamp(p.grad) for p in parameters]
+        self._stamps = [_stamp(p.grad) for p in parameters] if exposed else []
         return gradients
 
     def _backward(self, scaled: Tensor, casting: Casting, retain_graph: bool) -> None:
@@ -124,8 +124,8 @@ class BackwardPass:
         if self._stamps is None:
             self.refuse_unscaled_gradients()
             return
-        now = [_stamp(parameter.grad) for parameter in self._trainable.values()]
-        changed = [name for name, a, b in zip(self._trainable, self._stamps, now, strict=True) if a != b]
+        pairs = zip(self._stamps, self._trainable.items(), strict=False)
+        changed = [name for stamp, (name, parameter) in pairs if _stamp(parameter.grad) != stamp]
         self._drop()
         if changed:
             raise refusals.changed_gradient(changed[0])

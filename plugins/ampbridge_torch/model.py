@@ -29,7 +29,10 @@ from ampbridge_torch.autocast.native import NativeContext
 from ampbridge_torch.autocast.rounding import HALF_TYPES
 from ampbridge_torch.devices import has_half_kernels
 from ampbridge_torch.integrations import keras_layers
+from ampbridge_torch.placement import home_of
 from ampbridge_torch.private.autograd import forget_shape
+from ampbridge_torch.private.graphs import static
+from ampbridge_torch.private.layouts import Layouts
 from ampbridge_torch.private.modules import fingerprint, own_parameters, saved_buffer_names, unwrap_compiled
 from ampbridge_torch.state.cells import BufferCell, ParameterCell, TensorCell, state_like, type_name
 from ampbridge_torch.state.shards import ShardCell, is_sharded
@@ -101,6 +104,13 @@ class Models:
             "kept" if wrapped else "preferred",
             earlier=earlier._classifier if earlier else None,
         )
+        everything = [parameter for module in self.modules for _, parameter in own_parameters(module)]
+        self.device: torch.device = home_of(everything, earlier.device if earlier else None)
+        self.is_spread = any(parameter.device != self.device for parameter in everything)
+        """Whether some parameters are on other devices. What a run keeps for a weight stays beside it."""
+        self._state: dict[torch.Tensor, weakref.WeakSet[TensorCell]] = {
+            p: earlier._state[p] for p in everything if earlier is not None and p in earlier._state
+        }
         self.parameters: dict[Weight, torch.nn.Parameter] = {}
         self.inherited: dict[Weight, Weight] = {}
         self._came_as: dict[torch.nn.Parameter, torch.dtype] = {}
@@ -113,13 +123,11 @@ class Models:
             for leaf in saved_buffer_names(module):
                 if torch.nn.parameter.is_lazy(getattr(module, leaf)):
                     raise refusals.not_built(join_names(path, leaf))
-                self._buffers.append(Buffer(join_names(path, leaf), BufferCell(module, leaf), undo=True))
-        devices = {parameter.device for parameter in self.parameters.values()}
-        if len(devices) > 1:
-            raise SettingError(f"The weights are on {sorted(map(str, devices))}; move them to one device.")
-        self.device: torch.device = devices.pop() if devices else torch.device("cpu")
-        if earlier is not None and self.parameters and self.device != earlier.device:
-            raise refusals.cannot_follow(next(iter(self.parameters)).name, f"moved to {self.device}")
+                cell = BufferCell(module, leaf, self.device)
+                self._buffers.append(Buffer(join_names(path, leaf), cell, undo=True))
+        self._devices: dict[Weight, torch.device] = {w: p.device for w, p in self.parameters.items()}
+        if earlier is not None:
+            self._refuse_moves(earlier)
         self.weight_of = {p: w for w, p in self.parameters.items()}
         # These two are dicts because dynamo cannot trace a set of tensors.
         self._own = {p: p for p in self.parameters.values()}
@@ -127,14 +135,33 @@ class Models:
         """The float32 parameters that the forward pass sees through a half working copy."""
         self.shapes = {weight: parameter.shape for weight, parameter in self.parameters.items()}
         self._has_half_kernels = has_half_kernels(self.device, policy.dtype)
-        self._layout: list[Any] = []
-        self._sharded = any(map(is_sharded, self._came_as))
+        self._structure: list[Any] = []
+        self._kinds: list[Any] = []
+        self._tensors = Layouts([])
+        self.sharded = any(map(is_sharded, self._came_as))
         self._has_wrapped = False
         """Whether the layers carry this run's wrappers, and not those of another run on the same model."""
         self.gradients_thread: int | None = None
         """The thread that is using the parameters' `.grad`, if any is."""
         self.claims = 0
         self._refuse_second_run()
+
+    def _refuse_moves(self, earlier: "Models") -> None:
+        """A frozen weight may move, as long as the run's own state need not."""
+        for weight, device in self._devices.items():
+            old = self.inherited.get(weight)
+            has_moved = old is not None and old.trainable and earlier._devices[old] != device
+            if has_moved or earlier.device != self.device == device:
+                raise refusals.cannot_follow(weight.name, f"moved to {device}")
+
+    def state_cell(self, parameter: torch.Tensor, tensor: torch.Tensor) -> TensorCell:
+        """A cell for a `tensor` that is laid out like the parameter, and is to stay so."""
+        cell = TensorCell(static(tensor), self._away(parameter))
+        self._state.setdefault(parameter, weakref.WeakSet()).add(cell)
+        return cell
+
+    def _away(self, parameter: torch.Tensor) -> torch.device | None:
+        return None if parameter.device == self.device else self.device
 
     def claim_gradients(self) -> None:
         """Keep runs in other threads away from the parameters' `.grad`, until `gradients_thread` is None."""
@@ -169,12 +196,12 @@ class Models:
         variable = self._keras.get(parameter)
         is_state = variable is not None and variable.is_state
         if not parameter.is_floating_point() and not parameter.is_complex():
-            cell = BufferCell(module, leaf)
+            cell = BufferCell(module, leaf, self.device)
             self._buffers.append(Buffer(name, cell, undo=False, random=is_state, frozen=not is_state))
         elif parameter not in self._seen:
             self._seen.add(parameter)
             if is_state:
-                self._buffers.append(Buffer(name, BufferCell(module, leaf), undo=True))
+                self._buffers.append(Buffer(name, BufferCell(module, leaf, self.device), undo=True))
             else:
                 owner = self._owners.get(module, module) if variable is None else variable.layer
                 settings = WeightSettings(constraint=None if variable is None else variable.constraint)
@@ -200,8 +227,12 @@ class Models:
         self._came_as[parameter] = came_as
         plan = self._classifier.plan(ParameterRecord(name, layer, type_name(came_as), trains, settings))
         if plan.needs_master and master is None:
-            master = TensorCell(state_like(parameter).copy_(parameter.detach()))
-        stored = ShardCell(parameter) if is_sharded(parameter) else ParameterCell(parameter, plan.dtype)
+            master = self.state_cell(parameter, state_like(parameter).copy_(parameter.detach()))
+        stored = (
+            ShardCell(parameter)
+            if is_sharded(parameter)
+            else ParameterCell(parameter, plan.dtype, self._away(parameter))
+        )
         weight = plan.weight(stored, master)
         self.parameters[weight] = parameter
         if old is not None:
@@ -232,7 +263,8 @@ class Models:
                     forget_shape(self.parameters[weight])
             self._earlier._release({*self._own, *self.modules})
         self._wrap()
-        self._layout, self._earlier = self._current_layout(), None
+        self._structure, self._earlier = fingerprint(self.modules, self.sharded), None
+        self._kinds = self._current_kinds()
         with RUNS_LOCK:
             RUNS.add(self)
 
@@ -279,16 +311,22 @@ class Models:
         for buffer in self._buffers:
             _cell(buffer).keep_type()
 
-    def _current_layout(self) -> list[Any]:
-        """Fingerprint the model without walking `parameters()`, which would slow a small model's step."""
-        return [fingerprint(self.modules, self._sharded), [(p.dtype, p.device, p.shape) for p in self._own]]
+    def _current_kinds(self) -> list[Any]:
+        return [(p.dtype, p.device, p.shape) for p in self._own]
 
     def check(self) -> None:
-        if self._current_layout() != self._layout:
+        """It runs twice in each step, so it has no loop in Python unless something has changed."""
+        if fingerprint(self.modules, self.sharded) != self._structure:
             raise refusals.model_changed()
-        for weight, parameter in self.parameters.items():
-            if not weight.trainable and parameter.requires_grad:
-                raise refusals.unfrozen(weight.name)
+        if not self._tensors.match(list(self._own)):
+            if self._current_kinds() != self._kinds:
+                raise refusals.model_changed()
+            for weight, parameter in self.parameters.items():
+                if not weight.trainable and parameter.requires_grad:
+                    raise refusals.unfrozen(weight.name)
+                for cell in self._state.get(parameter, ()):
+                    cell.follow_layout(parameter)
+            self._tensors = Layouts(list(self._own))
         if not self._has_wrapped:
             self._wrap()
 

@@ -1,10 +1,12 @@
-"""Splitting CPU tensors into chunks that fit the cache: large tensors are cut, and small ones are grouped.
+"""Splitting tensors into chunks: large tensors are cut, and small ones are grouped.
 
-A chain of operations on one chunk reads the memory once, and needs only a few reused buffers for temporaries.
+On an accelerator that bounds the size of temporaries. On a CPU a chunk also fits the cache, so a
+chain of operations on one chunk reads the memory once, and needs only a few reused buffers for temporaries.
 On whole tensors every operation would make a pass of its own, and faulting in the pages of its result would
 cost more than its arithmetic.
 """
 
+import operator
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
@@ -12,7 +14,12 @@ import torch
 from ampbridge_torch.private import foreach
 
 CHUNK_SIZE = 2**19
+_size_in_bytes = operator.attrgetter("nbytes")
 Column = list[torch.Tensor]
+
+
+def chunk_size(device: torch.device) -> int:
+    return CHUNK_SIZE if device.type == "cpu" else 2**24
 
 
 def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
@@ -34,6 +41,13 @@ def same_layout(first: torch.Tensor, *others: torch.Tensor) -> bool:
     return _in_memory_order(first).is_contiguous() and all(o.stride() == first.stride() for o in others)
 
 
+def _are_apart(tensors: Column) -> bool:
+    """The usual case, found without a loop in Python: contiguous tensors, each of which ends before the next."""
+    spans = sorted(zip(map(torch.Tensor.data_ptr, tensors), map(_size_in_bytes, tensors), strict=True))
+    starts = map(operator.itemgetter(0), spans[1:])
+    return all(map(torch.Tensor.is_contiguous, tensors)) and all(map(operator.le, map(sum, spans), starts))
+
+
 def without_aliasing(gradients: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
     """Copy the gradients that share memory, because the update overwrites them.
 
@@ -41,6 +55,8 @@ def without_aliasing(gradients: Sequence[torch.Tensor | None]) -> list[torch.Ten
     broadcast view.
     """
     own, end = list(gradients), 0
+    if _are_apart([gradient for gradient in gradients if gradient is not None]):
+        return own
     present = {index: g for index, g in enumerate(gradients) if g is not None and g.numel()}
     for start, index in sorted((gradient.data_ptr(), index) for index, gradient in present.items()):
         gradient = present[index]
@@ -82,14 +98,14 @@ def chunks(rows: Iterable[Sequence[torch.Tensor]], size: int = CHUNK_SIZE) -> It
 class Scratch:
     """A reusable buffer that holds a copy of one chunk at a time."""
 
-    def __init__(self) -> None:
-        self._buffer = self.vector = torch.empty(0, device="cpu")
+    def __init__(self, device: torch.device) -> None:
+        self._buffer = self.vector = torch.empty(0, device=device)
         """The latest copy as one vector."""
 
     def copy(self, column: Column, dtype: torch.dtype = torch.float32) -> Column:
         count = sum(map(torch.Tensor.numel, column))
         if count > self._buffer.numel() or dtype != self._buffer.dtype:
-            self._buffer = torch.empty(count, dtype=dtype, device="cpu")
+            self._buffer = self._buffer.new_empty(count, dtype=dtype)
         self.vector = self._buffer[:count]
         copies: Column = foreach.unflatten_all(self.vector, column)
         foreach.copy_all(copies, column)

@@ -1,57 +1,81 @@
-"""The neutral Adam and AdamW on torch's fused kernel."""
+"""The neutral SGD, Adam and AdamW on torch's fused kernels.
 
-import functools
+One pass over the memory unscales, clips and updates, or skips the update on the device.
+"""
+
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from ampbridge.backend import KernelOffer, KernelUpdate, Ops, Weight
-from ampbridge.optim import Adam, Optimizer
-from ampbridge_torch.kernels.chunks import CHUNK_SIZE, Column, Scratch, columns
-from ampbridge_torch.kernels.storage import float32_chunks, rows_of
+from ampbridge.backend import KernelOffer, KernelUpdate, Weight
+from ampbridge.optim import SGD, Adam, Optimizer
+from ampbridge_torch import placement
+from ampbridge_torch.kernels.chunks import Column, Scratch, chunk_size
+from ampbridge_torch.kernels.scalars import Scalars
+from ampbridge_torch.kernels.storage import float32_chunks
+from ampbridge_torch.kernels.tables import Table, Tables, left_over
 from ampbridge_torch.private import foreach
 
 
-def offers(optimizer: Optimizer, ops: Ops, on_host: bool) -> list[KernelOffer]:
-    """Offer the kernel for Adam's formula, unless a `variant` of it is asked for that torch lacks."""
-    if getattr(optimizer, "variant", None) not in ("torch", "paddle"):
+def offers(optimizer: Optimizer, tables: Tables, scalars: Scalars) -> list[KernelOffer]:
+    """Offer the kernel for the optimizer's formula, unless it is a `variant` of Adam that torch lacks."""
+    if isinstance(optimizer, SGD):
+        kernel: _Fused = _FusedSgd(optimizer, tables, scalars)
+    elif isinstance(optimizer, Adam) and optimizer.variant in ("torch", "paddle"):
+        kernel = _FusedAdam(optimizer, tables, scalars)
+    else:
         return []
-    kernel = functools.partial(_update, optimizer, ops, on_host)
-    return [KernelOffer(kernel, ["float32", "half", "half_with_master"] if on_host else ["float32"], [Adam])]
+    return [KernelOffer(kernel.update, ["float32", "half", "half_with_master"], [SGD, Adam])]
 
 
-def _update(optimizer: Any, ops: Ops, on_host: bool, job: KernelUpdate) -> Sequence[Weight]:
-    """Unscale, clip and update in one pass over the memory, or skip the update on the device."""
-    if torch.compiler.is_compiling():  # Inductor fuses the core's own formula.
-        return list(job.gradients)
-    multiplier, count = job.gradients.multiplier, job.count.float()
-    # Given a scale, the kernel also writes the unscaled gradient back.
-    writes_back = not on_host or float(multiplier) != 1
-    settings = {
-        "lr": float(job.lr) if on_host else job.lr,
-        "beta1": optimizer.betas[0],
-        "beta2": optimizer.betas[1],
-        "eps": optimizer.eps,
-        "weight_decay": job.weight_decay,
-        "grad_scale": multiplier.reciprocal() if writes_back else None,
-        "found_inf": None if job.gate is None else torch.logical_not(job.gate).float(),
-    }
+class _Fused:
+    def __init__(self, optimizer: Any, tables: Tables, scalars: Scalars) -> None:
+        self._optimizer, self._tables, self._scalars = optimizer, tables, scalars
 
-    def run(*tensors: Column) -> None:
-        foreach.fused_adam(optimizer.decoupled, *tensors, [count] * len(tensors[0]), **settings)
+    def _launch(self, job: KernelUpdate, tensors: list[Column], settings: dict[str, Any]) -> None:
+        raise NotImplementedError
 
-    rows = rows_of(job)
-    in_place = job.storage.kind == "float32" and (job.gradients.disposable or not writes_back)
-    direct = {
-        weight: row
-        for weight, row in rows.items()
-        if in_place and row[0].dtype == row[1].dtype == torch.float32
-    }
-    copied = {weight: row for weight, row in rows.items() if on_host and weight not in direct}
-    if direct:
-        run(*columns(direct.values()))
-    scratch = Scratch()
-    for values, gradients, *moments in float32_chunks(job, copied, CHUNK_SIZE, ops):
-        run(values, scratch.copy(gradients), *moments)
-    return [weight for weight in job.gradients if weight not in direct and weight not in copied]
+    def update(self, job: KernelUpdate) -> Sequence[Weight]:
+        if torch.compiler.is_compiling():  # Inductor fuses the core's own formula.
+            return list(job.gradients)
+        tables = [table for table in self._tables.of_update(job) if placement.fuses_updates(table.device)]
+        with torch.no_grad():
+            for table in tables:
+                self._update(job, table)
+        return left_over(list(job.gradients), tables)
+
+    def _update(self, job: KernelUpdate, table: Table) -> None:
+        device, scalars, multiplier = table.device, self._scalars, job.gradients.multiplier
+        on_host = placement.on_host(device)
+        # Given a scale, the kernel also writes the unscaled gradient back.
+        writes_back = not on_host or float(multiplier) != 1
+        settings = {
+            "lr": float(job.lr) if on_host else job.lr.to(device),
+            "weight_decay": job.weight_decay,
+            "grad_scale": scalars.reciprocal(multiplier, device) if writes_back else None,
+            "found_inf": scalars.found_inf(job.gate, device),
+        }
+        if (
+            job.storage.kind == "float32"
+            and table.is_float32
+            and (job.gradients.disposable or not writes_back)
+        ):
+            self._launch(job, table.columns, settings)
+            return
+        scratch = Scratch(device)
+        for values, gradients, *slots in float32_chunks(job, table, chunk_size(device), may_read=on_host):
+            self._launch(job, [values, scratch.copy(gradients), *slots], settings)
+
+
+class _FusedAdam(_Fused):
+    def _launch(self, job: KernelUpdate, tensors: list[Column], settings: dict[str, Any]) -> None:
+        adam, count = self._optimizer, self._scalars.as_float(job.count, tensors[0][0].device)
+        own = {"beta1": adam.betas[0], "beta2": adam.betas[1], "eps": adam.eps}
+        foreach.fused_adam(adam.decoupled, *tensors, [count] * len(tensors[0]), **own, **settings)
+
+
+class _FusedSgd(_Fused):
+    def _launch(self, job: KernelUpdate, tensors: list[Column], settings: dict[str, Any]) -> None:
+        sgd = self._optimizer
+        foreach.fused_sgd(*tensors, momentum=sgd.momentum, nesterov=sgd.nesterov, **settings)

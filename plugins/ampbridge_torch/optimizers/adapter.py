@@ -13,6 +13,7 @@ from ampbridge_torch.model import Models
 from ampbridge_torch.optimizers.saving import OptimizerState
 from ampbridge_torch.optimizers.schedulers import cover_new_groups
 from ampbridge_torch.optimizers.switches import follow_switches
+from ampbridge_torch.placement import fuses_updates
 from ampbridge_torch.private import foreach
 from ampbridge_torch.state.cells import TensorCell
 from ampbridge_torch.state.shards import as_gradient_of, shard_of
@@ -73,10 +74,10 @@ class TorchOptimizer(NativeOptimizer):
         """What the optimizer updates. Without a master, a float32 stand-in that is empty between updates."""
         if isinstance(weight.master, TensorCell):
             return weight.master.tensor
-        return self._parameters[weight] if weight.stored.dtype == "float32" else self._nothing()
+        return self._parameters[weight] if weight.stored.dtype == "float32" else self._nothing(weight)
 
-    def _nothing(self) -> torch.Tensor:
-        return torch.empty(0, dtype=torch.float32, device=self._device)
+    def _nothing(self, weight: Weight) -> torch.Tensor:
+        return torch.empty(0, dtype=torch.float32, device=self._parameters[weight].device)
 
     def install(self) -> None:
         for tensor in self._stale:
@@ -130,13 +131,15 @@ class TorchOptimizer(NativeOptimizer):
             weights = [w for w in weights if flags.get(w, True)]
         # Fused SGD leaves its momentum uninitialised when the very first step is skipped.
         on_device = foreach.supports_found_inf(optimizer) and not isinstance(optimizer, torch.optim.SGD)
+        # torch would send the flag on to the host without waiting for it to arrive.
+        on_device = on_device and fuses_updates(self._device) and not self._models.is_spread
         if gate is not None and (not on_device or self._scheduler is not None):
             if not bool(gate):
                 return
             gate = None
         stand_ins = [w for w in weights if w.master is None and w.stored.dtype != "float32"]
         for weight in stand_ins:
-            self._targets[weight].data = weight.stored.read().float()
+            self._targets[weight].data = self._parameters[weight].detach().float()
         self._models.claim_gradients()
         is_fused = any(group.get("fused") for group in optimizer.param_groups)
         # A fused kernel walks through memory, so it would miss a slice's gaps and run past an expanded tensor.
@@ -171,16 +174,17 @@ class TorchOptimizer(NativeOptimizer):
             for weight in weights:
                 self._targets[weight].grad = None
             for weight in stand_ins:
-                self._targets[weight].data = self._nothing()
+                self._targets[weight].data = self._nothing(weight)
             self._models.gradients_thread = None
         if self._scheduler is not None:
             self._scheduler.step()
 
     def _fitted(self, target: torch.Tensor, gradient: Tensor) -> Tensor:
         if isinstance(self._optimizer, torch.optim.SparseAdam):
-            return gradient.to_sparse(1)
+            return gradient.to(target.device).to_sparse(1)
         local = shard_of(target)
-        if gradient.stride() != local.stride():  # A fused kernel pairs elements by memory.
+        # A fused kernel pairs elements by memory.
+        if gradient.stride() != local.stride() or gradient.device != local.device:
             gradient = torch.empty_like(local).copy_(gradient)
         return gradient if local is target else as_gradient_of(target, gradient)
 
@@ -202,7 +206,7 @@ class TorchOptimizer(NativeOptimizer):
 
     def _prepared(self, weights: list[Weight], gradients: Gradients, unscales: bool) -> list[Tensor]:
         """Return float32 gradients. They stay scaled if the optimizer's fused kernel `unscales` them."""
-        if self._exact or not gradients.disposable:
+        if self._exact or not gradients.disposable or self._models.is_spread:
             return [gradients[w] for w in weights]
         tensors = [gradients.scaled[w] for w in weights]
         for tensor in tensors:

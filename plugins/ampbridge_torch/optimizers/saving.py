@@ -10,7 +10,7 @@ import torch
 from ampbridge import AmpWarning, CheckpointError
 from ampbridge.backend import Array, refusals
 from ampbridge_torch.optimizers.schedulers import cover_new_groups
-from ampbridge_torch.optimizers.serialization import decode, encode
+from ampbridge_torch.optimizers.serialization import decode, encode, placed
 from ampbridge_torch.state.shards import sharded_like
 
 
@@ -57,15 +57,13 @@ class OptimizerState:
             saved, ours = str(rest["scheduler"]), type(self.scheduler).__name__
             if saved != ours:
                 raise refusals.other_scheduler(*(name.replace("NoneType", "none") for name in (saved, ours)))
-            tree = decode(rest["tree"], arrays, device)
+            tree = decode(rest["tree"], arrays)
             if strangers := [name for name in tree["state"] if name not in targets and name not in frozen]:
                 raise CheckpointError(f"its optimizer trains {strangers[0]!r}, and this run's does not")
             self._check_groups(len(tree["groups"]), rest.get("members", ()))
-            # The optimizer's own load_state_dict would round the state to its parameters' type.
-            state = dict(tree.get("shared", {})) | {
-                targets[name]: {k: sharded_like(targets[name], v) for k, v in entries.items()}
-                for name, entries in tree["state"].items()
-                if name in targets
+            shared = dict(tree.get("shared", {}))
+            state = {
+                targets[name]: dict(entries) for name, entries in tree["state"].items() if name in targets
             }
             groups = list(zip(optimizer.param_groups, map(dict, tree["groups"]), strict=False))
             schedule = None if self.scheduler is None else dict(tree["scheduler"])
@@ -75,12 +73,19 @@ class OptimizerState:
             raise refusals.unfit_optimizer_state(error) from error
 
         def load() -> None:
+            # The optimizer's own load_state_dict would round the state to its parameters' type.
             optimizer.state.clear()
-            optimizer.state.update(state)
+            optimizer.state.update(placed(shared, device))
             for group, settings in groups:
-                group.update(settings)
+                group.update(placed(settings, device))
+            # Most optimizers count their steps on the host, but these kinds do so beside the weights.
+            on_device = [g for g in optimizer.param_groups if g.get("fused") or g.get("capturable")]
+            counting = {target for group in on_device for target in group["params"]}
+            for target, entries in state.items():
+                own = placed(entries, target.device, scalars_too=target in counting)
+                optimizer.state[target] = {key: sharded_like(target, value) for key, value in own.items()}
             if schedule is not None:
-                self.scheduler.load_state_dict(schedule)
+                self.scheduler.load_state_dict(placed(schedule, device))
                 cover_new_groups(self.scheduler)
 
         return load

@@ -2,14 +2,21 @@
 
 import collections
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ampbridge import CheckpointError
-from ampbridge.backend import Array
-from ampbridge_torch.state.cells import to_numpy
+from ampbridge.backend import Array, map_nested
+from ampbridge_torch.state.cells import from_numpy, to_numpy
 from ampbridge_torch.state.shards import whole
+
+
+@dataclass(frozen=True)
+class _Stored:
+    tensor: torch.Tensor
+    on_host: bool
 
 
 def encode(value: Any, path: str, arrays: dict[str, Array]) -> Any:
@@ -32,19 +39,30 @@ def encode(value: Any, path: str, arrays: dict[str, Array]) -> Any:
     raise CheckpointError(f"Cannot save {path}: a {type(value).__name__} could only be pickled.")
 
 
-def decode(value: Any, arrays: Mapping[str, Array], device: torch.device) -> Any:
+def decode(value: Any, arrays: Mapping[str, Array]) -> Any:
+    """Undo `encode`, but leave each tensor in its array, so that checking a checkpoint copies nothing."""
     if isinstance(value, list):
-        return [decode(item, arrays, device) for item in value]
+        return [decode(item, arrays) for item in value]
     if not isinstance(value, dict):
         return value
     if "tensor" in value:
         name = value["tensor"]
         if name not in arrays or list(arrays[name].shape) != value["shape"]:
             raise CheckpointError(f"it lacks the optimizer state {name!r} of shape {tuple(value['shape'])}")
-        tensor = torch.from_numpy(arrays[name].copy())
-        # Most optimizers keep their counters on the host, and their moments beside the weights.
-        return tensor if value["on_host"] and tensor.ndim == 0 else tensor.to(device)
+        return _Stored(from_numpy(arrays[name]), bool(value["on_host"]))
     if "tuple" in value:
-        return tuple(decode(value["tuple"], arrays, device))
-    table = dict(decode(value.get("counter", value.get("dict")), arrays, device))
+        return tuple(decode(value["tuple"], arrays))
+    table = dict(decode(value.get("counter", value.get("dict")), arrays))
     return collections.Counter(table) if "counter" in value else table
+
+
+def placed(value: Any, device: torch.device, *, scalars_too: bool = False) -> Any:
+    """Copy the tensors in what `decode` returned to `device`. A scalar that was on the host stays there."""
+
+    def place(leaf: Any) -> Any:
+        if not isinstance(leaf, _Stored):
+            return leaf
+        stays = leaf.on_host and leaf.tensor.ndim == 0 and not scalars_too
+        return leaf.tensor.to("cpu" if stays else device, copy=True)
+
+    return map_nested(place, value)

@@ -1,6 +1,7 @@
 """Kernels that take whole lists of tensors, so that a list costs one Python call."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,6 @@ flatten_all = torch._C._nn.flatten_dense_tensors
 """`cat` of flattened tensors, with no Python call for each. Of a single one it is a view."""
 unflatten_all = torch._C._nn.unflatten_dense_tensors
 """Views of a vector's parts, shaped as the given tensors are."""
-add_all = torch._foreach_add_
 copy_all = torch._foreach_copy_
 multiply_all = torch._foreach_mul_
 zero_all = torch._foreach_zero_
@@ -24,6 +24,17 @@ def fused_adam(decoupled: bool, *tensors: list[torch.Tensor], **settings: Any) -
     """The kernel of `torch.optim.Adam(fused=True)`, on (weights, gradients, m, v, step numbers)."""
     kernel = torch._fused_adamw_ if decoupled else torch._fused_adam_
     kernel(*tensors[:4], [], tensors[4], amsgrad=False, maximize=False, **settings)
+
+
+def fused_sgd(
+    weights: list[torch.Tensor],
+    gradients: list[torch.Tensor],
+    velocities: Sequence[torch.Tensor] = (),
+    **settings: Any,
+) -> None:
+    """The kernel of `torch.optim.SGD(fused=True)`. Without `grad_scale` it only reads the gradients."""
+    plain = {"weight_decay": 0, "momentum": 0, "nesterov": False, "maximize": False}
+    torch._fused_sgd_(weights, gradients, velocities, dampening=0, is_first_step=False, **plain | settings)
 
 
 def supports_found_inf(optimizer: torch.optim.Optimizer) -> bool:

@@ -1,9 +1,14 @@
 """Private attributes of modules and their wrappers."""
 
-from collections.abc import Iterable
+import operator
+from collections.abc import Collection
+from itertools import chain
 from typing import Any
 
 import torch
+
+_TABLES = [operator.attrgetter(name) for name in ("_modules", "_parameters", "_buffers")]
+_values = operator.methodcaller("values")
 
 
 def saved_buffer_names(module: torch.nn.Module) -> list[str]:
@@ -16,14 +21,11 @@ def own_parameters(module: torch.nn.Module) -> list[tuple[str, torch.nn.Paramete
     return [(name, parameter) for name, parameter in module._parameters.items() if parameter is not None]
 
 
-def fingerprint(modules: Iterable[torch.nn.Module], is_sharded: bool) -> list[Any]:
+def fingerprint(modules: Collection[torch.nn.Module], is_sharded: bool) -> list[Any]:
     """Which children, parameters and buffers the modules have. FSDP2 swaps the parameters as it gathers them."""
-    parts: list[Any] = []
-    for module in modules:
-        parts += (*module._modules, *module._parameters, *module._buffers, *map(id, module._modules.values()))
-        if not is_sharded:
-            parts += map(id, module._parameters.values())
-    return parts
+    children, parameters, buffers = (list(map(table, modules)) for table in _TABLES)
+    members = map(_values, children if is_sharded else children + parameters)
+    return [*chain(*children, *parameters, *buffers), *map(id, chain.from_iterable(members))]
 
 
 def reduced_parameters(ddp: Any) -> set[torch.Tensor]:

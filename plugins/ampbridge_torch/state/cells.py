@@ -1,5 +1,8 @@
 """Cells: the tensors that keep a run's state, parameters and buffers from step to step."""
 
+import operator
+from collections.abc import Iterable
+
 import numpy as np
 import torch
 
@@ -31,9 +34,24 @@ def state_like(tensor: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(memory[start : start + tensor.numel()].reshape(tensor.shape))
 
 
+def from_numpy(array: Array) -> torch.Tensor:
+    """A CPU tensor to copy from. It shares the array's memory where torch can."""
+    return torch.from_numpy(np.require(array, requirements=["C", "W", "A"]))
+
+
+def in_place(cells: Iterable[Cell]) -> list[torch.Tensor]:
+    """The cells' own tensors, on their own devices, for a kernel that runs without gradients."""
+    return list(map(_own_tensor, cells))
+
+
+_own_tensor = operator.methodcaller("own")
+
+
 class TensorCell(Cell):
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor = tensor
+    """`home` is the run's device if the tensor may be on another. The core then reads a copy that is there."""
+
+    def __init__(self, tensor: torch.Tensor, home: torch.device | None = None) -> None:
+        self.tensor, self._home = tensor, home
 
     @property
     def shape(self) -> Shape:
@@ -43,29 +61,40 @@ class TensorCell(Cell):
     def dtype(self) -> str:
         return type_name(self.tensor.dtype)
 
-    def read(self) -> Tensor:
-        """An update reads hundreds of cells, so this does nothing else."""
+    def own(self) -> torch.Tensor:
         return self.tensor
 
+    def _detached(self) -> torch.Tensor:
+        tensor = self.own()
+        return tensor.detach() if tensor.requires_grad else tensor
+
+    def read(self) -> Tensor:
+        return self._detached() if self._home is None else self._detached().to(self._home)
+
     def write(self, value: Tensor) -> None:
-        self.read().copy_(value)
+        self._detached().copy_(value)
 
     def numpy(self) -> Array:
         return to_numpy(self.tensor)
 
     def load(self, value: Array) -> None:
-        self.read().copy_(torch.from_numpy(value.copy()))
+        if value.ndim == 0 and not self.tensor.is_cpu:  # A copy from the host would wait for the device.
+            self._detached().fill_(value.item())
+        else:
+            self._detached().copy_(from_numpy(value))
+
+    def follow_layout(self, parameter: torch.Tensor) -> None:
+        """Lay the state out as its parameter now is, which `model.to(memory_format=...)` may have changed."""
+        if self.tensor.shape == parameter.shape and self.tensor.stride() != parameter.stride():
+            self.tensor.data = torch.empty_like(parameter, dtype=self.tensor.dtype).copy_(self.tensor)
 
 
 class ParameterCell(TensorCell):
     """A parameter, of the type that it has once the run is installed."""
 
-    def __init__(self, parameter: torch.nn.Parameter, dtype: str) -> None:
-        super().__init__(parameter)
+    def __init__(self, parameter: torch.nn.Parameter, dtype: str, home: torch.device | None) -> None:
+        super().__init__(parameter, home)
         self._dtype = dtype
-
-    def read(self) -> Tensor:
-        return self.tensor.detach()
 
     @property
     def dtype(self) -> str:
@@ -75,16 +104,13 @@ class ParameterCell(TensorCell):
 class BufferCell(TensorCell):
     """A buffer, looked up on each use because a forward pass may bind a new tensor to its name."""
 
-    def __init__(self, module: torch.nn.Module, name: str) -> None:
-        self._module, self._name = module, name
+    def __init__(self, module: torch.nn.Module, name: str, home: torch.device) -> None:
+        self._module, self._name, self._home = module, name, home
         self._floating_type = self.tensor.dtype if is_floating(self.tensor) else torch.float32
 
     @property
     def tensor(self) -> torch.Tensor:
         return getattr(self._module, self._name)
-
-    def read(self) -> Tensor:
-        return self.tensor.detach() if self.tensor.requires_grad else self.tensor
 
     def keep_type(self) -> None:
         """Restore the buffer's dtype, since a tensor that was bound to it inside autocast may have another."""

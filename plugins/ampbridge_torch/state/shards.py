@@ -57,7 +57,7 @@ class ShardCell(TensorCell):
     def full_shape(self) -> Shape:
         return tuple(self.tensor.shape)
 
-    def read(self) -> Tensor:
+    def own(self) -> torch.Tensor:
         return shard_of(self.tensor)
 
     def numpy(self) -> Array:

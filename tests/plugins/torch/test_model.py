@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from ampbridge import AmpError, Logger, MixedPrecision, Policy, SettingError, optim
+from ampbridge.training.alarms import Alarms
 
 O2 = Policy("float16", level="O2", loss_scale=8)
 NO_MASTERS = Policy("float16", level="O2", loss_scale=8, master_weights=False)
@@ -189,7 +190,7 @@ def test_a_report_holds_plain_values_and_no_graph():
 def test_the_logger_reads_a_report_only_when_it_prints(monkeypatch):
     model, reads = net(), []
     report = MixedPrecision(model, optim.SGD(), O2).step(loss_of(model))
-    monkeypatch.setattr(report.reader, "_announce", reads.append)
+    monkeypatch.setattr(Alarms, "_announce", lambda self, counts: reads.append(counts))
     logger = Logger(every=3, file=io.StringIO())
     counts = [(logger.log(report, samples=2), len(reads))[1] for _ in range(5)]
     assert counts == [0, 0, 3, 3, 3]

@@ -120,7 +120,7 @@ def test_list_kernels():
     foreach.copy_all(values[1:], [torch.tensor(7.0)])
     assert foreach.flatten_all(values).tolist() == [6, -8, 7]
     parts = foreach.unflatten_all(vector := torch.ones(3), values)
-    foreach.add_all(parts, values, alpha=0.5)
+    foreach.fused_sgd(parts, values, lr=0.5, maximize=True)
     assert vector.tolist() == [4, -3, 4.5]
     foreach.zero_all(parts[:1])
     assert vector.tolist() == [0, 0, 4.5]
