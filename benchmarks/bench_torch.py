@@ -128,6 +128,9 @@ def update() -> Iterator[Row]:
             yield Row(what, "torch.dot and that kernel, by hand", times["O1"], times["floor"])
         yield Row(what, fused, times["O1"], times["fused"], 1 if size == "tiny" else 1 / 1.5)
         yield Row(f"{what}, O2", fused, times["O2"], times["fused"])
+        yield Row(
+            f"{what}, O2", "our update at O1", times["O2"], times["O1"], None if size == "tiny" else 1.1
+        )
         yield Row(f"{what}, torch's fused AdamW", fused, times["own"], times["fused"])
         yield Row(f"{what}, torch's fused AdamW, O2", fused, times["own O2"], times["fused"])
 
@@ -173,6 +176,57 @@ def step() -> Iterator[Row]:
         race = interleaved(pair, 100) if has_half_kernels(DEVICE, dtype) else interleaved(pair, 1, warm_up=0)
         yield Row(f"step, {dtype} O1", "torch.autocast", race["ours"], race["theirs"], 1)
     yield Row("step, exact", "float32", times["exact"], times["float32"], 4)
+
+
+def _tiny_layers(count: int) -> tuple[nn.Module, Callable[[nn.Module], torch.Tensor]]:
+    """A model so small that the host sets the pace, as it does for most models on a fast GPU."""
+    torch.manual_seed(0)
+    layers = [nn.TransformerEncoderLayer(32, 2, 64, 0.0, "gelu", batch_first=True) for _ in range(count)]
+    x, target = torch.randn(2, 2, 8, 32, device=DEVICE)
+    return nn.Sequential(*layers).to(DEVICE), lambda model: nn.functional.mse_loss(model(x), target)
+
+
+def _tiny_recipe(*, compiled: bool) -> Callable[[], None]:
+    """torch's own step in bfloat16. Compiled, it has one graph for each pass and one for the update."""
+    model, loss_fn = _tiny_layers(12)
+    parameters = list(model.parameters())
+    optimizer = torch.optim.AdamW(parameters, LR, fused=True)
+
+    def forward() -> torch.Tensor:
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            return loss_fn(model)
+
+    def finish() -> None:
+        nn.utils.clip_grad_norm_(parameters, 1.0)
+        optimizer.step()
+
+    if compiled:
+        forward = torch.compile(forward)
+
+    def run() -> None:
+        forward().backward()
+        finish()
+        optimizer.zero_grad()
+
+    return waited(run)
+
+
+def _tiny_step(level: str, mode: str, layers: int = 12) -> Callable[[], None]:
+    model, loss_fn = _tiny_layers(layers)
+    amp = MixedPrecision(model, optim.AdamW(LR), Policy("bfloat16", level=level, clip_norm=1))
+    return waited(amp.compile(lambda: loss_fn(model), mode))
+
+
+def host() -> Iterator[Row]:
+    """A whole step of 12 tiny layers. Only with bfloat16 instructions does a CPU take a GPU's path."""
+    path = "" if has_half_kernels(DEVICE, "bfloat16") else " (emulated)"
+    for mode, targets in {"eager": {"O1": 1.05, "O2": 1.15}, "compile": {"O1": 1.0, "O2": 1.0}}.items():
+        steps = {level: _tiny_step(level, mode) for level in targets}
+        steps["theirs"] = _tiny_recipe(compiled=mode == "compile")
+        times = interleaved({name: Contender(run) for name, run in steps.items()}, 300, warm_up=5)
+        for level, target in targets.items():
+            what = f"tiny step, {mode}, bfloat16 {level}{path}"
+            yield Row(what, "autocast, clip, fused AdamW", times[level], times["theirs"], target)
 
 
 def _bytes_held() -> int:
@@ -232,4 +286,4 @@ def scaling() -> Iterator[Row]:
     yield Row("2000 updates", "the first 200", [sum(history)], [sum(history[:200])], 12)
 
 
-PARTS = {"update": update, "step": step, "memory": memory, "scaling": scaling}
+PARTS = {"update": update, "step": step, "host": host, "memory": memory, "scaling": scaling}

@@ -19,7 +19,7 @@ import numpy as np
 from ampbridge.backend.discovery import is_installed, plugins
 from ampbridge.cli import terminal
 
-PARTS = ("update", "step", "memory", "scaling")
+PARTS = ("update", "step", "host", "memory", "scaling")
 
 
 def measure(backend: str, part: str) -> list[dict[str, Any]]:
