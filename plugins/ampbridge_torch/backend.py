@@ -1,13 +1,14 @@
 """The Backend for PyTorch. It hands each job to the module of that name."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Self, TypeVar, cast
 
 import torch
 
-from ampbridge import Policy, SettingError
+from ampbridge import AmpWarning, Policy, SettingError
 from ampbridge.backend import (
     Array,
     Buffer,
@@ -27,7 +28,8 @@ from ampbridge.backend import (
 )
 from ampbridge_torch import layout
 from ampbridge_torch.autocast.arguments import is_floating
-from ampbridge_torch.autocast.context import active_contexts, suspended
+from ampbridge_torch.autocast.blocks import RAN_TWICE
+from ampbridge_torch.autocast.context import active_contexts, entered_contexts, suspended
 from ampbridge_torch.compiling import CompiledStep
 from ampbridge_torch.gradients import BackwardPass
 from ampbridge_torch.kernels.chunks import without_aliasing
@@ -36,8 +38,7 @@ from ampbridge_torch.model import Models
 from ampbridge_torch.ops import GatheringOps, TorchOps
 from ampbridge_torch.optimizers.adapter import TorchOptimizer
 from ampbridge_torch.placement import is_capturing, on_host
-from ampbridge_torch.private import compiler, graphs, modes
-from ampbridge_torch.private.tensors import function_modes
+from ampbridge_torch.private import graphs, modes
 from ampbridge_torch.replicas.base import TorchReplicas
 from ampbridge_torch.replicas.wrappers import find_wrappers, replicas_of
 from ampbridge_torch.state.cells import TensorCell, state_like, to_numpy
@@ -157,25 +158,36 @@ class TorchBackend(TorchFastPaths):
 
     @contextlib.contextmanager
     def autocast(self, casting: Casting) -> Iterator[None]:
-        half = None if casting.dtype == "float32" else getattr(torch, casting.dtype)
-        # torch's cache would keep the casts of weights that an update inside the block has changed.
-        switch = torch.autocast(self._device.type, half, enabled=half is not None, cache_enabled=False)
+        blocks = self._models.blocks
+        context = blocks.context(casting)
         if torch.compiler.is_compiling() and self._in_compiled_step:
-            with switch, self._models.autocast_context(casting):
+            with context.switch(), context:
                 yield
         else:
-            context = self._models.autocast_context(casting)
             with modes.keeping_interrupts(), contextlib.ExitStack() as stack:
-                for manager in (self.outside(), compiler.preserving_casts(), switch, context):
+                for manager in blocks.forward(context):
                     stack.enter_context(manager)
                 try:
                     yield
                 except GeneratorExit:
                     # A block that Ctrl-C abandoned was taken off then, and must not take off a later one.
-                    if context not in function_modes():
+                    if context not in entered_contexts():
                         stack.pop_all()
                     raise
         self._models.keep_buffer_types()
+
+    def run_forward(
+        self, loss_fn: Callable[..., tuple[Tensor, Any]], batch: tuple[Any, ...], casting: Casting
+    ) -> tuple[Tensor, Any, Any]:
+        try:
+            return super().run_forward(loss_fn, batch, casting)
+        except RuntimeError as error:
+            if torch.compiler.is_compiling() or not self._models.blocks.may_have_missed(casting, error):
+                raise
+            reason = str(error).partition("\n")[0]
+        result = super().run_forward(loss_fn, batch, casting)
+        warnings.warn(RAN_TWICE.format(reason), AmpWarning, stacklevel=2)
+        return result
 
     def outside(self) -> AbstractContextManager[None]:
         return suspended(self._device.type, dropping_copies=True)

@@ -1,5 +1,6 @@
 """What the machine and its devices can do."""
 
+import contextlib
 import os
 import shutil
 
@@ -10,8 +11,10 @@ from ampbridge_torch.private.hardware import cpu_capabilities
 # Without these instructions oneDNN or a plain loop stands in, up to 150 times slower than float32.
 _CPU_INSTRUCTIONS = {"bfloat16": ("avx512_bf16", "amx_bf16"), "float16": ("amx_fp16", "avx512_fp16")}
 
-LEAST_HALF_QUERIES = 0 if cpu_capabilities().get("amx_bf16") else 192
+_LEAST_HALF_QUERIES = 0 if cpu_capabilities().get("amx_bf16") else 192
 """With fewer queries, attention on a CPU works in blocks so small that its float32 kernel is faster."""
+_FEW_SCORES = 4096
+"""For no more scores than this, converting the operands costs more than that kernel saves."""
 
 
 def default_device() -> torch.device:
@@ -23,8 +26,19 @@ def has_half_kernels(device: torch.device, dtype: str) -> bool:
         found = map(cpu_capabilities().get, _CPU_INSTRUCTIONS.get(dtype, ()))
         return torch.backends.mkldnn.is_available() and any(found)
     if device.type == "cuda" and dtype == "bfloat16":
-        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+        is_current = device.index in (None, torch.cuda.current_device())
+        with contextlib.nullcontext() if is_current else torch.cuda.device(device):
+            return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return True
+
+
+def has_few_scores(query: torch.Tensor, key: torch.Tensor) -> bool:
+    return not query.is_nested and bool(query.numel() * key.shape[-2] <= _FEW_SCORES * query.shape[-1])
+
+
+def suits_half_attention(query: torch.Tensor, key: torch.Tensor) -> bool:
+    """Whether a CPU that has half kernels should use the one for attention."""
+    return bool(query.is_nested or query.shape[-2] >= _LEAST_HALF_QUERIES or has_few_scores(query, key))
 
 
 def has_cpp_compiler() -> bool:

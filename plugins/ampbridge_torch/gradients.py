@@ -1,5 +1,6 @@
 """The scaled backward pass, and the guard on the `.grad` attributes that it leaves on the parameters."""
 
+import contextlib
 import threading
 import warnings
 
@@ -8,7 +9,7 @@ import torch
 from ampbridge.backend import Casting, Tensor, refusals
 from ampbridge_torch.kernels.chunks import without_aliasing
 from ampbridge_torch.model import RUNS, RUNS_LOCK, Models
-from ampbridge_torch.private import autograd, compiler
+from ampbridge_torch.private import autograd
 from ampbridge_torch.private.tensors import has_gradient_hooks, version_of
 from ampbridge_torch.replicas.base import TorchReplicas
 from ampbridge_torch.state.scaled import guard
@@ -84,7 +85,9 @@ class BackwardPass:
             self._models.claim_gradients()
             with RUNS_LOCK:
                 self._borrow(borrowed)
-            with compiler.preserving_casts(), self._models.autocast_context(casting):
+            with contextlib.ExitStack() as stack:
+                for manager in self._models.blocks.backward(casting):
+                    stack.enter_context(manager)
                 if self._replicas is None:
                     scaled.backward(retain_graph=retain_graph)
                 else:

@@ -13,7 +13,6 @@ from ampbridge import Policy, SettingError
 from ampbridge.backend import (
     Array,
     Buffer,
-    Casting,
     Classifier,
     LayerRecord,
     ParameterRecord,
@@ -23,9 +22,7 @@ from ampbridge.backend import (
     refusals,
 )
 from ampbridge_torch.autocast import layers
-from ampbridge_torch.autocast.context import AutocastContext
-from ampbridge_torch.autocast.exact import ExactContext
-from ampbridge_torch.autocast.native import NativeContext
+from ampbridge_torch.autocast.blocks import Blocks
 from ampbridge_torch.autocast.rounding import HALF_TYPES
 from ampbridge_torch.devices import has_half_kernels
 from ampbridge_torch.integrations import keras_layers
@@ -139,6 +136,7 @@ class Models:
         self._kinds: list[Any] = []
         self._tensors = Layouts([])
         self.sharded = any(map(is_sharded, self._came_as))
+        self.blocks: Blocks = Blocks() if earlier is None else earlier.blocks
         self._has_wrapped = False
         """Whether the layers carry this run's wrappers, and not those of another run on the same model."""
         self.gradients_thread: int | None = None
@@ -265,6 +263,7 @@ class Models:
         self._wrap()
         self._structure, self._earlier = fingerprint(self.modules, self.sharded), None
         self._kinds = self._current_kinds()
+        self.blocks.follow(self.modules, self._own, self.rounded, self.device.type, self._has_half_kernels)
         with RUNS_LOCK:
             RUNS.add(self)
 
@@ -296,11 +295,6 @@ class Models:
         for weight in self.parameters:
             if weight.trainable:
                 weight.stored.load(values[weight])
-
-    def autocast_context(self, casting: Casting) -> AutocastContext:
-        kind = ExactContext if casting.exact else NativeContext
-        rounded = self.rounded if casting.half_weights else {}
-        return kind(casting, self.device.type, self._own, rounded, self._has_half_kernels)
 
     def buffers(self) -> list[Buffer]:
         present = [buffer for buffer in self._buffers if _cell(buffer).tensor is not None]

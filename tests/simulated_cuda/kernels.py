@@ -1,6 +1,7 @@
 """The device's kernels. Each runs the CPU's kernel on the same memory."""
 
 import contextlib
+import itertools
 
 import torch
 
@@ -9,6 +10,7 @@ from simulated_cuda import costs, records
 _across, _follow = torch.ops.simulated_cuda.across.default, torch.ops.simulated_cuda.follow.default
 _CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _library = torch.library.Library("aten", "IMPL")
+_own_library = torch.library.Library("simulated_cuda", "IMPL")
 _refused = set()
 
 
@@ -67,7 +69,42 @@ def _run(operator, name, operands):
     if name in ("_softmax_backward_data", "_log_softmax_backward_data") and "grad_input" not in operands:
         wide = operands["grad_output"].dtype
         return operator(**{**operands, "input_dtype": wide}).to(operands["input_dtype"])
+    if name == "embedding_dense_backward" and operands["grad_output"].element_size() == 2:
+        gradient = operands["grad_output"]  # CUDA's kernel adds in float32.
+        return operator(**{**operands, "grad_output": gradient.float()}).to(gradient.dtype)
+    if name.startswith("remainder") and not isinstance(operands["other"], torch.Tensor):
+        # A number that torch has wrapped in a tensor arrives bare.
+        return operator.overloadpacket(**operands)
     return operator(**operands)
+
+
+def _lstm_cell(from_input, from_state, cell, input_bias=None, state_bias=None):
+    gates = from_input + from_state
+    keep_new, keep_old, new, show = (gates if input_bias is None else gates + input_bias + state_bias).chunk(
+        4, 1
+    )
+    cell = keep_old.sigmoid() * cell + keep_new.sigmoid() * new.tanh()
+    return show.sigmoid() * cell.tanh(), cell, gates.detach()
+
+
+def _gru_cell(from_input, from_state, state, input_bias=None, state_bias=None):
+    if input_bias is not None:
+        from_input, from_state = from_input + input_bias, from_state + state_bias
+    (a, b, c), (x, y, z) = from_input.chunk(3, 1), from_state.chunk(3, 1)
+    new = (c + (a + x).sigmoid() * z).tanh()
+    return new + (b + y).sigmoid() * (state - new), from_input.detach()
+
+
+def _fused(cell):
+    """Only CUDA has these kernels. They take one type, and no autocast reaches inside them."""
+
+    def kernel(*operands):
+        if len({operand.dtype for operand in operands if operand is not None}) > 1:
+            raise RuntimeError("The operands of a fused recurrent cell must have the same dtype")
+        with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+            return cell(*operands)
+
+    return kernel
 
 
 def _kernel(operator):
@@ -94,6 +131,13 @@ def _kernel(operator):
 
 def register():
     """Serve every operator that has a CPU kernel of its own. torch decomposes the others into those."""
+    for name, key in itertools.product(("across", "follow"), ("Conjugate", "Negative")):
+        _own_library.impl(name, torch.library.fallthrough_kernel, key)
+    for qualified in torch._C._dispatch_get_all_op_names():
+        if qualified.startswith(("aten::_use_cudnn_ctc_loss", "aten::_use_miopen_ctc_loss")):
+            _library.impl(qualified, lambda *_: False, "CUDA")
+    _library.impl("_thnn_fused_lstm_cell", _fused(_lstm_cell), "AutogradCUDA")
+    _library.impl("_thnn_fused_gru_cell", _fused(_gru_cell), "AutogradCUDA")
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     for qualified in torch._C._dispatch_get_all_op_names():
         namespace, _, full_name = qualified.partition("::")

@@ -79,3 +79,8 @@ def gathers(index: object) -> bool:
     """Whether indexing copies rows, as an embedding does, instead of making a view."""
     parts = index if isinstance(index, tuple) else (index,)
     return any(isinstance(part, (torch.Tensor, list, np.ndarray)) for part in parts)
+
+
+def position_of_table(args: Arguments, kwargs: Keywords) -> int:
+    """An embedding's operator takes its table first. In `nn.functional` the indices come first."""
+    return 0 if "indices" in kwargs or (args and is_floating(args[0])) else 1

@@ -1,4 +1,4 @@
-"""The autocast context. It is a TorchFunctionMode, so it is local to its thread and dynamo can trace it.
+"""The autocast context. As a TorchFunctionMode it is local to its thread, and dynamo can trace it.
 
 `torch.autocast` is enabled inside it too. Besides doing its usual work, its flag tells the context whether to
 cast: a model may disable it around a float32 island, a denied layer does the same, and activation
@@ -18,7 +18,7 @@ from ampbridge_torch.autocast import arguments, grouped, operations
 from ampbridge_torch.autocast.arguments import Arguments, Call, Keywords, is_floating, map_floating
 from ampbridge_torch.autocast.rounding import HALF_TYPES
 from ampbridge_torch.autocast.weights import WeightAccess, as_weight, is_weight
-from ampbridge_torch.private import compiler
+from ampbridge_torch.private import compiler, dispatcher
 from ampbridge_torch.private.modes import redispatch
 from ampbridge_torch.private.tensors import function_modes
 
@@ -34,7 +34,20 @@ def _name_of(func: Any) -> str:
 
 def active_contexts() -> "list[AutocastContext]":
     """Return this thread's contexts that are not suspended. There is at most one."""
-    return [mode for mode in function_modes() if isinstance(mode, AutocastContext) and not mode.suspended]
+    return [context for context in entered_contexts() if not context.suspended]
+
+
+def entered_contexts() -> "list[AutocastContext]":
+    modes = [mode for mode in function_modes() if isinstance(mode, AutocastContext)]
+    owner = None if torch.compiler.is_compiling() else dispatcher.switch().owner
+    return modes if owner is None or owner in modes else [*modes, owner]
+
+
+@compiler.constant_while_tracing
+def device_of_kernels() -> str | None:
+    """The type of device on which this thread casts through kernels. Dynamo's guards tell the cases apart."""
+    owner = dispatcher.switch().owner
+    return None if owner is None or owner.suspended else str(owner.device_type)
 
 
 @contextlib.contextmanager
@@ -46,14 +59,19 @@ def suspended(device_type: str, *, dropping_copies: bool = False) -> Iterator[No
         return
     for context in contexts:
         context.suspended = True
+    skipped = None if torch.compiler.is_compiling() else dispatcher.is_skipped()
     try:
+        if skipped is False:
+            dispatcher.set_skipped(True)
         with torch.autocast(device_type, enabled=False):
             yield
     finally:
+        if skipped is False and any(context in entered_contexts() for context in contexts):
+            dispatcher.set_skipped(False)
         for context in contexts:
             context.suspended = False
             if dropping_copies:
-                context.copies.clear()
+                context.drop_copies()
 
 
 class AutocastContext(WeightAccess, TorchFunctionMode):
@@ -71,6 +89,18 @@ class AutocastContext(WeightAccess, TorchFunctionMode):
         WeightAccess.__init__(self, casting, device_type, owned, rounded)
         self.has_half_kernels = has_half_kernels
         self.suspended = self.in_backward = False
+
+    def switch(self) -> torch.autocast:
+        """The `torch.autocast` that goes with this context. Its cache would keep copies of changed weights."""
+        half = None if self.policy_type == torch.float32 else self.policy_type
+        return torch.autocast(self.device_type, half, enabled=half is not None, cache_enabled=False)
+
+    def take_note(self, name: str) -> None:
+        """Note that an operator's kernel, or a layer's wrapper, has had something to do."""
+
+    def like(self) -> "AutocastContext":
+        """Return a new context with the same settings."""
+        return type(self)(self.casting, self.device_type, self.owned, self.rounded, self.has_half_kernels)
 
     def compute(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
         raise NotImplementedError
@@ -99,8 +129,10 @@ class AutocastContext(WeightAccess, TorchFunctionMode):
         return casting.precision(kind, layer)
 
     def __torch_function__(self, func: Any, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        name = _name_of(func)
+        return self.see(_name_of(func), func, types, args, kwargs or {})
+
+    def see(self, name: str, func: Any, types: Any, args: Arguments, kwargs: Keywords) -> Any:
+        """Run a call that the mode has caught."""
         if self.suspended or name in operations.INSPECTING:
             return func(*args, **kwargs)
         if name == "__set__":
@@ -109,9 +141,9 @@ class AutocastContext(WeightAccess, TorchFunctionMode):
             return self._attribute(func, args[0])
         if name in operations.BACKWARD:
             return self._backward(func, types, args, kwargs)
-        if self.in_backward and not self.casts() and not torch.is_grad_enabled():
-            return self._derivative(name, func, args, kwargs)  # not a recomputed forward pass
-        if torch.compiler.is_compiling() or self.casting.exact:
+        if self.is_derivative():
+            return self._derivative(name, func, args, kwargs)
+        if self.follows_weights and (torch.compiler.is_compiling() or self.casting.exact):
             args, kwargs = map_floating(self._redirect_view, (args, kwargs))
         if torch.compiler.is_compiling():
             if name in operations.HIGHER_ORDER:
@@ -130,6 +162,10 @@ class AutocastContext(WeightAccess, TorchFunctionMode):
         if name in operations.WEIGHT_ARITHMETIC and self._may_compute_weight(name, args, kwargs):
             return self._with_unrounded(lambda: self._call(name, func, args, kwargs), func, args, kwargs)
         return self._call(name, func, args, kwargs)
+
+    def is_derivative(self) -> bool:
+        """Whether the code that is running belongs to a backward pass, and is no recomputed forward pass."""
+        return self.in_backward and not self.casts() and not torch.is_grad_enabled()
 
     def _into(self, func: Any, types: Any, args: Arguments, kwargs: Keywords) -> Any:
         """Compute a call as if it had no `out`, whose type was chosen for a float32 model, and copy the results."""
@@ -159,6 +195,8 @@ class AutocastContext(WeightAccess, TorchFunctionMode):
     def _call(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
         if operations.is_in_place(name) or (kwargs.get("inplace") and args and self._is_master(args[0])):
             return self._in_place(name, func, args, kwargs)
+        if kwargs.get("inplace") and args:
+            self.drop_copies(args[0])
         if name in operations.SPARSE_FLAGS:
             args, kwargs = self._prepare_embedding(operations.SPARSE_FLAGS[name], args, kwargs)
         if name in operations.GROUPED:
@@ -168,7 +206,8 @@ class AutocastContext(WeightAccess, TorchFunctionMode):
         if name in operations.CHUNKED_LOSSES:
             return self._chunked_loss(func, map_floating(self.working, args), kwargs)
         result = self.compute(name, func, *map_floating(self.working, (args, kwargs)))
-        if name in operations.CASTS and is_floating(result) and is_floating(args[0]) and is_weight(args[0]):
+        is_cast = self.follows_weights and name in operations.CASTS and is_floating(result)
+        if is_cast and is_floating(args[0]) and is_weight(args[0]):
             as_weight(result)
         return result
 
@@ -192,9 +231,7 @@ class AutocastContext(WeightAccess, TorchFunctionMode):
         """Give a function a context of its own, because a subgraph of dynamo's may not mutate this one."""
 
         def covered(*args: Any, **kwargs: Any) -> Any:
-            inner = type(self)(
-                self.casting, self.device_type, self.owned, self.rounded, self.has_half_kernels
-            )
+            inner = self.like()
             inner.layer, inner.copies = self.layer, dict(self.copies)
             with inner:
                 return function(*args, **kwargs)

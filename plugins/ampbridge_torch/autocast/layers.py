@@ -12,8 +12,9 @@ import torch
 
 from ampbridge.backend import Casting, Verdict
 from ampbridge_torch.autocast.arguments import map_floating
-from ampbridge_torch.autocast.context import active_contexts
+from ampbridge_torch.autocast.context import active_contexts, device_of_kernels
 from ampbridge_torch.autocast.native import NativeContext
+from ampbridge_torch.autocast.rounding import HALF_TYPES
 
 _FLOAT32 = Casting("float32")
 
@@ -43,6 +44,10 @@ class Forward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         contexts = active_contexts()
+        if not contexts and torch.compiler.is_compiling() and (device := device_of_kernels()) is not None:
+            return self._traced_among_kernels(device, args, kwargs)
+        if contexts and not torch.compiler.is_compiling():
+            contexts[-1].take_note("layer")
         if not contexts and self.halved:
             with NativeContext(_FLOAT32, "cpu", {}, ()):
                 return self._call(args, kwargs)
@@ -59,6 +64,14 @@ class Forward:
                 return self._call(args, kwargs)
         finally:
             context.layer = before
+
+    def _traced_among_kernels(self, device: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Dynamo cannot reach a context that is no mode. Such a context has no allowed layers."""
+        if self.verdict is None:
+            return self._call(args, kwargs)
+        args, kwargs = map_floating(lambda x: x.float() if x.dtype in HALF_TYPES else x, (args, kwargs))
+        with torch.autocast(device, enabled=False):
+            return self._call(args, kwargs)
 
 
 def was_halved(module: torch.nn.Module) -> bool:

@@ -1,23 +1,27 @@
-"""`native` arithmetic: real half tensors, and the device's half kernels where it has fast ones."""
+"""`native` arithmetic: real half tensors, and the device's half kernels where it has fast ones.
+
+The rules are the same whether a call comes from the mode or from a kernel in interception.py.
+"""
 
 import warnings
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from ampbridge import AmpWarning
+from ampbridge.backend import Casting
 from ampbridge_torch import devices
-from ampbridge_torch.autocast import arguments, cures, frozen, operations
+from ampbridge_torch.autocast import arguments, cures, gates, masks, operations, recurrent, saved
 from ampbridge_torch.autocast.arguments import Arguments, Call, Keywords, is_floating, map_floating
 from ampbridge_torch.autocast.context import AutocastContext
+from ampbridge_torch.autocast.copies import Copies
 from ampbridge_torch.autocast.rounding import HALF_TYPES, LARGEST
-from ampbridge_torch.autocast.weights import is_weight
-from ampbridge_torch.private import compiler
+from ampbridge_torch.autocast.weights import is_of_weight, is_weight
+from ampbridge_torch.private import autograd, compiler, dispatcher
+from ampbridge_torch.private.tensors import base_of
 
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
-_LEAST_MASK = 1e8
-"""A term that lowers a score by more than this is a mask. Smaller ones overflow as any activation does."""
 _ROUNDED_PROBABILITIES = (
     "binary_cross_entropy was given probabilities in half precision, where those near 1 become 1 and have no "
     "gradient. Give the logits to binary_cross_entropy_with_logits, or use BCEWithLogitsLoss."
@@ -25,14 +29,47 @@ _ROUNDED_PROBABILITIES = (
 
 
 @compiler.constant_while_tracing
-def _has_half_kernels(device_type: str, dtype: torch.dtype) -> bool:
-    return devices.has_half_kernels(torch.device(device_type), str(dtype).removeprefix("torch."))
+def _has_half_kernels(device: torch.device, dtype: torch.dtype) -> bool:
+    return devices.has_half_kernels(device, str(dtype).removeprefix("torch."))
 
 
 class NativeContext(AutocastContext):
     wide = torch.float32
     retries = True
     """Whether a function that no list names runs again in float32 if it refuses half operands."""
+
+    def __init__(
+        self,
+        casting: Casting,
+        device_type: str,
+        owned: Mapping[torch.Tensor, torch.Tensor],
+        rounded: Collection[torch.Tensor],
+        has_half_kernels: bool = False,
+    ) -> None:
+        super().__init__(casting, device_type, owned, () if has_half_kernels else rounded, has_half_kernels)
+        self.half_weights = rounded
+        """The parameters that products and embeddings see rounded. Under emulation every use sees them so."""
+        self.halves: Any = None if torch.compiler.is_compiling() else Copies(keeps=True)
+        self._traced_gates: dict[torch.Tensor, None] = {}
+        self.on_cpu = device_type == "cpu"
+        self.kernel_type = self.policy_type if has_half_kernels and self.policy_type in HALF_TYPES else None
+        """The type in which a product needs nothing but casts."""
+        self._has_working_copies = bool(self.rounded) or self.policy_type == torch.float32
+        self.follows_weights = self._has_working_copies or bool(casting.deny_ops)
+
+    def like(self) -> "NativeContext":
+        settings = self.casting, self.device_type, self.owned, self.half_weights, self.has_half_kernels
+        return NativeContext(*settings)
+
+    def drop_copies(self, written: Any = None) -> None:
+        AutocastContext.drop_copies(self, written)
+        if not torch.compiler.is_compiling() and self.halves is not None:
+            self.halves.clear() if written is None else self.halves.written(written)
+
+    # Weights
+
+    def working(self, tensor: torch.Tensor) -> torch.Tensor:
+        return AutocastContext.working(self, tensor) if self._has_working_copies else tensor
 
     def working_copy(self, weight: torch.Tensor, rounds: bool) -> torch.Tensor:
         if self.policy_type == torch.float32:
@@ -43,10 +80,21 @@ class NativeContext(AutocastContext):
         return weight.to(self.half_type()) if rounds else weight
 
     def widen(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor if tensor.dtype == torch.float64 else frozen.convert(tensor, torch.float32)
+        return tensor if tensor.dtype == torch.float64 else saved.convert(tensor, torch.float32)
 
     def operand(self, tensor: torch.Tensor) -> torch.Tensor:
-        return frozen.convert(tensor, self.half_type())
+        half = self.half_type()
+        if torch.compiler.is_compiling() or self.halves is None:
+            return tensor.to(half)
+        if type(tensor) is torch.nn.Parameter and tensor.dtype == torch.float32:
+            return self.halves.of(tensor, half)
+        return saved.convert(tensor, half)
+
+    def is_half_weight(self, value: Any) -> bool:
+        if not self.half_weights or not isinstance(value, torch.Tensor):
+            return False
+        base = None if isinstance(value, torch.nn.Parameter) else base_of(value)
+        return (value if base is None else base) in self.half_weights
 
     def derivative_operands(self, kind: str | None, operands: Call) -> Call:
         """Beside float32 operands only, the master is left as it is: the function may be a float32 island."""
@@ -55,15 +103,17 @@ class NativeContext(AutocastContext):
         if not halves:
             return operands
         # The gradient has the type of the forward pass, which a nested autocast may have chosen.
-        half = next((tensor.dtype for tensor in halves if not is_weight(tensor)), halves[0].dtype)
+        half = next((tensor.dtype for tensor in halves if not is_of_weight(tensor)), halves[0].dtype)
         converts_all = kind in ("conv", "matmul")  # Products refuse mixed types.
         args, kwargs = map_floating(
             lambda x: x.to(half) if converts_all or self._is_master(x) else x, operands
         )
         return args, kwargs
 
+    # The rules
+
     def compute(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
-        if name in operations.TAKES_SCALAR and _overflows(args, kwargs):
+        if name in operations.TAKES_SCALAR and cures.overflows(args, kwargs):
             return self._in_float32(func, args, kwargs)
         if name == "full" and kwargs.get("dtype") in HALF_TYPES:
             fill = arguments.get(args, kwargs, 1, "fill_value")
@@ -71,12 +121,17 @@ class NativeContext(AutocastContext):
                 return func(*args, **{**kwargs, "dtype": torch.float32})
         if name in operations.UPDATES_STATISTICS:
             return self._with_statistics(self.precision("norm", args, kwargs), func, args, kwargs)
+        if name in operations.GATING and len(args) == 2:
+            args = gates.narrowed_beside_half(*args, self._traced_gates)
         kind = operations.KINDS.get(name)
         if kind is not None:
-            return self._listed(kind, name, func, args, kwargs)
-        if name == "embedding" and func is F.embedding:
-            return self._embedding(*args, **kwargs)
-        if name in operations.CASTS:
+            result = self._listed(kind, name, func, args, kwargs)
+            if name == "sigmoid" and args:
+                gates.mark(result, args[0], self._traced_gates)
+            return result
+        if name in operations.SPARSE_FLAGS:
+            return self._embedding(name, func, args, kwargs)
+        if name in operations.CASTS or cures.keeps_its_type(name, args, kwargs):
             return func(*args, **kwargs)
         return self._cured(name, func, args, kwargs)
 
@@ -91,25 +146,26 @@ class NativeContext(AutocastContext):
         ):
             warnings.warn(_ROUNDED_PROBABILITIES, AmpWarning, stacklevel=2)
         if rule == "float32" and operands:
-            return self._in_float32(func, args, kwargs)
+            return self._in_float32(func, args, kwargs, name in cures.SAVES_NO_OPERAND)
         if not halves:
             return func(*args, **kwargs)
         if rule is not None and arguments.has_mixed_types(args, kwargs):
             return self._in_float32(func, args, kwargs)
         if rule == "sums" or (rule == "gradient_sums" and cures.may_sum_gradients(name, args, kwargs)):
-            return map_floating(lambda x: x.to(halves[0].dtype), self._in_float32(func, args, kwargs))
+            result = self._in_float32(func, args, kwargs, name in cures.SAVES_NO_OPERAND)
+            return map_floating(lambda x: x.to(halves[0].dtype), result)
         if rule == "one_type" and halves[0].dtype != self.half_type():
             with torch.autocast(self.device_type, enabled=False):  # It refuses the other half type.
                 return func(*args, **kwargs)
         if self.rounded and _has_float32_inputs(operands):
             # A model that casts its input to `weight.dtype` expects the two to have one type.
-            return frozen.call(func, *map_floating(self.widen, (args, kwargs)))
+            return saved.call(func, *map_floating(self.widen, (args, kwargs)))
         if not self.retries or torch.compiler.is_compiling():
             return func(*args, **kwargs)
         try:
             return func(*args, **kwargs)
         except RuntimeError as error:
-            if not _refuses_a_type(error):
+            if not cures.refuses_a_type(error):
                 raise
         return self._in_float32(func, args, kwargs)
 
@@ -120,13 +176,14 @@ class NativeContext(AutocastContext):
 
     def write(self, name: str, func: Any, target: torch.Tensor, rest: Arguments, kwargs: Keywords) -> Any:
         if target.dtype in HALF_TYPES and cures.needs_float32_in_place(name, rest, kwargs):
-            return target.copy_(self._in_float32(func, (target, *rest), kwargs))
+            return target.copy_(self._in_float32(func, (target, *rest), kwargs, True))
         if target.dtype == torch.float16 and name in operations.ADDS_IN_PLACE:
-            rest = map_floating(lambda term: _fitted_mask(term, operations.ADDS_IN_PLACE[name]), rest)
+            rest = map_floating(lambda term: masks.fitted_term(term, operations.ADDS_IN_PLACE[name]), rest)
         return super().write(name, func, target, rest, kwargs)
 
     def _listed(self, kind: str, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
         precision, operands = self.precision(kind, args, kwargs), arguments.floating(args, kwargs)
+        is_product = kind in ("linear", "conv", "matmul")
         if kind == "elementwise":
             if any(isinstance(value, complex) or arguments.is_complex(value) for value in args):
                 precision = "full"  # Few functions take torch's complex32.
@@ -138,34 +195,70 @@ class NativeContext(AutocastContext):
             return func(*args, **kwargs)
         if precision == "inputs" and kind not in ("norm", "softmax") and name not in cures.RULES:
             return func(*args, **kwargs)
+        if precision == "inputs" and cures.is_mixed_norm(name, operands):
+            return func(*args, **kwargs)
         if precision != "half":
-            return self._in_float32(func, args, kwargs)
+            if is_product and self.half_weights and not self._in_island():
+                args, kwargs = map_floating(self._rounded_if_half_weight, (args, kwargs))
+            return self._in_float32(func, args, kwargs, kind == "softmax" or name in cures.SAVES_NO_OPERAND)
+        half = self.half_type()
         if name == "scaled_dot_product_attention":
-            args, kwargs = _with_finite_mask(args, kwargs, torch.finfo(self.half_type()).min)
+            mask = arguments.get(args, kwargs, 3, "attn_mask")
+            if is_floating(mask):
+                args, kwargs = arguments.replace(
+                    args, kwargs, 3, "attn_mask", masks.for_attention(mask, half)
+                )
+        has_kernel = is_product and self._uses_half_kernel(name, operands)
+        if name in operations.RECURRENT and operands[0].is_cuda and not torch.compiler.is_compiling():
+            if has_kernel:  # `torch.autocast` knows how cuDNN wants its weights.
+                return func(*args, **kwargs)
+            result = self._in_float32(func, recurrent.rounded(args, half), kwargs, True)
+            return map_floating(lambda x: x.to(half), result)
         args, kwargs = map_floating(self.operand, (args, kwargs))
-        if kind in ("linear", "conv", "matmul") and self._uses_half_kernel(name, args, kwargs):
-            return frozen.call(func, args, kwargs)
-        return map_floating(self.operand, self._in_float32(func, args, kwargs))
+        if has_kernel:
+            return saved.call(func, args, kwargs)
+        rounding = saved.Rounding(half) if name in operations.SAVES_OPERANDS else None
+        is_eager = not torch.compiler.is_compiling()
+        if name == "scaled_dot_product_attention" and is_eager and autograd.names_saved_tensor_hooks():
+            # This changes the gradients a little, so it must also be possible under activation checkpointing.
+            rounding = saved.Rounding(half, operands[0].ndim)
+        return map_floating(lambda x: x.to(half), self._in_float32(func, args, kwargs, False, rounding))
 
-    def _uses_half_kernel(self, name: str, args: Arguments, kwargs: Keywords) -> bool:
+    def _rounded_if_half_weight(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.half_type()) if self.is_half_weight(tensor) else tensor
+
+    def _uses_half_kernel(self, name: str, operands: list[torch.Tensor]) -> bool:
         """Whether a product goes to its half kernel, and not to the float32 one with rounded operands."""
-        is_nested = self.half_type() != self.policy_type
-        has_kernels = (
-            _has_half_kernels(self.device_type, self.half_type()) if is_nested else self.has_half_kernels
-        )
-        if not has_kernels or any(x.layout in _SPARSE for x in arguments.floating(args, kwargs)):
+        device, half = operands[0].device, self.half_type()
+        is_usual = half == self.policy_type and device.type == self.device_type
+        if not (self.has_half_kernels if is_usual else _has_half_kernels(device, half)):
             return False
-        if self.device_type != "cpu":
-            return True
-        if name == "scaled_dot_product_attention":
-            query = arguments.get(args, kwargs, 0, "query")
-            return bool(query.is_nested or query.shape[-2] >= devices.LEAST_HALF_QUERIES)
-        # A CPU's recurrent kernels keep the cell state in half precision, where small additions are lost.
-        return name not in operations.RECURRENT
+        if any(x.layout in _SPARSE for x in operands):
+            return False
+        if name in operations.RECURRENT:
+            # A CPU's kernels keep the cell state in half precision, where small additions are lost. In a
+            # bfloat16 run `torch.autocast` would call cuDNN in float16, with no loss scale.
+            return device.type != "cpu" and (half == torch.float16 or name.endswith("_cell"))
+        is_attention = name == "scaled_dot_product_attention"
+        return device.type != "cpu" or not is_attention or devices.suits_half_attention(*operands[:2])
 
-    def _in_float32(self, func: Any, args: Arguments, kwargs: Keywords) -> Any:
-        with torch.autocast(self.device_type, enabled=False):
-            return frozen.call(func, *map_floating(self.widen, (args, kwargs)))
+    def _in_float32(
+        self,
+        func: Any,
+        args: Arguments,
+        kwargs: Keywords,
+        saves_none: bool = False,
+        rounding: saved.Rounding | None = None,
+    ) -> Any:
+        """`saves_none` says that there is no operand to keep in half precision."""
+
+        def widen(x: torch.Tensor) -> torch.Tensor:
+            return x if x.dtype == torch.float64 else saved.convert(x, torch.float32, not saves_none)
+
+        compiles = torch.compiler.is_compiling()
+        with torch.autocast(self.device_type, enabled=False) if compiles else dispatcher.without_autocast():
+            args, kwargs = map_floating(widen, (args, kwargs))
+            return func(*args, **kwargs) if saves_none else saved.call(func, args, kwargs, rounding)
 
     def _with_statistics(self, precision: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
         """The kernel takes any input beside float32 weights and statistics, and updates those in place."""
@@ -175,42 +268,22 @@ class NativeContext(AutocastContext):
         self._hand_back_statistics((args[1:], kwargs), (wide, keywords))
         return result
 
-    def _embedding(self, ids: torch.Tensor, table: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        """A CPU sums a repeated row's gradients in the table's dtype, where half precision would stall."""
-        trains = table.requires_grad and torch.is_grad_enabled()
-        if self.device_type == "cpu" and table.dtype in HALF_TYPES and trains:
-            return F.embedding(ids, table.float(), *args, **kwargs).to(table.dtype)
-        return F.embedding(ids, table, *args, **kwargs)
-
-
-def _overflows(args: Arguments, kwargs: Keywords) -> bool:
-    """Whether a Python number in the call is too large for the type of a half operand."""
-    numbers = [v for v in (*args, *kwargs.values()) if arguments.overflows(v, LARGEST[torch.float16])]
-    types = [x.dtype for x in arguments.floating(args, kwargs) if x.dtype in HALF_TYPES] if numbers else []
-    return any(arguments.overflows(number, LARGEST[dtype]) for number in numbers for dtype in types)
-
-
-def _refuses_a_type(error: Exception) -> bool:
-    """torch has no class for such errors, so they are known by their words."""
-    return any(word in str(error).lower() for word in ("half", "float", "dtype", "scalar type"))
+    def _embedding(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        position = arguments.position_of_table(args, kwargs)
+        table = arguments.get(args, kwargs, position, "weight")
+        rounds = self.is_half_weight(table) and not self._in_island()
+        if name == "embedding_bag":
+            table = table.to(self.half_type()) if rounds else table
+            return self._cured(name, func, *arguments.replace(args, kwargs, position, "weight", table))
+        if (
+            rounds
+        ):  # Rounding the rows costs less than rounding the table, and their gradients add in float32.
+            return func(*args, **kwargs).to(self.half_type())
+        if table.is_cpu and table.dtype in HALF_TYPES and arguments.needs_gradient((table,), {}):
+            # A CPU sums a repeated row's gradients in the table's type, where half precision would stall.
+            return self._in_float32(func, args, kwargs, True).to(table.dtype)
+        return func(*args, **kwargs)
 
 
 def _has_float32_inputs(operands: list[torch.Tensor]) -> bool:
     return {tensor.dtype for tensor in operands if tensor.ndim and not is_weight(tensor)} == {torch.float32}
-
-
-def _fitted_mask(term: torch.Tensor, sign: int) -> torch.Tensor:
-    """Shrink what masks a float16 score, or a row that is all masked would be -inf and its softmax NaN."""
-    if term.dtype == torch.float16:
-        return term
-    masks = (term < -_LEAST_MASK if sign > 0 else term > _LEAST_MASK) & term.isfinite()
-    return term.masked_fill(masks, -sign * LARGEST[torch.float16] / 2)
-
-
-def _with_finite_mask(args: Arguments, kwargs: Keywords, least: float) -> Call:
-    """Keep a mask of -1e9 from becoming -inf in the half type."""
-    mask = arguments.get(args, kwargs, 3, "attn_mask")
-    if not is_floating(mask):
-        return args, kwargs
-    finite = torch.where(mask.isinf(), mask, mask.clamp(min=least))
-    return arguments.replace(args, kwargs, 3, "attn_mask", finite)

@@ -1,5 +1,7 @@
 """torch's functions, listed by how autocast treats them. A function and its method share one name."""
 
+import torch
+
 from ampbridge.backend import word_set, word_table
 
 RECURRENT = word_set("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
@@ -12,7 +14,7 @@ KINDS |= word_table(
     # A "matmul" with a weight among its operands counts as "linear".
     matmul="""linear bilinear matmul __matmul__ __rmatmul__ linalg_matmul mm bmm mv dot vdot inner addmm addmv
     addbmm baddbmm einsum tensordot chain_matmul linalg_multi_dot linalg_vecdot
-    scaled_dot_product_attention""",
+    scaled_dot_product_attention _native_multi_head_attention _transformer_encoder_layer_fwd""",
     conv="conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d conv_tbc convolution",
     norm="layer_norm group_norm rms_norm batch_norm instance_norm",
     softmax="softmax log_softmax special_softmax special_log_softmax",
@@ -21,6 +23,16 @@ KINDS |= word_table(
     __mul__ __rmul__ __truediv__ __rtruediv__ __rdiv__""",
 )
 
+COMMON_PRODUCTS = word_set(
+    "linear matmul mm bmm addmm baddbmm conv1d conv2d conv3d scaled_dot_product_attention"
+)
+"""`torch.autocast` casts these on every device."""
+
+SAVES_OPERANDS = (COMMON_PRODUCTS - {"scaled_dot_product_attention"}) | {"__matmul__", "__rmatmul__"}
+"""These save nothing for the backward pass but their operands, which they may rearrange."""
+
+GATING = word_set("mul multiply __mul__ __rmul__")
+
 COMPOSITE = word_set("multi_head_attention_forward linear_cross_entropy")
 """These are Python functions that call matrix products, so the context stays active inside them."""
 
@@ -28,6 +40,7 @@ HIGHER_ORDER = word_set("tag_activation_checkpoint wrap_activation_checkpoint co
 """Under torch.compile, these operators take functions as arguments."""
 
 BACKWARD = word_set("backward grad")
+DIFFERENTIATING = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 CHUNKED_LOSSES = word_set(
     "_linear_cross_entropy_batch_chunked _linear_cross_entropy_batch_chunked_no_reduction"
@@ -83,8 +96,8 @@ WEIGHT_ARITHMETIC = word_set(
 )
 """New weights are computed from old ones with these. None draws random numbers, so each may run twice."""
 
-SPARSE_FLAGS = {"embedding": 6, "embedding_bag": 7}
-"""The position of the argument `sparse`."""
+SPARSE_FLAGS = {"embedding": (4, 6), "embedding_bag": (5, 7)}
+"""The position of the argument `sparse` in the operator, which takes its table first, and in `nn.functional`."""
 
 FLOAT32_SETTINGS = {
     "layer_norm": (4, "eps", 1e-5),

@@ -3,6 +3,8 @@
 At O2 a float32 parameter is its own master. Operations read a rounded working copy of it, which lives no longer
 than the context and the autograd graph, and in-place operations write to the parameter itself. The master is
 read in the model's own float32 islands, through `.data`, and by whatever is written into a weight.
+
+Under `native` with half kernels no parameter is `rounded`. There products and embeddings round their own operands.
 """
 
 from collections.abc import Callable, Collection, Mapping
@@ -25,6 +27,11 @@ _UNROUNDED = "_ampbridge_unrounded"
 def is_weight(tensor: torch.Tensor) -> bool:
     """Whether the tensor is a parameter, its working copy, or a view of either."""
     return isinstance(tensor, torch.nn.Parameter) or getattr(tensor, _MARK, False)
+
+
+def is_of_weight(tensor: torch.Tensor) -> bool:
+    """As `is_weight`, and also for a view that no context has seen being taken."""
+    return is_weight(tensor) or isinstance(base_of(tensor), torch.nn.Parameter)
 
 
 def as_weight(tensor: torch.Tensor, shares_master: bool = False) -> torch.Tensor:
@@ -54,6 +61,8 @@ class WeightAccess:
     """The part of an autocast context that keeps working copies, and sends each use to a copy or a master."""
 
     wide: torch.dtype
+    follows_weights = True
+    """Whether views and casts of a weight must be known for what they are."""
 
     def __init__(
         self,
@@ -82,6 +91,11 @@ class WeightAccess:
 
     def working_copy(self, weight: torch.Tensor, rounds: bool) -> torch.Tensor:
         raise NotImplementedError
+
+    def drop_copies(self, written: Any = None) -> None:
+        """Forget the copies that a write into these tensors may have outdated, or all of them."""
+        if written is None or any(map(is_weight, arguments.floating((written,), {}))):
+            self.copies.clear()
 
     def gather(self, func: Any, source: torch.Tensor, index: Any) -> Any:
         """Index with tensors or lists, which may name an element many times."""
@@ -157,14 +171,15 @@ class WeightAccess:
             setattr(own, _UNROUNDED, (own.clone(), other))
         return result
 
-    def _prepare_embedding(self, sparse: int, args: Arguments, kwargs: Keywords) -> Call:
-        table, max_norm = arguments.get(args, kwargs, 1, "weight"), arguments.get(args, kwargs, 3, "max_norm")
-        is_half = is_floating(table) and (table in self.rounded or table.dtype in HALF_TYPES)
-        if max_norm is not None and is_half and not self.casting.exact:
+    def _prepare_embedding(self, positions: tuple[int, int], args: Arguments, kwargs: Keywords) -> Call:
+        position = arguments.position_of_table(args, kwargs)
+        table, sparse = arguments.get(args, kwargs, position, "weight"), positions[position]
+        max_norm = arguments.get(args, kwargs, 3, "max_norm") if position else None
+        if max_norm is not None and not self.casting.exact:
             # The lookup renormalises its rows in place, which would reach only a copy of the table.
             ids, order = arguments.get(args, kwargs, 0, "input"), arguments.get(args, kwargs, 4, "norm_type")
             torch.embedding_renorm_(table.detach(), ids, max_norm, order or 2.0)
-            self.copies.pop(table, None)
+            self.drop_copies(table)
             args, kwargs = arguments.replace(args, kwargs, 3, "max_norm", None)
         if arguments.get(args, kwargs, sparse, "sparse"):
             # A sparse gradient cannot flow back through a cast, and the step needs it dense in any case.
@@ -224,7 +239,7 @@ class WeightAccess:
             for view, *pair in zip(*[arguments.floating((x,), {}) for x in views], strict=False):
                 setattr(view, _UNROUNDED, tuple(pair))
             return views[0]
-        if not is_weight(source):
+        if not self.follows_weights or not is_weight(source):
             return self.gather(func, source, args[1]) if gathers else func(*args, **kwargs)
         # Outside autograd a view may be taken to write through it, which a view of a copy would lose.
         may_write = name == "data" or not torch.is_grad_enabled()
@@ -245,11 +260,11 @@ class WeightAccess:
 
     def _in_place(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
         if not args:  # The functions of `nn.init` pass their target by keyword.
-            self.copies.clear()
+            self.drop_copies()
             return func(**kwargs)
         target, read = args[0], self.working
+        self.drop_copies(target)
         if any(map(is_weight, arguments.floating(args[:1], {}))):
-            self.copies.clear()
             read = _unrounded if self.rounded and not arguments.needs_gradient(args, kwargs) else read
         rest, kwargs = map_floating(read, (args[1:], kwargs))
         if arguments.is_complex(target) and name not in operations.MIXES_IN_PLACE:

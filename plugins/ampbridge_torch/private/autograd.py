@@ -8,6 +8,11 @@ without_function_modes = torch._C.DisableTorchFunction
 """A block in which no TorchFunctionMode sees the calls."""
 
 
+def names_saved_tensor_hooks() -> bool:
+    """Old releases do not tell which hooks are in force, so ours cannot go inside them."""
+    return hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks")
+
+
 def is_transforming() -> bool:
     """Whether a transform of `torch.func`, or forward-mode differentiation, is running."""
     return bool(torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0)
@@ -17,7 +22,7 @@ def allows_saved_tensor_hooks() -> bool:
     """`torch.func.grad` and its relatives forbid them. Nor may they hide hooks that cannot be called."""
     if torch._C._autograd._saved_tensors_hooks_get_disabled_error_message() is not None:
         return False
-    if hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks"):
+    if names_saved_tensor_hooks():
         return True
     try:
         with torch.autograd.graph.disable_saved_tensors_hooks(""):  # It raises an error if there are any.
@@ -27,9 +32,8 @@ def allows_saved_tensor_hooks() -> bool:
 
 
 def saved_tensor_hooks() -> Any:
-    """The innermost pair of hooks that pack and unpack saved tensors, or None. Old releases do not tell."""
-    top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
-    return top and top(False)
+    """The innermost pair of hooks that pack and unpack saved tensors, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) if names_saved_tensor_hooks() else None
 
 
 def forget_shape(parameter: torch.Tensor) -> None:
@@ -50,3 +54,13 @@ def leaves(loss: torch.Tensor) -> list[torch.Tensor]:
             seen.add(node)
             waiting += [following for following, _ in node.next_functions]
     return [cast(Any, node).variable for node in seen if type(node).__name__ == "AccumulateGrad"]
+
+
+def may_run_in_backward() -> bool:
+    """Whether the code that is running may run again in the backward pass, or have a backward of its own.
+
+    That is so under activation checkpointing, which sets hooks, and in the `forward` of an autograd function.
+    """
+    if not torch._C._is_fwd_grad_enabled():
+        return not torch.is_inference_mode_enabled()
+    return not allows_saved_tensor_hooks() or saved_tensor_hooks() is not None

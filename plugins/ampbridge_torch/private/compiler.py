@@ -69,3 +69,16 @@ def traceable_attention() -> Any:
         original = scope[name]
         scope[name] = types.FunctionType(original.__code__.replace(), scope, argdefs=original.__defaults__)
     return scope["multi_head_attention_forward"]
+
+
+@constant_while_tracing
+def is_in_subgraph() -> bool:
+    """Whether dynamo is tracing a function that an operator takes, where it allows no side effect."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return not InstructionTranslator.current_tx().output.is_root_tracer()
+
+
+def is_at_work() -> bool:
+    """Whether this thread is compiling. `is_compiling` answers for the whole process, or only in traced code."""
+    return torch._guards.TracingContext.try_get() is not None

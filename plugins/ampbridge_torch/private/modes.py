@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from ampbridge_torch.private import dispatcher
+
 _SETTINGS = {
     "torch._inductor.config": "emulate_precision_casts",
     "torch._dynamo.config": "trace_autograd_ops",
@@ -42,6 +44,7 @@ def save(device_type: str) -> Callable[[], None]:
     stack, depth = torch.overrides._get_current_function_mode_stack(), _autocast_depth()
     casts, dtype = torch.is_autocast_enabled(device_type), torch.get_autocast_dtype(device_type)
     caches, differentiates = torch.is_autocast_cache_enabled(), torch.is_grad_enabled()
+    kernels = dispatcher.switch()
     settings = [
         (sys.modules[m], name, getattr(sys.modules[m], name))
         for m, name in _SETTINGS.items()
@@ -58,6 +61,7 @@ def save(device_type: str) -> Callable[[], None]:
         torch.set_autocast_enabled(device_type, casts)
         torch.set_autocast_dtype(device_type, dtype)
         torch.set_autocast_cache_enabled(caches)
+        kernels.apply()
         torch.set_grad_enabled(differentiates)
         for config, name, value in settings:
             if getattr(config, name) != value:

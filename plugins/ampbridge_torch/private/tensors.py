@@ -23,3 +23,7 @@ def has_gradient_hooks(tensor: torch.Tensor, besides: int) -> bool:
 def base_of(tensor: torch.Tensor) -> Any:
     """The tensor that this one is a view of, or None."""
     return tensor._base
+
+
+has_storage = torch._C._has_storage
+"""Whether a tensor has memory of its own, as a sparse one or one inside `vmap` has not."""

@@ -25,6 +25,14 @@ def _linear(state: Mapping[str, Array], name: str) -> nn.Linear:
     return layer
 
 
+def _looked_up(tensor: torch.Tensor) -> torch.Tensor:
+    """Read a weight as an embedding does, which on every device sees it rounded at O2 and unrounded at O1."""
+    if not isinstance(tensor, nn.Parameter) or not tensor.numel():
+        return tensor
+    first = torch.zeros((), dtype=torch.long, device=tensor.device)
+    return nn.functional.embedding(first, tensor.reshape(1, -1)).reshape(tensor.shape)
+
+
 class TorchKit(Kit):
     compiler = "aot_eager"
     """The backend of `torch.compile` that runs the traced step in the mode `compile`."""
@@ -56,7 +64,7 @@ class TorchKit(Kit):
         return a @ b
 
     def total(self, a: Tensor, b: Tensor) -> Tensor:
-        return (a * b).sum()
+        return (_looked_up(a) * b).sum()
 
     def optimizer(self, kind: str, model: Any, lr: float) -> Any:
         if kind == "adamw":

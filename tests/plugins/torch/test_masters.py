@@ -114,24 +114,37 @@ READS = {
 }
 
 
-@pytest.mark.parametrize("arithmetic", ["native", "exact"])
+@pytest.fixture(params=["half kernels", "emulated", "exact"])
+def way(request, monkeypatch):
+    monkeypatch.setattr("ampbridge_torch.model.has_half_kernels", lambda *_: request.param != "emulated")
+    return request.param
+
+
+def policy_for(way):
+    return Policy("bfloat16", level="O2", arithmetic="exact" if way == "exact" else "native")
+
+
 @pytest.mark.parametrize("training", [True, False])
-def test_the_forward_pass_sees_the_weight_rounded(training, arithmetic):
+def test_every_use_sees_the_weight_rounded_or_with_half_kernels_products_and_embeddings(training, way):
     model = layer()
-    amp = MixedPrecision(model, optim.SGD(), Policy("bfloat16", level="O2", arithmetic=arithmetic))
+    amp = MixedPrecision(model, optim.SGD(), policy_for(way))
     with amp.autocast(), torch.set_grad_enabled(training):
         seen = {name: (read(model.weight) * torch.ones(1)).max().item() for name, read in READS.items()}
-    assert seen == dict.fromkeys(READS, 1)
+        products = {
+            name: (read(model.weight)[..., None] @ torch.ones(1)).max().item() for name, read in READS.items()
+        }
+        rows = torch.nn.functional.embedding(torch.tensor([0]), model.weight)
+    assert seen == dict.fromkeys(READS, 1 if way != "half kernels" else model.weight.max().item())
+    assert (products, rows.max().item()) == (dict.fromkeys(READS, 1), 1)
 
 
-@pytest.mark.parametrize("arithmetic", ["native", "exact"])
-def test_evaluation_and_training_agree_on_arithmetic_among_weights(arithmetic):
+def test_evaluation_and_training_agree_on_arithmetic_among_weights(way):
     model, seen = layer(), []
-    with MixedPrecision(model, optim.SGD(), Policy("bfloat16", level="O2", arithmetic=arithmetic)).autocast():
+    with MixedPrecision(model, optim.SGD(), policy_for(way)).autocast():
         for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
             with mode():
                 seen.append((model.weight - 1).mul_(1000).max().item())
-    assert seen == [0, 0, 0]
+    assert seen == [0 if way != "half kernels" else (model.weight - 1).mul_(1000).max().item()] * 3
 
 
 @pytest.mark.parametrize("arithmetic", ["native", "exact"])

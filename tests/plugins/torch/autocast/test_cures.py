@@ -74,7 +74,15 @@ NO_KERNEL = {
 
 
 @policies
-@pytest.mark.parametrize("function", NO_KERNEL.values(), ids=NO_KERNEL)
+@pytest.mark.parametrize(
+    "function",
+    [
+        pytest.param(
+            function, id=name, marks=[pytest.mark.not_simulated("sparse tensors")] * ("sparse" in name)
+        )
+        for name, function in NO_KERNEL.items()
+    ],
+)
 def test_a_function_without_a_half_kernel_gives_float32s_value(function, policy):
     assert_as_in_float32(policy, function, torch.tensor([[2.0, 0.5], [-1.0, 1.5]]))
 

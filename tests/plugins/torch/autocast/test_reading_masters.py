@@ -46,11 +46,16 @@ USES = {
         lambda a, w: (a * w[0, 0]).tanh(), x, w, use_reentrant=True
     ),
 }
+NO_PRODUCTS = ("its bits", "a function that multiplies", "a re-entrant checkpoint")
+"""With half kernels these see the master."""
+CASES = [(name, False) for name in USES] + [(name, True) for name in USES if name not in NO_PRODUCTS]
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs")
-@pytest.mark.parametrize("use", USES.values(), ids=USES)
-def test_a_weight_acts_as_that_of_a_half_model(use):
+@pytest.mark.parametrize(("name", "half_kernels"), CASES)
+def test_a_weight_acts_as_that_of_a_half_model(name, half_kernels, monkeypatch):
+    monkeypatch.setattr("ampbridge_torch.model.has_half_kernels", lambda *_: half_kernels)
+    use = USES[name]
     single = nn.Conv1d(4, 4, 1)
     x, found = torch.randn(2, 4, 8), []
     for model in (copy.deepcopy(single).bfloat16(), single):
@@ -69,7 +74,9 @@ def test_parameters_saved_under_autocast_are_the_masters():
     with run(model).autocast():
         files = [safetensors.save(model.state_dict()), safetensors.save(dict(model.named_parameters()))]
     for file in files:
-        torch.testing.assert_close(safetensors.load(file), dict(model.state_dict()), rtol=0, atol=0)
+        torch.testing.assert_close(
+            safetensors.load(file), dict(model.state_dict()), rtol=0, atol=0, check_device=False
+        )
 
 
 @pytest.mark.parametrize("arithmetic", ["native", "exact"])

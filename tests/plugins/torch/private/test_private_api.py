@@ -3,6 +3,8 @@
 replicas/test_replicas.py covers those for DDP, and integrations/keras_on_torch.py those for Keras.
 """
 
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -10,8 +12,10 @@ from torch._dynamo import config as dynamo_config
 from torch._inductor import config as inductor_config
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 
-from ampbridge_torch.private import autograd, compiler, foreach, modes, modules, tensors
+from ampbridge_torch.autocast.registry import REGISTRY
+from ampbridge_torch.private import autograd, compiler, dispatcher, foreach, modes, modules, tensors
 
 
 class Listening(TorchFunctionMode):
@@ -201,3 +205,58 @@ def test_a_stock_optimizer():
     for register in (optimizer.register_step_pre_hook, register_optimizer_step_pre_hook):
         with register(print):
             assert not foreach.is_stock(optimizer)
+
+
+def test_the_dispatch_key_serves_only_the_thread_that_has_switched_it_on():
+    assert REGISTRY.prepare()
+    operator, x, seen = dispatcher.Operator("neg", "", ()), torch.ones(1), []
+
+    def kernel(x):
+        seen.append((dispatcher.owner(), dispatcher.is_inside_kernel()))
+        with dispatcher.skipping():
+            return operator.function()(x)
+
+    assert operator in dispatcher.operators()
+    library, before, owner = dispatcher.register({operator.full_name: kernel}), dispatcher.switch(), object()
+    references = sys.getrefcount(owner)
+    x.neg()
+    dispatcher.Switch(owner, False).apply()
+    try:
+        assert x.neg().item() == -1
+        with dispatcher.without_autocast():
+            x.neg()
+        del library
+        x.neg()
+    finally:
+        before.apply()
+    assert seen.pop() == (owner, False)
+    assert (seen, dispatcher.switch(), sys.getrefcount(owner)) == ([], before, references)
+
+
+def test_an_operator_takes_a_number_for_a_tensor():
+    remainder = dispatcher.Operator("remainder_", "Tensor", ()).function()
+    assert remainder(torch.tensor([7]), 4).item() == 3
+    assert dispatcher.Operator("mm", "", ()).has_autocast_kernel("cuda")
+
+
+def test_the_state_of_the_compiler():
+    seen = []
+
+    def backend(graph, inputs):
+        seen.append(compiler.is_at_work())
+        return graph
+
+    def function(x):
+        inner = checkpoint(lambda h: h + compiler.is_in_subgraph(), x, use_reentrant=False)
+        return inner + 10 * compiler.is_in_subgraph()
+
+    assert torch.compile(function, backend=backend, fullgraph=True)(torch.zeros((), requires_grad=True)) == 1
+    assert (seen, compiler.is_at_work()) == ([True], False)
+
+
+def test_code_that_may_run_again_in_the_backward_pass():
+    x, seen = torch.ones(1, requires_grad=True), [autograd.may_run_in_backward()]
+    for reentrant in (False, True):
+        checkpoint(lambda h: seen.append(autograd.may_run_in_backward()) or h * 2, x, use_reentrant=reentrant)
+    assert seen == [False, True, True]
+    assert [tensors.has_storage(t) for t in (x, torch.ones(1, device="cpu").to_sparse())] == [True, False]

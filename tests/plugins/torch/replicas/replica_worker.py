@@ -100,7 +100,7 @@ def ddp_reduces_once_a_window_while_the_backward_pass_runs(harness, rank, folder
         )
         steps(model, Policy("bfloat16", level="O2", accumulate=4, reduce_every=every), 12, rank)
         assert events.count("last") == reductions
-        assert events[-3:].index("early") < events[-3:].index("first layer")
+        assert events[-events[::-1].index("first layer") - 2] == "early"
 
 
 def fsdp_reduces_once_a_window_and_shards_its_state(harness, rank, folder):
