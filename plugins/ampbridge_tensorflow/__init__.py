@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from ampbridge import Policy
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 def __getattr__(name: str) -> Any:
     if name != "compile":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    TensorFlow().require_release()
     from ampbridge_tensorflow.integrations.keras_fit import compile
 
     return compile
@@ -26,6 +28,7 @@ class TensorFlow(Framework):
     name = "tensorflow"
     module = "tensorflow"
     install = "pip install tensorflow"
+    oldest_releases = MappingProxyType({"tensorflow": "2.18", "keras": "3.6"})
     modes = ("eager", "graph", "xla", "v1")
 
     def is_model(self, candidate: object) -> bool:

@@ -50,7 +50,8 @@ from ampbridge_tensorflow.ops import TensorFlowOps
 from ampbridge_tensorflow.optimizers.base import Succession, TensorFlowOptimizer
 from ampbridge_tensorflow.optimizers.keras_optimizer import KerasOptimizer
 from ampbridge_tensorflow.optimizers.v1_optimizer import V1Optimizer
-from ampbridge_tensorflow.private import functions, legacy_keras, tapes, undo_point
+from ampbridge_tensorflow.private import compilers, functions, legacy_keras, tapes, undo_point
+from ampbridge_tensorflow.private.variables import KerasVariable
 from ampbridge_tensorflow.replicas import TensorFlowReplicas
 from ampbridge_tensorflow.state import sessions, strategies
 from ampbridge_tensorflow.state.cells import new_cell, unwrap, variable_of
@@ -85,10 +86,9 @@ class TensorFlowBackend(Backend):
         else:
             self.replicas = None if strategy is None else TensorFlowReplicas(strategy, policy)
         self._policy = policy
-        self.ops = TensorFlowOps()
+        self.ops = TensorFlowOps(exact=policy.arithmetic == "exact")
         self.weights, self.inherited = list(self._models.variables), self._models.inherited
         self._trainable = {w: variable for w, variable in self._models.variables.items() if w.trainable}
-        self._has_half_kernels = devices.has_half_kernels(policy.dtype)
         self._fuses = strategy is not None or devices.are_on_default_device(
             map(unwrap, self._trainable.values())
         )
@@ -176,9 +176,7 @@ class TensorFlowBackend(Backend):
     @do_not_convert
     def autocast(self, casting: Casting) -> AbstractContextManager[None]:
         models = self._models
-        context = AutocastContext(
-            casting, models.tags, models.verdicts, self._has_half_kernels, models.islands
-        )
+        context = AutocastContext(casting, models.tags, models.verdicts, models.islands)
         return scope.opened(context, self._patches)
 
     @contextlib.contextmanager
@@ -194,7 +192,7 @@ class TensorFlowBackend(Backend):
     def scalar(self, value: object, what: str) -> Tensor:
         if strategies.is_per_replica(value) and not strategies.in_replica():
             return value
-        if not isinstance(value, tf.Tensor | tf.Variable | keras.Variable):
+        if not isinstance(value, tf.Tensor | tf.Variable | KerasVariable):
             raise refusals.not_a_scalar(what, "TensorFlow", value, is_tensor=False)
         if value.shape.rank is not None and any(size not in (1, None) for size in value.shape):
             raise refusals.not_a_scalar(what, "TensorFlow", value, is_tensor=True)
@@ -221,6 +219,15 @@ class TensorFlowBackend(Backend):
 
     # Fast paths
 
+    @property
+    def pack_limit(self) -> int:  # type: ignore[override]
+        """XLA would fuse a pack into each of its parts, in quadratic time. Under `exact`, barriers prevent that."""
+        return (
+            1
+            if compilers.is_compiled_by_xla() and self._policy.arithmetic == "native"
+            else Backend.pack_limit
+        )
+
     add_scaled = staticmethod(do_not_convert(fused.add_scaled))
     peaks = staticmethod(do_not_convert(fused.peaks))
 
@@ -236,11 +243,12 @@ class TensorFlowBackend(Backend):
 
     @do_not_convert
     def save_modes(self) -> Callable[[], None]:
-        unwind, restore_scope = undo_point(), scope.saved()
+        unwind, restore_tapes, restore_scope = undo_point(), tapes.saved(), scope.saved()
 
         def restore() -> None:
             patching.release_lock()
             unwind()
+            restore_tapes()
             restore_scope()
 
         return restore

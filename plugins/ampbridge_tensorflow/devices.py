@@ -42,11 +42,20 @@ def _has_bfloat16_instructions() -> bool:
         return False
 
 
+def has_tensor_cores(dtype: str) -> bool:
+    """Whether the device is a GPU that computes in this half type, with sums in float32."""
+    return has_gpu() and has_half_kernels(dtype)
+
+
+@functools.cache
+def _compute_capability() -> tuple[int, int]:
+    details = tf.config.experimental.get_device_details(tf.config.get_visible_devices("GPU")[0])
+    major, minor = details.get("compute_capability", (0, 0))
+    return major, minor
+
+
 def has_half_kernels(dtype: str) -> bool:
     """Whether the device has tensor cores or instructions for the type. Without them, half is far slower."""
     if not has_gpu():
         return dtype == "bfloat16" and compilers.uses_onednn() and _has_bfloat16_instructions()
-    if dtype not in _LEAST_CAPABILITY:
-        return False
-    details = tf.config.experimental.get_device_details(tf.config.get_visible_devices("GPU")[0])
-    return bool(details.get("compute_capability", (0, 0)) >= _LEAST_CAPABILITY[dtype])
+    return dtype in _LEAST_CAPABILITY and _compute_capability() >= _LEAST_CAPABILITY[dtype]

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from ampbridge import AmpError
 from ampbridge.backend import Tensor
-from ampbridge_tensorflow.autocast.rounding import dense
+from ampbridge_tensorflow.autocast.rounding import dense, with_shape
 from ampbridge_tensorflow.compiling import in_v1_graph
 from ampbridge_tensorflow.private import tapes
 from ampbridge_tensorflow.state import strategies
@@ -48,6 +48,6 @@ def scaled_gradients(tape: Any, loss: Tensor, scale: Tensor, variables: Sequence
     seed = tf.fill(tf.shape(loss), tf.cast(scale, loss.dtype))
     found = tape.gradient(loss, [strategies.local(unwrap(v)) for v in variables], output_gradients=seed)
     return [
-        None if gradient is None else tf.ensure_shape(dense(gradient), v.shape)
+        None if gradient is None else with_shape(dense(gradient), v.shape)
         for v, gradient in zip(variables, found, strict=True)
     ]

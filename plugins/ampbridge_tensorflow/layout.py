@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from functools import wraps
 from typing import Any
 
 import keras
@@ -14,7 +15,7 @@ from keras import layers
 from ampbridge.backend import Array, Description, Piece, Shape, join_names
 from ampbridge_tensorflow.autocast import scope
 from ampbridge_tensorflow.model import Models
-from ampbridge_tensorflow.private import swapped
+from ampbridge_tensorflow.private import keras_models, swapped
 from ampbridge_tensorflow.state.cells import unwrap
 
 _TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose)
@@ -22,7 +23,8 @@ _DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
 _SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
 _CONVOLUTIONS = (layers.Conv1D, layers.Conv2D, layers.Conv3D, *_TRANSPOSED, *_DEPTHWISE, *_SEPARABLE)
 _CHANNEL_NORMS = (layers.BatchNormalization, layers.GroupNormalization)
-_NORMS = (*_CHANNEL_NORMS, layers.LayerNormalization, layers.RMSNormalization)
+_RMS_NORMS = keras_models.layer_classes("RMSNormalization")
+_NORMS = (*_CHANNEL_NORMS, layers.LayerNormalization, *_RMS_NORMS)
 _RECORDED = (layers.Dense, layers.EinsumDense, layers.Embedding, *_CONVOLUTIONS, *_NORMS)
 _ATTENTION = (layers.MultiHeadAttention, layers.GroupQueryAttention)
 _CELLS = {layers.LSTMCell: "lstm", layers.GRUCell: "gru", layers.SimpleRNNCell: "rnn"}
@@ -121,7 +123,7 @@ def _convolution(found: Description, name: str, layer: Any, kernel: Any, bias: A
 
 def _norm(found: Description, name: str, layer: Any) -> None:
     tensors = [getattr(layer, leaf, None) for leaf in ("gamma", "beta", "moving_mean", "moving_variance")]
-    if isinstance(layer, layers.RMSNormalization):
+    if isinstance(layer, _RMS_NORMS):
         found.norm(name, "rms_norm", (layer.scale,), epsilon=layer.epsilon)
     elif isinstance(layer, layers.BatchNormalization):
         found.norm(name, "batch_norm", tensors, epsilon=layer.epsilon, momentum=layer.momentum)
@@ -175,8 +177,8 @@ def _watching(name: str, layer: Any, keep: Callable[[str, Array], None]) -> Abst
 
     call, activation = layer.call, getattr(layer, "activation", None)
     if activation is None:
-        return swapped(layer, "call", lambda *args, **kwargs: show(call(*args, **kwargs)))
-    return swapped(layer, "activation", lambda x: activation(show(x)))
+        return swapped(layer, "call", wraps(call)(lambda *args, **kwargs: show(call(*args, **kwargs))))
+    return swapped(layer, "activation", wraps(activation)(lambda x: activation(show(x))))
 
 
 @contextlib.contextmanager

@@ -12,10 +12,13 @@ from ampbridge_tensorflow.state import strategies
 
 
 class TensorFlowOps(Ops):
-    """Most of the primitives are TensorFlow's own functions under another name."""
+    """Most of the primitives are TensorFlow's own functions under another name.
+
+    Args:
+        exact: Whether the run's arithmetic is `exact`. Under `native`, XLA may keep more precision than float32's.
+    """
 
     zeros = staticmethod(tf.zeros)
-    narrow = staticmethod(rounding.narrow)
     where = staticmethod(tf.where)
     both = staticmethod(tf.logical_and)
     either = staticmethod(tf.logical_or)
@@ -28,6 +31,12 @@ class TensorFlowOps(Ops):
     cos = staticmethod(tf.cos)
     sum = staticmethod(tf.reduce_sum)
     max = staticmethod(tf.reduce_max)
+
+    def __init__(self, *, exact: bool) -> None:
+        self._exact = exact
+
+    def narrow(self, x: Tensor) -> Tensor:
+        return rounding.narrow(x) if self._exact else super().narrow(x)
 
     def constant(self, value: float | Sequence[float], dtype: str) -> Tensor:
         return tf.constant(np.asarray(value, dtype))

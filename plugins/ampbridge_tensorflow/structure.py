@@ -14,11 +14,12 @@ import tensorflow as tf
 
 from ampbridge.backend import HALF_TYPES, join_names
 from ampbridge_tensorflow.private import keras_models, legacy_keras
+from ampbridge_tensorflow.private.variables import KerasVariable
 from ampbridge_tensorflow.state.cells import unwrap
 
 GENERATORS = (keras.random.SeedGenerator, tf.random.Generator)
 _OWNERS = (keras.Layer, tf.Module, *GENERATORS)
-_VARIABLES = (keras.Variable, tf.Variable)
+_VARIABLES = (KerasVariable, tf.Variable)
 
 
 def is_keras(layer: object) -> bool:
@@ -120,7 +121,7 @@ def _listed_by(model: Any) -> Sequence[Any]:
 
 def _given_name(member: Any) -> str | None:
     """Return the name of a layer or variable, unless it looks like one that Keras generated."""
-    if not (is_keras(member) or isinstance(member, keras.Variable)):
+    if not (is_keras(member) or isinstance(member, KerasVariable)):
         return None
     stem = re.sub(r"_\d+$", "", member.name).replace("_", "").lower()
     if legacy_keras.is_functional(member) and stem == "model":

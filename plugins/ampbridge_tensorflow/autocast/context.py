@@ -1,29 +1,45 @@
 """What autocast does with each operation.
 
-Inside an autocast block every floating-point tensor has one *wide* dtype: float32 under `native`, and float64
-under `exact`. Half-precision values are rounded, but stored in that dtype. A model that was written for
-float32 could not run unmodified on real half tensors, because TensorFlow never promotes mixed operands, its
-loops need one dtype throughout, and its half-precision sums stop growing.
+Inside an autocast block, every floating-point tensor that the user's code sees has one *wide* dtype: float32
+under `native`, and float64 under `exact`. A model that was written for float32 could not run unmodified on half
+tensors, because TensorFlow never promotes mixed operands and its loops need one dtype throughout. Under `exact`,
+half-precision values are rounded but stored in the wide dtype. Under `native`, a wide tensor stands for a real
+half one, as `halves.py` describes.
 
 The methods here run with the context suspended, so the operations that they call are not intercepted again.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, Literal, NamedTuple
+from collections.abc import Collection, Mapping
+from typing import Any, Literal, NamedTuple, Self
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from ampbridge.backend import HALF_TYPES, Casting, Verdict
-from ampbridge_tensorflow.autocast import exact, frozen, lineage, native, operations, products, rounding
+from ampbridge_tensorflow.autocast import (
+    exact,
+    following,
+    frozen,
+    halves,
+    lineage,
+    native,
+    operations,
+    products,
+    rounding,
+)
+from ampbridge_tensorflow.autocast.emulation import Rounded
 from ampbridge_tensorflow.autocast.rounding import is_floating, map_floating
 from ampbridge_tensorflow.autocast.weight_cache import WeightCache
 from ampbridge_tensorflow.private import Function, callers, compilers, keras_models, legacy_keras, tapes
 from ampbridge_tensorflow.private.dispatch import Signature
-from ampbridge_tensorflow.private.variables import DistributedVariable, ResourceVariable, read_directly
+from ampbridge_tensorflow.private.variables import (
+    DistributedVariable,
+    KerasVariable,
+    ResourceVariable,
+    read_directly,
+)
 from ampbridge_tensorflow.state import strategies
 
 _TAG = "_ampbridge_tag"
@@ -40,13 +56,6 @@ class WeightTag(NamedTuple):
     """What the layer lists say about the weight's module, if that module is never called as a layer."""
     frozen_half: bool = False
     """Whether it is stored in a half type and does not train, as the base under adapters is."""
-
-
-class _Projection(NamedTuple):
-    """The latest product with a weight. If a bias follows, the sum is rounded instead of the product."""
-
-    output: tf.Tensor
-    unrounded: Callable[[], tf.Tensor]
 
 
 def _tag_of(value: object) -> WeightTag | None:
@@ -69,8 +78,6 @@ class AutocastContext:
     """The tag of each of the model's variables, by its id. A buffer has None."""
     verdicts: Mapping[int, Verdict]
     """What the layer lists say about each layer, by its id."""
-    has_half_kernels: bool
-    """Whether the device has half kernels. Without them, half-precision products are emulated."""
     islands: Collection[int] = ()
     """The ids of the layers that the model itself keeps in float32."""
     cache: WeightCache = dataclasses.field(default_factory=WeightCache)
@@ -79,9 +86,13 @@ class AutocastContext:
     verdict: Verdict = None
     in_island: bool = False
     """Whether it is one of `islands`, or inside one. There every weight reads as its master."""
-    within: Literal["projection", "composite"] | None = None
+    in_layer: bool = False
+    """Whether any layer or module is running. Outside them is the loss, whose arithmetic stays in float32."""
+    connects: bool = False
+    """Whether it only connects other layers, and so can carry half tensors between them."""
+    within: Literal["projection", "composite", "lookup"] | None = None
     """A projection is a built-in layer that adds a bias to a product. A composite is a norm, an activation
-    or a loss that is made of smaller operations."""
+    or a loss that is made of smaller operations. A lookup is a built-in embedding."""
     jit: bool = False
     """Whether the enclosing `tf.function` asked for XLA, as Keras does for convolutions that need it."""
 
@@ -91,7 +102,16 @@ class AutocastContext:
         self.narrow_types: tuple[tf.DType, ...] = (
             (*_HALF_DTYPES, tf.float32) if self.casting.exact else _HALF_DTYPES
         )
-        self._latest: _Projection | None = None
+        self.keeps_halves = halves.are_kept(self.casting)
+        """Whether half-precision values are held in half tensors."""
+        self._latest: Rounded | None = None
+        """The latest product with a weight."""
+
+    def entered(self, **fields: Any) -> Self:
+        """Return the context for a layer or a function that begins now, under the same casting rules."""
+        inner = object.__new__(type(self))
+        vars(inner).update(vars(self), _latest=None, **fields)
+        return inner
 
     # Operands
 
@@ -107,7 +127,7 @@ class AutocastContext:
             if self.wider(value.dtype) is value.dtype:
                 return value
             return _tagged(self._to_wide(value), _tag_of(value))
-        if isinstance(value, keras.Variable):
+        if isinstance(value, KerasVariable):
             return self.widen(keras_models.uncast_value(value))
         if isinstance(value, ResourceVariable):
             return self.working_copy(value)
@@ -123,6 +143,8 @@ class AutocastContext:
         return value
 
     def _to_wide(self, tensor: tf.Tensor) -> tf.Tensor:
+        if self.keeps_halves and tensor.dtype is self.half:
+            return halves.standing_for(tensor)
         wide = tf.cast(tensor, self.wider(tensor.dtype))
         exact.mark_widened(wide)
         return wide
@@ -138,13 +160,14 @@ class AutocastContext:
         if tag is not None and tag.frozen_half:
             with tapes.not_recording():
                 stored = read_directly(variable)
-                return _tagged(frozen.widened(stored, self._to_wide), tag)
-        if tag is not None and tag.half and (self.in_island or not self.casting.half_weights):
+                return _tagged(frozen.widened(stored, self._frozen_to_wide), tag)
+        as_master = self.in_island or self.within == "lookup"  # A lookup rounds the rows that it finds.
+        if tag is not None and tag.half and (as_master or not self.casting.half_weights):
             tag = tag._replace(half=False)
 
         def read(dtype: tf.DType | None) -> tf.Tensor:
             wide = self.widen(read_directly(variable))
-            copy = wide if dtype is None else rounding.rounded(wide, dtype, is_weight=True)
+            copy = wide if dtype is None else self._rounded(wide, dtype, is_weight=True)
             exact.mark_widened(copy if variable.dtype != tf.float64 else None)
             return self.cache.with_lineage(_tagged(copy, tag), wide)
 
@@ -152,6 +175,12 @@ class AutocastContext:
             return read(None)
         make = functools.partial(read, self.half if tag.half else tf.float32)
         return make() if self.in_island else self.cache.get(variable, make)
+
+    def _frozen_to_wide(self, stored: tf.Tensor) -> tf.Tensor:
+        """At O1 only a product takes a weight in half precision, whichever type it is stored in."""
+        if self.keeps_halves and not self.casting.half_weights:
+            return tf.cast(stored, self.wide)
+        return self._to_wide(stored)
 
     def convert(self, original: Function, value: Any, dtype: Any, preferred: Any) -> Any:
         """Stand in for `tf.convert_to_tensor`, giving the wide dtype where a narrower one is asked for."""
@@ -165,15 +194,26 @@ class AutocastContext:
         if self.casting.exact and result.dtype == tf.float32 and isinstance(value, int | float):
             # Constants such as gelu's would otherwise pass through float32.
             return original(value, tf.float64, None)
-        return self.widen(result)
+        result = self.widen(result)
+        if self.keeps_halves and self.in_layer:
+            following.note_number(result, value)
+        return result
+
+    def _rounded(self, tensor: tf.Tensor, dtype: tf.DType, *, is_weight: bool = False) -> tf.Tensor:
+        if self.keeps_halves and tensor.dtype is tf.float32 and dtype is self.half:
+            return halves.rounded(tensor, dtype)
+        return rounding.rounded(tensor, dtype, is_weight=is_weight)
 
     def to_half(self, tensor: tf.Tensor) -> tf.Tensor:
-        """Round a tensor and its gradient to the half type. The gradient must be dense."""
-        if tensor.dtype != tf.float32 or compilers.in_xla():
-            return rounding.rounded(tensor, self.half)
-        return tf.cast(
-            tf.cast(tensor, self.half), tf.float32
-        )  # Here two plain casts are enough, and quicker.
+        """Round a wide tensor and its gradient to the half type."""
+        return self._rounded(tensor, self.half)
+
+    def take(self, tensor: tf.Tensor) -> tf.Tensor:
+        """Under `native`, return a float32 operand as a half tensor."""
+        if (stored := frozen.stored(tensor)) is not tensor:
+            return tf.cast(stored, self.half)
+        # The gradients of a weight's uses, which a loop may have thousands of, are summed in float32.
+        return halves.take(tensor, self.half, self.cache.epoch if _tag_of(tensor) is None else None)
 
     def _operand(self, tensor: tf.Tensor) -> tf.Tensor:
         tag = _tag_of(tensor)
@@ -227,8 +267,8 @@ class AutocastContext:
             if attributes.get(key) is not None:
                 attributes[key] = self.wider(attributes[key])
 
-        if name in operations.PRODUCTS and not (name == "Einsum" and len(inputs[0]) == 1):
-            return self._product(name, inputs, attributes, run)
+        if operations.is_product(name, inputs):
+            return self._product(signature, inputs, attributes, run)
         if self._latest is not None and (biased := self._add_bias(name, inputs, attributes, run)) is not None:
             return biased
         if self.casting.has_lists and self._is_listed(name, inputs):
@@ -237,13 +277,28 @@ class AutocastContext:
             return keras_models.with_logits(result, inputs[0]) if name in ("Sigmoid", "Softmax") else result
         if name in operations.GATHERS and is_floating(inputs[0]) and _tag_of(inputs[0]) is None:
             inputs[0] = rounding.with_dense_gradient(inputs[0])
-        result = self._cast(inputs[0], attributes, run) if name == "Cast" else run(inputs, attributes)
+        if name == "Cast":
+            result = self._cast(inputs[0], attributes, run)
+        elif self.keeps_halves and name in following.OPERATIONS:
+            may_round = self.follows(operations.LISTABLE.get(name, "elementwise"))
+            result = following.compute(
+                name, inputs, attributes, run, self.half, self.take, may_round=may_round
+            )
+        else:
+            result = run(inputs, attributes)
+        if self.keeps_halves and self.in_layer:
+            following.follow_number(name, inputs, result)
         if name in operations.VIEWS:
             _tagged(result, _tag_of(inputs[1 if name == "Split" else 0]))
         if name in operations.AFTER_PRODUCT and self._latest is not None and inputs[0] is self._latest.output:
-            before = self._latest.unrounded
-            self._latest = _Projection(result, lambda: run([before(), *inputs[1:]], attributes))
+            self._latest = self._latest.rearranged(result, run, inputs, attributes)
         return result
+
+    def follows(self, kind: str) -> bool:
+        """Whether an operation of this kind may round here, if its operands are half."""
+        if not (self.keeps_halves and self.in_layer) or self.within == "composite":
+            return False
+        return self.casting.precision(kind, self.verdict) != "full"
 
     def _cast(self, x: Any, attributes: dict[str, Any], run: Function) -> tf.Tensor:
         """A cast to float32 asks for precision, so it gives the wide dtype. A cast to a half type rounds."""
@@ -251,7 +306,7 @@ class AutocastContext:
         if dtype not in self.narrow_types:
             return run([x], {**attributes, "DstT": self.wider(dtype)})
         wide = tf.cast(x, self.wide)
-        return wide if dtype == tf.float32 else rounding.rounded(wide, dtype)
+        return wide if dtype == tf.float32 else self._rounded(wide, dtype)
 
     def _bits_of(self, x: Any, target: tf.DType) -> Any:
         """Give a real float32 to code that reads a float32's bits, as Keras's argmax does."""
@@ -267,39 +322,34 @@ class AutocastContext:
         # The lists are meant for activations. Arithmetic on scalars usually combines losses, so it is exempt.
         return kind != "elementwise" or all(is_floating(x) and x.shape.rank != 0 for x in inputs)
 
-    def _product(self, name: str, inputs: list[Any], attributes: dict[str, Any], run: Function) -> Any:
-        self._latest = None
-        if name == "Einsum":  # Its one input is the list of operands.
-            inputs = [products.as_tensors(inputs[0], self.wide)]
-        else:
-            inputs = products.as_tensors(inputs, self.wide)
-        floating = [x for x in tf.nest.flatten(inputs) if is_floating(x)]
+    def _product(
+        self, signature: Signature, inputs: list[Any], attributes: dict[str, Any], run: Function
+    ) -> Any:
+        self._latest, name = None, signature.name
+        inputs = products.as_tensors(signature, inputs, self.wide)
+        floating = [x for x in (inputs[0] if name == "Einsum" else inputs) if is_floating(x)]
         tags = [tag for tag in map(_tag_of, floating) if tag is not None]
         kind = "linear" if tags and operations.PRODUCTS[name] == "matmul" else operations.PRODUCTS[name]
         verdict = next((tag.verdict for tag in tags if tag.verdict), self.verdict)
         if attributes.get("Tout") in self.narrow_types:
             attributes["Tout"] = self.wide
-        in_xla = compilers.in_xla()
-        if self.jit and kind == "conv" and not in_xla:
-            run, in_xla = functools.partial(products.convolve_in_xla, name), True
+        jit = self.jit and kind == "conv" and not compilers.in_xla()
+        if jit:
+            run = functools.partial(products.convolve_in_xla, name)
         if not floating or self.casting.precision(kind, verdict) != "half" or callers.is_numerical_routine():
             return frozen.unkept(run, inputs)(inputs, attributes)
-        direct = self.has_half_kernels and not self.casting.exact and floating[0].dtype == tf.float32
-        direct = direct and native.has_kernel(name, inputs, attributes, in_xla=in_xla)
-        if products.shares_a_matrix(name, inputs, attributes):
-            run = products.as_one_product
-        if not direct:
-            run = frozen.unkept(run, inputs, self.half)
-        if direct:
-            output = run(map_floating(lambda x: tf.cast(frozen.stored(x), self.half), inputs), attributes)
-            unrounded = map_floating(rounding.widened, output)
-            result = map_floating(self.to_half, unrounded) if in_xla else unrounded
+        if self.keeps_halves and all(x.dtype is tf.float32 for x in floating):
+            operands = map_floating(self.take, inputs)
+            product = native.multiply(name, operands, attributes, run, self.half, jit=jit)
+            product = product._replace(output=map_floating(halves.standing_for, product.output))
         else:
-            unrounded = run(map_floating(self._operand, inputs), attributes)
-            result = map_floating(self.to_half, unrounded)
-        if kind != "matmul" and is_floating(result):
-            self._latest = _Projection(result, lambda: unrounded)
-        return result
+            if products.shares_a_matrix(name, inputs, attributes):
+                run = products.as_one_product
+            unrounded = frozen.unkept(run, inputs, self.half)(map_floating(self._operand, inputs), attributes)
+            product = Rounded(map_floating(self.to_half, unrounded), lambda: unrounded)
+        if kind != "matmul" and is_floating(product.output):
+            self._latest = product
+        return product.output
 
     def _add_bias(self, name: str, inputs: list[Any], attributes: dict[str, Any], run: Function) -> Any:
         """If this operation adds a bias to the latest projection, round their sum once. Otherwise return None.
@@ -311,10 +361,14 @@ class AutocastContext:
             return None
         if self._latest is None or inputs[0] is not self._latest.output:
             return None
-        unrounded, self._latest = self._latest.unrounded(), None
-        unrounded.set_shape(inputs[0].shape)
-        bias = self._operand(tf.convert_to_tensor(inputs[1], unrounded.dtype))
-        return self.to_half(run([unrounded, bias], attributes))
+        unrounded, self._latest = self._latest.unrounded, None
+        bias = tf.convert_to_tensor(inputs[1], inputs[0].dtype)
+        if unrounded is None or halves.twin_of(inputs[0], self.half) is not None:
+            operands = [self.take(inputs[0]), self.take(bias)]
+            return halves.standing_for(native.compute(name, operands, attributes, run, self.half, unrounded))
+        product = unrounded()
+        product.set_shape(inputs[0].shape)
+        return self.to_half(run([product, self._operand(bias)], attributes))
 
     def to_write(self, variable: tf.Variable, value: Any) -> Any:
         """Return what an assignment should write: the value as the master weights give it, in the variable's dtype.

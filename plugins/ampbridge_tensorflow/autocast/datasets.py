@@ -39,7 +39,7 @@ def _wrap_function(original: Function) -> Function:
         converts = not functions.is_autograph_off()
 
         def traced(*elements: Any) -> Any:
-            context = _Pipeline(Casting("float32"), {}, {}, has_half_kernels=False)
+            context = _Pipeline(Casting("float32"), {}, {})
             return scope.call_in(context, functions.with_autograph(func, always=converts), *elements)
 
         functions.hide_from_autograph(traced)

@@ -1,6 +1,7 @@
 """The patches through which autocast sees TensorFlow's operations, variables, tapes and functions."""
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,19 +10,25 @@ import tensorflow as tf
 
 from ampbridge import AmpError
 from ampbridge.backend import word_set
-from ampbridge_tensorflow.autocast import lineage, operations, scope
+from ampbridge_tensorflow.autocast import halves, lineage, operations, scope
+from ampbridge_tensorflow.autocast.builtin import map_tensors
 from ampbridge_tensorflow.autocast.context import AutocastContext
 from ampbridge_tensorflow.autocast.rounding import is_floating
 from ampbridge_tensorflow.autocast.scope import call_in, under_autocast
 from ampbridge_tensorflow.private import Function, Target, dispatch, functions, swapped, tapes, targets
-from ampbridge_tensorflow.private.variables import DistributedVariable, PlainVariable, ResourceVariable
+from ampbridge_tensorflow.private.variables import (
+    DistributedVariable,
+    KerasVariable,
+    PlainVariable,
+    ResourceVariable,
+)
 from ampbridge_tensorflow.state import strategies
 from ampbridge_tensorflow.state.cells import unwrap
 
 PATCHES: dict[Target, Callable[[Any], Any]] = {targets.RECORD_OPERATION: dispatch.record_once}
 """What every autocast block replaces. The functions of this module add themselves to it."""
 
-_VARIABLES = (ResourceVariable, PlainVariable, keras.Variable, DistributedVariable)
+_VARIABLES = (ResourceVariable, PlainVariable, KerasVariable, DistributedVariable)
 _ASSIGNMENTS = [(cls, name) for cls in _VARIABLES for name in ("assign", "assign_add", "assign_sub")]
 _SCATTERS = word_set(
     """scatter_add scatter_sub scatter_mul scatter_div scatter_min scatter_max scatter_update
@@ -37,14 +44,8 @@ def _replaces(*attributes: Target) -> Callable[[Function], None]:
 # Operations
 
 
-@_replaces(targets.RUN_EAGER_OPERATION)
-def _run_eagerly(context: AutocastContext, original: Function, /, *args: Any) -> Any:
-    return dispatch.handle_eagerly(context.handle, original, *args)
-
-
-@_replaces(targets.ADD_GRAPH_OPERATION)
-def _add_to_graph(context: AutocastContext, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-    return dispatch.handle_in_graph(context.handle, original, *args, **kwargs)
+PATCHES[targets.RUN_EAGER_OPERATION] = scope.on_operations(dispatch.handle_eagerly)
+PATCHES[targets.ADD_GRAPH_OPERATION] = scope.on_operations(dispatch.handle_in_graph)
 
 
 @_replaces(targets.CONVERT)
@@ -71,7 +72,6 @@ def _convert(
     (ResourceVariable, "numpy"),
     # A backward pass rounds where its forward pass did, and nowhere else.
     *((tf.GradientTape, name) for name in ("gradient", "jacobian", "batch_jacobian")),
-    targets.SYMBOLIC_GRADIENTS,
     targets.TRACE_FUNCTION,
     targets.VECTORIZE,
 )
@@ -137,6 +137,28 @@ def _push_tape(context: AutocastContext, original: Function, tape: tf.GradientTa
     context.cache.tape_started(tape)
 
 
+@_replaces((tf.GradientTape, "watch"), targets.WATCH_TANGENTS)
+def _watch(context: AutocastContext, original: Function, /, *args: Any, **kwargs: Any) -> None:
+    call_in(context, original, *args, **kwargs)
+    context.cache.tapes_changed()
+
+
+@_replaces(targets.SYMBOLIC_GRADIENTS)
+def _symbolic_gradients(context: AutocastContext, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Add what reaches each tensor through the half tensors that were taken from it, as a tape does."""
+    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    sources, stops = tf.nest.flatten(given["xs"]), tf.nest.flatten(given.get("stop_gradients") or [])
+    taken = [(index, half) for index, x in enumerate(sources) for half in halves.shortcuts_around(x)]
+    given["xs"] = [*sources, *(half for _, half in taken)]
+    given["stop_gradients"] = [*stops, *(half for x in stops for half in halves.shortcuts_around(x))]
+    found = original(**given)
+    for (index, _), gradient in zip(taken, found[len(sources) :], strict=True):
+        if gradient is not None:
+            wide = halves.widened(gradient)
+            found[index] = wide if found[index] is None else wide + found[index]
+    return found[: len(sources)]
+
+
 def _pop_tape(original: Function) -> Function:
     def pop(tape: tf.GradientTape) -> None:
         original(tape)
@@ -155,10 +177,12 @@ def _custom_gradient(
 ) -> Any:
     """Run the gradient function in the context of its forward pass. This also covers `tf.recompute_grad`."""
     # TensorFlow finds the variables between the function's inputs and outputs, so no cached copy is shared.
-    call_reopened = scope.reopener(context)
+    call_reopened, results = scope.reopener(context), []
 
     @functools.wraps(function)
     def forward(*args: Any, **kwargs: Any) -> tuple[Any, Function]:
+        own = functools.partial(halves.without_shortcut, dtype=context.half)
+        args, kwargs = map_tensors(own, (args, kwargs))
         result, backward = call_reopened(function, *args, **kwargs)
 
         def differentiate(*upstream: Any, **variables: Any) -> Any:
@@ -168,9 +192,13 @@ def _custom_gradient(
             pairs = zip(variables["variables"], gradients[1], strict=True)
             return _widened(context, gradients[0]), [context.for_variable(*pair) for pair in pairs]
 
-        return _widened(context, result), functions.with_signature_of(backward, differentiate)
+        results.append(_widened(context, result))
+        return results[-1], functions.with_signature_of(backward, differentiate)
 
-    return original(forward, _widened(context, args), _widened(context, kwargs))
+    copies = original(forward, _widened(context, args), _widened(context, kwargs))
+    for result, copy in zip(tf.nest.flatten(results.pop()), tf.nest.flatten(copies), strict=True):
+        halves.with_twin_like(result, copy)
+    return copies
 
 
 def _widened(context: AutocastContext, structure: Any) -> Any:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import keras
@@ -11,11 +11,11 @@ import numpy as np
 import tensorflow as tf
 
 from ampbridge.backend import HALF_TYPES, Casting, is_norm
-from ampbridge_tensorflow import devices
-from ampbridge_tensorflow.autocast import scope
+from ampbridge_tensorflow.autocast import builtin, halves, roles, scope
+from ampbridge_tensorflow.autocast.builtin import map_tensors
 from ampbridge_tensorflow.autocast.context import AutocastContext
 from ampbridge_tensorflow.autocast.patching import Patches
-from ampbridge_tensorflow.autocast.rounding import map_floating
+from ampbridge_tensorflow.autocast.rounding import is_floating
 from ampbridge_tensorflow.autocast.scope import call_in, under_autocast
 from ampbridge_tensorflow.private import Function, Target, functions, keras_models, legacy_keras
 from ampbridge_tensorflow.structure import mixed_dtype
@@ -27,65 +27,104 @@ _COMPOSITES: dict[Target, str | None] = {
     (keras.losses.Loss, "__call__"): None,
 }
 """The functions that are made of smaller operations, each with the kind by which a list names it."""
+_NORMS = ("Batch", "Layer", "Group", "RMS")
 _SETTINGS = (
-    *((getattr(keras.layers, f"{n}Normalization"), "epsilon") for n in ("Batch", "Layer", "Group", "RMS")),
+    *((cls, "epsilon") for cls in keras_models.layer_classes(*(f"{n}Normalization" for n in _NORMS))),
     (keras.layers.BatchNormalization, "momentum"),
     (keras.layers.ELU, "alpha"),
 )
 """Other frameworks store these settings in float32, so `exact` rounds them to float32 too."""
 
 
-def _is_projection(layer: object) -> bool:
-    builtin = (cls for cls in type(layer).__mro__ if cls.__module__.startswith(("keras.", "tf_keras.")))
-    return any(_PROJECTION.fullmatch(cls.__name__) for cls in builtin)
+@cache
+def _kind_of(cls: type) -> str | None:
+    """Whether a class of layers is a norm, or is derived from one of Keras's projections."""
+    if is_norm(cls):
+        return "norm"
+    bases = (base for base in cls.__mro__ if base.__module__.startswith(("keras.", "tf_keras.")))
+    return "projection" if any(_PROJECTION.fullmatch(base.__name__) for base in bases) else None
 
 
 def _as_one(kind: str | None, context: AutocastContext, call: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Call a function that is made of smaller operations, and cast it as one operation of this kind."""
-    inner = replace(context, within="composite")
-    if kind is None or context.within == "composite" or not context.is_half(kind):
-        return call_in(inner, call, *args, **kwargs)
+    inner = context.entered(within="composite")
+    if kind is not None and context.within != "composite" and context.is_half(kind):
 
-    def to_half(tensor: tf.Tensor) -> tf.Tensor:
-        return keras_models.with_mask_of(tensor, context.to_half(context.widen(tensor)))
+        def to_half(tensor: tf.Tensor) -> tf.Tensor:
+            return context.to_half(context.widen(tensor))
 
-    return map_floating(to_half, call_in(inner, call, *map_floating(to_half, args), **kwargs))
+        return map_tensors(to_half, call_in(inner, call, *map_tensors(to_half, args), **kwargs))
+    if kind == "activation" and context.follows(kind) and halves.twin_of(args and args[0], context.half):
+        flat = tf.nest.flatten((args, kwargs))
+        if roles.suits("computes", flat, context.half):
+            return context.widen(builtin.in_half(context, call, args, kwargs))
+    result = call_in(inner, call, *args, **kwargs)
+    if kind == "norm" and context.follows(kind):
+        return map_tensors(lambda x: halves.offered(x, context.half) if x.dtype is tf.float32 else x, result)
+    return result
 
 
 @under_autocast
 def _call_layer(
     context: AutocastContext, original: Function, layer: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    verdict = context.verdicts.get(id(layer), context.verdict)
-    in_island = verdict == "deny" and (context.in_island or id(layer) in context.islands)
-    inner = replace(
-        context, verdict=verdict, in_island=in_island, within="projection" if _is_projection(layer) else None
+    verdict, kind = context.verdicts.get(id(layer), context.verdict), _kind_of(layer.__class__)
+    inner = context.entered(
+        verdict=verdict,
+        in_island=verdict == "deny" and (context.in_island or id(layer) in context.islands),
+        in_layer=True,
+        connects=context.keeps_halves and keras_models.only_connects(layer),
+        within="projection" if kind == "projection" else None,
     )
     own = mixed_dtype(layer)
     if own is not None and context.casting.dtype in HALF_TYPES and own != context.casting.dtype:
         # A layer from outside the run's models, such as a perceptual loss's, may ask for the other half type.
-        casting = replace(context.casting, dtype=own)
-        inner = replace(inner, casting=casting, has_half_kernels=devices.has_half_kernels(own))
+        inner = replace(inner, casting=replace(context.casting, dtype=own))
+    if role := builtin.role_in(inner, layer, args, kwargs):
+        result = builtin.call(inner, role, original, layer, args, kwargs)
+        return result if context.connects else map_tensors(inner.widen, result)
+    if context.connects:
+        args, kwargs = map_tensors(context.widen, (args, kwargs))
     if isinstance(layer, tf.Module) and not legacy_keras.is_layer(layer):
         original = functions.with_autograph(original)
-    if is_norm(type(layer)):
+    if kind == "norm":
         return _as_one("norm", inner, original, layer, *args, **kwargs)
-    return call_in(inner, original, layer, *args, **kwargs)
+    if inner.keeps_halves and verdict != "deny" and roles.is_lookup(layer, args):
+        return builtin.look_up(inner, original, layer, args, kwargs)
+    result = call_in(inner, original, layer, *args, **kwargs)
+    return map_tensors(inner.widen, result) if inner.connects and not context.connects else result
+
+
+@under_autocast
+def _call_operation(
+    context: AutocastContext, original: Function, operation: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Give a Functional model's operations, such as `x * 1e9`, the float32 tensors that the user's code gets."""
+    if not context.connects or isinstance(operation, keras.Layer):
+        return call_in(context, original, operation, *args, **kwargs)
+    adds = keras_models.is_addition(operation) and not kwargs and all(map(is_floating, args))
+    if adds and context.follows("elementwise") and roles.suits("computes", list(args), context.half):
+        return builtin.in_half(context, partial(original, operation), args, kwargs)
+    args, kwargs = map_tensors(context.widen, (args, kwargs))
+    return call_in(context.entered(connects=False), original, operation, *args, **kwargs)
 
 
 def _call_module(original: Any) -> Any:
     """A module's `__call__` may be a `tf.function`, which has to be bound before it is called."""
 
     def call(module: tf.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return original.__get__(module, type(module))(*args, **kwargs)
+        bound = original.__get__(module, type(module)) if hasattr(original, "__get__") else original
+        return bound(*args, **kwargs)
 
     return _call_layer(call)
 
 
 def _compute_dtype(original: property) -> property:
-    """Hide a layer's own mixed Keras policy under autocast, so that its inputs are not cast twice."""
+    """Under autocast a layer computes in the type of the policy that it was given, or else sees float32."""
 
     def get(layer: keras.Layer) -> Any:
+        if (policy := scope.thread.policy) is not None:
+            return policy.dtype.name
         dtype = original.__get__(layer)
         return "float32" if scope.thread.context is not None and dtype in HALF_TYPES else dtype
 
@@ -132,7 +171,9 @@ def layer_patches(casting: Casting, layers: Iterable[tuple[str, object]]) -> Pat
         patches |= {(base, name): _compute_dtype for name in legacy_keras.COMPUTE_DTYPE_NAMES}
     if casting.exact:
         patches |= {(cls, name): _seen_as(name, _float32_setting) for cls, name in _SETTINGS}
-    if casting.has_lists:
+    if halves.are_kept(casting):
+        patches[keras.Operation, "__call__"] = _call_operation
+    if casting.has_lists or halves.are_kept(casting):
         modules = {type(layer) for _, layer in layers if isinstance(layer, tf.Module) and callable(layer)}
         modules = {module for module in modules if not issubclass(module, legacy_keras.layer_classes())}
         patches |= {(module, "__call__"): _call_module for module in modules}

@@ -42,6 +42,12 @@ def origin_of(value: object) -> Origin | None:
     return getattr(value, _ORIGIN, None)
 
 
+def with_origin_of(source: tf.Tensor, rounded: tf.Tensor) -> tf.Tensor:
+    """Give a tensor's rounding the tensor's own lineage, and return the rounding."""
+    setattr(rounded, _ORIGIN, origin_of(source))
+    return rounded
+
+
 def start(tensor: tf.Tensor, unrounded: tf.Tensor, *, has_data: bool = False) -> Origin:
     """Begin a lineage at a tensor whose unrounded value is known, though maybe in a narrower dtype."""
     dtype = tensor.dtype

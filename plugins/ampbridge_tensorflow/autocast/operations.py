@@ -1,5 +1,7 @@
 """TensorFlow's operations, by the names that they have in a graph, grouped by how autocast treats them."""
 
+from typing import Any
+
 from ampbridge.backend import word_set, word_table
 
 PRODUCTS = word_table(
@@ -10,6 +12,12 @@ PRODUCTS = word_table(
     Conv3DBackpropInputV2 DepthwiseConv2dNativeBackpropInput""",
 )
 """The operations that autocast runs in half precision by default, each with its kind."""
+
+
+def is_product(name: str, inputs: list[Any]) -> bool:
+    """Whether it is one of `PRODUCTS`. An einsum of one operand only sums or transposes."""
+    return name in PRODUCTS and not (name == "Einsum" and len(inputs[0]) == 1)
+
 
 BATCHED_PRODUCTS = word_set("BatchMatMul BatchMatMulV2 BatchMatMulV3")
 
@@ -40,3 +48,32 @@ RESULT_TYPES = {
 GATHERS = word_set("Gather GatherV2 GatherNd")
 
 ADDITIONS = word_set("Add AddV2")
+
+MOVES = word_set(
+    """ConcatV2 DepthToSpace EnsureShape ExpandDims Identity Neg Pack Pad Reshape ReverseV2 Slice SpaceToDepth Split
+    SplitV Squeeze StopGradient StridedSlice Transpose Unpack SpaceToBatchND BatchToSpaceND"""
+)
+RECTIFIERS = word_set("MaxPool Relu Relu6")
+"""These and `MOVES` give the same values in a half type as in float32."""
+
+PROBABILITIES = word_set("Sigmoid Softmax")
+BROADCASTING = word_set("Add AddV2 Maximum Minimum Mul Pow RealDiv SelectV2 Sub")
+ARITHMETIC = (BROADCASTING - {"Pow"}) | PROBABILITIES | word_set("BiasAdd Elu LeakyRelu Selu Tanh")
+"""Inside a layer, these run in half precision if their operands are half."""
+
+INSPECTIONS = word_set("Cast Fill OnesLike Rank Shape ShapeN Size ZerosLike")
+"""The operations that every device has for every type."""
+
+WITHOUT_SUMS = (
+    MOVES
+    | RECTIFIERS
+    | INSPECTIONS
+    | word_set("Elu Equal Erf Exp Greater GreaterEqual LeakyRelu Less LessEqual NotEqual Selu Sigmoid Tanh")
+)
+"""The operations whose half kernels on a CPU form no long sum, forward or backward."""
+
+NEED_ONLY_INPUTS = word_set(
+    """Add AddV2 BatchMatMul BatchMatMulV2 BiasAdd Conv2D Conv2DBackpropInput Conv3D Conv3DBackpropInputV2
+    DepthwiseConv2dNative Einsum MatMul Mul Sub"""
+)
+"""The operations whose gradients are computed without their result."""

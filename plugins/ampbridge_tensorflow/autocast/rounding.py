@@ -60,6 +60,11 @@ def dense(gradient: tf.Tensor | tf.IndexedSlices) -> tf.Tensor:
     return tf.math.unsorted_segment_sum(gradient.values, gradient.indices, gradient.dense_shape[0])
 
 
+def with_shape(x: tf.Tensor, shape: Any) -> tf.Tensor:
+    """Do what `tf.ensure_shape` does, with no operation if the shape is known already."""
+    return x if x.shape == shape else tf.ensure_shape(x, shape)
+
+
 def with_dense_gradient(x: tf.Tensor) -> tf.Tensor:
     """Return `x`, with the rows of a gather's gradient summed here, before anything can round them."""
     reshaped = tf.reshape(x, tf.shape(x))
@@ -76,10 +81,3 @@ def rounded(
         return rounded(dense(gradient), dtype, is_weight=is_weight) if gradient_too else gradient
 
     return tapes.with_gradient(lambda value: round_values(value, dtype, is_weight=is_weight), backward, x)
-
-
-def widened(half: tf.Tensor) -> tf.Tensor:
-    """Cast to float32. After a plain cast, the rows of a gather's gradient would be summed in the half type."""
-    return tapes.with_gradient(
-        lambda value: tf.cast(value, tf.float32), lambda gradient: tf.cast(dense(gradient), half.dtype), half
-    )

@@ -13,12 +13,15 @@ from typing import Any
 from ampbridge_tensorflow.autocast import patching
 from ampbridge_tensorflow.autocast.context import AutocastContext
 from ampbridge_tensorflow.autocast.patching import Patches
+from ampbridge_tensorflow.autocast.policies import KerasPolicy
 from ampbridge_tensorflow.autocast.weight_cache import WeightCache
 from ampbridge_tensorflow.private import Function, functions
 
 
 class _Thread(threading.local):
     context: AutocastContext | None = None
+    policy: KerasPolicy | None = None
+    """While a built-in layer runs under Keras's own policy there is this, and no context."""
     open: tuple[tuple[AutocastContext, Patches], ...] = ()
     """Every open context, outermost first, including those that are suspended."""
     blocks: tuple[object, ...] = ()
@@ -37,13 +40,22 @@ def call_in(context: AutocastContext | None, function: Function, /, *args: Any, 
         thread.context = before
 
 
+def call_under(policy: KerasPolicy, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """With no context active, call a built-in layer or function under a Keras policy."""
+    try:
+        thread.policy = policy
+        return function(*args, **kwargs)
+    finally:
+        thread.policy = None
+
+
 def saved() -> Callable[[], None]:
     """Return a function that puts this thread's contexts and patches back as they are now."""
-    context, stack, blocks = thread.context, thread.open, thread.blocks
+    context, policy, stack, blocks = thread.context, thread.policy, thread.open, thread.blocks
 
     def restore() -> None:
         closed = thread.open[len(stack) :]
-        thread.context, thread.open, thread.blocks = context, stack, blocks
+        thread.context, thread.policy, thread.open, thread.blocks = context, policy, stack, blocks
         patching.require([patches for _, patches in stack])
         for ended, _ in closed:
             ended.cache.drop()
@@ -125,6 +137,27 @@ def under_autocast(action: Function) -> Callable[[Function], Function]:
                 return action(context, original, *args, **kwargs)
             finally:
                 thread.context = context
+
+        functions.hide_from_autograph(replacement)
+        return replacement
+
+    return replace
+
+
+def on_operations(serve: Function) -> Callable[[Function], Function]:
+    """Turn `serve(handler, original, *arguments)` into the patch that hands each operation to its handler."""
+
+    def replace(original: Function) -> Function:
+        def replacement(*args: Any, **kwargs: Any) -> Any:
+            context, policy = thread.context, thread.policy
+            handler = context or (policy if policy is not None and policy.intercepts else None)
+            if handler is None:
+                return original(*args, **kwargs)
+            try:
+                thread.context = thread.policy = None
+                return serve(handler.handle, original, *args, **kwargs)
+            finally:
+                thread.context, thread.policy = context, policy
 
         functions.hide_from_autograph(replacement)
         return replacement

@@ -25,6 +25,12 @@ class WeightCache:
         self._frames: list[tuple[Any, Any, dict[object, tf.Tensor]]] = [(None, current_graph(), {})]
         """Each tape, with the graph where it started and its copies."""
         self._origins: weakref.WeakSet[lineage.Origin] = weakref.WeakSet()
+        self.epoch = object()
+        """It is another object after any change in what the tapes record."""
+
+    def tapes_changed(self) -> None:
+        """Note that a tape has started, stopped, or begun to watch a tensor."""
+        self.epoch = object()
 
     def with_lineage(self, copy: tf.Tensor, master: tf.Tensor) -> tf.Tensor:
         """Return a variable's copy, as the start of a lineage that lasts until all copies are dropped."""
@@ -46,10 +52,12 @@ class WeightCache:
 
     def tape_started(self, tape: tf.GradientTape) -> None:
         """Begin a new set of copies, which this tape will record."""
+        self.tapes_changed()
         self._frames.append((tape, current_graph(), {}))
 
     def tape_stopped(self, tape: tf.GradientTape) -> None:
         """Forget the copies that were made for this tape."""
+        self.tapes_changed()
         self._frames = [frame for frame in self._frames if frame[0] is not tape]
 
     def drop(self, variable: tf.Variable | None = None) -> None:

@@ -41,12 +41,22 @@ def sums_of_squares(tensors: Sequence[Tensor], *, exact: bool) -> Tensor:
             # Outside these limits a square may have left float32's range, though no value has.
             sums = tf.cond(tf.logical_and(total > 1e-20, total < 1e38), lambda: quick, widely)
     found = dict(zip(large, sums, strict=True))
-    return tf.stack([found[i] if i in found else _wide_sum(tensor) for i, tensor in enumerate(tensors)])
+    if exact:
+        return tf.stack([found[i] if i in found else _wide_sum(tensor) for i, tensor in enumerate(tensors)])
+    # A small tensor's cost is the number of its operations, and `l2_loss` is one. It gives half the sum.
+    each = (found[i] if i in found else tf.nn.l2_loss(tf.cast(t, tf.float64)) for i, t in enumerate(tensors))
+    return tf.stack(list(each)) * tf.constant(
+        [1 if i in found else 2 for i in range(len(tensors))], tf.float64
+    )
 
 
 def peaks(tensors: Sequence[Tensor]) -> Tensor:
     """Return each tensor's largest magnitude, without the temporary that `tf.abs` would need."""
-    return tf.stack([tf.cast(tf.maximum(tf.reduce_max(t), -tf.reduce_min(t)), tf.float32) for t in tensors])
+    highest, lowest = (
+        tf.stack([tf.cast(extreme(t), tf.float32) for t in tensors])
+        for extreme in (tf.reduce_max, tf.reduce_min)
+    )
+    return tf.maximum(highest, -lowest)
 
 
 def _large(gradients: Mapping[Weight, Tensor]) -> dict[Weight, Tensor]:
@@ -74,7 +84,7 @@ def update_kernel(optimizer: Optimizer, *, exact: bool) -> Kernel:
     Returns:
         A kernel that updates the large weights, and returns the small ones.
     """
-    f = (ExactArithmetic if exact else Arithmetic)(TensorFlowOps())
+    f = (ExactArithmetic if exact else Arithmetic)(TensorFlowOps(exact=exact))
 
     @compilers.xla_function
     def update(storage: Storage, held: list[Any], slots: list[Any], gradient: Tensor, numbers: Any) -> None:

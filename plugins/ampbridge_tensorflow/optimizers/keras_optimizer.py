@@ -12,6 +12,7 @@ from ampbridge.backend import Cell, Tensor, Weight
 from ampbridge_tensorflow import devices
 from ampbridge_tensorflow.optimizers.base import Succession, TensorFlowOptimizer
 from ampbridge_tensorflow.private import compilers, keras_slots, optimizer_state
+from ampbridge_tensorflow.private.variables import KerasVariable
 from ampbridge_tensorflow.state import strategies
 from ampbridge_tensorflow.state.cells import VariableCell, require_current_graph, unwrap
 
@@ -112,7 +113,7 @@ class KerasOptimizer(TensorFlowOptimizer):
 
     def settings(self) -> Hashable:
         lr = optimizer_state.lr_setting(self.optimizer)
-        schedule = {} if isinstance(lr, keras.Variable) else vars(lr)
+        schedule = {} if isinstance(lr, KerasVariable) else vars(lr)
         attributes = [*vars(self.optimizer).items(), *schedule.items()]
         return id(lr), *((name, value) for name, value in attributes if isinstance(value, int | float))
 
@@ -147,11 +148,11 @@ class KerasOptimizer(TensorFlowOptimizer):
                 stack.enter_context(optimizer_state.using_lr(optimizer, self.rate() * factor))
             if self._strategy is not None:
                 held = (*optimizer.variables, *self._targets.values())
-                copies = [(v, strategies.local(v.value)) for v in held if isinstance(v, keras.Variable)]
+                copies = [(v, strategies.local(v.value)) for v in held if isinstance(v, KerasVariable)]
                 stack.enter_context(optimizer_state.on_one_device(optimizer, copies))
             optimizer.apply(list(gradients.values()), targets)
 
-    def _slots(self) -> dict[Weight, dict[str, keras.Variable]]:
+    def _slots(self) -> dict[Weight, dict[str, KerasVariable]]:
         return dict(zip(self._targets, self._state().slots(list(self._targets.values())), strict=True))
 
     def _first_slots(self, targets: list[Any]) -> list[dict[str, Any]]:

@@ -36,3 +36,13 @@ def is_numerical_routine() -> bool:
             return verdict and frame.f_code.co_name != "jvp"  # That one runs the function that it is given.
         frame = frame.f_back
     return False
+
+
+def is_delaying_an_input() -> bool:
+    """Whether the caller is where `tf.recompute_grad` adds a 0 to an input, so that a graph waits for the gradient."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and _verdict(module := str(frame.f_globals.get("__name__"))) is None:
+        if module == "tensorflow.python.ops.custom_gradient":
+            return frame.f_code.co_name == "<lambda>"
+        frame = frame.f_back
+    return False

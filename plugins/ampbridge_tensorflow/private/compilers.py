@@ -1,5 +1,6 @@
-"""XLA and oneDNN, which decide how an operation is computed."""
+"""XLA, oneDNN and cuDNN, which decide how an operation is computed."""
 
+import importlib
 from typing import cast
 
 import tensorflow as tf
@@ -11,6 +12,14 @@ from ampbridge_tensorflow.private import Function
 
 uses_onednn: Function = _pywrap_util_port.IsMklEnabled
 """Whether a CPU's products run in oneDNN. This depends on the CPU and on TF_ENABLE_ONEDNN_OPTS."""
+
+KERAS_SEES_GPU = (importlib.import_module("keras.src.backend.tensorflow.rnn"), "_is_gpu_available")
+"""The function by which Keras's recurrent layers choose cuDNN."""
+
+
+def address_of(tensor: tf.Tensor) -> int:
+    """Return where an eager tensor on a CPU has its values. Views of one buffer have the same address."""
+    return int(tensor._numpy().ctypes.data)
 
 
 def in_xla() -> bool:

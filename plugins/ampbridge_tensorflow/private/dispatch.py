@@ -27,6 +27,8 @@ class Signature(NamedTuple):
     """The same inputs as `tf.raw_ops` names them."""
     generic: tuple[bool, ...]
     """For each input, whether a type attribute sets its type."""
+    floating: tuple[bool, ...]
+    """For each input, whether it can be float32."""
     lacks_float64: tuple[bool, ...]
     """For each input, whether it can be float32 but not float64."""
     is_stateful: bool
@@ -50,9 +52,17 @@ def signature_of(name: str) -> Signature | None:
         tuple(a.name for a in definition.input_arg),
         tuple(inspect.signature(getattr(tf.raw_ops, name)).parameters)[: len(kinds)],
         tuple(bool(a.type_attr) for a in definition.input_arg),
+        tuple(not k or tf.float32.as_datatype_enum in k for k in kinds),
         tuple(tf.float32.as_datatype_enum in k and tf.float64.as_datatype_enum not in k for k in kinds),
         definition.is_stateful,
     )
+
+
+@functools.cache
+def accepts(name: str, dtype: tf.DType) -> bool:
+    """Whether an operation's definition allows this type wherever it allows float32."""
+    kinds = (attribute.allowed_values.list.type for attribute in op_def_registry.get(name).attr)
+    return all(dtype.as_datatype_enum in kind for kind in kinds if tf.float32.as_datatype_enum in kind)
 
 
 def run_raw(
@@ -62,6 +72,13 @@ def run_raw(
     keywords = {"axis" if key == "squeeze_dims" else key: value for key, value in attributes.items()}
     keywords.update(zip(signature.parameters, inputs, strict=True))
     return getattr(tf.raw_ops, signature.name)(**keywords, name=name)
+
+
+def run_named(operation: str, inputs: list[Any], attributes: dict[str, Any]) -> Any:
+    """Run one of TensorFlow's own operations, given the name that it has in a graph."""
+    signature = signature_of(operation)
+    assert signature is not None
+    return run_raw(signature, inputs, attributes)
 
 
 def handle_eagerly(

@@ -5,29 +5,29 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-import keras
 from keras.src.utils import tracking
 
 from ampbridge_tensorflow.private import swapped
 from ampbridge_tensorflow.private.keras_models import is_bookkeeping
+from ampbridge_tensorflow.private.variables import KerasVariable
 
 AVERAGES = "model_variables_moving_average"
 """The slot of `use_ema`."""
 
 
 def _key(variable: Any) -> int:
-    return id(variable.value if isinstance(variable, keras.Variable) else variable)
+    return id(variable.value if isinstance(variable, KerasVariable) else variable)
 
 
 def _is_variable(value: object) -> bool:
-    return isinstance(value, keras.Variable)
+    return isinstance(value, KerasVariable)
 
 
 class State(NamedTuple):
     """An optimizer's attributes, and all its variables in the order in which Keras saves them."""
 
     attributes: dict[str, Any]
-    variables: list[keras.Variable]
+    variables: list[KerasVariable]
 
     @classmethod
     def of(cls, optimizer: Any) -> "State":
@@ -66,15 +66,13 @@ class State(NamedTuple):
         """Return the position of each of `built_for`, by the id of the TensorFlow variable."""
         return {_key(variable): place for place, variable in enumerate(self.built_for)}
 
-    def slots(self, variables: Sequence[Any]) -> list[dict[str, keras.Variable]]:
+    def slots(self, variables: Sequence[Any]) -> list[dict[str, KerasVariable]]:
         """Find each variable's slots by position. A slot's own name holds a layer name that Keras generated."""
         places, columns = self.places(), self.columns()
         rows = (
             {name.lstrip("_"): column[places[_key(v)]] for name, column in columns.items()} for v in variables
         )
-        return [
-            {name: slot for name, slot in row.items() if isinstance(slot, keras.Variable)} for row in rows
-        ]
+        return [{name: slot for name, slot in row.items() if isinstance(slot, KerasVariable)} for row in rows]
 
 
 def rebuilt(optimizer: Any, variables: list[Any], *, keep: bool) -> State:
@@ -104,13 +102,13 @@ def rebuilt(optimizer: Any, variables: list[Any], *, keep: bool) -> State:
     return State(new.attributes, from_constructor + from_build)
 
 
-def _take_over(old: State, new: State) -> dict[int, keras.Variable]:
+def _take_over(old: State, new: State) -> dict[int, KerasVariable]:
     """Put the old variables in the places of their new counterparts, and return them by those ones' ids."""
     kept = {}
 
     def restore(holder: Any, key: Any, before: Any) -> None:
         now = holder[key]
-        both = isinstance(now, keras.Variable) and isinstance(before, keras.Variable)
+        both = isinstance(now, KerasVariable) and isinstance(before, KerasVariable)
         if both and now is not before and now.shape == before.shape:
             holder[key] = kept[id(now)] = before
 

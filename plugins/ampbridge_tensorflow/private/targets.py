@@ -26,6 +26,7 @@ ASSIGN_SLICE = (resource_variable_ops.BaseResourceVariable, "_strided_slice_assi
 
 PUSH_TAPE = (tf.GradientTape, "_push_tape")
 POP_TAPE = (tf.GradientTape, "_pop_tape")
+WATCH_TANGENTS = (tf.autodiff.ForwardAccumulator, "_watch")
 SYMBOLIC_GRADIENTS = (gradients_util, "_GradientsHelper")
 CUSTOM_GRADIENTS = [(custom_gradient, "_eager_mode_decorator"), (custom_gradient, "_graph_mode_decorator")]
 
@@ -41,4 +42,8 @@ WRAP_DATASET_FUNCTION = (structured_function.StructuredFunctionWrapper, "__init_
 VECTORIZE = (pfor.PFor, "convert")
 
 RUN_REPLICAS = (distribute_lib.StrategyExtendedV1, "call_for_each_replica")
-KERAS_LOSS_SCALING = [(keras_loss, f"{verb}_loss_for_distribution") for verb in ("scale", "unscale")]
+KERAS_LOSS_SCALING = [
+    (keras_loss, name)
+    for name in ("scale_loss_for_distribution", "unscale_loss_for_distribution")
+    if hasattr(keras_loss, name)  # Older releases never divide a loss among the replicas.
+]

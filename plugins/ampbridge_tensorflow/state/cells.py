@@ -2,19 +2,19 @@
 
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from ampbridge import AmpError, SettingError
 from ampbridge.backend import HALF_TYPES, Array, Cell, Shape, Tensor
 from ampbridge_tensorflow.private import keras_models, legacy_keras
+from ampbridge_tensorflow.private.variables import KerasVariable
 from ampbridge_tensorflow.state import sessions, strategies
 
 
 def unwrap(variable: Any) -> tf.Variable:
     """Return the TensorFlow variable inside a Keras variable. A TensorFlow variable is returned as it is."""
-    if isinstance(variable, keras.Variable):
+    if isinstance(variable, KerasVariable):
         return keras_models.uncast_value(variable)
     return legacy_keras.stored_variable(variable)
 
@@ -55,7 +55,7 @@ class VariableCell(Cell):
         return np.array(value, "float32" if self._dtype in HALF_TYPES else self._dtype)
 
     def load(self, value: Array) -> None:
-        value = np.array(value, self.variable.dtype.as_numpy_dtype)
+        value = np.asarray(value, self.variable.dtype.as_numpy_dtype)
         if self._in_session():
             sessions.store(self.variable, value)
         else:

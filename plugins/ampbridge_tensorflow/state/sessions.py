@@ -1,7 +1,7 @@
 """Reading and writing a v1 graph's variables through the default session.
 
 A session optimises the graph anew for each different set of fetches, which takes a good part of a second for
-a small BERT. So a checkpoint's variables are fetched in one call, and stored in one.
+a small BERT. So a checkpoint's variables are fetched in one call, and stored in a few.
 """
 
 import contextlib
@@ -15,6 +15,8 @@ from ampbridge import AmpError
 from ampbridge.backend import Array
 from ampbridge_tensorflow.private import until_undone
 
+_MOST_WAITING = 2**24
+
 
 class _Batch(threading.local):
     """What `batched` has collected on this thread. Outside `batched` it has no attributes."""
@@ -22,6 +24,8 @@ class _Batch(threading.local):
     variables: Callable[[], list[tf.Variable]]
     fetched: dict[int, Array]
     to_store: dict[int, tuple[tf.Variable, Array]]
+    waiting: int
+    """The bytes in `to_store`."""
 
 
 _batch = _Batch()
@@ -29,17 +33,24 @@ _batch = _Batch()
 
 @contextlib.contextmanager
 def batched(variables: Callable[[], list[tf.Variable]]) -> Iterator[None]:
-    """Inside the block, the first `fetch` reads all these variables, and every `store` waits for the end."""
+    """Inside the block, the first `fetch` reads all these variables, and a `store` may wait for the end."""
     if vars(_batch):
         yield
         return
     with until_undone(lambda: vars(_batch).clear()):
-        _batch.variables, _batch.fetched, _batch.to_store = variables, {}, {}
+        _batch.variables, _batch.fetched, _batch.to_store, _batch.waiting = variables, {}, {}, 0
         yield
-        # Feeding the initialisers adds no operation to the graph, which may be finalised.
-        if pairs := list(_batch.to_store.values()):
-            feeds = {variable.initializer.inputs[1]: value for variable, value in pairs}
-            _session_of(pairs[0][0]).run([variable.initializer for variable, _ in pairs], feeds)
+        _write(list(_batch.to_store))
+
+
+def _write(keys: list[int]) -> None:
+    """Feeding the initialisers adds no operation to the graph, which may be finalised."""
+    pairs = [_batch.to_store.pop(key) for key in keys]
+    for key in keys:
+        _batch.fetched.pop(key, None)
+    if pairs:
+        feeds = {variable.initializer.inputs[1]: value for variable, value in pairs}
+        _session_of(pairs[0][0]).run([variable.initializer for variable, _ in pairs], feeds)
 
 
 def fetch(variable: tf.Variable) -> Array:
@@ -63,7 +74,15 @@ def store(variable: tf.Variable, value: Array) -> None:
     """Write a variable's value in the default session."""
     _session_of(variable)
     with batched(list):
-        _batch.to_store[id(variable)] = variable, value
+        _batch.to_store[id(variable)] = (
+            variable,
+            value.copy(),
+        )  # A variable may keep the memory that it is fed.
+        if value.ndim:
+            _batch.waiting += value.nbytes
+        if _batch.waiting > _MOST_WAITING:  # Counters stay, since reading one back would fetch everything.
+            _write([key for key, (_, array) in _batch.to_store.items() if array.ndim])
+            _batch.waiting = 0
 
 
 def _session_of(variable: tf.Variable) -> Any:

@@ -241,7 +241,7 @@ def test_a_change_to_a_layer_without_trainable_weights_is_traced_again(way):
         expected = keras.losses.SparseCategoricalCrossentropy(from_logits=True)(
             LABELS, model(X, training=True)
         )
-        assert step(X, LABELS) == pytest.approx(float(expected), rel=1e-5)
+        assert float(step(X, LABELS)) == pytest.approx(float(expected), rel=1e-5)
 
 
 @pytest.mark.parametrize("way", ["compile", "fit", "own function"])

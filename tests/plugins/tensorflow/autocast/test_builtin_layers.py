@@ -68,7 +68,7 @@ CASES = {
                 layers.Dense(6, "tanh"),
                 layers.GroupNormalization(2),
             ),
-            *(layers.LayerNormalization(), layers.RMSNormalization()),
+            *(layers.LayerNormalization(), getattr(layers, "RMSNormalization", layers.UnitNormalization)()),
         ],
         data(4, 3, 4),
     ),

@@ -33,19 +33,22 @@ def test_keras_lora_trains_and_leaves_the_base_as_it_is(base, dtype, level, arit
         model.set_weights([eighths(*weight.shape) / 4 for weight in model.weights])
         model.trainable = False
         for layer in model.layers:
+            own, layer.dtype_policy = layer.dtype_policy, "float32"  # Older releases use it for the adapters.
             layer.enable_lora(2)
+            layer.dtype_policy = own
             for adapter in (layer.lora_kernel_a, layer.lora_kernel_b):
                 adapter.assign(data(*adapter.shape) / 4)
                 adapter.trainable = True
         return run(model, optim.AdamW(0.01), dtype, level=level, arithmetic=arithmetic)
 
+    x = tf.constant(eighths(5, 4))  # Older releases put a cast to the first layer's type into the model.
     model, plain = mlp(dtype=base), mlp()
     kernel = model.layers[0].kernel
     amp, start = adapted(model), kernel.numpy()
-    ours = gradients(amp, squares(model), X)[1]
+    ours = gradients(amp, squares(model), x)[1]
     assert list(ours) == [f"{layer}.lora_kernel_{side}" for layer in ("first", "head") for side in "ab"]
-    assert_same(ours, gradients(adapted(plain), squares(plain), X)[1])
-    assert amp.step(squares(model), X).applied
+    assert_same(ours, gradients(adapted(plain), squares(plain), x)[1])
+    assert amp.step(squares(model), x).applied
     assert [key for key in amp.state_dict(frozen=False) if "first." in key and "lora" not in key] == []
     amp.export()
     assert kernel.dtype == base

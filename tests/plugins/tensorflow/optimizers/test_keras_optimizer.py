@@ -19,7 +19,13 @@ def unnamed():
 
 
 @pytest.mark.parametrize(
-    "name", ["Nadam", "Adafactor", "Muon", *map(long, ["AdamW", "RMSprop", "Lion", "Lamb"])]
+    "name",
+    [
+        "Nadam",
+        "Adafactor",
+        *{"Muon"} & set(dir(optimizers)),
+        *map(long, ["AdamW", "RMSprop", "Lion", "Lamb"]),
+    ],
 )
 def test_it_updates_as_in_keras_across_a_skip_and_a_resume(name):
     def make():

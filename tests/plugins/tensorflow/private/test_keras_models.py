@@ -18,3 +18,18 @@ def test_the_parts_of_a_keras_training_step():
     model, x = compiled_model(), tf.ones((1, 1))
     assert keras_models.training_loss(model, x, 3 * x, keras_models.call_for_training(model, x), None) == 4
     assert keras_models.loss_tracker(model) is model.metrics[0]
+
+
+def test_the_models_that_only_connect_their_layers():
+    x = keras.Input((2,))
+    y = keras.layers.Dense(2)(x) + x
+    models = [keras.Sequential([x]), keras.Model(x, y), keras.Model(x, [y, y * 2]), keras.Model()]
+    assert [keras_models.only_connects(model) for model in models] == [True, True, False, False]
+    assert [keras_models.is_addition(operation) for operation in models[1].operations] == [False, False, True]
+
+
+def test_a_layer_with_adapters_is_told_from_a_plain_one():
+    layer = compiled_model().layers[0]
+    assert not keras_models.is_adapted(layer)
+    layer.enable_lora(1)
+    assert keras_models.is_adapted(layer)

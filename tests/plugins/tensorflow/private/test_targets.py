@@ -1,8 +1,11 @@
 """The public calls still pass through the private functions that autocast replaces."""
 
+import inspect
+
 import keras
 import pytest
 import tensorflow as tf
+from keras.src.losses import loss as keras_loss
 
 from ampbridge_tensorflow.private import targets
 from plugins.tensorflow.helpers import compiled_model, differentiate, magnitude, traced
@@ -38,6 +41,7 @@ ROUTES = [
     (targets.ASSIGN_SLICE, lambda: tf.Variable([1.0])[0].assign(2.0)),
     (targets.PUSH_TAPE, lambda: differentiate(tf.tanh)),
     (targets.POP_TAPE, lambda: differentiate(tf.tanh)),
+    (targets.WATCH_TANGENTS, lambda: tf.autodiff.ForwardAccumulator(tf.ones(()), tf.ones(()))),
     (targets.SYMBOLIC_GRADIENTS, traced(lambda x: tf.gradients(x * x, x))),
     (targets.CUSTOM_GRADIENTS[0], lambda: custom(1.0)),
     (targets.CUSTOM_GRADIENTS[1], traced(custom)),
@@ -46,11 +50,10 @@ ROUTES = [
     (targets.CALL_TRACE, lambda: traced(tf.tanh)()(tf.ones(()))),
     (targets.RUN_REPLICAS, lambda: tf.distribute.OneDeviceStrategy("CPU:0").run(lambda: None)),
     (targets.KERAS_MATMUL, lambda: keras.layers.Dense(1)(tf.ones((1, 1)))),
-    (
-        targets.KERAS_LOSS_SCALING[0],
-        lambda: keras.losses.MeanSquaredError()(tf.ones((1, 1)), tf.ones((1, 1))),
+    *(
+        (target, lambda: compiled_model().test_step((tf.ones((1, 1)), tf.ones((1, 1)))))
+        for target in targets.KERAS_LOSS_SCALING
     ),
-    (targets.KERAS_LOSS_SCALING[1], lambda: compiled_model().test_step((tf.ones((1, 1)), tf.ones((1, 1))))),
     (targets.COND, traced(lambda x: tf.cond(x > 0, lambda: x, lambda: -x))),
     (targets.CASE, traced(lambda x: tf.switch_case(tf.cast(x, tf.int32), [lambda: x, lambda: -x]))),
     (targets.WHILE, traced(lambda x: tf.while_loop(lambda x: x < 3, lambda x: [x + 1], [x]))),
@@ -63,3 +66,9 @@ def test_the_public_call_passes_through_the_patched_function(target, action, mon
     monkeypatch.setattr(*target, lambda *args, **kwargs: calls.append(target) or original(*args, **kwargs))
     action()
     assert calls
+
+
+def test_every_function_by_which_keras_divides_a_loss_among_replicas_is_known():
+    functions = {name: f for name, f in vars(keras_loss).items() if inspect.isfunction(f)}
+    dividing = {name for name, f in functions.items() if "num_replicas" in inspect.getsource(f)}
+    assert dividing == {name for _, name in targets.KERAS_LOSS_SCALING}

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from ampbridge_tensorflow.testing import footprints
 from plugins.tensorflow.helpers import data, is_half, run
 
 SETTINGS = [
@@ -77,3 +78,28 @@ def assert_close_to_float32(function, shape, setting, layer=None):
     rounding = {"float16": 2**-11, "bfloat16": 2**-8}[dtype]
     assert distance(flat(outputs), flat(plain_outputs)) < 4 * rounding
     assert distance(flat(gradients), flat(plain_gradients)) < 8 * rounding
+
+
+def assert_traces_for_a_gpu(function, shape, layer=None):
+    """The graph that a GPU would get has float32's results and a gradient for the same weights."""
+    model, x = tf.Module(), data(*shape)
+    model.projection, model.layer = keras.layers.Dense(shape[-1]), layer
+    with tf.GradientTape() as tape:
+        plain = tf.nest.flatten(function(model.projection(x)))
+    variables = [*model.projection.trainable_variables, *(layer.trainable_variables if layer else ())]
+    amp = run(model)
+
+    def described(tape, outputs):
+        found = tape.gradient([y for y in outputs if y.dtype.is_floating], variables)
+        return [y.dtype for y in outputs], [gradient is None for gradient in found]
+
+    def mixed():
+        with tf.GradientTape() as inner, amp.autocast():
+            outputs = tf.nest.flatten(function(model.projection(x)))
+        traced.append(described(inner, outputs))
+
+    traced, wanted = [], described(tape, plain)
+    with footprints.as_on_a_gpu():
+        graph = tf.function(mixed, autograph=False).get_concrete_function().graph
+    assert traced == [wanted]
+    assert next(op for op in graph.get_operations() if "MatMul" in op.type).get_attr("T") == tf.float16

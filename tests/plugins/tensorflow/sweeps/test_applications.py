@@ -8,6 +8,8 @@ import pytest
 import tensorflow as tf
 
 import ampbridge
+from ampbridge_tensorflow.testing import footprints
+from plugins.tensorflow.autocast.models import passes
 from plugins.tensorflow.helpers import data, long, run
 from plugins.tensorflow.sweeps.projected import distance, flat
 
@@ -92,3 +94,15 @@ def test_it_trains_as_near_to_float32_as_keras_does(name):
             assert 0 < distance(found, wanted) <= 4 * distance(bound, wanted)
         assert amp.update().applied
         model.set_weights(start)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["ConvNeXtTiny", "EfficientNetB0", "MobileNetV3Small", "ResNet50"])
+def test_a_gpus_graph_saves_and_moves_no_more_bytes_than_under_keras(name):
+    model, x = build(name)
+    with footprints.as_on_a_gpu():
+        ours = footprints.traced(*passes(model, x, run(model)))
+        set_policy(model, "mixed_float16")
+        theirs = footprints.traced(*passes(model, x))
+    assert 0.9 * theirs.saved < ours.saved <= 1.05 * theirs.saved
+    assert 0.9 * theirs.moved < ours.moved <= 1.05 * theirs.moved

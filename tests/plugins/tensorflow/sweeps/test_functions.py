@@ -1,10 +1,11 @@
 """Functions that lack a half or a float64 kernel, or that fix a type, fed by a projection, against float32."""
 
 import numpy as np
+import pytest
 import tensorflow as tf
 from keras import ops
 
-from plugins.tensorflow.sweeps.projected import assert_close_to_float32, sweep
+from plugins.tensorflow.sweeps.projected import assert_close_to_float32, assert_traces_for_a_gpu, sweep
 
 SHAPE = (2, 4, 4)
 EYE = np.eye(4, dtype="float32")
@@ -93,3 +94,9 @@ CASES = {
 @sweep(CASES, one_in=4, always=["pinv", "expm", "gather"])
 def test_a_function_is_close_to_float32(name, setting):
     assert_close_to_float32(CASES[name], SHAPE, setting)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", CASES)
+def test_a_function_traces_for_a_gpu(name):
+    assert_traces_for_a_gpu(CASES[name], SHAPE)

@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras import layers, ops
 from tensorflow.python.ops import stateless_random_ops
 
-from plugins.tensorflow.sweeps.projected import assert_close_to_float32, sweep
+from plugins.tensorflow.sweeps.projected import assert_close_to_float32, assert_traces_for_a_gpu, sweep
 
 ROWS, STEPS, IMAGES, VOLUMES = (4, 4), (2, 6, 4), (4, 8, 8, 3), (2, 4, 4, 4, 2)
 BY_RANK = {"1D": STEPS, "2D": IMAGES, "3D": VOLUMES}
@@ -25,7 +25,8 @@ def add(names, shape=None, *args, feed=lambda h: (h,), **kwargs):
             def make(name=name):
                 return getattr(layers, name)(*(a() if inspect.isfunction(a) else a for a in args), **kwargs)
 
-            CASES[name] = make, shape or BY_RANK[name[-2:]], feed
+            if hasattr(layers, name):  # Older releases lack some.
+                CASES[name] = make, shape or BY_RANK[name[-2:]], feed
 
 
 def pair(h):
@@ -130,7 +131,7 @@ NOT_RUN = {
 
 def test_every_layer_is_covered():
     found = {cls for cls in vars(layers).values() if inspect.isclass(cls) and issubclass(cls, keras.Layer)}
-    assert found == {getattr(layers, name) for name in (*CASES, *NOT_RUN)}
+    assert found == {getattr(layers, name) for name in (*CASES, *NOT_RUN) if hasattr(layers, name)}
 
 
 @pytest.fixture
@@ -159,3 +160,11 @@ def test_a_layer_is_close_to_float32(name, setting):
     keras.utils.set_random_seed(0)
     layer = make()
     assert_close_to_float32(lambda h: layer(*feed(h), training=True), shape, setting, layer)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", CASES)
+def test_a_layer_traces_for_a_gpu(name):
+    make, shape, feed = CASES[name]
+    layer = make()
+    assert_traces_for_a_gpu(lambda h: layer(*feed(h), training=True), shape, layer)

@@ -4,10 +4,11 @@ import inspect
 
 import keras
 import numpy as np
+import pytest
 from keras import losses, ops
 
 from plugins.tensorflow.helpers import data
-from plugins.tensorflow.sweeps.projected import assert_close_to_float32, sweep
+from plugins.tensorflow.sweeps.projected import assert_close_to_float32, assert_traces_for_a_gpu, sweep
 
 SHAPE = (6, 4)
 LABELS = np.array([0, 1, 2, 3, 1, 2])
@@ -36,7 +37,9 @@ GROUPS = [
     ("Circle", LABELS, ops.normalize),
     ("CTC", np.array([[1, 2], [3, 0]]), lambda h: ops.reshape(h, (2, 3, 4))),
 ]
-CASES = {name: (target, feed) for names, target, feed in GROUPS for name in names.split()}
+CASES = {
+    name: (target, feed) for names, target, feed in GROUPS for name in names.split() if hasattr(losses, name)
+}
 
 
 def test_every_loss_is_covered():
@@ -53,3 +56,10 @@ def test_a_loss_is_close_to_float32(name, setting):
     (target, feed), loss = CASES[name], getattr(losses, name)()
     shares = np.linspace(0.5, 1, len(target), dtype="float32") if name not in ("Dice", "Tversky") else None
     assert_close_to_float32(lambda h: loss(target, feed(h), shares), SHAPE, setting)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", CASES)
+def test_a_loss_traces_for_a_gpu(name):
+    target, feed = CASES[name]
+    assert_traces_for_a_gpu(lambda h: getattr(losses, name)()(target, feed(h)), SHAPE)
