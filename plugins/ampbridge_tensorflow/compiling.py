@@ -32,7 +32,14 @@ def retracing(make: Callable[[], Any], state: Callable[[], Hashable]) -> Callabl
 
 def weight_or_one(weight: Tensor | None) -> Tensor:
     """Return a micro-batch's weight, with the default as a tensor so that another weight needs no new trace."""
-    return tf.ones(()) if weight is None else weight
+    if weight is not None:
+        return weight
+    return _eager_one() if tf.executing_eagerly() else tf.ones(())
+
+
+@functools.cache
+def _eager_one() -> Tensor:
+    return tf.ones(())
 
 
 def compile_step(
@@ -75,7 +82,12 @@ def compile_step(
         return step(loss_fn, batch, weight, scale)
 
     def make() -> Any:
-        function = functools.partial(tf.function, jit_compile=mode == "xla", autograph=False)
+        def function(
+            python_function: Callable[..., StepResult], **settings: Any
+        ) -> Callable[..., StepResult]:
+            compiled = tf.function(python_function, jit_compile=mode == "xla", autograph=False, **settings)
+            return compiled if replicated else functions.with_quick_calls(compiled)
+
         if options.get("input_signature") is None:
             return function(whole_step, reduce_retracing=options.get("reduce_retracing", False))
         specs, scalar = tuple(options["input_signature"]), tf.TensorSpec(())

@@ -21,6 +21,7 @@ from ampbridge.backend import (
 )
 from ampbridge_tensorflow.autocast.context import WeightTag
 from ampbridge_tensorflow.private import keras_models
+from ampbridge_tensorflow.private.snapshots import Snapshot
 from ampbridge_tensorflow.private.variables import ResourceVariable
 from ampbridge_tensorflow.state import strategies
 from ampbridge_tensorflow.state.cells import VariableCell, new_cell, require_current_graph, unwrap
@@ -198,6 +199,11 @@ class Models:
         self._at_set_up, self._keras_policies = self._statuses(), keras_policies(self.layers)
         self.frozen = self._frozen_in(self._at_set_up)
         self._layer_ids, self.trainable_layers = outline(self.roots)
+        self._checked: Snapshot | None = self._snapshot()
+        """The models at the last check, if that looked at everything and found no change."""
+
+    def _snapshot(self) -> Snapshot:
+        return Snapshot(self.roots, [*(layer for _, layer in self.layers), *self.variables.values()])
 
     def _add_weight(
         self,
@@ -254,6 +260,9 @@ class Models:
     def check(self, *, buffers_too: bool) -> None:
         """Note which weights are frozen. Raise an AmpError if the strategy is another, or the models changed."""
         strategies.require_current(self.strategy)
+        if self._checked is not None and self._checked.is_current():
+            return
+        self._checked = None
         now, then = self._statuses(), self._at_set_up
         for key, weight in self._weights.items():
             if not weight.trainable and self._trains(key, now):
@@ -272,3 +281,4 @@ class Models:
         if buffers_too and (ids, keras_policies(self.layers)) != (self._layer_ids, self._keras_policies):
             raise refusals.model_changed(None)
         self.frozen = self._frozen_in(now)
+        self._checked = self._snapshot() if buffers_too else None

@@ -8,14 +8,18 @@ import tensorflow as tf
 
 from ampbridge import MixedPrecision, Policy, SettingError
 from ampbridge.optim import Optimizer
+from ampbridge_tensorflow import devices
 from ampbridge_tensorflow.autocast.rounding import map_floating
 from ampbridge_tensorflow.integrations import backups
-from ampbridge_tensorflow.private import keras_models, keras_slots, legacy_keras
+from ampbridge_tensorflow.private import keras_models, keras_slots, legacy_keras, swapped
+from ampbridge_tensorflow.private.snapshots import Snapshot
 from ampbridge_tensorflow.state import strategies
 from ampbridge_tensorflow.state.cells import new_cell, unwrap
 from ampbridge_tensorflow.structure import Structure, keras_policies, outline
 
 _LOGS = ("loss_scale", "skipped_steps")
+_ALARMS = "ampbridge_alarms"
+"""The entry of the logs in which the step's alarms leave the graph. No callback sees it."""
 
 
 def compile(
@@ -93,17 +97,21 @@ class _KerasRun(MixedPrecision):
             super().__init__(model, optimizer, policy, **options)
             if self._neutral is not None:  # Callbacks look for the learning rate in a Keras optimizer.
                 self._lr = self._neutral.lr
-                optimizer = keras.optimizers.SGD(float(self._lr))
+                with tf.device("CPU:0"):  # It is read before each batch, which must not wait for a GPU.
+                    optimizer = keras.optimizers.SGD(float(self._lr))
             model.compile(optimizer=optimizer, auto_scale_loss=False, **settings)
         self._tracker = keras_models.loss_tracker(model)
         self._skips = new_cell((), "int32", strategy=self._strategy)
         self._traced_for: object = None
         self._layers: list[tuple[str, Any]] = []
+        self._seen: Snapshot | None = None
+        self._is_fitting = self._takes_alarms = False
         self._overrides = {
             "fit": self._fit,
             "train_step": self._train_step,
             "make_train_function": self._make_train_function,
             keras_models.LIST_RESULTS: self._list_results,
+            keras_models.EPOCH_RESULTS: self._epoch_results,
             keras_models.WARN_OF_FREEZING: lambda: None,
         }
         vars(model).update(self._overrides)
@@ -129,6 +137,7 @@ class _KerasRun(MixedPrecision):
         with (
             backups.carrying_state(model, folders, self._backup, self._resume),
             keras_slots.averages_by_variable(model.optimizer),
+            swapped(self, "_is_fitting", True),
         ):
             return type(model).fit(model, *args, **kwargs)
 
@@ -148,18 +157,26 @@ class _KerasRun(MixedPrecision):
         own = {name: value for name, value in logs.items() if name not in _LOGS or not self._is_current()}
         return getattr(type(self._model), keras_models.LIST_RESULTS)(self._model, own)
 
+    def _epoch_results(self, logs: dict[str, Any]) -> Any:
+        """Raise what a GPU has recorded, before any callback can save the model."""
+        if self._is_fitting and self._is_current() and devices.has_gpu():
+            self.check()
+        results = getattr(type(self._model), keras_models.EPOCH_RESULTS)(self._model, logs)
+        # Given logs that are no metrics, older releases of Keras would put tensors into the history.
+        return {k: float(v) if tf.is_tensor(v) and v.shape == () else v for k, v in results.items()}
+
     def _make_train_function(self, force: bool = False) -> Any:
         model = self._model
         if not self._is_current():
             self._detach()
             return model.make_train_function(force)
         if model.train_function is None or force:
-            self._traced_for = None
+            self._traced_for = self._seen = None
             model.train_function = self._train
         return model.train_function
 
-    def _train(self, iterator: Any) -> Any:
-        """Keras's own train function, made again whenever a callback or the user has changed the model."""
+    def _follow_model(self) -> None:
+        """Make Keras's own train function again, if a callback or the user has changed the model."""
         model = self._model
         now = [(id(unwrap(v)), v.trainable, id(v.constraint)) for v in model.variables], outline([model])
         if (now, keras_policies(self._layers)) != self._traced_for:
@@ -168,14 +185,24 @@ class _KerasRun(MixedPrecision):
             type(model).make_train_function(model, force=True)
             self._run_batches, model.train_function = model.train_function, self._train
             self._traced_for = now, keras_policies(self._layers)
+        self._seen = Snapshot([model], [layer for _, layer in self._layers])
+
+    def _train(self, iterator: Any) -> Any:
+        if self._seen is None or not self._seen.is_current():
+            self._follow_model()
         self._sync_learning_rate()
         try:
-            logs = self._run_batches(iterator)
+            with swapped(self, "_takes_alarms", True):
+                logs = dict(self._run_batches(iterator))
         except tf.errors.OpError:
             self.check()  # It also undoes the step that failed.
             raise
-        self.check()  # Errors are raised when a report is read, and nobody reads them here.
-        return logs if self._strategy is None else {**logs, **model.get_metrics_result()}
+        alarms = logs.pop(_ALARMS)
+        if not (self._is_fitting and devices.has_gpu()):  # There it would wait for the batch to end.
+            self._reader.deliver(alarms, alarms)
+        return (
+            logs if self._strategy is None else {**logs, **keras_models.results_of_all_replicas(self._model)}
+        )
 
     def _sync_learning_rate(self) -> None:
         """Keep a neutral optimizer's learning rate equal to the one that callbacks see, whichever changed."""
@@ -200,9 +227,12 @@ class _KerasRun(MixedPrecision):
 
         # A short batch is split unevenly among replicas, so each counts by its size.
         report = self.step(loss_fn, weight=1 if self._strategy is None else size)
-        self._tracker.update_state(report.loss, sample_weight=size)
+        # A replica may get none of it, and the mean of no losses is NaN in older releases of Keras.
+        self._tracker.update_state(tf.where(size > 0, report.loss, 0.0), sample_weight=size)
         skips = self._skips.read() + tf.cast(report.skipped, tf.int32)
         self._skips.write(skips)
         predicted = map_floating(lambda t: keras_models.with_mask_of(t, tf.cast(t, tf.float32)), outputs[0])
         logs = model.compute_metrics(x, y, predicted, sample_weight=sample_weight)
+        if self._takes_alarms:
+            logs, self._reader = {**logs, _ALARMS: report.fields["alarms"]}, report.reader
         return {**logs, "loss_scale": report.scale, "skipped_steps": tf.cast(skips, tf.float32)}

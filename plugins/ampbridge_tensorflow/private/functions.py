@@ -1,12 +1,15 @@
 """The insides of `tf.function`, its graphs and AutoGraph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, cast
 
 import tensorflow as tf
 from tensorflow.python.autograph.impl import api as autograph_api
+from tensorflow.python.framework import ops
 
 from ampbridge_tensorflow.private import Function
+
+_MOST_SHAPES = 1000
 
 with_signature_of: Function = tf.__internal__.decorator.make_decorator
 """Given (original, wrapper), make TensorFlow see the original's signature. It ignores `functools.wraps`."""
@@ -43,6 +46,30 @@ def before_each_call(action: Callable[[], None]) -> None:
         graph.capture_call_time_value(tuple, (), key=action)
         closure.output_spec = graph.function_captures.by_ref_external[action].output_spec  # type: ignore[attr-defined]
         graph.function_captures.by_ref_external[action] = closure
+
+
+def with_quick_calls(function: Any) -> Function:
+    """Return a `tf.function` of (a tuple of tensors, further tensors or None) that finds its trace quickly.
+
+    On every call TensorFlow hashes the type of each variable that the function has captured, which for a small
+    model takes a third as long as the step. Here the arguments' shapes and types choose the trace.
+    """
+    traces: dict[Hashable, Any] = {}
+
+    def call(batch: tuple[Any, ...], *rest: Any) -> Any:
+        tensors = [*batch, *(x for x in rest if x is not None)]
+        is_plain = all(type(x) is ops.EagerTensor and x.dtype.is_numpy_compatible for x in tensors)
+        if not (is_plain and tf.executing_eagerly()) or tf.config.functions_run_eagerly():
+            return function(batch, *rest)
+        key = *(x is None for x in rest), *((x.dtype, x._shape_tuple()) for x in tensors)
+        if (trace := traces.get(key)) is not None:
+            return trace._call_flat(tensors, trace.captured_inputs)
+        result = function(batch, *rest)
+        if len(traces) < _MOST_SHAPES:
+            traces[key] = function.get_concrete_function(batch, *rest)
+        return result
+
+    return call
 
 
 def is_jit_compiled(function: Any) -> bool:

@@ -13,7 +13,9 @@ from keras import callbacks, layers, optimizers
 import ampbridge
 import ampbridge_tensorflow
 from ampbridge import DynamicScale, Policy, optim
+from ampbridge_tensorflow import devices
 from ampbridge_tensorflow.integrations import keras_fit
+from ampbridge_tensorflow.state.cells import VariableCell
 from plugins.tensorflow.helpers import assert_same, data, mlp
 
 X, Y = data(32, 4).numpy(), data(32, 3, seed=1).numpy()
@@ -74,7 +76,7 @@ def test_callbacks_validation_and_saving(make, together, tmp_path):
     loaded = keras.saving.load_model(path)
     assert type(loaded) is keras.Sequential
     np.testing.assert_array_equal(loaded(X), model(X))
-    assert "loss_scale" not in loaded.train_on_batch(X, Y, return_dict=True)
+    assert "loss_scale" not in loaded.fit(X, Y, **QUIET).history
 
 
 def test_several_outputs_masks_and_penalties_are_logged_as_keras_does():
@@ -91,6 +93,7 @@ def test_several_outputs_masks_and_penalties_are_logged_as_keras_does():
     ampbridge_tensorflow.compile(ours, Policy("float32", arithmetic="exact"), "sgd", **settings)
     plain.compile("sgd", **settings)
     found, wanted = (model.train_on_batch(tokens, targets, return_dict=True) for model in (ours, plain))
+    found, wanted = ({name: float(value) for name, value in logs.items()} for logs in (found, wanted))
     assert found == pytest.approx({**wanted, "loss_scale": 1, "skipped_steps": 0}, rel=1e-5)
 
 
@@ -109,6 +112,42 @@ def test_being_stuck_warns(method, options):
     ampbridge_tensorflow.compile(model, policy(stuck_after=1), "sgd", loss="mse", run_eagerly=True)
     with pytest.warns(ampbridge.AmpWarning, match="stuck"):
         getattr(model, method)(X * np.nan, Y, **options)
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """The cells that the host reads."""
+    found, numpy = [], VariableCell.numpy
+    monkeypatch.setattr(VariableCell, "numpy", lambda cell: found.append(cell) or numpy(cell))
+    return found
+
+
+def test_fit_reads_no_cell_and_aborts_at_the_batch_that_caused_it(reads):
+    model, seen, x = mlp(), [], X.copy()
+    x[24:] = np.nan
+    settings = Policy("bfloat16", stuck_after=2, on_stuck="raise")
+    ampbridge_tensorflow.compile(model, settings, optim.SGD(0.1), loss="mse")
+    keep = callbacks.LambdaCallback(
+        on_train_batch_end=lambda _, logs: seen.append((sorted(logs), len(reads)))
+    )
+    with pytest.raises(ampbridge.TrainingAborted, match="stuck"):
+        model.fit(x, Y, callbacks=[keep], **QUIET | {"batch_size": 2})
+    assert seen == [(["loss", "loss_scale", "skipped_steps"], 0)] * 13
+
+
+def test_on_a_gpu_fit_aborts_before_a_callback_sees_the_epoch_end(reads, monkeypatch):
+    monkeypatch.setattr(devices, "has_gpu", lambda: True)
+    monkeypatch.setattr(devices, "has_half_kernels", lambda dtype: True)
+    model, seen = mlp(), []
+    settings = Policy("float16", stuck_after=2, on_stuck="raise")
+    ampbridge_tensorflow.compile(model, settings, optim.SGD(0.1), loss="mse")
+    keep = callbacks.LambdaCallback(
+        on_train_batch_end=lambda _, logs: seen.append(len(reads)),
+        on_epoch_end=lambda *_: seen.append("saved"),
+    )
+    with pytest.raises(ampbridge.TrainingAborted, match="stuck"):
+        model.fit(X * np.nan, Y, callbacks=[keep], **QUIET | {"batch_size": 2})
+    assert seen == [0] * 16
 
 
 @pytest.mark.parametrize("metrics", [None, ["mae"]])
@@ -141,7 +180,11 @@ class OwnStep(keras.Sequential):
         (mlp, {"optimizer": optimizers.SGD(global_clipnorm=1)}, "clip_norm"),
         (mlp, {"optimizer": optimizers.SGD(gradient_accumulation_steps=2)}, "accumulate="),
         (mlp, {"optimizer": optimizers.LossScaleOptimizer(optimizers.SGD())}, "inner_optimizer"),
-        (mlp, {"optimizer": optimizers.MultiOptimizer(lambda _: optimizers.SGD())}, "as a list"),
+        *(
+            [(mlp, {"optimizer": optimizers.MultiOptimizer(lambda _: optimizers.SGD())}, "as a list")]
+            if hasattr(optimizers, "MultiOptimizer")
+            else []
+        ),
         (mlp, {"auto_scale_loss": True}, "loss_scale="),
         (lambda: OwnStep([keras.Input((4,)), layers.Dense(1)]), {}, "compute_loss"),
     ],

@@ -53,3 +53,21 @@ def test_a_function_can_be_hidden_from_autograph():
 def test_a_wrapper_shows_the_signature_of_its_original():
     wrapper = functions.with_signature_of(magnitude, lambda *args: args)
     assert tf.__internal__.decorator.unwrap(wrapper)[1] is magnitude
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_quick_calls_find_the_trace_for_each_shape_and_type(jit):
+    total, traced_for = tf.Variable(0.0), []
+
+    def add(batch, factor):
+        traced_for.append(batch[0].shape)
+        total.assign_add(
+            tf.cast(tf.reduce_sum(batch[0] - 2 * batch[1]), tf.float32) * (1 if factor is None else factor)
+        )
+        return {"total": total + 0}
+
+    function = tf.function(add, jit_compile=jit, autograph=False)
+    call, one, two = functions.with_quick_calls(function), tf.ones(1), tf.ones(2, tf.float64)
+    calls = [((one, one), None), ((two, two * 0), None), ((one, one * 0), tf.constant(10.0))]
+    assert [float(call(*arguments)["total"]) for arguments in calls * 2] == [-1, 1, 11, 10, 12, 22]
+    assert traced_for == [(1,), (2,), (1,)]
