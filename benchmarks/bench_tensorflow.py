@@ -1,8 +1,12 @@
 """TensorFlow's benchmarks."""
 
+import contextlib
 import gc
+import itertools
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -13,11 +17,25 @@ from ampbridge import DynamicScale, MixedPrecision, Policy, optim
 from ampbridge.backend import Array
 from ampbridge_tensorflow.devices import has_gpu, has_half_kernels
 from ampbridge_tensorflow.private.compilers import uses_onednn
+from ampbridge_tensorflow.testing import footprints
 from harness import Contender, Row, bert_shapes, interleaved, random_arrays, require_same_weights
 
 LR, SCALE = 1e-4, 1024.0
 DEVICE = "GPU:0" if has_gpu() else "CPU:0"
 RECIPE = "LossScaleOptimizer, AdamW, global_clipnorm"
+
+
+class Size(NamedTuple):
+    """An encoder and its batch."""
+
+    layers: int
+    width: int
+    heads: int
+    length: int
+    batch: int
+
+
+BERT, TINY = Size(2, 768, 12, 128, 4), Size(12, 16, 2, 8, 2)
 
 
 def in_mode(mode: str, work: Callable[..., object], *arguments: Any) -> Callable[[], None]:
@@ -101,42 +119,54 @@ def update() -> Iterator[Row]:
             yield Row(f"update, {mode}{name}", RECIPE, times[name], times["theirs"], None if name else target)
 
 
-def encoder(dtype: str = "float32") -> keras.Model:
+def encoder(dtype: str = "float32", size: Size = BERT) -> keras.Model:
     keras.utils.set_random_seed(0)
-    x = inputs = keras.Input((128, 768))
-    for _ in range(2):
-        attended = layers.MultiHeadAttention(12, 64, dtype=dtype)(x, x)
+    x = inputs = keras.Input((size.length, size.width))
+    for _ in range(size.layers):
+        attended = layers.MultiHeadAttention(size.heads, size.width // size.heads, dtype=dtype)(x, x)
         x = layers.LayerNormalization(dtype=dtype)(layers.Add(dtype=dtype)([x, attended]))
-        fed = layers.Dense(768, dtype=dtype)(layers.Dense(3072, "gelu", dtype=dtype)(x))
+        fed = layers.Dense(size.width, dtype=dtype)(layers.Dense(4 * size.width, "gelu", dtype=dtype)(x))
         x = layers.LayerNormalization(dtype=dtype)(layers.Add(dtype=dtype)([x, fed]))
     return keras.Model(inputs, x)
 
 
+def dense_layers(count: int, width: int) -> keras.Model:
+    hidden = (layers.Dense(width, "relu") for _ in range(count - 1))
+    return keras.Sequential([keras.Input((width,)), *hidden, layers.Dense(1)])
+
+
+def batch_for(size: Size) -> list[tf.Tensor]:
+    shape = (2, size.batch, size.length, size.width)
+    return list(tf.unstack(np.random.default_rng(0).normal(size=shape).astype("float32")))
+
+
+def loss_of(model: keras.Model) -> Callable[..., tf.Tensor]:
+    return lambda x, y: tf.reduce_mean(tf.square(tf.cast(model(x, training=True), tf.float32) - y))
+
+
+def with_ampbridge(dtype: str, size: Size = BERT, optimizer: Any = None, **settings: Any) -> Contender:
+    model = encoder(size=size)
+    amp = MixedPrecision(model, optimizer or optim.AdamW(LR), Policy(dtype, clip_norm=1, **settings))
+    return Contender(in_mode("eager", amp.compile(loss_of(model)), *batch_for(size)))
+
+
+def with_keras(dtype: str, size: Size = BERT) -> Contender:
+    """Keras's own recipe in a graph. It clips, and uses its AdamW."""
+    model, optimizer = encoder(dtype, size), keras_adamw(global_clipnorm=1.0)
+    if dtype == "mixed_float16":
+        optimizer = keras.optimizers.LossScaleOptimizer(optimizer, SCALE)
+    optimizer.build(model.trainable_weights)
+
+    def run(x: tf.Tensor, y: tf.Tensor) -> None:
+        with tf.GradientTape() as tape:
+            loss = optimizer.scale_loss(loss_of(model)(x, y))
+        optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+
+    return Contender(in_mode("graph", run, *batch_for(size)))
+
+
 def step() -> Iterator[Row]:
-    """Two BERT-base layers on 512 tokens, in a graph. Keras's own recipe clips, and uses its AdamW."""
-    batch = tf.unstack(np.random.default_rng(0).normal(size=(2, 4, 128, 768)).astype("float32"))
-
-    def loss_of(model: keras.Model) -> Callable[..., tf.Tensor]:
-        return lambda x, y: tf.reduce_mean(tf.square(tf.cast(model(x, training=True), tf.float32) - y))
-
-    def with_ampbridge(dtype: str, **settings: Any) -> Contender:
-        model = encoder()
-        amp = MixedPrecision(model, optim.AdamW(LR), Policy(dtype, clip_norm=1, **settings))
-        return Contender(in_mode("eager", amp.compile(loss_of(model)), *batch))
-
-    def with_keras(dtype: str) -> Contender:
-        model, optimizer = encoder(dtype), keras_adamw(global_clipnorm=1.0)
-        if dtype == "mixed_float16":
-            optimizer = keras.optimizers.LossScaleOptimizer(optimizer, SCALE)
-        optimizer.build(model.trainable_weights)
-
-        def run(x: tf.Tensor, y: tf.Tensor) -> None:
-            with tf.GradientTape() as tape:
-                loss = optimizer.scale_loss(loss_of(model)(x, y))
-            optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
-
-        return Contender(in_mode("graph", run, *batch))
-
+    """Two BERT-base layers on 512 tokens, in a graph."""
     halves = {dtype: with_ampbridge(dtype) for dtype in ("float16", "bfloat16")}
     contenders = {"float32": with_keras("float32"), "exact": with_ampbridge("float16", arithmetic="exact")}
     # Without the instructions Keras's bfloat16 step takes many minutes, so there it is not timed.
@@ -147,6 +177,94 @@ def step() -> Iterator[Row]:
         if (name := f"mixed_{dtype}") in mixed:
             yield Row(f"step, {dtype} O1", f"Keras's {name}", times[dtype], times[name], 1)
     yield Row("step, exact", "float32", times["exact"], times["float32"], 4)
+
+
+def tiny() -> Iterator[Row]:
+    """Twelve tiny layers in a graph, where the number of operations and the host set the pace."""
+    for dtype in ("float16", "bfloat16"):
+        if dtype == "bfloat16" and not has_half_kernels(dtype):
+            continue
+        # The default scale would skip the first steps, which is less work.
+        scale = {"loss_scale": DynamicScale(SCALE)} if dtype == "float16" else {}
+        runs = {
+            "O1": with_ampbridge(dtype, TINY, **scale),
+            "O2": with_ampbridge(dtype, TINY, level="O2", **scale),
+            "O1, Keras's AdamW": with_ampbridge(dtype, TINY, keras_adamw(), **scale),
+        }
+        times = interleaved({"theirs": with_keras(f"mixed_{dtype}", TINY), **runs}, 101)
+        for name in runs:
+            beside, target = f"Keras's mixed_{dtype}", None if "Keras" in name else 1.05
+            yield Row(f"tiny step, {dtype} {name}", beside, times[name], times["theirs"], target)
+
+
+def passes(model: keras.Model, batch: Sequence[tf.Tensor], policy: Policy | None = None) -> tuple[Any, Any]:
+    amp = policy and MixedPrecision(model, optim.SGD(LR), policy)
+
+    def forward() -> tuple[tf.GradientTape, tf.Tensor]:
+        with tf.GradientTape() as tape, amp.autocast() if amp else contextlib.nullcontext():
+            return tape, loss_of(model)(*batch)
+
+    return forward, lambda tape, loss: tape.gradient(loss, model.trainable_weights)
+
+
+def activations() -> Iterator[Row]:
+    """Counts of bytes, in the graph that a GPU would get and eagerly on this CPU."""
+    batch, policy = batch_for(BERT), Policy("float16", level="O2")
+    with footprints.as_on_a_gpu():
+        theirs = footprints.traced(*passes(encoder("mixed_float16"), batch))
+        traced = footprints.traced(*passes(encoder(), batch, policy))
+    for count in ("saved", "moved"):
+        sizes = [getattr(traced, count) / 2**20], [getattr(theirs, count) / 2**20]
+        yield Row(f"{count} in a GPU's graph, traced", "Keras's mixed_float16", *sizes, 1.05, "MiB")
+    if has_gpu():
+        return
+
+    def held(model: keras.Model, batch: Sequence[tf.Tensor], policy: Policy | None = None) -> list[float]:
+        return [footprints.held_eagerly(passes(model, batch, policy)[0], model.variables) / 2**20]
+
+    model, batch = dense_layers(16, 256), [tf.ones((4096, 256)), tf.ones((4096, 1))]
+    sizes = held(model, batch, policy), held(model, batch)
+    yield Row("held eagerly, 16 dense layers", "float32", *sizes, 0.65, "MiB")
+    # Keras's norms and attention compute in float32, under its own mixed policy too.
+    size = Size(2, 128, 4, 64, 16)
+    batch = batch_for(size)
+    found = held(encoder(size=size), batch, policy)
+    for dtype, target in (("float32", None), ("mixed_float16", 1.05)):
+        yield Row("held eagerly, an encoder", dtype, found, held(encoder(dtype, size), batch), target, "MiB")
+
+
+def _resident(field: str) -> float:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 2**10
+
+
+def loading() -> Iterator[Row]:
+    """How far the process grows while it loads a checkpoint. Linux keeps that peak, and resets it on request."""
+    start, gradients = data(bert_shapes(768, 2, 8000))
+    _, amp = ours("eager", Bag(start), gradients, optim.AdamW(LR))
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "run.safetensors"
+        amp.save(path)
+        gc.collect()
+        Path("/proc/self/clear_refs").write_text("5")
+        before = _resident("VmRSS")
+        amp.load(path)
+        grown = _resident("VmHWM") - before
+        yield Row("load's peak", "the checkpoint", [grown], [path.stat().st_size / 2**20], 1, "MiB")
+
+
+def compilation() -> Iterator[Row]:
+    """The first call of a compiled step, for 20 tensors and for 200."""
+
+    def first_call(mode: str, tensors: int) -> list[float]:
+        model = dense_layers(tensors // 2, 8)
+        amp = MixedPrecision(model, optim.AdamW(LR), Policy("float16", clip_norm=1))
+        run = in_mode("eager", amp.compile(loss_of(model), mode), tf.ones((4, 8)), tf.ones((4, 1)))
+        return interleaved({mode: Contender(run)}, 1, warm_up=0)[mode]
+
+    for mode in ("graph", "xla"):
+        _, once, tenfold = (first_call(mode, tensors) for tensors in (2, 20, 200))
+        yield Row(f"first step, {mode}, ten times the tensors", "once", tenfold, once, 10)
 
 
 def _bytes_in_variables() -> int:
@@ -197,4 +315,9 @@ def scaling() -> Iterator[Row]:
     yield Row("500 updates", "the first 50", [sum(history)], [sum(history[:50])], 12)
 
 
-PARTS = {"update": update, "step": step, "memory": memory, "scaling": scaling}
+PARTS = {
+    "update": update,
+    "step": lambda: itertools.chain(step(), tiny()),
+    "memory": lambda: itertools.chain(memory(), activations(), loading()),
+    "scaling": lambda: itertools.chain(scaling(), compilation()),
+}
