@@ -190,7 +190,7 @@ class TorchBackend(TorchFastPaths):
         return result
 
     def outside(self) -> AbstractContextManager[None]:
-        return suspended(self._device.type, dropping_copies=True)
+        return suspended(self._models.computing_device.type, dropping_copies=True)
 
     @contextlib.contextmanager
     def unrounded(self) -> Iterator[None]:
@@ -245,7 +245,7 @@ class TorchBackend(TorchFastPaths):
         return not torch.compiler.is_compiling() and not is_capturing(self._device)
 
     def save_modes(self) -> Callable[[], None]:
-        restore, contexts = modes.save(self._device.type), active_contexts()
+        restore, contexts = modes.save(self._models.computing_device.type), active_contexts()
 
         def restore_all() -> None:
             restore()
@@ -288,8 +288,8 @@ class TorchBackend(TorchFastPaths):
             if options.get("fullgraph"):
                 raise SettingError("With replicas only the loss function is compiled. Leave out fullgraph.")
             options = {**options, "fullgraph": False}
-        compiled = CompiledStep(step, loss_fn, options, self._device.type == "cpu")
-        replays = self._device.type == "cuda" and graphs.replays(options)
+        compiled = CompiledStep(step, loss_fn, options, self._models.computing_device.type == "cpu")
+        replays = self._models.computing_device.type == "cuda" and graphs.replays(options)
 
         def run(batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> StepResult:
             self._refuse_late_wrapper()

@@ -32,7 +32,7 @@ from ampbridge_torch.private.graphs import static
 from ampbridge_torch.private.layouts import Layouts
 from ampbridge_torch.private.modules import fingerprint, own_parameters, saved_buffer_names, unwrap_compiled
 from ampbridge_torch.state.cells import BufferCell, ParameterCell, TensorCell, state_like, type_name
-from ampbridge_torch.state.shards import ShardCell, is_sharded
+from ampbridge_torch.state.shards import ShardCell, computing_device, is_sharded
 
 RUNS: "weakref.WeakSet[Models]" = weakref.WeakSet()
 """The models of every run that has been set up and not yet exported."""
@@ -103,6 +103,7 @@ class Models:
         )
         everything = [parameter for module in self.modules for _, parameter in own_parameters(module)]
         self.device: torch.device = home_of(everything, earlier.device if earlier else None)
+        self.computing_device = computing_device(everything, self.device)
         self.is_spread = any(parameter.device != self.device for parameter in everything)
         """Whether some parameters are on other devices. What a run keeps for a weight stays beside it."""
         self._state: dict[torch.Tensor, weakref.WeakSet[TensorCell]] = {
@@ -131,7 +132,7 @@ class Models:
         self.rounded = {p: None for w, p in self.parameters.items() if w.half and w.stored.dtype == "float32"}
         """The float32 parameters that the forward pass sees through a half working copy."""
         self.shapes = {weight: parameter.shape for weight, parameter in self.parameters.items()}
-        self._has_half_kernels = has_half_kernels(self.device, policy.dtype)
+        self._has_half_kernels = has_half_kernels(self.computing_device, policy.dtype)
         self._structure: list[Any] = []
         self._kinds: list[Any] = []
         self._tensors = Layouts([])
@@ -263,7 +264,8 @@ class Models:
         self._wrap()
         self._structure, self._earlier = fingerprint(self.modules, self.sharded), None
         self._kinds = self._current_kinds()
-        self.blocks.follow(self.modules, self._own, self.rounded, self.device.type, self._has_half_kernels)
+        device_type = self.computing_device.type
+        self.blocks.follow(self.modules, self._own, self.rounded, device_type, self._has_half_kernels)
         with RUNS_LOCK:
             RUNS.add(self)
 

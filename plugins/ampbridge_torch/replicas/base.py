@@ -26,12 +26,10 @@ class TorchReplicas(Replicas):
     _takes_local_gradients = False
     """Whether a gradient that is not to be reduced must come off its parameter, or the engine would keep it."""
 
-    def __init__(
-        self, wrappers: list[Any], models: Models, policy: Policy, group: Any, device: torch.device
-    ) -> None:
+    def __init__(self, wrappers: list[Any], models: Models, policy: Policy, group: Any) -> None:
         self._wrappers, self._models, self._policy, self._group = wrappers, models, policy, group
-        self.device = device
-        """Where the passes run and the engine communicates. Under FSDP2's CPU offload the state is elsewhere."""
+        self._device = models.computing_device
+        """Where the engine communicates. Under FSDP2's CPU offload the state is elsewhere."""
         self.count, self._rank = dist.get_world_size(group), dist.get_rank(group)
         self.is_first = self._rank == 0
         self._parameters = {w: p for w, p in models.parameters.items() if w.trainable}
@@ -100,7 +98,7 @@ class TorchReplicas(Replicas):
         """Return the gradients that `differentiate` produced."""
 
     def mean(self, vector: Tensor, when: Tensor | None) -> Tensor:
-        share = vector.to(self.device) / self.count  # first, as DDP does, so that a half sum cannot overflow
+        share = vector.to(self._device) / self.count  # first, as DDP does, so that a half sum cannot overflow
         dist.all_reduce(share, group=self._group)
         return share.to(vector.device)
 
@@ -113,7 +111,7 @@ class TorchReplicas(Replicas):
         return TensorCell(torch.zeros(shape, dtype=getattr(torch, dtype), device=self._models.device))
 
     def collect(self, cell: Cell) -> list[Array]:
-        own = cell.read().to(self.device)
+        own = cell.read().to(self._device)
         parts = [torch.empty_like(own) for _ in range(self.count)]
         dist.all_gather(parts, own, group=self._group)
         return [to_numpy(part) for part in parts]

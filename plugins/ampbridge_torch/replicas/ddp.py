@@ -16,7 +16,7 @@ from ampbridge_torch.replicas.base import TorchReplicas
 
 class DdpReplicas(TorchReplicas):
     def __init__(self, wrappers: list[Any], models: Models, policy: Policy) -> None:
-        super().__init__(wrappers, models, policy, wrappers[0].process_group, models.device)
+        super().__init__(wrappers, models, policy, wrappers[0].process_group)
         self._require_all({p for ddp in wrappers for p in ddp.parameters()}, "DistributedDataParallel")
         if any(ddp.static_graph for ddp in wrappers):
             raise SettingError(

@@ -24,9 +24,7 @@ class FsdpReplicas(TorchReplicas):
         mesh = sharded[0].device_mesh
         if mesh.ndim > 1 and mesh.size() != dist.get_world_size():
             raise SettingError("A mesh of several dimensions must span every process.")
-        is_offloaded = models.device.type != mesh.device_type
-        device = torch.device(mesh.device_type) if is_offloaded else models.device
-        super().__init__(wrappers, models, policy, mesh.get_group() if mesh.ndim == 1 else None, device)
+        super().__init__(wrappers, models, policy, mesh.get_group() if mesh.ndim == 1 else None)
         self._require_all(set(sharded), "fully_shard")
         if policy.reduce_in_half:
             raise SettingError(
@@ -119,7 +117,7 @@ class FsdpReplicas(TorchReplicas):
         return [rest[w] if w in rest else shard_of(p.grad) for w, p in self._parameters.items()]
 
     def across_shards(self, vector: Tensor) -> Tensor:
-        total = vector.to(self.device, copy=True)
+        total = vector.to(self._device, copy=True)
         for group in self._shard_groups:
             dist.all_reduce(total, group=group)
         return total.to(vector.device)

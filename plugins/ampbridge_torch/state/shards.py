@@ -1,6 +1,7 @@
 """FSDP2's sharded tensors. The step sees a replica's shard as a plain tensor; the host sees the whole."""
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -21,6 +22,12 @@ def is_sharded(tensor: object) -> bool:
 
 def shard_of(tensor: Tensor) -> Tensor:
     return tensor.detach().to_local() if is_sharded(tensor) else tensor
+
+
+def computing_device(parameters: Iterable[Tensor], home: torch.device) -> torch.device:
+    """Where the passes run: at `home`, unless FSDP2 has offloaded the shards from their mesh's device."""
+    kind = next((p.device_mesh.device_type for p in parameters if is_sharded(p)), home.type)
+    return home if kind == home.type else torch.device(kind)
 
 
 def whole(tensor: Tensor) -> Tensor:

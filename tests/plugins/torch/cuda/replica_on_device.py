@@ -3,6 +3,7 @@
 import simulated_cuda  # isort: skip
 
 import datetime
+import functools
 import os
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import CPUOffloadPolicy
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import replica_scenarios as shared
@@ -21,6 +23,7 @@ from simulated_cuda import collectives
 ENGINES = {
     "ddp": lambda model: DDP(model.cuda()),
     "fsdp": sharded,
+    "offload": functools.partial(sharded, offload_policy=CPUOffloadPolicy(pin_memory=False)),
 }
 
 
