@@ -56,6 +56,14 @@ class _Call:
         return _across(value)
 
 
+def _hidden_from_dynamo(kernel):
+    """After a graph break it would trace the kernel, as it does any Python that it finds running."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
+    return kernel
+
+
 def _widen_for_softmax(operands):
     """Only CUDA's kernels take half values in and give float32 out."""
     if operands["half_to_float"]:
@@ -126,7 +134,7 @@ def _kernel(operator):
                 costs.account(name, schema, operands, call.on_host, call.made)
             return result
 
-    return view if operator.is_view or name == "set_" else compute
+    return _hidden_from_dynamo(view if operator.is_view or name == "set_" else compute)
 
 
 def register():

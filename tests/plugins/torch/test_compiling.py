@@ -1,5 +1,6 @@
 import copy
 import functools
+import re
 
 import numpy as np
 import pytest
@@ -79,8 +80,8 @@ def test_one_graph_holds_the_whole_step_whatever_the_scale_rate_and_weight():
         scales.append(float(step(torch.ones(1, 2), weight=index + 1).scale))
     assert scales[1::2] == [2**16, 2**15, 2**15, 2**16, 2**15, 2**15]
     (graph,) = graphs
-    for part in ("linear", "autograd.grad", "< inf", "sqrt", "copy_"):
-        assert part in graph.code
+    for part in ("linear", "autograd.grad", r"(< |lt\(|lt__\()inf", "sqrt", "copy_"):
+        assert re.search(part, graph.code)
     assert not dynamo_config.trace_autograd_ops
     assert not inductor_config.emulate_precision_casts
 
@@ -170,6 +171,7 @@ def inductor_can_keep_roundings():
     return torch.equal(torch.compile(add, options={"emulate_precision_casts": True})(x), add(x))
 
 
+@pytest.mark.not_simulated("inductor")
 @pytest.mark.parametrize("way", OWN_WAYS)
 def test_inductor_keeps_the_roundings_whoever_calls_it(way):
     model, x, policy = Block(chain), torch.randn(3, 4), Policy("float16", level="O2", loss_scale=8)

@@ -33,7 +33,10 @@ class Adapted(nn.Module):
         h = self.norm(self.linear(h) + self.up(self.down(h)))
         h = h + self.attention(h, h, h)[0]
         h = self.batch_norm(self.conv(h[..., None]))[..., 0]
-        h = F.grouped_mm(h, self.experts.mT, offs=torch.tensor([3, 8], dtype=torch.int32))
+        if hasattr(F, "grouped_mm"):
+            h = F.grouped_mm(h, self.experts.mT, offs=torch.tensor([3, 8], dtype=torch.int32))
+        else:
+            h = torch.cat([h[:3] @ self.experts[0].T, h[3:] @ self.experts[1].T])
         return torch.einsum("bi,oi->bo", h @ self.experts[1], self.table.weight)
 
     def forward(self, ids, recomputes=False):

@@ -8,6 +8,8 @@ from torch import nn
 from ampbridge import MixedPrecision, Policy, optim
 from ampbridge_torch.private.compiler import can_trace_autograd
 
+pytestmark = pytest.mark.skipif(not hasattr(F, "grouped_mm"), reason="this release has no grouped product")
+
 ENDS = [3, 3, 8]
 
 

@@ -161,6 +161,7 @@ def test_a_frozen_layer_may_stay_on_the_host_or_move_and_a_trained_one_may_not()
 
 @pytest.mark.parametrize("saved_on", ["cpu", "cuda"])
 @pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.cpu  # Under a default device, torch 2.10 itself would make the count there.
 def test_a_torch_optimizer_resumes_with_its_count_where_it_keeps_it(saved_on, fused):
     def run(model):
         optimizer = torch.optim.AdamW(model.parameters(), 0.1, fused=fused)

@@ -47,7 +47,10 @@ def test_the_state_of_autograd():
     torch.func.grad(lambda x: seen.append(state()) or x)(torch.ones(()))
     with torch.autograd.forward_ad.dual_level(), torch.autograd.graph.saved_tensors_hooks(abs, id):
         seen.append(state())
-    assert seen == [(False, True, None), (True, False, None), (True, True, (abs, id))]
+    names_hooks = hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks")
+    assert names_hooks or torch.__version__ < "2.10"
+    under_hooks = (True, True, (abs, id)) if names_hooks else (True, False, None)
+    assert seen == [(False, True, None), (True, False, None), under_hooks]
 
 
 def test_versions_and_bases():
