@@ -17,7 +17,7 @@ test-full:
 
 # Test and time on a CUDA GPU, with the torch that PYTHON has. It installs nothing. See ARGS=--help.
 test-gpu:
-	@$(PYTHON) tools/gpu/run.py $(ARGS)
+	@$(PYTHON) tools/gpu/check.py $(ARGS)
 
 # Time ampbridge beside each framework's own AMP. ARGS="--backend torch --json FILE" narrows and saves it.
 bench: .venv/frameworks

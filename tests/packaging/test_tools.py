@@ -28,7 +28,7 @@ def test_a_release_that_conda_cannot_find_is_named_with_condas_reason(tmp_path):
 
 
 def test_the_gpu_tests_name_the_packages_that_a_python_lacks():
-    done = python("-I", "-S", ROOT / "tools" / "gpu" / "run.py")
+    done = python("-I", "-S", ROOT / "tools" / "gpu" / "check.py")
     assert done.returncode == 1
     assert done.stderr.startswith(
         f"{sys.executable} lacks torch, numpy, ml_dtypes, pluggy, safetensors, pytest."

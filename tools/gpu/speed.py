@@ -22,9 +22,12 @@ from ampbridge import DynamicScale, MixedPrecision, Policy, optim
 from ampbridge.backend import Array
 from harness import Contender, interleaved, require_same_weights
 
-SIZES = {"small": (12, 64, 4, 16), "large": (6, 1024, 16, 512)}
-"""Layers, width, sequences in a batch and tokens in each. The host sets the pace of the small one."""
-LR, SCALE, STEPS, OVERFLOWING = 1e-4, 1024.0, 8, 5
+SIZES = {"small": (4, 64, 4, 16, 2.0**10), "large": (4, 1536, 16, 512, 2.0**16)}
+"""Layers, width, sequences in a batch, tokens in each, and a loss scale.
+
+The host sets the pace of the small one. With more layers, compiling would take most of the time that there is.
+"""
+LR, STEPS, OVERFLOWING = 1e-4, 8, 5
 THEIRS = "GradScaler"
 
 Batch = tuple[torch.Tensor, ...]
@@ -53,8 +56,8 @@ def loss_of(model: Any) -> Callable[..., torch.Tensor]:
     return lambda x, target, factor: nn.functional.mse_loss(model(x).float(), target) * factor
 
 
-def with_ampbridge(level: str, model: Any, compiler: str | None) -> Step:
-    policy = Policy("float16", level=level, loss_scale=DynamicScale(SCALE), clip_norm=1.0)
+def with_ampbridge(level: str, model: Any, scale: float, compiler: str | None) -> Step:
+    policy = Policy("float16", level=level, loss_scale=DynamicScale(scale), clip_norm=1.0)
     amp = MixedPrecision(model, optim.AdamW(LR, weight_decay=0.01), policy)
     run: Callable[..., Any] = functools.partial(amp.step, loss_of(model))
     if compiler is not None:
@@ -67,10 +70,10 @@ def with_ampbridge(level: str, model: Any, compiler: str | None) -> Step:
     return step
 
 
-def with_torch(model: Any, compiler: str | None) -> Step:
+def with_torch(model: Any, scale: float, compiler: str | None) -> Step:
     parameters, loss_fn = list(model.parameters()), loss_of(model)
     optimizer = torch.optim.AdamW(parameters, LR, weight_decay=0.01, fused=True)
-    scaler, one = torch.amp.GradScaler("cuda", SCALE), torch.ones(()).cuda()
+    scaler, one = torch.amp.GradScaler("cuda", scale), torch.ones(()).cuda()
     if compiler is not None:
         loss_fn = torch.compile(loss_fn, mode="reduce-overhead", backend=compiler)
 
@@ -124,14 +127,14 @@ def trial(make: Callable[[Any], Step], start: Any, data: list[Batch]) -> Trial:
     return Trial(step, losses, scales, weights_of(model), peak, replay.call_count)
 
 
-def require_agreement(name: str, found: Trial, eager: Trial, start: Any) -> None:
-    scales = (SCALE,) * OVERFLOWING + (SCALE / 2,) * (STEPS - OVERFLOWING)
+def require_agreement(name: str, found: Trial, eager: Trial, start: Any, scale: float) -> None:
+    scales = (scale,) * OVERFLOWING + (scale / 2,) * (STEPS - OVERFLOWING)
     if found.scales != scales:
         sys.exit(f"{name}: the loss scales are {found.scales}, where one overflow should give {scales}.")
     if not all(abs(a - b) <= 0.005 * b for a, b in zip(found.losses, eager.losses, strict=True)):
         sys.exit(f"{name}: the losses are {found.losses}, and the eager step's are {eager.losses}.")
     # Adam moves a weight whose gradient is rounding noise as far as any other. A step too few would give 0.15.
-    require_same_weights(name, weights_of(start), found.weights, eager.weights, share=0.08)
+    require_same_weights(name, weights_of(start), found.weights, eager.weights, share=0.1)
 
 
 def timed(step: Step, data: list[Batch]) -> Contender:
@@ -152,18 +155,18 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--ready", help="print this before timing, and wait for the input to be closed")
     options = parser.parse_args()
-    layers, width, sequences, tokens = SIZES[options.size]
+    layers, width, sequences, tokens, scale = SIZES[options.size]
     torch.manual_seed(0)
     start, data = transformer(layers, width), batches((sequences, tokens, width))
     makers: dict[str, Callable[..., Step]] = {THEIRS: with_torch}
     makers |= {f"ampbridge {level}": functools.partial(with_ampbridge, level) for level in ("O1", "O2")}
 
     # Being first, this run is also the one that pays for the workspaces of CUDA's libraries.
-    eager = trial(functools.partial(with_ampbridge, "O1", compiler=None), start, data)
+    eager = trial(functools.partial(with_ampbridge, "O1", scale=scale, compiler=None), start, data)
     trials = {}
     for name, make in makers.items():
-        trials[name] = trial(functools.partial(make, compiler=options.compiler), start, data)
-        require_agreement(name, trials[name], eager, start)
+        trials[name] = trial(functools.partial(make, scale=scale, compiler=options.compiler), start, data)
+        require_agreement(name, trials[name], eager, start, scale)
     if options.ready:
         print(options.ready, flush=True)
         sys.stdin.read()

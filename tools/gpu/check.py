@@ -171,7 +171,8 @@ def main() -> None:
         folder, env = Path(name), environment(Path(name))
         with_harness = env | {"PYTHONPATH": os.pathsep.join([env["PYTHONPATH"], str(ROOT / "benchmarks")])}
         timed = [stack.enter_context(Child(*job, folder, with_harness)) for job in benchmarks(options)]
-        others = [stack.enter_context(Child(*job, folder, env)) for job in checks(options)]
+        without_tf32 = env | {"NVIDIA_TF32_OVERRIDE": "0"}  # The tests' float32 references must be float32.
+        others = [stack.enter_context(Child(*job, folder, without_tf32)) for job in checks(options)]
         faults = [child.finish(timing) for child in others]
         for child in timed:
             child.warm_up(timing)
