@@ -5,6 +5,7 @@ This module loads without Paddle, so that plugins can be listed cheaply. The oth
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from ampbridge import Policy
@@ -29,6 +30,7 @@ class Paddle(Framework):
     module = "paddle"
     install = "pip install paddlepaddle"
     modes = ("dygraph", "static", "pir", "to_static")
+    oldest_releases = MappingProxyType({"paddle": "3.0"})
 
     def is_model(self, candidate: object) -> bool:
         import paddle

@@ -33,13 +33,14 @@ from ampbridge.backend import (
 from ampbridge_paddle import gradients, layout, scopes
 from ampbridge_paddle.autocast import interception
 from ampbridge_paddle.autocast.context import AutocastContext
+from ampbridge_paddle.autocast.half_kernels import HalfKernelContext
 from ampbridge_paddle.compiling import CompiledStep, check_mode, current_mode
-from ampbridge_paddle.devices import has_half_kernels, on_cpu
-from ampbridge_paddle.kernels import fused, numpy_kernels
+from ampbridge_paddle.devices import has_half_kernels
+from ampbridge_paddle.kernels import chunked, fused, in_programs, numpy_kernels
 from ampbridge_paddle.model import Models, own_settings
 from ampbridge_paddle.ops import PaddleOps
 from ampbridge_paddle.optimizers import PaddleOptimizer
-from ampbridge_paddle.private import eager, ir, tracing
+from ampbridge_paddle.private import eager, ir, places, tracing
 from ampbridge_paddle.private import primitives as p
 from ampbridge_paddle.replicas import PaddleReplicas, find_wrappers
 from ampbridge_paddle.scopes import overriding
@@ -51,7 +52,9 @@ _WHOLE_STEP = object()
 
 class PaddleBackend(Backend):
     replicas: PaddleReplicas | None
-    _compiling = False
+    _compiling = _is_recording = False
+    _has_waited = False
+    """Whether the host has read the gradients' norm. An accelerator is then idle, and more reads cost little."""
 
     def __init__(
         self,
@@ -68,13 +71,19 @@ class PaddleBackend(Backend):
                 "The model was built in another mode than the present one. Build it and make MixedPrecision "
                 "both in dygraph, or both under the same program_guard."
             )
-        self._on_cpu = on_cpu()
-        self._half_kernels = policy.arithmetic == "native" and has_half_kernels(policy.dtype)
-        self._exact = policy.arithmetic == "exact"
-        self.ops = PaddleOps()
+        self._place, self._exact = self._models.place, policy.arithmetic == "exact"
+        self._on_cpu = places.is_cpu(self._place)
+        is_real = (
+            not self._exact and policy.dtype in HALF_TYPES and has_half_kernels(policy.dtype, self._place)
+        )
+        # Paddle's own AMP does not reach the legacy IR.
+        self._context_type = HalfKernelContext if is_real and self._mode != "static" else AutocastContext
+        self.ops = PaddleOps(self._place)
         self._wrappers: list[Any] = find_wrappers(self._models, earlier._wrappers if earlier else ())
-        self.replicas = PaddleReplicas(self._wrappers, policy, self.ops) if self._wrappers else None
-        self.counts_on_host = self.replicas is not None
+        self.replicas = (
+            PaddleReplicas(self._wrappers, policy, self.ops, self._place) if self._wrappers else None
+        )
+        self.counts_on_host = not self._models.in_program
         self.weights, self.inherited = list(self._models.parameters), self._models.inherited
         self._trainable = [t for w, t in self._models.parameters.items() if w.trainable]
         self._dygraph: gradients.DygraphBackward = gradients.DygraphBackward(
@@ -134,7 +143,7 @@ class PaddleBackend(Backend):
     def cell(self, name: str, shape: Shape, dtype: str, fill: float = 0) -> Cell:
         dtype = "float32" if dtype in HALF_TYPES else dtype
         if not self._models.in_program:
-            return TensorCell(p.full(shape, fill, dtype))
+            return TensorCell(p.full(shape, fill, dtype, self._place))
         # Paddle saves a variable under its name, and the core's name may hold any character.
         name = f"{self._prefix}.{name.partition('/')[0]}_{next(self._numbers)}"
         return TensorCell(ir.create_state(name, shape, dtype, fill))
@@ -147,10 +156,15 @@ class PaddleBackend(Backend):
                     f"The weight {weight.name!r} has a regularizer or a learning rate that only Paddle's own "
                     "optimizers can follow. Use one of those, or L1Decay or L2Decay and a plain number."
                 )
-        return fused.offers(optimizer, self.ops, self._exact) if self._on_cpu else []
+        for_large = chunked.offers(optimizer, self.weights, self.ops, self._exact) if self._on_cpu else []
+        return [
+            *for_large,
+            *fused.offers(optimizer, self._place),
+            *in_programs.offers(optimizer, self.ops, self._place),
+        ]
 
     def clear_all(self, cells: Sequence[Cell]) -> None:
-        if self._is_eager_on_cpu():
+        if paddle.in_dynamic_mode():
             for cell in cells:
                 cell.read().zero_()
         else:
@@ -159,7 +173,16 @@ class PaddleBackend(Backend):
     def add_scaled(
         self, sums: Mapping[Weight, Cell], gradients: Mapping[Weight, Tensor], factor: Tensor
     ) -> Sequence[Weight]:
-        return fused.add_scaled(sums, gradients, factor) if self._is_eager_on_cpu() else list(gradients)
+        if not paddle.in_dynamic_mode():
+            return list(gradients)
+        return fused.add_scaled(sums, gradients, factor, self._place)
+
+    def move_averages(
+        self, averages: Mapping[Weight, Cell], share: float, gate: Tensor | None
+    ) -> Sequence[Weight]:
+        if gate is not None or not paddle.in_dynamic_mode() or self._on_cpu:
+            return list(averages)
+        return fused.move_averages(averages, share, self._place)
 
     def pieces(self) -> Sequence[Piece]:
         return layout.pieces(self._models)
@@ -183,12 +206,13 @@ class PaddleBackend(Backend):
     # Forward and backward
 
     def _context(self, casting: Casting) -> AutocastContext:
-        return AutocastContext(casting, self._models, self._half_kernels)
+        return self._context_type(casting, self._models)
 
     @contextlib.contextmanager
     def autocast(self, casting: Casting) -> Iterator[None]:
         self._check_same_mode()
         context = self._context(casting)
+        context.is_in_step = self._is_recording
         try:
             with interception.activated(context):
                 yield
@@ -204,7 +228,7 @@ class PaddleBackend(Backend):
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[object]:
-        with eager.gradient_mode(True):
+        with eager.gradient_mode(True), overriding(self, _is_recording=True):
             yield _WHOLE_STEP
 
     def scalar(self, value: Any, what: str) -> Tensor:
@@ -219,6 +243,7 @@ class PaddleBackend(Backend):
         if not paddle.in_dynamic_mode():
             return gradients.in_program(scaled, self._trainable)
         self._warn_of_hooks()
+        self._has_waited = False
         found = self._dygraph.backward(scaled, self._context(casting), retain_graph)
         if tape is not _WHOLE_STEP:
             # Noticing a change to `grad` means reading it, which only a CPU does without a device sync.
@@ -234,29 +259,60 @@ class PaddleBackend(Backend):
             self._dygraph.clear()
 
     def detach(self, extras: Any) -> Any:
-        return map_nested(lambda x: p.detach(p.local(x)) if p.is_tensor(x) else x, extras, named=True)
+        def detached(x: Tensor) -> Tensor:
+            is_narrow = (
+                self._context_type is HalfKernelContext and p.is_dense(x) and p.dtype_of(x) in HALF_TYPES
+            )
+            return p.detach(p.cast(p.local(x), "float32") if is_narrow else p.local(x))
 
-    def _is_eager_on_cpu(self, tensors: Sequence[Tensor] = ()) -> bool:
-        return self._on_cpu and paddle.in_dynamic_mode() and all(p.dtype_of(t) == "float32" for t in tensors)
+        return map_nested(lambda x: detached(x) if p.is_tensor(x) else x, extras, named=True)
+
+    def _are_eager_float32(self, tensors: Sequence[Tensor]) -> bool:
+        return paddle.in_dynamic_mode() and all(p.dtype_of(t) == "float32" for t in tensors)
+
+    def _are_in_native_pir(self, tensors: Sequence[Tensor]) -> bool:
+        """Return whether it pays to measure these by fewer operators. A program is slow to prepare."""
+        return not self._exact and current_mode() == "pir" and all(0 not in t.shape for t in tensors)
 
     def sums_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
-        if not self._is_eager_on_cpu(tensors):
+        if self._are_in_native_pir(tensors):
+            return p.concat([p.sum_of_squares(p.cast(tensor, "float64")) for tensor in tensors])
+        if not self._are_eager_float32(tensors) or (self._exact and not self._on_cpu):
             return super().sums_of_squares(tensors)
-        sums = [numpy_kernels.sum_of_squares(tensor, self._exact) for tensor in tensors]
-        return eager.from_array(np.array(sums, np.float64))
+        if self._exact:
+            sums = np.array([numpy_kernels.sum_of_squares(tensor, exact=True) for tensor in tensors])
+        else:
+            sums, self._has_waited = fused.sums_of_squares(tensors, self._place), True
+        return eager.from_array(sums, self._place)
+
+    def reaches(self, cells: Sequence[Cell], limit: float) -> Tensor:
+        values = [cell.read() for cell in cells]
+        if not (self._on_cpu or self._has_waited) or not self._are_eager_float32(values):
+            return super().reaches(cells, limit)
+        # No element is larger than its tensor's norm, which takes one launch to find.
+        found = fused.sums_of_squares(values, self._place) >= (limit / 2) ** 2
+        if found.any():
+            found[found] = self.peaks(list(itertools.compress(values, found))).numpy() >= np.float32(limit)
+        return eager.from_array(found, self._place)
 
     def peaks(self, tensors: Sequence[Tensor]) -> Tensor:
-        if not self._is_eager_on_cpu(tensors):
+        if self._are_in_native_pir(tensors):
+            return p.stack([p.largest_magnitude(tensor) for tensor in tensors])
+        if not self._on_cpu or not self._are_eager_float32(tensors):
             return super().peaks(tensors)
-        return eager.from_array(np.array([numpy_kernels.max_abs(t) for t in tensors], np.float32))
+        found = np.array([numpy_kernels.max_abs(tensor) for tensor in tensors], np.float32)
+        return eager.from_array(found, self._place)
 
     # Running the step
 
     def tracing(self) -> bool:
         return self._models.in_program or not paddle.in_dynamic_mode()
 
+    def defers_alarms(self) -> bool:
+        return not self.tracing()
+
     def peek(self, flag: Tensor) -> bool | None:
-        return bool(flag.item()) if self._on_cpu and p.is_eager(flag) else None
+        return bool(flag.item()) if (self._on_cpu or self._has_waited) and p.is_eager(flag) else None
 
     def save_modes(self) -> Callable[[], None]:
         end_scopes, with_gradient = scopes.save(), paddle.is_grad_enabled()
@@ -293,7 +349,8 @@ class PaddleBackend(Backend):
             self._dygraph.refuse_foreign_gradients()
             self._dygraph.warn_of_hooks(gradients.uncalled_hook)
             self._sync_schedulers()
-            with overriding(self, _compiling=True):
+            # One program serves every micro-batch of a window.
+            with overriding(self, _compiling=True, counts_on_host=False), places.as_default(self._place):
                 result = compiled(batch, weight, scale)
             self._sync_schedulers()
             return result

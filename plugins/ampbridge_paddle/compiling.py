@@ -66,9 +66,9 @@ class CompiledStep:
         return paddle.jit.to_static(whole_step, **self._options)
 
     def _call(self, function: Any, arguments: tuple[Any, ...]) -> StepResult:
-        self._failure = None
+        self._failure, layers = None, self._models.layers.values()
         try:
-            with eager.gradient_mode(True), tracing.without_cse():
+            with eager.gradient_mode(True), tracing.without_passes(), tracing.leaving_alone(layers):
                 return cast(StepResult, dict(function(*arguments)))
         except Exception:
             if isinstance(self._failure, AmpError):

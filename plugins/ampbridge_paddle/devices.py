@@ -1,15 +1,10 @@
 """Which devices have half-precision kernels."""
 
-import paddle
+from ampbridge.backend import HALF_TYPES
+from ampbridge_paddle.private import places
 
 
-def on_cpu() -> bool:
-    return bool(paddle.get_device() == "cpu")
-
-
-def has_half_kernels(dtype: str) -> bool:
-    """Return whether the current device computes products in `dtype`. A CPU does so only in float32."""
-    if dtype == "float32":
-        return True
-    is_supported = paddle.amp.is_float16_supported if dtype == "float16" else paddle.amp.is_bfloat16_supported
-    return not on_cpu() and bool(is_supported())
+def has_half_kernels(dtype: str, place: places.Place | None = None) -> bool:
+    """Return whether a place, by default Paddle's own, computes products in `dtype`. A CPU has only float32."""
+    place = places.default() if place is None else place
+    return dtype not in HALF_TYPES or (not places.is_cpu(place) and places.supports(place, dtype))

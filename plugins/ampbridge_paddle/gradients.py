@@ -1,5 +1,6 @@
 """The backward pass, which dygraph runs at once and a static program gets as further operators."""
 
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -7,7 +8,7 @@ from typing import Any
 
 from ampbridge import AmpWarning
 from ampbridge.backend import Tensor, refusals
-from ampbridge_paddle.autocast import interception
+from ampbridge_paddle.autocast import interception, rounding
 from ampbridge_paddle.autocast.context import AutocastContext
 from ampbridge_paddle.autocast.patching import Attribute, Patches
 from ampbridge_paddle.kernels import numpy_kernels
@@ -21,6 +22,7 @@ def in_program(scaled: Tensor, parameters: list[Tensor]) -> list[Tensor | None]:
     """Append the backward pass to the program, and return each parameter's gradient or None."""
     live = [index for index, parameter in enumerate(parameters) if not parameter.stop_gradient]
     found = ir.gradients(scaled, [p.local(parameters[index]) for index in live]) if live else []
+    rounding.mend_gradients()
     with ir.optimizer_role():
         by_index = {index: p.detach(g) for index, g in zip(live, found, strict=True) if g is not None}
     return [by_index.get(index) for index in range(len(parameters))]
@@ -54,6 +56,7 @@ class DygraphBackward:
     def __init__(self, models: Models, earlier: "DygraphBackward | None" = None) -> None:
         self._models = models
         self._parameters = {w.name: t for w, t in models.parameters.items() if w.trainable}
+        self._ids = frozenset(map(id, self._parameters.values()))
         self._exposed: Mapping[str, tuple[Tensor, bytes]] | None = None
         """The gradients that were left in the parameters' `grad`, with their fingerprints."""
         weakref.finalize(self, _stop_waiting, id(self))
@@ -76,29 +79,32 @@ class DygraphBackward:
             return [None] * len(self._parameters)
         others = self._of_other_runs(scaled)
         context.in_backward = True
-        with _setting_aside([*self._parameters.values(), *others]):
+        with _setting_aside(others):
             with interception.activated(context):
                 eager.backward(scaled, retain)
-            return list(self._take().values())
+            # The update overwrites them, and a backward pass may give two weights the same memory.
+            return eager.made_disjoint(list(self._take().values()))
 
     def _of_other_runs(self, loss: Tensor) -> list[Tensor]:
         """Return the parameters of other runs that the loss depends on, as a generator's does on its critic.
 
         Those runs must not find its gradients. Any other run may be at work in another thread.
         """
-        ours = set(map(id, self._parameters.values()))
         runs = [run for run in installed() if run is not self._models and not run.in_program]
-        others = {id(t): t for run in runs for t in run.parameters.values() if id(t) not in ours}
-        used = {key: t for key, t in others.items() if key in self._models.visited}
-        unseen = [t for key, t in others.items() if key not in used and not t.stop_gradient]
-        return [*used.values(), *(eager.reached_by(loss, unseen) if unseen else ())]
+        others = {key: t for run in runs for key, t in run.by_id.items() if key not in self._ids}
+        if threading.active_count() == 1:  # Setting all of them aside is quicker than walking the graph.
+            return list(others.values())
+        visited = set(self._models.visited)
+        unseen = [t for key, t in others.items() if key not in visited and not t.stop_gradient]
+        used = [t for key, t in others.items() if key in visited]
+        return [*used, *(eager.reached_by(loss, unseen) if unseen else ())]
 
     def await_update(self, gradients: Sequence[Tensor | None], expose: bool) -> None:
         """Keep optimizers off the parameters until `clear`.
 
         With `expose`, the gradients stay in `grad` meanwhile, and `clear` refuses any change to them.
         """
-        _awaiting[id(self)] = frozenset(map(id, self._parameters.values()))
+        _awaiting[id(self)] = self._ids
         _GUARD.need(id(self), True)
         if expose:
             present = {name: g for name, g in zip(self._parameters, gradients, strict=True) if g is not None}
@@ -113,6 +119,9 @@ class DygraphBackward:
         return dict(zip(self._parameters, taken, strict=True))
 
     def refuse_foreign_gradients(self) -> None:
+        if self._exposed is None and not eager.has_any_gradient(self._parameters.values()):
+            _stop_waiting(id(self))
+            return
         are_ours = self._exposed or ()  # An interrupt can leave them behind.
         for name, gradient in self._take().items():
             # Optimizer.clear_grad leaves zeros.
@@ -137,15 +146,16 @@ class DygraphBackward:
 
 def _setting_aside(parameters: Sequence[Tensor]) -> Scope:
     """Let a backward pass write to these parameters' `grad`, which is afterwards what it was before."""
-    before = eager.read_gradients(parameters)
+    before = eager.read_gradients(parameters) if eager.has_any_gradient(parameters) else []
+    held = [pair for pair in zip(parameters, before, strict=False) if pair[1] is not None]
 
     def put_back() -> None:
-        eager.take_gradients(parameters)
-        for parameter, gradient in zip(parameters, before, strict=True):
-            if gradient is not None:
-                eager.give_gradient(parameter, gradient)
+        if eager.has_any_gradient(parameters):
+            eager.take_gradients(parameters)
+        for parameter, gradient in held:
+            eager.give_gradient(parameter, gradient)
 
-    return Scope(lambda: eager.take_gradients(parameters), put_back)
+    return Scope(lambda: eager.take_gradients([parameter for parameter, _ in held]), put_back)
 
 
 def uncalled_hook(name: str) -> AmpWarning:

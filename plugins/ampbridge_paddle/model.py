@@ -1,6 +1,7 @@
 """The layers of a run's models, with their parameters, their buffers and the names of both."""
 
 import numbers
+import operator
 import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -23,7 +24,7 @@ from ampbridge.backend import (
     join_names,
     refusals,
 )
-from ampbridge_paddle.private import eager, ir, optimizers, tracing
+from ampbridge_paddle.private import eager, ir, optimizers, places, tracing
 from ampbridge_paddle.private import primitives as p
 from ampbridge_paddle.state import BufferCell, ParameterCell, TensorCell
 
@@ -38,6 +39,7 @@ _KEEP_STATISTICS = (
     nn.SpectralNorm,
 )
 """In these they stay statistics even after a loop has unfrozen all of a model's parameters."""
+_DTYPE_AND_SHAPE = operator.attrgetter("dtype", "shape")
 _INSTALLED: "weakref.WeakValueDictionary[int, Models]" = weakref.WeakValueDictionary()
 
 
@@ -98,6 +100,9 @@ class Models:
             self._records, policy, "widened", earlier=earlier._classifier if earlier else None
         )
         self.verdicts = {key: self._classifier.verdict(record) for key, record in records.items()}
+        self.ordinary = {key for key, verdict in self.verdicts.items() if verdict is None}
+        """The layers whose call autocast need not see."""
+        self.ordinary -= set(map(id, self.wrappers))
 
         self.parameters: dict[Weight, Tensor] = {}
         self.weight_of: dict[object, Weight] = {}
@@ -116,8 +121,13 @@ class Models:
             for name, buffer in eager.own_buffers(layer).items():
                 self._add_buffer(layer, name, buffer)
         self.shapes = {weight: weight.stored.shape for weight in self.parameters}
+        self.by_id = {id(parameter): parameter for parameter in self.parameters.values()}
+        self.place = self._find_place()
         self._ours = self._keys(self.parameters)
         self._rounded = self._keys(weight for weight in self.parameters if weight.half)
+        is_float32 = {id(t): w for w, t in self.parameters.items() if w.stored.dtype == "float32"}
+        self.unrounded = {key for key, weight in is_float32.items() if not weight.half}
+        """The ids of the eager parameters that read as they are."""
         self._met: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.visited: weakref.WeakValueDictionary[int, Tensor] = (
             earlier.visited if earlier else weakref.WeakValueDictionary()
@@ -136,6 +146,13 @@ class Models:
             self.wrappers.append(layer)
         for name, child in eager.children(layer).items():
             self._visit(child, path if child is inner else join_names(path, name))
+
+    def _find_place(self) -> places.Place:
+        """Return where the run computes: with the weights that train, and on an accelerator if any is there."""
+        tensors = [t for w, t in self.parameters.items() if w.trainable] or list(self.parameters.values())
+        if self.in_program or not tensors:
+            return places.default()
+        return places.of(next((t for t in tensors if not t.place.is_cpu_place()), tensors[0]))
 
     def _kept_in_float32(self) -> set[int]:
         """Return the layers that Paddle's own mark or a PaddleNLP model's list of names keeps in float32."""
@@ -220,6 +237,10 @@ class Models:
     def is_rounded(self, parameter: Tensor) -> bool:
         return identity(parameter) in self._rounded
 
+    def owns(self, value: object) -> bool:
+        """Return whether it is one of the run's eager parameters."""
+        return id(value) in self._ours
+
     def install(self) -> None:
         eager.mark_parameters(*self._roots)
         for weight, parameter in self.parameters.items():
@@ -253,11 +274,9 @@ class Models:
 
     def _current_signature(self) -> list[object]:
         """Return all that a `Models` is made from, cheaply, since every step asks for it."""
-        tensors = self.parameters.values()
-        return [
-            [eager.parts_of(layer) for layer in self.layers.values()],
-            [(t.dtype, tuple(t.shape), optimizers.raw_settings(t)) for t in tensors if p.is_eager(t)],
-        ]
+        tensors = () if self.in_program else self.parameters.values()
+        forms = list(map(_DTYPE_AND_SHAPE, tensors))
+        return [eager.parts_of(self.layers.values()), forms, optimizers.all_settings(tensors)]
 
     def frozen_now(self) -> list[Weight]:
         return [w for w, parameter in self.parameters.items() if w.trainable and parameter.stop_gradient]

@@ -1,6 +1,7 @@
 """The tensor operations that the core's step computes with."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -9,21 +10,20 @@ import paddle
 from ampbridge.backend import Ops, Shape, Tensor
 from ampbridge_paddle.autocast.rounding import flush_to_float32, round_value
 from ampbridge_paddle.kernels.numpy_kernels import TINY, is_large
-from ampbridge_paddle.private import ir
+from ampbridge_paddle.private import ir, operators
 from ampbridge_paddle.private import primitives as p
+from ampbridge_paddle.private.places import Place
+
+Value = float | tuple[float, ...]
 
 
-@functools.lru_cache(maxsize=256)
-def _eager_constant(value: float | tuple[float, ...], dtype: str, device: str) -> Tensor:
-    return _constant(value, dtype)
-
-
-def _constant(value: float | tuple[float, ...], dtype: str) -> Tensor:
+def _constant(value: Value, dtype: str, place: Place) -> Tensor:
     if not isinstance(value, tuple):
-        return p.full((), value, dtype)
+        return p.full((), value, dtype, place)
     if len(set(value)) == 1:
-        return p.full((len(value),), value[0], dtype)
-    return p.concat([p.full((1,), item, dtype) for item in value])
+        return p.full((len(value),), value[0], dtype, place)
+    runs = [(item, len(list(run))) for item, run in itertools.groupby(value)]
+    return p.concat([p.full((length,), item, dtype, place) for item, length in runs])
 
 
 class PaddleOps(Ops):
@@ -38,28 +38,18 @@ class PaddleOps(Ops):
     cos = staticmethod(p.cos)
     sum = staticmethod(p.reduce_sum)
 
-    def __init__(self) -> None:
-        self._device = paddle.get_device()
-        self._program: object = None
-        self._constants: dict[object, Tensor] = {}
+    def __init__(self, place: Place) -> None:
+        self._place = place
+        self._eager_constant = functools.lru_cache(maxsize=256)(functools.partial(_constant, place=place))
 
     def constant(self, value: float | Sequence[float], dtype: str) -> Tensor:
         key = value if isinstance(value, int | float) else tuple(value)
         if paddle.in_dynamic_mode():
-            return _eager_constant(key, dtype, self._device)
-        # Constants are shared, because an executor's time to prepare a program grows faster than its length.
-        program = paddle.static.default_main_program()
-        if program is not self._program:
-            self._program, self._constants = program, {}
-        if (key, dtype) not in self._constants:
-            constant = _constant(key, dtype)
-            if not ir.is_at_top_level(constant):
-                return constant
-            self._constants[key, dtype] = constant
-        return self._constants[key, dtype]
+            return self._eager_constant(key, dtype)
+        return ir.shared((key, dtype), functools.partial(_constant, key, dtype, self._place))
 
     def zeros(self, shape: Shape) -> Tensor:
-        return p.full(shape, 0, "float32")
+        return p.full(shape, 0, "float32", self._place)
 
     def cast(self, x: Tensor, dtype: str) -> Tensor:
         return p.cast(p.local(x), dtype)
@@ -76,13 +66,19 @@ class PaddleOps(Ops):
             # Paddle would first broadcast each scalar over a whole tensor.
             chosen = yes if condition.item() else no
             is_scalar = not len(chosen.shape)
-            return p.full(like.shape, chosen.item(), p.dtype_of(like)) if is_scalar else p.copy(chosen)
+            return (
+                p.full(like.shape, chosen.item(), p.dtype_of(like), like.place)
+                if is_scalar
+                else p.copy(chosen)
+            )
         return p.where(condition, yes, no)
 
     def max(self, x: Tensor) -> Tensor:
-        return p.reduce_max(x) if math.prod(x.shape) else p.full((), 0, p.dtype_of(x))
+        return p.reduce_max(x) if math.prod(x.shape) else p.scalar_beside(x, 0, p.dtype_of(x))
 
     def pack(self, tensors: Sequence[Tensor]) -> Tensor:
+        if not operators.in_legacy_ir() and not any(len(t.shape) for t in tensors):
+            return p.stack(tensors)
         return p.concat([p.reshape(t, [math.prod(t.shape)]) for t in tensors])
 
     def unpack(self, vector: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:

@@ -27,9 +27,9 @@ from ampbridge.backend import (
     cells_loader,
     refusals,
 )
-from ampbridge_paddle.kernels import numpy_kernels
+from ampbridge_paddle.kernels import fused
 from ampbridge_paddle.model import Models, identity
-from ampbridge_paddle.private import eager, ir
+from ampbridge_paddle.private import eager, ir, places
 from ampbridge_paddle.private import optimizers as internals
 from ampbridge_paddle.private import primitives as p
 from ampbridge_paddle.state import TensorCell
@@ -122,15 +122,19 @@ class PaddleOptimizer(NativeOptimizer):
         self._installed, self._slots = self.held(), {}
         for weights, settings in self._groups:
             group = [p.local(parameters[weight]) for weight in weights]
-            internals.create_accumulators(self._optimizer, group, settings)
+            with places.as_default(self._models.place):
+                internals.create_accumulators(self._optimizer, group, settings)
         kinds = internals.accumulators(self._optimizer).items()
         for weight in self.weights:
             name = parameters[weight].name
             self._slots[weight] = {kind: TensorCell(held[name]) for kind, held in kinds if name in held}
         lr, in_program = float(self._optimizer.get_lr()), self._models.in_program
-        self._lr = TensorCell(ir.create_learning_rate(lr) if in_program else p.full((), lr, "float32"))
+        self._lr = TensorCell(ir.create_learning_rate(lr) if in_program else self._scalar(lr))
         self._pending_steps = make("owed", (), "int32", 0)
         """The number of updates that a program has applied, and the scheduler has not yet been stepped for."""
+
+    def _scalar(self, value: float) -> Tensor:
+        return p.full((), value, "float32", self._models.place)
 
     def check(self) -> None:
         if list(map(id, self.held())) != list(map(id, self._installed)):
@@ -148,7 +152,7 @@ class PaddleOptimizer(NativeOptimizer):
 
     def rate(self) -> Tensor:
         if paddle.in_dynamic_mode():
-            return p.full((), self._optimizer.get_lr(), "float32")
+            return self._scalar(self._optimizer.get_lr())
         if self._models.in_program:
             ir.before_each_run(self._lr.tensor, self.sync_scheduler)
         return self._lr.read()
@@ -166,14 +170,9 @@ class PaddleOptimizer(NativeOptimizer):
 
     def _unscaled(self, gradients: Gradients, weights: list[Weight]) -> dict[Weight, Tensor]:
         """Unscale the gradients, in place where that is allowed, because `step` needs them all at once."""
-        scaled = {w: gradients.scaled[w] for w in weights}
-        if self._exact or not gradients.disposable or not numpy_kernels.are_disjoint(list(scaled.values())):
+        if self._exact:
             return {w: gradients[w] for w in weights}
-        multiplier = np.float32(gradients.multiplier.item())
-        with np.errstate(all="ignore"):
-            for gradient in map(numpy_kernels.view, scaled.values()):
-                gradient *= multiplier
-        return scaled
+        return dict(zip(weights, fused.unscaled(gradients, weights, self._models.place), strict=True))
 
     def _step(self, gradients: Mapping[Weight, Tensor]) -> None:
         parameters = self._models.parameters
@@ -184,7 +183,7 @@ class PaddleOptimizer(NativeOptimizer):
                 self._optimizer.step()
         finally:
             for weight in gradients:
-                eager.take_gradient(parameters[weight])
+                parameters[weight].clear_gradient(False)
         if self._scheduler is not None:
             self._scheduler.step()
 

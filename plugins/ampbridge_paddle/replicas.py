@@ -19,6 +19,7 @@ from ampbridge.backend import Array, Cell, Ops, Replicas, Shape, Tensor, Weight,
 from ampbridge_paddle.model import Models, is_replicated
 from ampbridge_paddle.private import eager
 from ampbridge_paddle.private import primitives as p
+from ampbridge_paddle.private.places import Place
 from ampbridge_paddle.state import TensorCell
 
 _BUCKET_SIZE = 2**20
@@ -63,7 +64,8 @@ def _release(wrappers: Sequence[Any]) -> None:
 
 
 class PaddleReplicas(Replicas):
-    def __init__(self, wrappers: Sequence[Any], policy: Policy, ops: Ops) -> None:
+    def __init__(self, wrappers: Sequence[Any], policy: Policy, ops: Ops, place: Place) -> None:
+        self._place = place
         self._wrappers, self._group, self._ops = wrappers, wrappers[0].group, ops
         self.count, self.is_first = self._group.nranks, self._group.rank == 0
         self._reduce_dtype = policy.dtype if policy.reduce_in_half else "float32"
@@ -116,11 +118,11 @@ class PaddleReplicas(Replicas):
         return means
 
     def own_cell(self, name: str, shape: Shape, dtype: str) -> Cell:
-        return TensorCell(p.full(shape, 0, dtype))
+        return TensorCell(p.full(shape, 0, dtype, self._place))
 
     def _gather(self, vector: Array) -> list[Array]:
         found: list[Tensor] = []
-        dist.all_gather(found, eager.from_array(vector), group=self._group)
+        dist.all_gather(found, eager.from_array(vector, self._place), group=self._group)
         return [tensor.numpy() for tensor in found]
 
     def collect(self, cell: Cell) -> list[Array]:

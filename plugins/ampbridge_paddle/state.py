@@ -7,7 +7,8 @@ import paddle
 
 from ampbridge import AmpError
 from ampbridge.backend import FORMATS, HALF_TYPES, Array, Cell, Shape, Tensor
-from ampbridge_paddle.private import eager, ir
+from ampbridge_paddle.kernels import numpy_kernels
+from ampbridge_paddle.private import eager, ir, places
 from ampbridge_paddle.private import primitives as p
 
 
@@ -17,8 +18,8 @@ def to_numpy(tensor: Tensor) -> Array:
 
 
 def _widened(array: Array, dtype: str) -> Array:
-    """Copy an array that Paddle gave for a tensor of this dtype. bfloat16 arrives as raw uint16."""
-    return array.view(FORMATS[dtype].dtype).astype(np.float32) if dtype in HALF_TYPES else np.array(array)
+    """Convert an array that Paddle gave for a tensor of this dtype. bfloat16 arrives as raw uint16."""
+    return array.view(FORMATS[dtype].dtype).astype(np.float32) if dtype in HALF_TYPES else array
 
 
 class TensorCell(Cell):
@@ -40,7 +41,7 @@ class TensorCell(Cell):
         return p.dtype_of(self.tensor)
 
     def read(self) -> Tensor:
-        value = self.tensor.detach() if paddle.in_dynamic_mode() else p.viewable(p.local(self.tensor))
+        value = eager.detached(self.tensor) if paddle.in_dynamic_mode() else p.viewable(p.local(self.tensor))
         return p.cast(value, "float32") if p.dtype_of(value) in HALF_TYPES else value
 
     def write(self, value: Tensor) -> None:
@@ -54,15 +55,21 @@ class TensorCell(Cell):
         return _widened(np.array(self._scope_value()), self.dtype).reshape(self.shape)
 
     def load(self, value: Array) -> None:
-        value = np.array(value, "float32" if self.dtype in HALF_TYPES else self.dtype, order="C")
+        tensor, dtype = self.tensor, p.dtype_of(self.tensor)
+        if numpy_kernels.is_viewable(tensor) and np.shape(value) == self.shape:
+            numpy_kernels.view(tensor).reshape(self.shape)[...] = value
+            return
+        if dtype in HALF_TYPES:
+            with np.errstate(over="ignore"):
+                value = np.asarray(value, np.float32).astype(FORMATS[dtype].dtype, order="C")
+            value = value.view(np.uint16) if dtype == "bfloat16" else value
+        else:
+            value = np.asarray(value, dtype, order="C")
         if self._program is None:
-            self.write(eager.from_array(value))
+            p.assign(tensor, eager.from_array(value, places.of(tensor)))
         else:
             self._scope_value()
-            if self.dtype in HALF_TYPES:
-                value = value.astype(FORMATS[self.dtype].dtype)
-                value = value.view(np.uint16) if self.dtype == "bfloat16" else value
-            ir.set_scope_array(self.tensor.name, value)
+            ir.set_scope_array(tensor.name, value)
 
     def _scope_value(self) -> Any:
         held = ir.scope_array(self.tensor.name)

@@ -1,31 +1,37 @@
 """What autocast does with each operator, in both arithmetics and in every mode.
 
-No tensor has a half dtype inside an autocast block. Values are rounded to half precision, and held in the
-compute dtype, which is float32, or float64 under `exact`.
+Here no tensor has a half dtype inside an autocast block. Values are rounded to half precision, and held in the
+compute dtype, which is float32, or float64 under `exact`. `half_kernels` has the subclass for real half dtypes.
 """
 
 import functools
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Container, Iterable
+from contextlib import AbstractContextManager
+from typing import Any, Self
 
 import paddle
 
 from ampbridge import AmpError, AmpWarning
 from ampbridge.backend import HALF_TYPES, Casting, Tensor, Verdict
-from ampbridge_paddle.autocast import exact, native, operations, regions
+from ampbridge_paddle.autocast import exact, kept, native, operations, regions
 from ampbridge_paddle.autocast.origins import Call, Origins, View
-from ampbridge_paddle.autocast.rounding import hookable, round_value, rounded
+from ampbridge_paddle.autocast.products import Product
+from ampbridge_paddle.autocast.rounding import hookable, round_quickly, round_value, rounded
 from ampbridge_paddle.autocast.weights import FrozenProduct, WeightTags, WorkingCopies, take_view
 from ampbridge_paddle.devices import has_half_kernels
 from ampbridge_paddle.model import Models
-from ampbridge_paddle.private import eager, operators
+from ampbridge_paddle.private import eager, operators, own_amp
 from ampbridge_paddle.private import primitives as p
+from ampbridge_paddle.scopes import overriding
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 Function = Callable[..., Any]
-_PRODUCTS = ("linear", "conv", "matmul")
+_NO_TENSORS = frozenset([int, float, bool, str, slice, type(None), operators.DTYPE_CLASS])
+_TENSOR, _FLOAT32 = paddle.Tensor, operators.DTYPES["float32"]
+_PRODUCT_FIELDS = frozenset(Product._fields)
+_RULED_IN_HALF = operations.PRODUCTS | frozenset(native.HIDE_OVERFLOW)
 _ROUNDED_SIGMOID = (
     "A sigmoid was rounded to half precision before a cross entropy, which then loses the loss and the gradient "
     "of confident predictions. Give the logits to binary_cross_entropy_with_logits instead."
@@ -35,10 +41,8 @@ _ROUNDED_SIGMOID = (
 class AutocastContext:
     """The state of one autocast block. `interception` hands it every operator but those that `writes` takes."""
 
-    def __init__(
-        self, casting: Casting, models: Models, half_kernels: bool, parent: "AutocastContext | None" = None
-    ) -> None:
-        self.run_casting, self.models, self.half_kernels = casting, models, half_kernels
+    def __init__(self, casting: Casting, models: Models, parent: Self | None = None) -> None:
+        self.run_casting, self.models = casting, models
         self.compute_dtype = "float64" if casting.exact else "float32"
         self.region: regions.Region = parent.region if parent else regions.Region(casting)
         """The run's casting, or that of the model's innermost `paddle.amp.auto_cast` block."""
@@ -47,16 +51,44 @@ class AutocastContext:
         self.in_backward = self._has_rounded_sigmoid = False
         self.tags: WeightTags = parent.tags if parent else WeightTags()
         self.origins: Origins = parent.origins if parent else Origins(models.is_parameter)
+        self.keeper: kept.Keeper = parent.keeper if parent else kept.Keeper()
         self._copies = WorkingCopies(models, self.compute_dtype, self.tags, self.origins)
         self._replacements = exact.REPLACEMENTS if casting.exact else native.REPLACEMENTS
+        self._spares = parent is None and not casting.exact
+        """Whether products give up their rounded operands. In a recomputed block, Paddle decides what is kept."""
+        self._multiplied: set[int] = set()
+        """The ids of the large parameters that a product has rounded for itself."""
+        is_plain = not casting.exact and not casting.allow_ops and casting.promote
+        self._plain_region: regions.Region | None = (
+            parent._plain_region if parent else self.region if is_plain else None
+        )
+        """The run's own region, unless its policy may change an operator that is not `_ruled`."""
+        self.is_in_step = False
+        """Whether the backward pass follows at once, with no code of the user's outside the block."""
+        self._emulates_simply = self._spares and casting.dtype != "float32" and not casting.deny_ops
+        self._ruled = frozenset[str]() if casting.dtype == "float32" else _RULED_IN_HALF
+        self._converted: Container[str] = HALF_TYPES
+        """The dtypes in which an activation does not travel."""
 
     @property
     def casting(self) -> Casting:
         return self.region.casting
 
-    def fork(self) -> "AutocastContext":
+    def fork(self) -> Self:
         """Return a context in the same state, with working copies of its own."""
-        return AutocastContext(self.run_casting, self.models, self.half_kernels, self)
+        return type(self)(self.run_casting, self.models, self)
+
+    def amp_state(self) -> own_amp.State | None:
+        """Return the state for Paddle's own AMP in the present region, or None to leave it alone."""
+        return None
+
+    def within(self, **changes: Any) -> AbstractContextManager[None]:
+        """Change the `region` or the `layer_override` for the length of a block."""
+        return overriding(self, **changes)
+
+    def before_write(self, target: Tensor) -> None:
+        self.origins.before_write(target)
+        self.keeper.before_write(target)
 
     def drop_copies(self) -> None:
         """Forget all that was computed from the parameters, which may have changed."""
@@ -67,6 +99,10 @@ class AutocastContext:
 
     def widen(self, tensor: Tensor) -> Tensor:
         return tensor if p.dtype_of(tensor) == "float64" else p.cast(tensor, self.compute_dtype)
+
+    def held(self, tensor: Tensor) -> Tensor:
+        """Return an activation in the dtype that it travels in."""
+        return self.widen(tensor)
 
     def is_weight(self, tensor: Tensor) -> bool:
         return self.tags.of(tensor) is not None or self.models.is_parameter(tensor)
@@ -83,7 +119,35 @@ class AutocastContext:
         view = self.origins.view_of(tensor)
         if view is not None and view.stamp != self._stamp(view.parameter):
             return self._current(tensor, view)
-        return self.tags.tag(self.widen(tensor), self.tags.of(tensor))
+        held = self.held(tensor)
+        return held if held is tensor else self.tags.tag(held, self.tags.of(tensor))
+
+    def wide_operand(self, tensor: Tensor) -> Tensor:
+        """Return `operand`, and in the compute dtype even where activations travel in a half one."""
+        held = self.operand(tensor)
+        wide = self.widen(held) if p.is_floating(held) else held
+        return held if wide is held else self.tags.tag(wide, self.tags.of(held))
+
+    def _read_as_they_are(self, values: Iterable[Any], parameters: Container[int] = ()) -> bool:
+        """Return whether eager arguments need no conversion, and an operator's results no note of their origin.
+
+        `parameters` has the ids of those that may be among them.
+        """
+        for value in values:
+            kind = type(value)
+            if kind in _NO_TENSORS:
+                continue
+            if kind is list or kind is tuple:
+                if not self._read_as_they_are(value, parameters):
+                    return False
+                continue
+            # A weight's tag and a parameter's mark are attributes.
+            is_activation = kind is _TENSOR and not value.__dict__ and id(value) not in self.origins.noted
+            if not (is_activation or id(value) in parameters):
+                return False
+            if (dtype := value.dtype) is not _FLOAT32 and operators.type_name(dtype) in self._converted:
+                return False
+        return True
 
     def _stamp(self, parameter: Tensor) -> object:
         return self._copies.stamp(parameter, self.casting)
@@ -103,8 +167,8 @@ class AutocastContext:
     def _round(self, tensor: Tensor, round_gradient: bool = True) -> Tensor:
         return rounded(tensor, self.casting.dtype, self.compute_dtype, round_gradient)
 
-    def _round_result(self, tensor: Tensor) -> Tensor:
-        return hookable(self._round(tensor))
+    def _round_result(self, tensor: Tensor, before_gradient: Callable[[], None] | None = None) -> Tensor:
+        return hookable(rounded(tensor, self.casting.dtype, self.compute_dtype, True, before_gradient))
 
     def _round_operand(self, tensor: Tensor) -> Tensor:
         if self.casting.exact:
@@ -113,8 +177,19 @@ class AutocastContext:
 
     # Operators
 
+    def is_left_alone(self, name: str, args: Arguments, kwargs: Keywords) -> bool:
+        """Tell quickly that autocast changes nothing about a call, as with most of them. False decides nothing."""
+        if self.region is not self._plain_region or self.layer_override is not None or name in self._ruled:
+            return False
+        if "out" in kwargs or not paddle.in_dynamic_mode():
+            return False
+        parameters = self.models.unrounded if name in operations.LAYERS else ()
+        return self._read_as_they_are((*args, *kwargs.values()) if kwargs else args, parameters)
+
     def call(self, name: str, function: Function, args: Arguments, kwargs: Keywords) -> Any:
         """Run the operator `function`, which Paddle calls `name`, in the precision that the policy gives it."""
+        if name in operations.PLAIN_PRODUCTS and (product := self._simple_product(name, args, kwargs)):
+            return product.in_half(self.casting.dtype, self.keeper)
         if name in operations.OPAQUE:
             raise AmpError(
                 f"The operator {name!r} holds products that autocast cannot round. Use the plain "
@@ -123,28 +198,65 @@ class AutocastContext:
         if name in operations.TAKE_PROBABILITIES and self._has_rounded_sigmoid:
             warnings.warn(_ROUNDED_SIGMOID, AmpWarning, stacklevel=1)
         if name in operations.ONLY_FLOAT32 and args:
-            operands = p.map_tensors(p.local, (self.operand(args[0]), *args[1:]))
+            operands = p.map_tensors(p.local, (self.wide_operand(args[0]), *args[1:]))
             # A legacy operator is handed its outputs too, which have no values yet.
             operands = p.map_floating(lambda t: p.cast(t, "float32") if eager.is_built(t) else t, operands)
-            return function(*operands, **kwargs)
+            return self._without_own_amp(function, operands, kwargs)
         if name in ("batch_norm", "batch_norm_"):
             return self._batch_norm(function, args)
         if name == "create_array" and operators.type_name(args[0]) == "float32":
             return function(operators.DTYPES[self.compute_dtype])
         if name == "array_write_":
-            return function(*p.map_tensors(self.operand, args))
+            return function(*p.map_tensors(self.wide_operand, args))
         if (operands := self._frozen_operands(name, args, kwargs)) is not None:
             return self._frozen_product(name, *operands)
         return self._read(Call(name, function, args, kwargs))
 
+    def _simple_product(self, name: str, args: Arguments, kwargs: Keywords) -> Product | None:
+        """Return an eager product that is to be emulated, if its operands need nothing but rounding."""
+        is_plain = self._emulates_simply and self.region is self._plain_region and paddle.in_dynamic_mode()
+        if not is_plain or (paddle.is_grad_enabled() and not self.is_in_step):
+            return None
+        given = dict(zip(operations.PLAIN_PRODUCTS[name], args, strict=False), **kwargs)
+        given["y"] = given.pop("weight", given.get("y"))
+        given.pop("name", None)
+        if (
+            self.layer_override == "deny"
+            or len(args) > len(given)
+            or not {"x"} <= given.keys() <= _PRODUCT_FIELDS
+        ):
+            return None
+        product = Product(**given)
+        weights = [value for value in product[1:3] if name == "linear" and self.models.owns(value)]
+        others = [value for value in product if not any(value is weight for weight in weights)]
+        if not self._read_as_they_are(others) or not product.is_simple():
+            return None
+        return product if self._rounds_for_itself(product.y) else None
+
+    def _rounds_for_itself(self, factor: Tensor) -> bool:
+        """Return whether a product may round this factor anew. A large weight gets a copy when it is used again."""
+        if not self.models.is_rounded(factor) or not kept.is_large(factor):
+            return True
+        is_new = id(factor) not in self._multiplied
+        self._multiplied.add(id(factor))
+        return is_new
+
+    def _without_own_amp(self, function: Function, args: Arguments, kwargs: Keywords) -> Any:
+        return function(*args, **kwargs)
+
     def _read(self, call: Call) -> Any:
         """Run an operator that writes to none of its operands, and note its results' origin."""
         name, function, args, kwargs, _ = call
-        if name in operations.ALIASES and p.is_eager(args[0]) and self._alias(call, alias := function(*args)):
-            return alias
+        if name in operations.ALIASES and p.is_eager(args[0]):
+            alias = function(*args)
+            # In Paddle 3.0, `data` is the tensor itself.
+            if self._alias(call, alias := p.view(alias) if alias is args[0] else alias):
+                return alias
         if name == "data":
             return function(*args)
-        result = self.compute(name, function, *p.map_tensors(self.operand, (args, kwargs)))
+        is_sparing = self._spares and name in operations.PRODUCTS and self._is_half(name, args, kwargs)
+        operands = map_arguments(p.map_tensors, self._factor if is_sparing else self.operand, args, kwargs)
+        result = self.compute(name, function, *operands)
         if name in operations.LAYERS:
             return result
         if not paddle.in_dynamic_mode():
@@ -155,6 +267,11 @@ class AutocastContext:
         if name not in operations.RANDOM and (linked := self.origins.linked(call)):
             self.origins.note(linked, result)
         return result
+
+    def _factor(self, tensor: Tensor) -> Tensor:
+        """Return the operand of a half product, which may be a weight that it is to round."""
+        is_large = self.models.owns(tensor) and p.dtype_of(tensor) == "float32" and kept.is_large(tensor)
+        return tensor if is_large and self._rounds_for_itself(tensor) else self.operand(tensor)
 
     def _alias(self, call: Call, alias: Tensor) -> bool:
         """Note `weight.detach()` or `weight.data`. It stays on the master's memory, even after the block."""
@@ -168,27 +285,31 @@ class AutocastContext:
             return self._view(name, function, args, kwargs)
         if name == "embedding":  # A sparse gradient could not be rounded, nor summed with a tied use's.
             return function(*args[:3], False)
-        if name in self._replacements and args and p.is_floating(args[0]):
+        if name == "relu" and self._keeps_result(args[0] if args else None):
+            function = lambda x: hookable(kept.Relu.apply(x, self.keeper))  # noqa: E731
+        elif name in self._replacements and args and p.is_floating(args[0]):
             function = self._replacements[name]
-        elif name in native.HIDE_OVERFLOW and self.run_casting.dtype != "float32" and args:
+        elif self._hides_overflow(name) and args:
             function = functools.partial(native.showing_overflow, name, function)
-        kind = operations.KINDS.get(name)
         half = self._is_half(name, args, kwargs)
         if self.casting.exact and len(args) == 2 and p.is_floating(args[0]):
-            number = exact.number_operand(name, args[1])
+            number = exact.number_operand(name, *args)
             if number is not args[1] and name in operations.ARITHMETIC:
                 function = functools.partial(exact.saving_copies, function)
             args = args[0], number
-        if not half:
-            return function(*args, **kwargs)
-        self._has_rounded_sigmoid |= name == "sigmoid"
-        has_kernel = kind in _PRODUCTS and name not in operations.NO_HALF_KERNEL and self._has_half_kernels()
-        return self._in_half(function, args, kwargs, has_kernel)
+        self._has_rounded_sigmoid |= half and name == "sigmoid"
+        return (self._in_half if half else self._unrounded)(name, function, args, kwargs)
+
+    def _keeps_result(self, x: Any) -> bool:
+        """Return whether it pays to run relu in the way that keeps its result, and not its operand."""
+        needs_gradient = p.is_floating(x) and not x.stop_gradient and paddle.is_grad_enabled()
+        return needs_gradient and not self.casting.exact and kept.is_large(x)
+
+    def _hides_overflow(self, name: str) -> bool:
+        return name in native.HIDE_OVERFLOW and self.run_casting.dtype != "float32"
 
     def _has_half_kernels(self) -> bool:
-        if self.casting.dtype == self.run_casting.dtype:
-            return self.half_kernels
-        return not self.casting.exact and has_half_kernels(self.casting.dtype)
+        return not self.casting.exact and has_half_kernels(self.casting.dtype, self.models.place)
 
     def _is_half(self, name: str, args: Arguments, kwargs: Keywords) -> bool:
         kind, listed = operations.KINDS.get(name), self.region.listed_as_half(name)
@@ -196,36 +317,53 @@ class AutocastContext:
             return listed
         if kind is None:
             return False
-        if kind == "matmul" and any(map(self.is_weight, p.floating_tensors((args, kwargs)))):
+        tells_apart = kind == "matmul" and (self.casting.exact or self.casting.deny_ops)
+        if tells_apart and any(map(self.is_weight, p.floating_tensors((args, kwargs)))):
             kind = "linear"
         if self.casting.precision(kind, self.layer_override) != "half":
             return False
         # Arithmetic on scalars is how losses are put together; the lists are about activations.
         return kind != "elementwise" or sum(len(t.shape) > 0 for t in p.floating_tensors((args, kwargs))) > 1
 
-    def _in_half(self, function: Function, args: Arguments, kwargs: Keywords, half_kernels: bool) -> Any:
-        if half_kernels:
+    def _unrounded(self, name: str, function: Function, args: Arguments, kwargs: Keywords) -> Any:
+        return function(*args, **kwargs)
+
+    def _in_half(self, name: str, function: Function, args: Arguments, kwargs: Keywords) -> Any:
+        if name in operations.PRODUCTS and name not in operations.NO_HALF_KERNEL and self._has_half_kernels():
+            # Paddle's own AMP does not reach the legacy IR, and a float32 run does not switch it on.
             args, kwargs = p.map_floating(lambda t: p.cast(t, self.casting.dtype), (args, kwargs))
-            return _map_outputs(self.widen, function(*args, **kwargs))
-        args, kwargs = p.map_floating(self._round_operand, (args, kwargs))
-        return _map_outputs(self._round_result, function(*args, **kwargs))
+            return map_outputs(self.widen, function(*args, **kwargs))
+        if not self._spares or name not in operations.PRODUCTS or not paddle.is_grad_enabled():
+            args, kwargs = p.map_floating(self._round_operand, (args, kwargs))
+            return map_outputs(self._round_result, function(*args, **kwargs))
+        spared = kept.Spared(self.keeper, functools.partial(round_quickly, dtype=self.casting.dtype))
+
+        def rounding(tensor: Tensor) -> Tensor:
+            if (copy := self._round_operand(tensor)) is not tensor:
+                spared.add(copy, tensor)
+            return copy
+
+        args, kwargs = map_arguments(p.map_floating, rounding, args, kwargs)
+        result = map_outputs(lambda t: self._round_result(t, spared.restore), function(*args, **kwargs))
+        spared.release()
+        return result
 
     def _frozen_operands(self, name: str, args: Arguments, kwargs: Keywords) -> Arguments | None:
         """Return a product's operands if Paddle would keep a wide copy of a frozen half matrix for it."""
-        if name not in operations.PLAIN_PRODUCTS or self.half_kernels or not paddle.in_dynamic_mode():
+        if name not in operations.PLAIN_PRODUCTS or not paddle.in_dynamic_mode():
+            return None
+        weight: Any = args[1] if len(args) > 1 else kwargs.get("weight", kwargs.get("y"))
+        if not p.is_tensor(weight) or p.dtype_of(weight) not in HALF_TYPES or len(weight.shape) != 2:
             return None
         given = dict(zip(operations.PLAIN_PRODUCTS[name], args, strict=False)) | kwargs
         x: Any = given.get("x")
-        weight: Any = given.get("weight", given.get("y"))
-        if not p.is_floating(weight) or p.dtype_of(weight) not in HALF_TYPES or len(weight.shape) != 2:
-            return None
         is_frozen = weight.stop_gradient and self.models.is_parameter(weight)
         is_kept = p.is_floating(x) and not x.stop_gradient and paddle.is_grad_enabled()
         is_plain = not given.get("transpose_x") and not given.get("transpose_y")
         return (x, weight, given.get("bias")) if is_frozen and is_kept and is_plain else None
 
     def _frozen_product(self, name: str, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        x, bias = p.map_tensors(self.operand, (x, bias))
+        x, bias = p.map_tensors(self.wide_operand, (x, bias))
         half = self._is_half(name, (x, weight), {})
         if half:
             x, bias = p.map_floating(self._round_operand, (x, bias))
@@ -241,7 +379,7 @@ class AutocastContext:
 
     def _view(self, name: str, function: Function, args: Arguments, kwargs: Keywords) -> Any:
         result = function(p.viewable(args[0]), *args[1:], **kwargs)
-        if not self.is_weight(args[0]) or (name == "__getitem__" and _gathers(args[1])):
+        if not self.is_weight(args[0]) or gathers(name, args):
             return result
         dtype = self.tags.of(args[0]) or "float32"
         return p.map_floating(lambda view: self.tags.tag(view, dtype), result)
@@ -265,20 +403,37 @@ class AutocastContext:
 
         The kernel updates statistics of its input's dtype in place, and the layer's may have another dtype.
         """
-        x, weight, bias = p.map_tensors(self.operand, (args[0], args[3], args[4]))
-        kept = [p.local(statistic) for statistic in args[1:3]]
-        moving = [p.cast(statistic, p.dtype_of(x)) for statistic in kept]
         half = self._is_half("batch_norm", (), {})
-        result = list(function(self._round(x) if half else x, *moving, weight, bias, *args[5:]))
+        x, (weight, bias) = self._normalised(args[0], half), p.map_tensors(self.wide_operand, args[3:5])
+        own = [p.local(statistic) for statistic in args[1:3]]
+        moving = [
+            p.cast(statistic, "float64" if p.dtype_of(x) == "float64" else "float32") for statistic in own
+        ]
+        result = list(function(x, *moving, weight, bias, *args[5:]))
         is_test, _, _, _, use_global_stats, trainable_statistics = args[5:]
         if not use_global_stats and (trainable_statistics or not is_test):
-            for statistic, copy, moved in zip(kept, moving, result[1:3], strict=True):
+            for statistic, copy, moved in zip(own, moving, result[1:3], strict=True):
                 if copy is not statistic:
                     p.assign(statistic, round_value(p.detach(moved), "float32"))
-        return (self._round_result(result[0]) if half else result[0]), *result[1:]
+        is_wide = p.dtype_of(result[0]) not in HALF_TYPES
+        return (self._round_result(result[0]) if half and is_wide else result[0]), *result[1:]
+
+    def _normalised(self, x: Tensor, half: bool) -> Tensor:
+        """Return the input of batch norm as its kernel is to take it."""
+        return self._round(self.operand(x)) if half else self.operand(x)
 
 
-def _map_outputs(convert: Callable[[Tensor], Tensor], result: Any) -> Any:
+def map_arguments(
+    over: Function, convert: Callable[[Tensor], Tensor], args: Arguments, kwargs: Keywords
+) -> tuple[Arguments, Keywords]:
+    """Return `over(convert, (args, kwargs))`, without looking into what surely holds no tensor."""
+    return (
+        tuple([value if type(value) in _NO_TENSORS else over(convert, value) for value in args]),
+        {key: value if type(value) in _NO_TENSORS else over(convert, value) for key, value in kwargs.items()},
+    )
+
+
+def map_outputs(convert: Callable[[Tensor], Tensor], result: Any) -> Any:
     """Convert an operator's first output, and a recurrent operator's final states. The rest is scratch."""
     if not isinstance(result, tuple):
         return p.map_floating(convert, result)
@@ -288,11 +443,12 @@ def _map_outputs(convert: Callable[[Tensor], Tensor], result: Any) -> Any:
 
 
 def _is_view(name: str, args: Arguments) -> bool:
-    is_gather = name == "__getitem__" and _gathers(args[1])
-    return name in operations.VIEWS and bool(args) and p.is_floating(args[0]) and not is_gather
+    return name in operations.VIEWS and bool(args) and p.is_floating(args[0]) and not gathers(name, args)
 
 
-def _gathers(index: object) -> bool:
-    """Return whether indexing copies rows, as an embedding does, instead of making a view."""
-    parts = index if isinstance(index, tuple) else (index,)
+def gathers(name: str, args: Arguments) -> bool:
+    """Return whether a call is indexing that copies rows, as an embedding does, instead of making a view."""
+    if name != "__getitem__":
+        return False
+    parts = args[1] if isinstance(args[1], tuple) else (args[1],)
     return any(p.is_tensor(part) or isinstance(part, list) for part in parts)

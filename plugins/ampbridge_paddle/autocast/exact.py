@@ -35,18 +35,18 @@ def cross_entropy_with_softmax(
     if soft:
         return p.exp(logs), p.affine(p.reduce_sum(p.multiply(logs, label), axis), -1.0)
     label = p.cast(label, "int64")
-    counts = p.not_equal(label, p.full((), ignore_index, "int64"))
+    counts = p.not_equal(label, p.scalar_beside(x, ignore_index, "int64"))
     index = p.detach(p.multiply(label, p.cast(counts, "int64")))
     losses = p.affine(p.take_along(logs, index, axis), -1.0)
-    return p.exp(logs), p.where(counts, losses, p.full((), 0, p.dtype_of(x)))
+    return p.exp(logs), p.where(counts, losses, p.scalar_beside(x, 0, p.dtype_of(x)))
 
 
 # Paddle passes Python numbers through float32.
 
 
 def scale(x: Tensor, factor: Any, bias: float, bias_after_scale: bool) -> Tensor:
-    factor = factor if p.is_tensor(factor) else p.full((), factor, "float64")
-    shift = p.full((), bias, "float64")
+    factor = factor if p.is_tensor(factor) else p.scalar_beside(x, factor, "float64")
+    shift = p.scalar_beside(x, bias, "float64")
     if bias_after_scale:
         return p.add(p.multiply(_copy(x), factor), shift)
     return p.multiply(p.add(x, shift), factor)
@@ -61,7 +61,7 @@ def saving_copies(function: Callable[..., Tensor], x: Tensor, number: Tensor) ->
     return _copy(function(_copy(x), number))
 
 
-def number_operand(name: str, value: Any) -> Any:
+def number_operand(name: str, x: Tensor, value: Any) -> Any:
     """Return the Python operand of a tensor's operator as a float64 tensor, and anything else as it is."""
     if not isinstance(value, numbers.Real):
         return value
@@ -69,7 +69,7 @@ def number_operand(name: str, value: Any) -> Any:
     if is_power and float(np.float32(float(value))) == value:
         return value
     if name in operations.ARITHMETIC or name in operations.COMPARISONS or name in operations.POWERS:
-        return p.full((), float(value), "float64")
+        return p.scalar_beside(x, float(value), "float64")
     return value
 
 

@@ -13,13 +13,15 @@ from typing import Any
 import paddle
 import paddle.nn.functional as F
 
+from ampbridge.backend import HALF_TYPES
 from ampbridge_paddle.autocast import legacy_ir, operations, regions, writes
 from ampbridge_paddle.autocast.context import AutocastContext, Function
+from ampbridge_paddle.autocast.half_kernels import HalfKernelContext
 from ampbridge_paddle.autocast.patching import Attribute, Patches
 from ampbridge_paddle.model import is_replicated
-from ampbridge_paddle.private import guards, operators, tracing
+from ampbridge_paddle.private import guards, operators, own_amp, partial_gradients, tracing
 from ampbridge_paddle.private import primitives as p
-from ampbridge_paddle.scopes import Scope, overriding
+from ampbridge_paddle.scopes import Scope
 
 
 class _Thread(threading.local):
@@ -35,12 +37,16 @@ def suspended() -> Scope:
     """Suspend autocast on this thread. Parameters may change meanwhile, so cached copies are dropped."""
     before = _thread.context
 
+    def begin() -> None:
+        _thread.context = None
+        _follow_with_own_amp(None)
+
     def resume() -> None:
         for context in _thread.open:
             context.drop_copies()
         _thread.context = before
 
-    return Scope(lambda: setattr(_thread, "context", None), resume)
+    return Scope(begin, resume)
 
 
 def activated(context: AutocastContext | None) -> Scope:
@@ -52,8 +58,20 @@ def activated(context: AutocastContext | None) -> Scope:
         if context is not None:
             _thread.open += (context,)
             _PATCHES.applied().__enter__()  # It ends with the scope around it.
+            if not paddle.in_dynamic_mode():
+                _PROGRAM_PATCHES.applied().__enter__()
+        _follow_with_own_amp(context)
 
     return Scope(begin, lambda: vars(_thread).update(before))
+
+
+def _follow_with_own_amp(context: AutocastContext | None) -> None:
+    """Give Paddle's own AMP the state that a context needs, until the scope around this call ends."""
+    state = None if context is None else context.amp_state()
+    if state is not None:
+        own_amp.listing().__enter__()
+    if own_amp.current() != (state or own_amp.OFF):
+        own_amp.switched(state or own_amp.OFF).__enter__()
 
 
 def _wrap(original: Function, handle: Function) -> Function:
@@ -76,10 +94,43 @@ def _wrap(original: Function, handle: Function) -> Function:
 
 
 def _operator(name: str, original: Function) -> Function:
-    return _wrap(
+    """Return the stand-in for an operator. Most calls need nothing, and take the shortest way to find that out."""
+    in_full = _wrap(
         original,
         lambda context, _, /, *args, **kwargs: writes.dispatch(context, name, original, args, kwargs),
     )
+    if writes.may_write(name) or name in operations.WITH_RULES:
+        return in_full
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        context = _thread.context
+        if context is None:
+            return original(*args, **kwargs)
+        if not context.is_left_alone(name, args, kwargs):
+            return in_full(*args, **kwargs)
+        _thread.context = None
+        try:
+            return original(*args, **kwargs)
+        finally:
+            _thread.context = context
+
+    kept: Function = paddle.jit.not_to_static(wrapper)
+    return kept
+
+
+def _layers(original: Function) -> Function:
+    """Return the stand-in for `Layer.__call__`."""
+    in_full = _wrap(original, _layer_call)
+
+    @functools.wraps(original)
+    def wrapper(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        context = _thread.context
+        is_ordinary = context is None or (id(layer) in context.models.ordinary and paddle.in_dynamic_mode())
+        return (original if is_ordinary else in_full)(layer, *args, **kwargs)
+
+    kept: Function = paddle.jit.not_to_static(wrapper)
+    return kept
 
 
 def _uncast(context: AutocastContext, original: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -97,25 +148,32 @@ def _layer_call(
             return rewritten(*args, **kwargs)
     if is_replicated(layer):
         context.models.require_known(layer)
-    before = context.layer_override
-    context.layer_override = context.models.verdicts.get(id(layer)) or before
+    verdict = context.models.verdicts.get(id(layer))
     _thread.context = context
-    try:
+    if verdict is None:
         return original(layer, *args, **kwargs)
-    finally:
-        context.layer_override = before
+    with context.within(layer_override=verdict):
+        return original(layer, *args, **kwargs)
 
 
 def _in_float32(context: AutocastContext, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-    args, kwargs = p.map_floating(context.operand, (args, kwargs))
+    args, kwargs = p.map_floating(context.wide_operand, (args, kwargs))
     _thread.context = context
-    with overriding(context, layer_override="deny"):
+    with context.within(layer_override="deny"):
         return original(*args, **kwargs)
+
+
+def _attention(context: AutocastContext, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Cast the operands first where there are half kernels, because their dtype decides which one is chosen."""
+    if isinstance(context, HalfKernelContext):
+        args, kwargs = context.attention_operands(args, kwargs)
+    _thread.context = context
+    return original(*args, **kwargs)
 
 
 def _on_masters(context: AutocastContext, original: Function, /, *args: Any, **kwargs: Any) -> Any:
     _thread.context = context
-    with overriding(context, region=regions.island(context.run_casting)):
+    with context.within(region=regions.island(context.run_casting)):
         return original(*args, **kwargs)
 
 
@@ -129,7 +187,7 @@ def _auto_cast(*args: Any, **kwargs: Any) -> Generator[None, None, None]:
     if context.in_backward and regions.restores_paddles_state(settings):
         yield
         return
-    with overriding(context, region=regions.asked_for(context.run_casting, settings)):
+    with context.within(region=regions.asked_for(context.run_casting, settings)):
         yield
 
 
@@ -144,11 +202,12 @@ def _autocast_dtype(context: AutocastContext, original: Function, /, *args: Any,
 def _check_dtype(
     context: AutocastContext, original: Function, /, input_dtype: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    """Let the float64 of `exact` pass for float32. Some functions list only that, yet compute in either."""
+    """Let a half dtype, or the float64 of `exact`, pass for float32 in a function that lists only that."""
     try:
         return original(input_dtype, *args, **kwargs)
     except TypeError:
-        if not context.casting.exact or operators.type_name(input_dtype) != "float64":
+        ours = ("float64",) if context.casting.exact else HALF_TYPES if context.amp_state() else ()
+        if operators.type_name(input_dtype) not in ours:
             raise
         return original("float32", *args, **kwargs)
 
@@ -162,7 +221,7 @@ def _static_call(context: AutocastContext, original: Function, /, *args: Any, **
 def _loop(context: AutocastContext, original: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Cast a loop's variables to the compute dtype first, because their dtype cannot change in the loop."""
     given = inspect.signature(original).bind(*args, **kwargs).arguments
-    given["loop_vars"] = p.map_floating(context.operand, given["loop_vars"])
+    given["loop_vars"] = p.map_floating(context.wide_operand, given["loop_vars"])
     _thread.context = context
     return original(**given)
 
@@ -191,10 +250,12 @@ def _public(name: str) -> Function:
     return found
 
 
+_QUESTIONS: dict[str, Function] = {"is_autocast_enabled": _is_enabled, "get_autocast_dtype": _autocast_dtype}
+"""What a model may ask of `paddle.amp`, from Paddle 3.2 on."""
 _FUNCTION_HANDLERS: dict[Function, Function] = {
     paddle.static.nn.while_loop: _loop,
-    paddle.amp.is_autocast_enabled: _is_enabled,
-    paddle.amp.get_autocast_dtype: _autocast_dtype,
+    **{vars(paddle.amp)[name]: answer for name, answer in _QUESTIONS.items() if name in vars(paddle.amp)},
+    **dict.fromkeys(operators.ATTENTION, _attention),
     F.embedding_renorm_: _on_masters,
     paddle.nn.utils.parameters_to_vector: _uncast,
     paddle.nn.utils.vector_to_parameters: writes.from_vector,
@@ -222,9 +283,9 @@ def _functions() -> dict[Function, Function]:
     return wrappers | {function: _wrap(function, handle) for function, handle in _FUNCTION_HANDLERS.items()}
 
 
-def _attributes() -> list[Attribute]:
+def _methods(*classes: type) -> list[Attribute]:
     found: list[Attribute] = []
-    for cls in (*p.TENSOR_TYPES, operators.PARAMETER_TYPES[0]):
+    for cls in classes:
         for name in operations.METHODS & vars(cls).keys():
             method = vars(cls)[name]
             if isinstance(method, property) and method.fget is not None:
@@ -233,11 +294,17 @@ def _attributes() -> list[Attribute]:
                 found.append(Attribute(cls, name, method, _operator(name, method)))
         functions = [item for item in vars(cls).items() if isinstance(item[1], types.FunctionType)]
         found += [Attribute(cls, name, f, _FUNCTIONS[f]) for name, f in functions if f in _FUNCTIONS]
+    return found
+
+
+def _attributes() -> list[Attribute]:
+    found = _methods(paddle.Tensor, operators.PARAMETER_TYPES[0])
     data = vars(paddle.Tensor)["data"]
     accessors = _operator("data", data.__get__), _operator("set_data", data.__set__)
     found.append(Attribute(paddle.Tensor, "data", data, property(*accessors)))
+    call = vars(paddle.nn.Layer)["__call__"]
+    found.append(Attribute(paddle.nn.Layer, "__call__", call, _layers(call)))
     handlers: list[tuple[type, str, Function]] = [
-        (paddle.nn.Layer, "__call__", _layer_call),
         (operators.STATIC_FUNCTION, "__call__", _static_call),
         (operators.Block, "append_op", legacy_ir.append_op),
         (*operators.CONVERSION, writes.convert),
@@ -247,10 +314,20 @@ def _attributes() -> list[Attribute]:
     found += [
         Attribute(cls, name, vars(cls)[name], _wrap(vars(cls)[name], how)) for cls, name, how in handlers
     ]
+    found.append(
+        Attribute(*partial_gradients.ENTRY, partial_gradients.ORIGINAL, partial_gradients.noting_inputs)
+    )
     return found + [Attribute(guards.GUARD, name, *pair) for name, pair in _REDIRECTION.items()]
 
 
 _REDIRECTION = guards.redirection(_auto_cast)
 _FUNCTIONS = _functions()
 _PATCHES = Patches(_FUNCTIONS, _attributes)
-search_modules, wrappers_in_place = _PATCHES.search, _PATCHES.applied
+_PROGRAM_PATCHES = Patches({}, functools.partial(_methods, paddle.pir.Value, paddle.static.Variable))
+wrappers_in_place = _PATCHES.applied
+
+
+def search_modules() -> None:
+    """Find what there is to wrap, which users and Paddle may have replaced or imported since the last search."""
+    _PATCHES.search()
+    _PROGRAM_PATCHES.search()

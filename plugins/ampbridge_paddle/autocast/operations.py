@@ -21,6 +21,8 @@ KINDS = word_table(
     elementwise=" ".join(["add subtract multiply divide", *ARITHMETIC]),
 )
 
+PRODUCTS = frozenset(name for name, kind in KINDS.items() if kind in ("linear", "conv", "matmul"))
+
 VIEWS = word_set(
     """T transpose reshape flatten squeeze unsqueeze expand expand_as slice strided_slice __getitem__ split
     split_with_num unbind unstack diagonal as_strided view_shape view_slice detach contiguous share_data"""
@@ -57,8 +59,18 @@ PLAIN_PRODUCTS = {
 }
 """Products of an input and a matrix, with the names of their arguments."""
 
-NO_HALF_KERNEL = word_set("rnn lstm gru gru_unit cudnn_lstm bilinear mv")
-"""Products that are emulated even on a device with half kernels."""
+NO_HALF_KERNEL = word_set("rnn lstm gru gru_unit cudnn_lstm bilinear mv batch_fc deformable_conv")
+"""Products that are emulated even on a device with half kernels. Paddle's AMP does not know of them all."""
+
+KEEP_HALF = (VIEWS | ARITHMETIC) | word_set(
+    """add subtract multiply divide scale __neg__ assign clone concat stack where flip roll pad pad3d dropout
+    fused_dropout_add relu relu6 leaky_relu gelu silu swish swiglu hardswish hardsigmoid tanh pool2d pool3d
+    max_pool2d_with_index pixel_shuffle channel_shuffle fused_rotary_position_embedding"""
+)
+"""Operators that take half activations as they are, on a device with half kernels. Any other gets float32.
+
+A sigmoid is not among them, since a cross entropy may follow, nor a gather, whose gradient is a long sum.
+"""
 
 ONLY_FLOAT32 = word_set(
     """log_loss hinge_loss clip_by_norm l1_norm lrn row_conv im2sequence auc quantize_linear dequantize_linear
@@ -92,6 +104,11 @@ OPAQUE = word_set(
     fused_gate_attention weight_only_linear llm_int8_linear"""
 )
 """Operators with matrix products inside them that autocast cannot reach."""
+
+WITH_RULES = (OPAQUE | TAKE_PROBABILITIES | ONLY_FLOAT32) | word_set(
+    "batch_norm batch_norm_ create_array array_write_ data cast astype embedding relu"
+)
+"""Operators that autocast changes under any policy, even if all their operands are float32 activations."""
 
 LEGACY_NAMES = {
     "matmul_v2": "matmul",

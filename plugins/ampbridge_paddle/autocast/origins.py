@@ -21,6 +21,7 @@ from ampbridge.backend import Array, Tensor, map_nested
 from ampbridge_paddle.model import identity
 from ampbridge_paddle.private import eager
 from ampbridge_paddle.private import primitives as p
+from ampbridge_paddle.state import to_numpy
 
 _MAX_DEPTH = 200
 """A longer chain of operators is taken for a forward pass, whose activations must not be kept alive."""
@@ -105,7 +106,7 @@ class Origins:
 
     def __init__(self, is_parameter: Callable[[Tensor], bool]) -> None:
         self._is_parameter = is_parameter
-        self._notes: dict[object, tuple[View | _Node, object]] = {}
+        self.noted: dict[object, tuple[View | _Node, object]] = {}
         self._arrays: dict[object, tuple[Tensor, object]] = {}
         """For the id of an array, the computed tensor that it was read from."""
         self._sources: dict[object, weakref.ref[_Source]] = {}
@@ -113,18 +114,18 @@ class Origins:
         self._epoch = 0
 
     def _note_of(self, tensor: Tensor) -> View | _Node | None:
-        return self._notes.get(_key(tensor), (None,))[0]
+        return self.noted.get(_key(tensor), (None,))[0]
 
     def _set(self, tensor: Tensor, note: View | _Node | None) -> None:
         key = _key(tensor)
         if note is None:
-            self._notes.pop(key, None)
+            self.noted.pop(key, None)
         else:
             is_value = type(tensor) is paddle.pir.Value
-            self._notes[key] = note, None if is_value else _watch(tensor, self._notes, key)
+            self.noted[key] = note, None if is_value else _watch(tensor, self.noted, key)
 
     def view_of(self, tensor: Tensor) -> View | None:
-        note = self._note_of(tensor) if self._notes else None
+        note = self._note_of(tensor) if self.noted else None
         return note if isinstance(note, View) else None
 
     def is_computed(self, tensor: Tensor) -> bool:
@@ -139,13 +140,13 @@ class Origins:
     def forget(self) -> None:
         """Any parameter may have changed, so nothing can be computed again."""
         self._epoch += 1
-        for key, (note, _) in list(self._notes.items()):
+        for key, (note, _) in list(self.noted.items()):
             if isinstance(note, _Node):
-                self._notes.pop(key, None)
+                self.noted.pop(key, None)
 
     def clear(self) -> None:
         """End the block, so that a result which outlives it keeps nothing else alive."""
-        self._notes.clear()
+        self.noted.clear()
         self._arrays.clear()
 
     def same(self, tensor: Tensor, value: Tensor | None) -> None:
@@ -156,7 +157,7 @@ class Origins:
         """Return the computed tensor that an array was read from, unless either has changed since."""
         tensor = self._arrays.get(id(array), (None,))[0]
         return (
-            tensor if tensor is not None and np.array_equal(array, tensor.numpy(), equal_nan=True) else None
+            tensor if tensor is not None and np.array_equal(array, to_numpy(tensor), equal_nan=True) else None
         )
 
     # Noting down

@@ -15,6 +15,19 @@ from typing import Any, NamedTuple
 from ampbridge_paddle.scopes import Scope
 
 Function = Callable[..., Any]
+_MANY = 200
+
+
+def _wrapping_module(wrappers: Mapping[int, Function]) -> type[types.ModuleType]:
+    """Return a class of module that gives the wrapper in place of each function whose id is among these."""
+    look_up = types.ModuleType.__getattribute__
+
+    class WrappingModule(types.ModuleType):
+        def __getattribute__(self, name: str) -> Any:
+            value = look_up(self, name)
+            return wrappers.get(id(value), value)
+
+    return WrappingModule
 
 
 class Attribute(NamedTuple):
@@ -51,13 +64,16 @@ class Patches:
         self._modules: dict[int, tuple[dict[str, Any], dict[str, Function], dict[str, Function]]] = {}
         """Each namespace that holds entry points, with their originals and their wrappers by name."""
         self._searched: dict[str, object] = {}
+        self._disguised: dict[int, types.ModuleType] = {}
+        """The modules of operators. Each has a thousand, so one change of its class stands in for them all."""
+        self._disguise = _wrapping_module({id(function): wrapper for function, wrapper in functions.items()})
 
     def search(self) -> None:
         """Find the modules' names for the entry points. Paddle's own modules are searched only once."""
         with Scope(self._lock.acquire, self._unlock):
             if self._is_on is False:
                 self._attributes = self._list_attributes()
-            for title, module in list(sys.modules.items()):
+            for title, module in list(sys.modules.items()) if self._functions else ():
                 if isinstance(module, types.ModuleType) and self._searched.get(title) is not module:
                     self._search(title, module)
             if self._is_on:  # Another thread is inside a block.
@@ -67,11 +83,14 @@ class Patches:
         if title.startswith(("ampbridge_paddle", "paddle.base.libpaddle")):
             return
         names = object.__getattribute__(module, "__dict__")  # `vars` would wake a lazy module.
-        for name, value in names.copy().items():
-            if id(value) in self._functions:
-                _, originals, wrappers = self._modules.setdefault(id(names), (names, {}, {}))
-                originals[name], wrappers[name] = self._functions[id(value)]
-        if title.partition(".")[0] == "paddle":
+        found = {name: value for name, value in names.copy().items() if id(value) in self._functions}
+        is_paddles = title.partition(".")[0] == "paddle"
+        if is_paddles and title.endswith("_ops") and len(found) > _MANY and type(module) is types.ModuleType:
+            self._disguised[id(module)], found = module, {}
+        for name, value in found.items():
+            _, originals, wrappers = self._modules.setdefault(id(names), (names, {}, {}))
+            originals[name], wrappers[name] = self._functions[id(value)]
+        if is_paddles:
             self._searched[title] = module
 
     def applied(self) -> Scope:
@@ -97,9 +116,11 @@ class Patches:
     def _swap(self, on: bool) -> None:
         """Install or remove the wrappers. An entry point that someone else has replaced is left alone."""
         self._is_on = None
+        for module in self._disguised.values():
+            module.__class__ = self._disguise if on else types.ModuleType
         for names, originals, wrappers in self._modules.values():
             old, new = (originals, wrappers) if on else (wrappers, originals)
-            # Every step swaps thousands of names, so the usual case has no loop in Python.
+            # Every step swaps hundreds of names, so the usual case has no loop in Python.
             untouched = all(map(operator.is_, map(names.get, old), old.values()))
             names.update(new if untouched else {key: new[key] for key in old if names.get(key) is old[key]})
         for attribute in self._attributes if on else reversed(self._attributes):

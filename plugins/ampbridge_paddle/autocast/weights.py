@@ -43,6 +43,8 @@ class WorkingCopies:
     def __init__(self, models: Models, compute_dtype: str, tags: WeightTags, origins: Origins) -> None:
         self._models, self._compute_dtype, self._tags, self._origins = models, compute_dtype, tags, origins
         self.cache: dict[object, tuple[Tensor, object, Tensor]] = {}
+        self.real_dtype: str | None = None
+        """The half dtype in which copies are really held, if the device computes in one."""
 
     def dtype_of(self, parameter: Tensor, casting: Casting) -> str:
         """Return the dtype whose values the forward pass sees."""
@@ -58,6 +60,8 @@ class WorkingCopies:
         self._models.visit(parameter)
         dtype, stored = self.dtype_of(parameter, casting), p.dtype_of(parameter)
         if stored in HALF_TYPES and parameter.stop_gradient:  # A frozen base is too large to keep twice.
+            if stored == self.real_dtype:
+                return p.viewable(parameter)
             return self._tags.tag(p.cast(parameter, self._compute_dtype), dtype)
         unchanged = dtype == "float32" and stored in (self._compute_dtype, "float64")
         # to_static refuses a program that takes a view of a parameter and later updates it.
@@ -68,7 +72,10 @@ class WorkingCopies:
         version = self._origins.version(parameter)
         if key in self.cache and self.cache[key][1] == version:
             return self.cache[key][2]
-        copy = p.copy(parameter) if unchanged else rounded(parameter, dtype, self._compute_dtype)
+        if dtype == self.real_dtype != stored:
+            copy = p.cast(parameter, dtype)
+        else:
+            copy = p.copy(parameter) if unchanged else rounded(parameter, dtype, self._compute_dtype)
         self._tags.tag(copy, dtype)
         if keep and ir.is_at_top_level(copy):
             self.cache[key] = parameter, version, copy

@@ -12,6 +12,7 @@ from ampbridge.backend import HALF_TYPES, Tensor, map_nested
 from ampbridge_paddle.autocast import native, operations, regions
 from ampbridge_paddle.autocast.context import Arguments, AutocastContext, Function, Keywords
 from ampbridge_paddle.autocast.origins import Call
+from ampbridge_paddle.autocast.rounding import saturated
 from ampbridge_paddle.autocast.weights import take_view
 from ampbridge_paddle.private import eager, operators, tracing
 from ampbridge_paddle.private import primitives as p
@@ -32,6 +33,11 @@ def dispatch(
     if not args or name == "share_data_":
         return function(*p.map_tensors(p.local, args), **kwargs)
     return _write(context, Call(name, native.relu_ if name == "relu_" else function, args, kwargs, True))
+
+
+def may_write(name: str) -> bool:
+    """Return whether an operator writes to a tensor, even if it is not given `out`."""
+    return name in operations.WRITES_SECOND or _is_in_place(name)
 
 
 def _is_in_place(name: str) -> bool:
@@ -63,12 +69,12 @@ def _write(context: AutocastContext, call: Call) -> Any:
     if (found := _master_behind(context, target, (others, kwargs))) is not None:
         parameter, master = found
         others, kwargs = p.map_floating(lambda t: as_written(context, t, master), (others, kwargs))
-        context.origins.before_write(parameter)
+        context.before_write(parameter)
         result = call.function(master, *others, **kwargs)
         return target if result is master else result
     is_traceable = call.name not in operations.RANDOM and eager.is_built(target)
     linked = context.origins.linked(call) if is_traceable else None
-    context.origins.before_write(target)
+    context.before_write(target)
     result = _in_place(context, call)
     context.origins.note(linked, target)
     if p.is_floating(result):
@@ -91,7 +97,7 @@ def _in_place(context: AutocastContext, call: Call) -> Any:
 
     def converted(tensor: Tensor) -> Tensor:
         is_weight = context.models.is_parameter(tensor) or context.origins.view_of(tensor) is not None
-        return p.cast(context.operand(tensor) if is_weight else tensor, p.dtype_of(target))
+        return saturated(context.operand(tensor) if is_weight else tensor, p.dtype_of(target))
 
     others, kwargs = p.map_floating(converted, (call.args[1:], call.kwargs))
     return call.function(target, *others, **kwargs)
@@ -144,7 +150,8 @@ def copy_out(
     context: AutocastContext, original: Function, tensor: Tensor, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Copy a tensor to NumPy or to a device, and remember the origin of the copy."""
-    copy = original(tensor, *args, **kwargs)
+    is_array = original.__name__ == "numpy" and context.amp_state() is not None and p.is_floating(tensor)
+    copy = original(context.widen(tensor) if is_array else tensor, *args, **kwargs)  # NumPy has no bfloat16.
     context.origins.note_copy(copy, tensor)
     return copy
 
@@ -160,7 +167,7 @@ def from_vector(
     """Stand in for `vector_to_parameters`, which gives the parameters the vector's own memory and dtype."""
     vec = as_written(context, vec, parameters[0])
     for parameter in parameters:
-        context.origins.before_write(parameter)
+        context.before_write(parameter)
     return original(vec, parameters, name)
 
 
@@ -183,5 +190,5 @@ def convert(
     elif casting.exact and wanted == "float64" != p.dtype_of(tensor):
         dtype = "float32"
     if p.is_floating(tensor) and dtype is not None and operators.type_name(dtype) != p.dtype_of(tensor):
-        context.origins.before_write(tensor)
+        context.before_write(tensor)
     return original(layer, tensor, device, dtype, *rest)

@@ -1,1 +1,1 @@
-"""Fast paths for large eager tensors on a CPU."""
+"""Fast paths for the update and for rounding."""

@@ -1,146 +1,187 @@
-"""The optimizer update and gradient accumulation in dygraph on a CPU, with no temporary larger than a chunk.
+"""The update under `native` in dygraph, on any device, by Paddle's kernels for many tensors at once.
 
-Under `native`, Adam uses Paddle's in-place kernel. Everything else applies the core's own formula chunk by
-chunk, with the bits that it gives on whole tensors. Small parameters, and all those of a static program, are
-left to the core.
+They take their settings from the host, so they run only once the host knows that the update is to be applied.
 """
 
 import functools
 import math
-import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import paddle
 
 from ampbridge import optim
-from ampbridge.backend import Arithmetic, Array, Cell, KernelOffer, KernelUpdate, Ops, Tensor, Weight
+from ampbridge.backend import Array, Cell, Gradients, KernelOffer, KernelUpdate, Tensor, Weight
 from ampbridge_paddle.kernels import numpy_kernels
-from ampbridge_paddle.private import eager, operators
+from ampbridge_paddle.private import eager, places
 from ampbridge_paddle.private import primitives as p
 
-_ADAM_CHUNK_SIZE = 2**18
-_CHUNK_OPS: Any = types.SimpleNamespace(cast=np.asarray, round_half=numpy_kernels.round_chunk)
-"""The operations that the rules for float32 and rounded storage are written in."""
+_UNSCALE = "check_finite_and_unscale"
 
 
-class _NumpyArithmetic(Arithmetic):
-    """The `native` or `exact` arithmetic on NumPy arrays. It also accepts Paddle scalars as operands."""
-
-    def __init__(self, ops: Ops, exact: bool) -> None:
-        super().__init__(ops)
-        self._exact = exact
-
-    def _apply(self, function: np.ufunc, *operands: Any) -> Any:
-        arrays = [x if isinstance(x, np.ndarray | np.generic) else np.float32(x.item()) for x in operands]
-        result = function(*arrays)
-        # These operations round alike directly and by way of float64, so only the flush can differ.
-        if not self._exact or np.abs(result).min() > numpy_kernels.TINY:
-            return result
-        return numpy_kernels.narrow(function(*arrays, dtype=np.float64))
-
-    def number(self, value: float) -> Any:
-        return np.float32(value)
-
-    def take(self, x: Any) -> Any:
-        return self._apply(np.positive, x) if self._exact else x
-
-    add: Any = functools.partialmethod(_apply, np.add)
-    sub: Any = functools.partialmethod(_apply, np.subtract)
-    mul: Any = functools.partialmethod(_apply, np.multiply)
-    div: Any = functools.partialmethod(_apply, np.divide)
-    sqrt: Any = functools.partialmethod(_apply, np.sqrt)
-
-
-def offers(rule: optim.Optimizer, ops: Ops, exact: bool) -> list[KernelOffer]:
-    """Return the kernels, best first. A formula of the user's own may need more than `_NumpyArithmetic` has."""
-    by_formula = functools.partial(_by_formula, rule, _NumpyArithmetic(ops, exact))
+def offers(rule: optim.Optimizer, place: places.Place) -> list[KernelOffer]:
+    kernels: list[tuple[Any, type[optim.Optimizer], str]] = [
+        (_adam, optim.Adam, "fused_adam"),
+        (_sgd, optim.SGD, "merged_momentum"),
+    ]
     return [
-        KernelOffer(functools.partial(_adam, rule), ["float32"], [optim.Adam]),
-        KernelOffer(by_formula, ["float32", "rounded"], [optim.SGD, optim.Adam], exact=True),
+        KernelOffer(functools.partial(kernel, rule, place), ["float32"], [formula])
+        for kernel, formula, name in kernels
+        if has_kernels(place, name, "sgd", _UNSCALE)
     ]
 
 
-def _large_state(update: KernelUpdate) -> dict[Weight, list[Tensor]]:
-    """Return the weights that a kernel can update, each with its storage's tensors and then its slots."""
+def has_kernels(place: places.Place, *kernels: str) -> bool:
+    """Return whether a place has these kernels. A CPU has all that are used here."""
+    return places.is_cpu(place) or all(places.has_kernel(place, name) for name in kernels)
+
+
+def fit(place: places.Place, source: Tensor, target: Tensor, slots: Iterable[Tensor] = ()) -> bool:
+    """Return whether a kernel may write to `target` and `slots`. It goes by memory, and checks no size itself.
+
+    The `slots` are the run's own tensors, whose dtype and place nothing changes.
+    """
+    shape = source.shape
+    for slot in slots:
+        if slot.shape != shape or not slot.is_contiguous():
+            return False
+    is_alike = eager.is_plain_float32(target) and target.shape == shape and p.dtype_of(source) == "float32"
+    return is_alike and 0 not in shape and target.place.is_cpu_place() == places.is_cpu(place)
+
+
+def tensor_of(cell: Any) -> Tensor:
+    """Return a cell's own tensor, which is quicker than `read`."""
+    return cell.tensor
+
+
+def state_of(
+    update: KernelUpdate, place: places.Place, weights: Iterable[Weight]
+) -> dict[Weight, list[Tensor]]:
+    """Return those of `weights` that a kernel can update, each with its parameter and then its slots."""
     if not paddle.in_dynamic_mode() or update.gate is not None:
         return {}
-    state = {
-        w: [cell.read() for cell in (*update.storage.cells(w), *(slot[w] for slot in update.slots))]
-        for w in update.gradients
-        if math.prod(w.stored.shape) >= numpy_kernels.MIN_SIZE
-    }
-    return {w: tensors for w, tensors in state.items() if _fit(update.gradients.scaled[w], tensors)}
+    state, gradients = {}, update.gradients.scaled
+    for weight in weights:
+        value, slots = (
+            eager.detached(tensor_of(weight.stored)),
+            [tensor_of(slot[weight]) for slot in update.slots],
+        )
+        if fit(place, gradients[weight], value, slots):
+            state[weight] = [value, *slots]
+    return state
 
 
-def _fit(gradient: Tensor, targets: Sequence[Tensor]) -> bool:
-    """Return whether a kernel may write to `targets`. It goes by their memory, and checks no size itself."""
-    return all(
-        numpy_kernels.is_viewable(t) and p.dtype_of(t) == "float32" and t.shape == gradient.shape
-        for t in targets
-    )
+def unscaled(gradients: Gradients, weights: Sequence[Weight], place: places.Place) -> list[Tensor]:
+    """Return these weights' true gradients, which the caller may overwrite. If allowed, they are made in place."""
+    scaled = [gradients.scaled[weight] for weight in weights]
+    can_overwrite = gradients.disposable and has_kernels(place, _UNSCALE)
+    own = {id(g): g for g in scaled if can_overwrite and eager.is_plain_float32(g) and 0 not in g.shape}
+    if own:
+        one = p.full((1,), 1, "float32", place)
+        p.divide_all_(list(own.values()), p.divide(one, gradients.multiplier))
+    return [g if id(g) in own else p.contiguous(gradients[w]) for w, g in zip(weights, scaled, strict=True)]
 
 
-@np.errstate(all="ignore")
-def _by_formula(rule: optim.Optimizer, f: _NumpyArithmetic, update: KernelUpdate) -> list[Weight]:
-    if not (state := _large_state(update)):
-        return list(update.gradients)
-    formula, storage = rule.formula(f, update.lr, update.weight_decay, update.count), update.storage
-    multiplier = np.float32(update.gradients.multiplier.item())
-    for weight, tensors in state.items():
-        views = map(numpy_kernels.view, tensors)
-        for g, w, *slots in numpy_kernels.chunks(_gradient(update, weight), *views):
-            new, new_slots = formula(storage.decode(_CHUNK_OPS, [w]), f.mul(f.take(g), multiplier), slots)
-            (w[:],) = storage.encode(_CHUNK_OPS, new)
-            for slot, value in zip(slots, new_slots, strict=True):
-                slot[:] = value
-    return [w for w in update.gradients if w not in state]
+def _columns(update: KernelUpdate, place: places.Place, state: Mapping[Weight, list[Tensor]]) -> list[Any]:
+    """Return the weights, the true gradients and each of the slots, as lists."""
+    weights, *slots = zip(*state.values(), strict=True)
+    return [weights, unscaled(update.gradients, list(state), place), *slots]
 
 
-def add_scaled(
-    sums: Mapping[Weight, Cell], gradients: Mapping[Weight, Tensor], factor: Tensor
-) -> list[Weight]:
-    """Compute `sum += gradient * factor` in place for large gradients, and return the other weights."""
-    large = {w: g for w, g in gradients.items() if numpy_kernels.is_large(g) and p.dtype_of(g) == "float32"}
-    large = {w: g for w, g in large.items() if _fit(g, [sums[w].read()])}
-    negated = p.full((1,), -factor.item(), "float32")
-    for weight, gradient in large.items():
-        p.subtract_scaled_(sums[weight].read(), negated, gradient)
-    return [weight for weight in gradients if weight not in large]
+def _add_penalty(columns: Sequence[Sequence[Tensor]], decay: float, place: places.Place) -> None:
+    if decay:
+        factor = p.full((1,), -decay, "float32", place)
+        for weight, gradient in zip(*columns[:2], strict=True):
+            p.subtract_scaled_(gradient, factor, weight)
 
 
-def _gradient(update: KernelUpdate, weight: Weight) -> Array:
-    return numpy_kernels.read(p.cast(update.gradients.scaled[weight], "float32"))
+def shortfalls(rule: optim.Adam) -> list[float]:
+    """The kernels take 1 - beta from a float32 beta, which leaves their moments short by these factors."""
+    return [(1 - beta) / (1 - float(np.float32(beta))) for beta in rule.betas]
 
 
-def _step_size_and_epsilon(rule: optim.Adam, lr: float, count: int) -> tuple[float, float]:
+def adam_settings(rule: optim.Adam, lr: float, count: int) -> tuple[float, float]:
     """Return the values with which `w -= step_size * m / (sqrt(v) + epsilon)` is the rule's update."""
     c1, c2 = (1.0 if rule.variant == "bert" else 1 - beta**count for beta in rule.betas)
-    # The kernel takes 1 - beta from a float32 beta, which leaves its moments short by these factors.
-    k1, k2 = ((1 - beta) / (1 - float(np.float32(beta))) for beta in rule.betas)
+    k1, k2 = shortfalls(rule)
     epsilon = rule.eps * math.sqrt((c2 if rule.variant in ("torch", "paddle") else 1) / k2)
     return lr * k1 / c1 * math.sqrt(c2 / k2), max(epsilon, numpy_kernels.TINY)
 
 
-@np.errstate(all="ignore")
-def _adam(rule: Any, update: KernelUpdate) -> list[Weight]:
-    # The kernel holds the betas in float32, which is too coarse for values nearer to 1.
-    if max(rule.betas) > 0.9999 or not (state := _large_state(update)):
+def takes_betas(rule: optim.Adam) -> bool:
+    """Return whether float32, in which the kernels hold the betas, is fine enough for them."""
+    return max(rule.betas) <= 0.9999
+
+
+def _adam(rule: Any, place: places.Place, update: KernelUpdate) -> list[Weight]:
+    if not takes_betas(rule) or not (state := state_of(update, place, update.gradients)):
         return list(update.gradients)
     lr, decay = update.lr.item(), update.weight_decay
-    size, epsilon = _step_size_and_epsilon(rule, lr, update.count.item())
-    step_size, zero = p.full((1,), size, "float32"), p.full((1,), 0, "float32")
-    decay_factor = p.full((1,), lr * decay if rule.decoupled else -decay, "float32")
-    multiplier = np.float32(update.gradients.multiplier.item())
-    scratch = p.empty([_ADAM_CHUNK_SIZE], "float32", operators.place())
-    for weight, tensors in state.items():
-        gradients = numpy_kernels.chunks(_gradient(update, weight), length=_ADAM_CHUNK_SIZE)
-        chunks = (eager.chunks_of(tensor, _ADAM_CHUNK_SIZE) for tensor in tensors)
-        for (scaled,), w, m, v in zip(gradients, *chunks, strict=True):
-            g = eager.slice_of(scratch, 0, len(scaled))
-            np.multiply(scaled, multiplier, out=numpy_kernels.view(g))
-            if decay:
-                p.subtract_scaled_(w if rule.decoupled else g, decay_factor, w)
-            p.adam_(w, g, m, v, step_size, zero, (*rule.betas, epsilon))
+    size, epsilon = adam_settings(rule, lr, update.count.item())
+    columns = _columns(update, place, state)
+    _add_penalty(columns, 0 if rule.decoupled else decay, place)
+    step_size, zero = (p.full((1,), value, "float32", place) for value in (size, 0))
+    decay = lr * decay / size if rule.decoupled and size else 0.0
+    p.fused_adam_(columns, step_size, zero, (*rule.betas, epsilon), decay)
     return [w for w in update.gradients if w not in state]
+
+
+def _sgd(rule: Any, place: places.Place, update: KernelUpdate) -> list[Weight]:
+    if not (state := state_of(update, place, update.gradients)):
+        return list(update.gradients)
+    columns, lr = _columns(update, place, state), p.reshape(update.lr, (1,))
+    _add_penalty(columns, update.weight_decay, place)
+    if rule.momentum:
+        p.momentum_(columns, lr, rule.momentum, rule.nesterov)
+    else:
+        for weight, gradient in zip(*columns, strict=True):
+            p.subtract_scaled_(weight, lr, gradient)
+    return [w for w in update.gradients if w not in state]
+
+
+def add_scaled(
+    sums: Mapping[Weight, Cell], gradients: Mapping[Weight, Tensor], factor: Tensor, place: places.Place
+) -> list[Weight]:
+    """Compute `sum += gradient * factor` in place, and return the weights for which that cannot be done."""
+    if not has_kernels(place, "sgd"):
+        return list(gradients)
+    negated, left = p.reshape(p.affine(factor, -1.0), (1,)), []
+    for weight, gradient in gradients.items():
+        if fit(place, gradient, total := tensor_of(sums[weight])):
+            p.subtract_scaled_(total, negated, gradient)
+        else:
+            left.append(weight)
+    return left
+
+
+def move_averages(averages: Mapping[Weight, Cell], share: float, place: places.Place) -> list[Weight]:
+    """Move averages this share of the way to their weights, and return those for which that cannot be done."""
+    if share == 1 or not has_kernels(place, "lerp"):  # Interpolation need not end at the very weight.
+        return list(averages)
+    factor, left = p.full((), share, "float32", place), []
+    for weight, cell in averages.items():
+        if fit(place, value := weight.stored.read(), average := tensor_of(cell)):
+            p.lerp_(average, value, factor)
+        else:
+            left.append(weight)
+    return left
+
+
+def sums_of_squares(tensors: Sequence[Tensor], place: places.Place) -> Array:
+    """Return the sum of squares of each float32 tensor. The host waits for them."""
+    is_cpu = places.is_cpu(place)
+    sums, quick = np.zeros(len(tensors)), []
+    for index, tensor in enumerate(tensors):
+        size = math.prod(tensor.shape)
+        if is_cpu and size >= numpy_kernels.CHUNK_SIZE:
+            sums[index] = numpy_kernels.sum_of_squares(tensor, exact=False)
+        elif size:
+            quick.append(index)
+    if quick:
+        sums[quick] = p.concat([p.sum_of_squares(tensors[index]) for index in quick]).numpy()
+    # The squares may have left float32's range, where the values have not.
+    if doubtful := quick if sums.sum() < 1e-20 else [index for index in quick if sums[index] == math.inf]:
+        wide = (p.cast(tensors[index], "float64") for index in doubtful)
+        sums[doubtful] = p.concat([p.reshape(p.reduce_sum(p.multiply(x, x)), (1,)) for x in wide]).numpy()
+    return sums

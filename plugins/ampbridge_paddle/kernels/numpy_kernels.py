@@ -4,21 +4,27 @@ Paddle asks the operating system for the memory of every result, and the page fa
 arithmetic. These kernels go over a large tensor in chunks that stay in the cache, and allocate at most once.
 """
 
-import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from ampbridge.backend import FORMATS, Array, Tensor
-from ampbridge_paddle.private import eager
+from ampbridge_paddle.private import eager, operators
 from ampbridge_paddle.private import primitives as p
 
 CHUNK_SIZE = 2**15
 MIN_SIZE = 2**12
 """Below this many elements, Paddle's own operators are faster."""
 TINY = FORMATS["float32"].smallest_normal
+_TYPE_CODES = {name: np.dtype(name).str for name in ("float32", "float64")}
+_EXPONENT = np.uint32(0x7F800000)
+_GRIDS = {
+    dtype: (np.float32(FORMATS[dtype].smallest_normal), np.float32(1.5 * 2**dropped), np.float32(highest))
+    for dtype, dropped, highest in (("float16", 13, 2**14), ("bfloat16", 16, 2.0**100))
+}
+"""For `_round_quickly`: each dtype's lowest power of two, the factor that drops its bits, and a safe power."""
 _PROBE = np.random.default_rng(0).uniform(1, 2, CHUNK_SIZE).astype(np.float32) / CHUNK_SIZE
 
 
@@ -40,19 +46,19 @@ def is_large(tensor: Tensor) -> bool:
 
 
 class _Memory:
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Tensor, dtype: str) -> None:
         self.keeps_alive = tensor
         self.__array_interface__ = {
             "version": 3,
             "shape": (math.prod(tensor.shape),),
-            "typestr": np.dtype(p.dtype_of(tensor)).str,
+            "typestr": _TYPE_CODES[dtype],
             "data": (tensor.data_ptr(), False),
         }
 
 
 def view(tensor: Tensor) -> Array:
     """Return a tensor's memory as a vector. It is valid only while the tensor keeps that memory."""
-    return np.asarray(_Memory(tensor))
+    return np.asarray(_Memory(tensor, p.dtype_of(tensor)))
 
 
 def read(tensor: Tensor) -> Array:
@@ -94,11 +100,34 @@ def _round_float16(x: Array) -> Array:
     return x
 
 
-def rounded(x: Tensor, dtype: str, compute_dtype: str) -> Tensor:
-    result = p.empty(x.shape, compute_dtype, x.place)
-    with np.errstate(all="ignore"):
-        for source, target in chunks(view(x), view(result)):
-            target[:] = round_chunk(source, dtype)
+def _round_quickly(x: Array, dtype: str, out: Array) -> bool:
+    """Round float32 values as `_round_float16` does, unless some are near overflow. Zeros lose their sign."""
+    lowest, factor, highest = _GRIDS[dtype]
+    power = (x.view(np.uint32) & _EXPONENT).view(np.float32)
+    if np.maximum.reduce(power) > highest:
+        return False
+    np.maximum(power, lowest, out=power)
+    power *= factor
+    np.add(x, power, out=out)
+    out -= power
+    return True
+
+
+def is_worth_rounding(tensor: Tensor, dtype: str) -> bool:
+    """Return whether `rounded` takes an eager tensor of this dtype, and is faster than Paddle's casts."""
+    is_large = dtype in _TYPE_CODES and math.prod(tensor.shape) >= (
+        1 if operators.TRUNCATES_FLOAT16 else MIN_SIZE // 2
+    )
+    return is_large and eager.is_built(tensor) and tensor.place.is_cpu_place() and tensor.is_dense()
+
+
+def rounded(x: Tensor, source: str, dtype: str, compute_dtype: str, signed_zeros: bool = True) -> Tensor:
+    result = p.empty(x.shape, compute_dtype, eager.CPU)
+    vectors = np.asarray(_Memory(p.contiguous(x), source)), np.asarray(_Memory(result, compute_dtype))
+    for chunk, target in chunks(*vectors):
+        if signed_zeros or not _round_quickly(chunk, dtype, target):
+            with np.errstate(all="ignore"):
+                target[:] = round_chunk(chunk, dtype)
     return result
 
 
@@ -123,11 +152,3 @@ def fingerprint(tensor: Tensor) -> bytes:
     """Return a checksum that changes when the values change by more than rounding. It makes no copy."""
     with np.errstate(all="ignore"):
         return np.array([np.dot(chunk, _PROBE[: len(chunk)]) for (chunk,) in chunks(read(tensor))]).tobytes()
-
-
-def are_disjoint(tensors: Sequence[Tensor]) -> bool:
-    """Return whether each can be overwritten. A backward pass may give two gradients the same memory."""
-    if not all(map(is_viewable, tensors)):
-        return False
-    spans = sorted((t.data_ptr(), math.prod(t.shape) * t.element_size()) for t in tensors)
-    return all(start + size <= after for (start, size), (after, _) in itertools.pairwise(spans))

@@ -1,40 +1,46 @@
 """The storage and gradients of eager tensors, and the private attributes of layers."""
 
+import itertools
 import math
+import operator
 import re
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import paddle
 
+from ampbridge import AmpError
 from ampbridge.backend import Array, Tensor
-from ampbridge_paddle.private.operators import DTYPES, PARAMETER_TYPES, place, raw
+from ampbridge_paddle.private.operators import DTYPES, PARAMETER_TYPES, place, raw, type_name
 from ampbridge_paddle.scopes import Scope
 
 _PARAMETER_MARK = "_ampbridge_parameter"
+CPU = paddle.CPUPlace()
+_SUBLAYERS, _PARAMETERS = operator.attrgetter("_sub_layers"), operator.attrgetter("_parameters")
+_GRADIENT, _FLOAT32 = operator.attrgetter("grad"), DTYPES["float32"]
 _probes: dict[int, int] = {}
 """For each parameter's id, how many hook numbers `has_had_hooks` has used."""
 
 
-def from_array(array: Array) -> Tensor:
-    """Copy an array into a new tensor. `paddle.to_tensor` would leak two Python objects on every call."""
-    tensor = raw.full([], 0.0, DTYPES[str(array.dtype)], place())
-    tensor.get_tensor().set(array, place())
+def from_array(array: Array, where: Any = None) -> Tensor:
+    """Copy an array into a new tensor. `paddle.to_tensor` would leak two Python objects on every call.
+
+    As everywhere in Paddle, uint16 stands for bfloat16.
+    """
+    tensor = raw.full([], 0.0, DTYPES["bfloat16" if array.dtype == "uint16" else str(array.dtype)], CPU)
+    tensor.get_tensor().set(array, place(where))
     return tensor
 
 
 def _alias(tensor: Tensor) -> Tensor:
     """Return another tensor on the same memory. Unlike a detached one, it outlives `clear_gradient`."""
-    alias = raw.full([], 0.0, tensor.dtype, tensor.place)
-    set_storage(alias, tensor)
+    alias = raw.empty([], _FLOAT32, CPU)  # On an accelerator it would allocate.
+    alias.get_tensor()._share_data_with(tensor.get_tensor())
     return alias
 
 
-def _gradient(parameter: Tensor) -> Tensor | None:
-    gradient = parameter.grad
-    if gradient is None:
-        return None
+def _dense(gradient: Tensor, parameter: Tensor) -> Tensor:
     if gradient.is_selected_rows():
         rows = paddle.to_tensor(gradient.rows()).reshape([-1, 1])
         values = gradient._get_tensor_from_selected_rows()
@@ -42,9 +48,13 @@ def _gradient(parameter: Tensor) -> Tensor | None:
     return _alias(gradient)
 
 
+def has_any_gradient(parameters: Iterable[Tensor]) -> bool:
+    return any(map(operator.is_not, map(_GRADIENT, parameters), itertools.repeat(None)))
+
+
 def read_gradients(parameters: Sequence[Tensor]) -> list[Tensor | None]:
     """Return the parameters' gradients, dense and without copying."""
-    return [_gradient(parameter) for parameter in parameters]
+    return [None if (gradient := t.grad) is None else _dense(gradient, t) for t in parameters]
 
 
 def take_gradients(parameters: Sequence[Tensor]) -> list[Tensor | None]:
@@ -73,12 +83,37 @@ def set_storage(parameter: Tensor, value: Tensor) -> None:
     parameter.get_tensor()._share_data_with(value.get_tensor())
 
 
+def free_storage(tensor: Tensor) -> None:
+    """Let go of a tensor's memory until `set_storage`, also where an operator has saved it for its gradient."""
+    tensor.get_tensor()._clear()
+
+
 detached = paddle.Tensor.detach
 """Returns a tensor on the same memory. It is the method as it is when autocast has not wrapped it."""
 
 
 def shares_memory(tensor: Tensor, other: Tensor) -> bool:
     return bool(tensor._is_shared_buffer_with(other))
+
+
+def is_plain_float32(tensor: Tensor) -> bool:
+    """Return whether a kernel can take an eager tensor's memory for a vector of float32 values."""
+    is_dense = tensor._is_initialized() and tensor.is_dense() and tensor.is_contiguous()
+    return bool(is_dense) and ((dtype := tensor.dtype) is _FLOAT32 or type_name(dtype) == "float32")
+
+
+def made_disjoint(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Return the tensors, with a copy in place of each that overlaps an earlier one in memory."""
+    found, end = list(tensors), 0
+    spans = (
+        (t.data_ptr(), index, t) for index, t in enumerate(tensors) if t is not None and 0 not in t.shape
+    )
+    for start, index, tensor in sorted(spans):
+        if start < end or not tensor.is_contiguous():
+            found[index] = raw.scale(tensor, 1.0, -0.0, True)
+        else:
+            end = start + math.prod(tensor.shape) * tensor.element_size()
+    return found
 
 
 def content_version(tensor: Tensor) -> tuple[int, int]:
@@ -110,14 +145,14 @@ def _unchanged(gradient: Tensor) -> Tensor:
 
 
 def backward(loss: Tensor, retain_graph: bool) -> None:
-    """Run the backward pass, and let an interrupt or a MemoryError out of it as what it is.
+    """Run the backward pass, and let an interrupt, a MemoryError or an AmpError out of it as what it is.
 
     Paddle turns whatever Python code raises in there into an OSError, which keeps only the text.
     """
     try:
         loss.backward(retain_graph=retain_graph)
     except OSError as error:
-        for kind in (KeyboardInterrupt, SystemExit, MemoryError):
+        for kind in (KeyboardInterrupt, SystemExit, MemoryError, AmpError):
             if found := re.search(rf"^(?:\(External\))?\s*{kind.__name__}: (.*)", str(error), re.MULTILINE):
                 text = found[1].removeprefix("<EMPTY MESSAGE>")
                 raise kind(*[int(text) if text.isdigit() else text] * bool(text)) from error
@@ -129,10 +164,10 @@ def reached_by(loss: Tensor, parameters: Sequence[Tensor]) -> list[Tensor]:
     seen, waiting = set(), [loss.grad_fn]
     while waiting:
         node = waiting.pop()
-        if node is not None and node.node_ptr() not in seen:
-            seen.add(node.node_ptr())
+        if node is not None and (address := node.node_ptr()) not in seen:
+            seen.add(address)
             waiting += node.next_functions
-    return [t for t in parameters if t.grad_fn is not None and t.grad_fn.node_ptr() in seen]
+    return [t for t in parameters if (node := t.grad_fn) is not None and node.node_ptr() in seen]
 
 
 def is_built(parameter: Tensor) -> bool:
@@ -144,10 +179,15 @@ def own_parameters(layer: Any) -> dict[str, Tensor]:
     return {name: p for name, p in layer._parameters.items() if p is not None}
 
 
-def parts_of(layer: Any) -> list[object]:
-    """Return the names and ids of a layer's own sublayers and parameters, and the names of its saved buffers."""
-    parts = layer._sub_layers, layer._parameters
-    return [*((tuple(part), tuple(map(id, part.values()))) for part in parts), tuple(own_buffers(layer))]
+def parts_of(layers: Collection[Any]) -> list[object]:
+    """Return the names and ids of layers' own sublayers and parameters, and the names of their saved buffers."""
+    tables = [*map(_SUBLAYERS, layers), *map(_PARAMETERS, layers)]
+    return [
+        list(map(len, tables)),
+        list(itertools.chain.from_iterable(tables)),
+        list(map(id, itertools.chain.from_iterable(map(dict.values, tables)))),
+        [(id(layer), *names) for layer in layers if layer._buffers and (names := own_buffers(layer))],
+    ]
 
 
 def all_parameters(*roots: Any) -> list[Tensor]:

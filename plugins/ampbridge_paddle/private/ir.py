@@ -1,7 +1,9 @@
 """Variables, state and gradients in Paddle's two kinds of static program, PIR and the legacy IR."""
 
 import contextlib
-from collections.abc import Callable
+import functools
+import threading
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -11,9 +13,18 @@ from paddle.base import core, framework
 from paddle.base.libpaddle import pir
 
 from ampbridge.backend import Array, Shape, Tensor
-from ampbridge_paddle.private.operators import LEGACY_DTYPES, Block, in_legacy_ir, place, raw
+from ampbridge_paddle.private.operators import LEGACY_DTYPES, Block, in_legacy_ir, place, raw, type_name
+from ampbridge_paddle.scopes import Scope, overriding
 
 _append_op = Block.append_op
+
+
+class _Inserting(threading.local):
+    index: int | None = None
+    """It is set while new operators do not go to the end. In the legacy IR, it is their place in the block."""
+
+
+_inserting = _Inserting()
 
 
 def _is_legacy(tensor: Tensor) -> bool:
@@ -28,6 +39,10 @@ def new_variable(dtype: str) -> Tensor:
 def append_op(kind: str, inputs: dict[str, Any], outputs: dict[str, Any], attrs: dict[str, Any]) -> Any:
     """Append an operator to a program of the legacy IR, bypassing autocast."""
     block = framework.default_main_program().current_block()
+    if _inserting.index is not None:
+        _inserting.index += 1
+        slots = {"inputs": dict(inputs), "outputs": dict(outputs), "attrs": dict(attrs)}
+        return block._insert_op_without_sync(_inserting.index - 1, type=kind, **slots)
     return _append_op(block, type=kind, inputs=dict(inputs), outputs=dict(outputs), attrs=dict(attrs))
 
 
@@ -66,6 +81,21 @@ def is_at_top_level(tensor: Tensor) -> bool:
     if _is_legacy(tensor):
         return bool(tensor.block.idx == 0)
     return bool(tensor.get_defining_op().get_parent_block() == program_of(tensor).global_block())
+
+
+def shared(key: Hashable, make: Callable[[], Tensor]) -> Tensor:
+    """Return a constant that the default program holds only once.
+
+    An executor's time to prepare a program grows with the square of its length.
+    """
+    constants = vars(paddle.static.default_main_program()).setdefault("_ampbridge_constants", {})
+    if _inserting.index is not None:  # One that exists may come later in the program.
+        return make()
+    if key not in constants:
+        if not is_at_top_level(constant := make()):
+            return constant
+        constants[key] = constant
+    return constants[key]
 
 
 def state_name(tensor: Tensor) -> str | None:
@@ -122,6 +152,43 @@ def gradients(loss: Tensor, parameters: list[Tensor]) -> list[Tensor | None]:
     if loss.stop_gradient:
         return [None] * len(parameters)
     return list(ir_backward.grad(loss, parameters, raw.full([], 1.0, loss.dtype, place()), allow_unused=True))
+
+
+def before_float16_gradients(prepare: Callable[[Tensor], Tensor]) -> None:
+    """Put `prepare` in front of each cast by which the default program rounds a gradient to float16.
+
+    Those are the casts that follow a scale. A cast's own gradient is a cast, and no other can be chosen for it.
+    """
+    program = paddle.static.default_main_program()
+    if not in_legacy_ir():
+        with Scope(
+            lambda: None, functools.partial(pir.set_insertion_point, pir.get_current_insertion_point())
+        ):
+            overriding(_inserting, index=0).__enter__()  # It ends with the scope around it.
+            _prepare_in_pir(program.global_block(), prepare)
+        return
+    for block in program.blocks:
+        scaled = {op.output("Out")[0] for op in block.ops if op.type == "scale"}
+        for index, op in reversed(list(enumerate(block.ops))):
+            if (
+                op.type == "cast"
+                and op.input("X")[0] in scaled
+                and type_name(op.attr("out_dtype")) == "float16"
+            ):
+                name = op.input("X")[0]
+                with overriding(program, current_block_idx=block.idx), overriding(_inserting, index=index):
+                    op._rename_input(name, prepare(block._var_recursive(name)).name)
+
+
+def _prepare_in_pir(block: Any, prepare: Callable[[Tensor], Tensor]) -> None:
+    for op in block.ops:
+        for inner in op.blocks():
+            _prepare_in_pir(inner, prepare)
+        if op.name() == "pd_op.cast" and type_name(op.result(0).dtype) == "float16":
+            maker = op.operand_source(0).get_defining_op()
+            if maker is not None and maker.name() == "pd_op.scale":
+                pir.set_insertion_point(op)
+                op.operand(0).set_source(prepare(op.operand_source(0)))
 
 
 def scope_array(name: str) -> Any:

@@ -20,6 +20,11 @@ Block = framework.Block
 STATIC_FUNCTION = StaticFunction
 CONVOLUTION = paddle.nn.functional.conv._conv_nd
 """The function that the convolution layers call. It applies the convolution and adds the bias."""
+ATTENTION = (
+    paddle.nn.functional.scaled_dot_product_attention,
+    importlib.import_module("paddle.nn.functional.flash_attention").flash_attention,
+)
+"""The functions that choose among the kernels for attention."""
 DIFFERENTIATE_PROGRAM = ir_backward.calc_gradient_helper
 RECOMPUTE = importlib.import_module("paddle.distributed.fleet.recompute.recompute").recompute
 CHECK_DTYPE = data_feeder.check_dtype
@@ -37,6 +42,9 @@ DTYPES = {name: getattr(core.DataType, name.upper()) for name in _LEGACY_SPELLIN
 LEGACY_DTYPES = {name: getattr(core.VarDesc.VarType, word) for name, word in _LEGACY_SPELLINGS.items()}
 _NAMES = {int(dtype): name for name, dtype in DTYPES.items()}
 _LEGACY_NAMES = {int(dtype): name for name, dtype in LEGACY_DTYPES.items()}
+_BY_IDENTITY = {id(dtype): name for table in (DTYPES, LEGACY_DTYPES) for name, dtype in table.items()}
+"""A tensor gives these very objects, and comparing or hashing them takes far longer than `id`."""
+DTYPE_CLASS = core.DataType
 _ENUMERATIONS = (core.DataType, core.VarDesc.VarType, int)
 
 
@@ -45,6 +53,8 @@ def type_name(dtype: Any) -> str:
 
     Paddle has two enumerations of dtypes, and `paddle.float32` changes between them with the mode.
     """
+    if name := _BY_IDENTITY.get(id(dtype)):
+        return name
     if not isinstance(dtype, _ENUMERATIONS):
         dtype = framework.convert_np_dtype_to_dtype_(dtype)
     return (_NAMES if isinstance(dtype, core.DataType) else _LEGACY_NAMES).get(int(dtype)) or str(dtype)
@@ -61,6 +71,18 @@ def program_mode(legacy: bool) -> AbstractContextManager[Any]:
     return guard
 
 
-def place() -> Any:
-    """Return the device for a new tensor. In a program it is left open for the executor to choose."""
-    return framework._current_expected_place_() if paddle.in_dynamic_mode() else core.Place()
+def place(given: Any = None) -> Any:
+    """Return the place for a new tensor, which by default is Paddle's own. In a program the executor chooses."""
+    if not paddle.in_dynamic_mode():
+        return core.Place()
+    return framework._current_expected_place_() if given is None else given
+
+
+def _truncates_float16() -> bool:
+    with paddle.base.dygraph.guard(core.CPUPlace()):
+        nearly_next = raw.full([], 1 + 7 / 8 * 2**-10, DTYPES["float32"], core.CPUPlace())
+        return bool(raw.cast(nearly_next, DTYPES["float16"]).numpy() == 1)
+
+
+TRUNCATES_FLOAT16 = _truncates_float16()
+"""Whether the CPU's cast to float16 rounds towards zero, as in Paddle 3.0."""

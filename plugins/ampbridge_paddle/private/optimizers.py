@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -44,6 +44,19 @@ def raw_settings(parameter: Tensor) -> tuple[Any, type, Any, bool]:
     regularizer, own = getattr(parameter, "regularizer", None), getattr(parameter, "optimize_attr", None)
     lr_scale, need_clip = (own or {}).get("learning_rate", 1.0), getattr(parameter, "need_clip", True)
     return lr_scale, type(regularizer), getattr(regularizer, "_coeff", 0.0), need_clip
+
+
+def all_settings(parameters: Iterable[Tensor]) -> list[object]:
+    """Return something that changes with the `raw_settings` of any of these eager parameters."""
+    return [
+        (
+            (own.get("optimize_attr") or {}).get("learning_rate"),
+            own.get("need_clip"),
+            None if own.get("regularizer") is None else raw_settings(parameter),
+        )
+        for parameter in parameters
+        for own in [parameter.__dict__]
+    ]
 
 
 def replace_parameters(optimizer: Any, heirs: Mapping[int, Tensor | None]) -> None:

@@ -4,7 +4,8 @@ Paddle's public functions will not do: many reject the legacy IR's variables, an
 Python numbers through float32.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import paddle
@@ -18,6 +19,7 @@ FLOATING_TYPES = (*HALF_TYPES, "float32", "float64")
 # The CPU's cast to float16 returns garbage for 2^-89 <= |x| < 2^-77. No sum with this number lies in that
 # range, and adding it changes no value that float16 can tell from 0.
 NUDGE = 2.0**-50
+_HOST = paddle.CPUPlace()
 TENSOR_TYPES = frozenset([paddle.Tensor, paddle.pir.Value, paddle.static.Variable])
 
 
@@ -40,15 +42,20 @@ def is_dense(x: Tensor) -> bool:
 
 
 def is_floating(value: Any) -> bool:
-    return is_tensor(value) and is_dense(value) and dtype_of(value) in FLOATING_TYPES
+    is_dense_tensor = type(value) is paddle.Tensor or (is_tensor(value) and is_dense(value))
+    return is_dense_tensor and operators.type_name(value.dtype) in FLOATING_TYPES
 
 
 def map_tensors(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
     """Apply `convert` to every tensor in nested lists, tuples and dicts."""
+    if issubclass(type(value), paddle.Tensor):
+        return convert(value)
     return map_nested(lambda leaf: convert(leaf) if is_tensor(leaf) else leaf, value)
 
 
 def map_floating(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
+    if issubclass(type(value), paddle.Tensor):
+        return convert(value) if dtype_of(value) in FLOATING_TYPES else value
     return map_nested(lambda leaf: convert(leaf) if is_floating(leaf) else leaf, value)
 
 
@@ -111,15 +118,20 @@ add, subtract = _elementwise("add", "elementwise_add"), _elementwise("subtract",
 multiply, divide = _elementwise("multiply", "elementwise_mul"), _elementwise("divide", "elementwise_div")
 
 
-def full(shape: Sequence[int], value: float, dtype: str) -> Tensor:
+def full(shape: Sequence[int], value: float, dtype: str, place: Any = None) -> Tensor:
     if not in_legacy_ir():
-        return raw.full(list(shape), float(value), operators.DTYPES[dtype], operators.place())
+        return raw.full(list(shape), float(value), operators.DTYPES[dtype], operators.place(place))
     text = repr(float(value)) if dtype in FLOATING_TYPES else str(int(value))
     result = ir.new_variable(dtype)
     attrs = {"shape": list(shape), "dtype": result.dtype, "value": float(value), "str_value": text}
     ir.append_op("fill_constant", {}, {"Out": result}, attrs)
     result.stop_gradient = True
     return result
+
+
+def scalar_beside(x: Tensor, value: float, dtype: str) -> Tensor:
+    """Return a scalar on the place of `x`."""
+    return full((), value, dtype, x.place if is_eager(x) else None)
 
 
 def cast(x: Tensor, dtype: str) -> Tensor:
@@ -136,12 +148,38 @@ def affine(x: Tensor, factor: float, shift: float = 0.0) -> Tensor:
     """Compute `x * factor + shift` in one pass. Both numbers must be float32 values."""
     if in_legacy_ir():
         return append("scale", {"X": x}, scale=factor, bias=shift, bias_after_scale=True)
-    return raw.scale(x, factor, shift, True)
+    if paddle.in_dynamic_mode():
+        return raw.scale(x, factor, shift, True)
+    held = ir.shared(
+        ("factor", repr(factor)), lambda: raw.full([1], factor, operators.DTYPES["float32"], _HOST)
+    )
+    return raw.scale(x, held, shift, True)
+
+
+def _integers(values: Sequence[int]) -> Any:
+    """Return a shape or a list of axes for an operator. In PIR each would otherwise add an operator of its own."""
+    if paddle.in_dynamic_mode():
+        return list(values)
+    return ir.shared(
+        ("integers", *values), lambda: raw.full_int_array(list(values), operators.DTYPES["int64"], _HOST)
+    )
 
 
 def to_half(x: Tensor, dtype: str) -> Tensor:
     """Cast float32 `x` to a real half dtype."""
-    return cast(affine(x, 1.0, NUDGE) if dtype == "float16" else x, dtype)
+    if dtype != "float16":
+        return cast(x, dtype)
+    return cast(at_nearest_float16(x) if operators.TRUNCATES_FLOAT16 else affine(x, 1.0, NUDGE), dtype)
+
+
+def at_nearest_float16(x: Tensor) -> Tensor:
+    """Move float32 values to the nearest float16 ones, for a cast that would truncate. The gradient passes."""
+    value = clip(detach(x), -(2.0**17), 2.0**17)
+    spread = affine(value, 2.0**13 + 1)
+    normal = subtract(spread, subtract(spread, value))  # Veltkamp's split, which keeps 11 bits.
+    subnormal = affine(affine(value, 1.0, 0.75), 1.0, -0.75)  # Near 0.75, float32 has float16's least step.
+    is_normal = greater_equal(absolute(value), scalar_beside(x, 2.0**-14, "float32"))
+    return add(x, detach(subtract(where(is_normal, normal, subnormal), value)))
 
 
 def clip(x: Tensor, low: float, high: float) -> Tensor:
@@ -207,7 +245,7 @@ def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
     if list(x.shape) == list(shape):
         return x
     if not in_legacy_ir():
-        return raw.reshape(x, list(shape))
+        return raw.reshape(x, _integers(shape))
     result, unused = ir.new_variable(dtype_of(x)), ir.new_variable(dtype_of(x))
     ir.append_op("reshape2", {"X": x}, {"Out": result, "XShape": unused}, {"shape": list(shape)})
     return result
@@ -217,6 +255,21 @@ def concat(vectors: Sequence[Tensor]) -> Tensor:
     if in_legacy_ir():
         return append("concat", {"X": list(vectors)}, dtype_of(vectors[0]), axis=0)
     return raw.concat(list(vectors), 0)
+
+
+def stack(scalars: Sequence[Tensor]) -> Tensor:
+    """Join scalars into a vector, in dygraph or PIR."""
+    return raw.stack(list(scalars), 0)
+
+
+def sum_of_squares(x: Tensor) -> Tensor:
+    """Return it as a vector of one element, with one operator of dygraph or PIR."""
+    return raw.squared_l2_norm(x)
+
+
+def largest_magnitude(x: Tensor) -> Tensor:
+    """Return it as a scalar, with one operator of dygraph or PIR."""
+    return raw.p_norm(x, math.inf, -1, 0.0, False, True)
 
 
 def split(vector: Tensor, sizes: Sequence[int]) -> list[Tensor]:
@@ -234,17 +287,65 @@ def overwrite(target: Tensor, value: Tensor) -> Tensor:
     return raw.assign_out_(cast(value, dtype_of(target)), target)
 
 
+def append_adamw(
+    rows: Iterable[Sequence[Tensor]],
+    lr: Tensor,
+    powers: Sequence[Tensor],
+    settings: Sequence[float],
+    decay: float,
+    skip: Tensor | None,
+) -> None:
+    """Append AdamW to a PIR program, for each row of a weight, its gradient and both moments.
+
+    The `powers` of the betas are for the bias correction, and `settings` is (beta1, beta2, epsilon).
+    """
+    numbers = [raw.full([1], value, operators.DTYPES["float32"], _HOST) for value in settings]
+    flags = bool(decay), False, 1000, False, True, False  # Dense, with no masters, fixed powers, no AMSGrad.
+    for w, g, m, v in rows:
+        raw.adamw_(w, g, lr, m, v, None, *powers, None, skip, *numbers, 1.0, decay, *flags)
+
+
+def on_host(x: Tensor) -> Tensor:
+    """Copy a value of a PIR program from its accelerator."""
+    return raw.memcpy_d2h(x, 0)
+
+
 # The rest is for eager tensors only.
 
-clip_ = raw.clip_
+clip_, add_ = raw.clip_, raw.add_
+_CONTIGUOUS, _DETACH = paddle.Tensor.contiguous, paddle.Tensor.detach
 
 
 def empty(shape: Sequence[int], dtype: str, place: Any) -> Tensor:
     return raw.empty(shape, operators.DTYPES[dtype], place)
 
 
-def matmul(x: Tensor, y: Tensor, transpose_y: bool = False) -> Tensor:
-    return raw.matmul(x, y, False, transpose_y)
+def matmul(x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool = False) -> Tensor:
+    return raw.matmul(x, y, transpose_x, transpose_y)
+
+
+def as_matrix(x: Tensor) -> Tensor:
+    return raw.reshape(x, [-1, x.shape[-1]])
+
+
+def column_sums(matrix: Tensor) -> Tensor:
+    return raw.sum(matrix, [0], matrix.dtype, False)
+
+
+def round_trip(x: Tensor, dtype: str) -> Tensor:
+    """Cast float32 `x` to a half dtype and back. Small tensors come here hundreds of times in a step."""
+    if dtype == "float16":
+        x = at_nearest_float16(x) if operators.TRUNCATES_FLOAT16 else raw.scale(x, 1.0, NUDGE, True)
+    return raw.cast(raw.cast(x, operators.DTYPES[dtype]), operators.DTYPES["float32"])
+
+
+def relu_gradient(result: Tensor, gradient: Tensor) -> Tensor:
+    return raw.relu_grad(result, gradient)
+
+
+def contiguous(x: Tensor) -> Tensor:
+    """Return the values of `x` in contiguous memory, without a gradient."""
+    return x if x.is_contiguous() else _CONTIGUOUS(_DETACH(x))
 
 
 def view(x: Tensor) -> Tensor:
@@ -269,3 +370,30 @@ def adam_(
     """
     flags = False, True, False  # No masters, fixed powers of the betas, no AMSGrad.
     raw.merged_adam_([w], [g], [lr], [m], [v], None, [zero], [zero], None, *settings, *flags)
+
+
+def fused_adam_(
+    columns: Sequence[Sequence[Tensor]], lr: Tensor, zero: Tensor, settings: Sequence[float], decay: float
+) -> None:
+    """Apply `adam_` to many weights, after multiplying them by `1 - lr * decay`. A GPU takes 60 in one launch.
+
+    The `columns` are the weights, the gradients and both moments.
+    """
+    w, g, m, v = map(list, columns)
+    zeros = [zero] * len(w)
+    flags = bool(decay), False, True, False  # AdamW, no masters, fixed powers of the betas, no AMSGrad.
+    raw.fused_adam_(w, g, lr, m, v, None, zeros, zeros, None, None, *settings, 2**16, decay, *flags)
+
+
+def momentum_(columns: Sequence[Sequence[Tensor]], lr: Tensor, momentum: float, nesterov: bool) -> None:
+    """Apply SGD with momentum in place. The `columns` are the weights, the gradients and the velocities."""
+    w, g, v = map(list, columns)
+    raw.merged_momentum_(w, g, v, [lr], None, momentum, nesterov, [], [], False, 1.0)
+
+
+def divide_all_(tensors: Sequence[Tensor], divisor: Tensor) -> None:
+    """Divide finite tensors in place, in one launch. It is the kernel that GradScaler unscales with."""
+    raw.check_finite_and_unscale_(list(tensors), divisor)
+
+
+lerp_ = raw.lerp_

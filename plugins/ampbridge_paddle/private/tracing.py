@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -11,12 +11,16 @@ import paddle
 from paddle.base import core
 from paddle.base.dygraph.base import _convert_into_variable, in_to_static_mode
 from paddle.jit.dy2static.convert_call_func import convert_call
-from paddle.jit.dy2static.parameter_recorder import _global_parameter_recorder
 from paddle.jit.dy2static.program_translator import convert_to_static
 
 from ampbridge.backend import Tensor
 from ampbridge_paddle.private import eager
 from ampbridge_paddle.scopes import Scope
+
+try:
+    from paddle.jit.dy2static.parameter_recorder import _global_parameter_recorder
+except ModuleNotFoundError:  # Before Paddle 3.3.
+    from paddle.jit.pir_dy2static.parameter_recorder import _global_parameter_recorder
 
 
 def in_to_static() -> bool:
@@ -30,12 +34,14 @@ def in_sot() -> bool:
     return callback is not None
 
 
-def without_cse() -> AbstractContextManager[Any]:
-    """Switch off to_static's common subexpression elimination.
+def without_passes() -> AbstractContextManager[Any]:
+    """Switch off two of to_static's passes.
 
-    It merges operators with equal inputs even where one of those inputs was written to in between.
+    Common subexpression elimination merges operators with equal inputs even where one of those inputs was
+    written to in between. The pass that reuses memory in place takes a time that grows with the square of the
+    program's length, and the executor frees each value after its last use anyway.
     """
-    before = paddle.get_flags("FLAGS_enable_cse_in_dy2st")
+    before = paddle.get_flags(["FLAGS_enable_cse_in_dy2st", "FLAGS_pir_apply_inplace_pass"])
     return Scope(lambda: paddle.set_flags(dict.fromkeys(before, False)), lambda: paddle.set_flags(before))
 
 
@@ -69,3 +75,15 @@ def converted(function: Callable[..., Any]) -> Any:
 def call_undecorated(function: Any, *args: Any, **kwargs: Any) -> Any:
     """Run the Python function behind a `paddle.jit.to_static` one."""
     return function._call_dygraph_function(*args, **kwargs)
+
+
+def leaving_alone(layers: Iterable[Any]) -> Scope:
+    """Take the rewritten `forward` off these layers afterwards, where a release of Paddle has put one on them."""
+    plain = [layer for layer in layers if "forward" not in vars(layer)]
+
+    def undo() -> None:
+        for layer in plain:
+            if vars(layer).pop("forward", None) is not None:
+                vars(layer).get("_original_funcs", {}).pop("forward", None)
+
+    return Scope(lambda: None, undo)

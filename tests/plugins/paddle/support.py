@@ -1,5 +1,8 @@
 """What the tests of this folder share."""
 
+import functools
+import inspect
+
 import numpy as np
 import paddle
 import pytest
@@ -17,6 +20,28 @@ def long_unless(is_short, *values):
     return pytest.param(*values, marks=() if is_short else pytest.mark.long)
 
 
+def needs(*names):
+    """A mark that skips a test of something which older releases lack, given by its path in `paddle`."""
+
+    def exists(name):
+        return (
+            functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), paddle)
+            is not None
+        )
+
+    return pytest.mark.skipif(not all(map(exists, names)), reason=f"This Paddle has no {' or '.join(names)}.")
+
+
+TAKES_OUT = pytest.mark.skipif(
+    "out" not in inspect.signature(paddle.add).parameters, reason="This Paddle's functions take no out=."
+)
+
+
+def cases(names, marks):
+    """Cases for `parametrize`, some of which have a mark."""
+    return [pytest.param(name, marks=marks.get(name, ())) for name in names]
+
+
 def in_modes(cases):
     """Each case in each mode. A program is slow to build, so the short run has dygraph and one graph mode."""
     return [
@@ -30,12 +55,26 @@ def normal(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape).astype("float32")
 
 
+def parameter_list(*values):
+    def holding(value):
+        parameter = paddle.create_parameter(list(value.shape), "float32", is_bias=True)
+        parameter.set_value(np.asarray(value))
+        return parameter
+
+    return paddle.nn.ParameterList(map(holding, values))
+
+
 def half(array):
     return round_array(np.asarray(array, np.float32), "float16")
 
 
 def fits_half(array):
     return np.array_equal(half(array), array)
+
+
+def allocated():
+    """How many bytes Paddle's tensors hold on the CPU."""
+    return paddle.base.core.host_memory_stat_current_value("Allocated", 0)
 
 
 def parameter_values(model):

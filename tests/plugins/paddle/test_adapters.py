@@ -8,7 +8,7 @@ from paddle import nn
 from ampbridge import MixedPrecision, Policy, SettingError, optim
 from ampbridge.backend import round_array
 from ampbridge_paddle.state import to_numpy
-from plugins.paddle.support import long_unless, normal
+from plugins.paddle.support import allocated, long_unless, normal
 
 X = normal(8, 4)
 
@@ -56,10 +56,6 @@ def test_adapters_train_as_on_the_same_base_in_float32(how, base, dtype, level, 
         return {name: to_numpy(t) for name, t in model.named_parameters()}
 
     np.testing.assert_equal(trained(base), trained("float32"))
-
-
-def allocated():
-    return paddle.base.core.host_memory_stat_current_value("Allocated", 0)
 
 
 def test_the_backward_pass_keeps_no_float32_copy_of_the_base():

@@ -52,7 +52,7 @@ def plain_steps(model, optimizers, scheduler, count):
     """Train with one optimizer for each parameter, so that a new parameter starts from nothing."""
     for _ in range(count):
         loss_of(model)(paddle.to_tensor(X)).backward()
-        for t in model.parameters():
+        for t in (t for t in model.parameters() if t.grad is not None):
             key = t.name, tuple(t.shape)
             optimizers.setdefault(
                 key, own.AdamW(scheduler, parameters=[t], epsilon=1e-4, weight_decay=0.1)

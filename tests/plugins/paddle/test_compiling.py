@@ -184,8 +184,8 @@ def test_a_users_own_to_static_is_refused(full_graph):
     model = network()
     amp = MixedPrecision(model, optim.SGD(0.1), POLICY)
 
-    def step(x):
-        return amp.step(model, x).loss
+    def step(x):  # Paddle 3.0 drops the defaults of keywords when it rewrites a function.
+        return amp.step(model, x, weight=1.0, scale=None, optimizer=None).loss
 
     with pytest.raises(AmpError, match=r"amp\.compile"):
         paddle.jit.to_static(step, full_graph=full_graph)(paddle.to_tensor(X))
@@ -223,3 +223,16 @@ def test_a_branch_on_a_keyword_is_rewritten():
     for flag in (1.0, -1.0):
         step(paddle.to_tensor(X), flag=paddle.to_tensor(flag))
     assert model.bias.item() == -3
+
+
+def test_each_weight_adds_few_operators_to_the_update():
+    """An executor's time to prepare a program grows with the square of its length."""
+
+    def length(layers):
+        with programs.entered("pir"):
+            model = nn.Sequential(*[nn.Linear(4, 4) for _ in range(layers)])
+            amp = MixedPrecision(model, optim.AdamW(), Policy("float32", clip_norm=1))
+            amp.step(lambda x: model(x).mean(), static.data("x", [8, 4]))
+            return len(static.default_main_program().global_block().ops)
+
+    assert (length(6) - length(1)) / 10 <= 10  # Three declare its state, and two are the passes' own.

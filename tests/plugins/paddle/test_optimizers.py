@@ -171,7 +171,7 @@ def test_a_subclass_with_its_own_step_is_obeyed_or_refused(mode):
 def test_a_weight_that_is_not_contiguous_trains_and_resumes_as_any_other(kind):
     def trained(value, is_contiguous):
         model = nn.Linear(64, 128, bias_attr=False)
-        model.weight.data = value
+        model.weight.get_tensor()._share_data_with(value.get_tensor())
         assert model.weight.is_contiguous() == is_contiguous
         optimizer = own.AdamW(0.01, parameters=model.parameters()) if kind == "own" else optim.AdamW(0.01)
         amp = MixedPrecision(model, optimizer, Policy("bfloat16"))

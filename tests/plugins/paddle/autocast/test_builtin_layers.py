@@ -44,7 +44,9 @@ def functional(m, x):
 
 def attention(m, x):
     q = m.a(x).reshape([2, 4, 2, 2])
-    return F.scaled_dot_product_attention(q, q, q, is_causal=True)
+    if hasattr(nn, "attention"):
+        return F.scaled_dot_product_attention(q, q, q, is_causal=True)
+    return F.scaled_dot_product_attention(q, q, q)  # Older releases have the causal mask on a GPU only.
 
 
 def losses(m, x, labels):

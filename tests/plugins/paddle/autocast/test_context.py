@@ -8,14 +8,14 @@ import paddle.nn.functional as F
 import pytest
 from paddle import matmul, nn
 from paddle.distributed.fleet.utils import recompute
-from paddle.linalg import matmul as linalg_matmul
 from paddle.nn.functional import linear
+from paddle.tensor import matmul as linalg_matmul
 
 from ampbridge import AmpError, MixedPrecision, Policy, optim
 from ampbridge.backend import round_array
-from ampbridge_paddle.autocast.rounding import rounded
+from ampbridge_paddle.autocast.rounding import mend_gradients, rounded
 from ampbridge_paddle.testing import programs
-from plugins.paddle.support import Run, fits_half, half, in_modes, normal
+from plugins.paddle.support import TAKES_OUT, Run, cases, fits_half, half, in_modes, normal
 
 X = normal(4, 4)
 arithmetics = pytest.mark.parametrize("arithmetic", ["native", "exact"])
@@ -47,7 +47,7 @@ PRODUCTS = {
 
 
 @arithmetics
-@pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.parametrize("name", cases(PRODUCTS, {"out": TAKES_OUT}))
 def test_functional_products_are_rounded(name, arithmetic):
     model, amp = set_up(arithmetic=arithmetic)
     with amp.autocast():
@@ -65,7 +65,10 @@ def test_rounding_is_right_at_every_exponent_in_both_directions(mode, dtype):
         x.stop_gradient = False
         y = rounded(x, dtype, "float32")
         differentiate = paddle.grad if paddle.in_dynamic_mode() else paddle.static.gradients
-        return {"y": y, "gradient": differentiate([y], [x], [g])[0]}
+        (gradient,) = differentiate([y], [x], [g])
+        if not paddle.in_dynamic_mode():
+            mend_gradients()
+        return {"y": y, "gradient": gradient}
 
     for found in programs.function(build)(values, values).values():
         np.testing.assert_array_equal(found, round_array(values, dtype))

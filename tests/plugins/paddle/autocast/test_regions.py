@@ -12,7 +12,7 @@ from paddle.distributed.fleet.utils import recompute
 from ampbridge import MixedPrecision, Policy, SettingError, optim
 from ampbridge.backend import round_array
 from ampbridge_paddle.testing import programs
-from plugins.paddle.support import Run, fits_half, in_modes, long_unless, normal
+from plugins.paddle.support import Run, cases, fits_half, in_modes, long_unless, needs, normal
 
 X = normal(4, 4)
 arithmetics = pytest.mark.parametrize("arithmetic", ["native", "exact"])
@@ -45,10 +45,11 @@ ISLANDS = {
     "if enabled": within(lambda: auto_cast(enable=not paddle.is_autocast_enabled())),
     "decorator": decorated,
 }
+ISLAND_CASES = cases(ISLANDS, {"autocast": needs("autocast"), "if enabled": needs("is_autocast_enabled")})
 
 
 @arithmetics
-@pytest.mark.parametrize("name", ISLANDS)
+@pytest.mark.parametrize("name", ISLAND_CASES)
 def test_an_island_is_float32_and_sees_the_master(name, arithmetic):
     model, amp = holding([[600, 1.0001, 1.0003]], arithmetic=arithmetic)
     with amp.autocast():
@@ -109,6 +110,7 @@ def test_a_models_own_lists_are_obeyed():
     assert found == [False, False, True, False]
 
 
+@needs("is_autocast_enabled")
 def test_a_model_can_ask_what_is_in_force():
     with holding(X, "bfloat16")[1].autocast():
         assert (paddle.is_autocast_enabled(), paddle.get_autocast_dtype()) == (True, "bfloat16")

@@ -12,7 +12,7 @@ from paddle import nn
 from ampbridge import AmpError, MixedPrecision, Policy, optim
 from ampbridge.backend import round_array
 from ampbridge_paddle.private.primitives import local
-from plugins.paddle.support import Run, in_modes, normal
+from plugins.paddle.support import TAKES_OUT, Run, cases, in_modes, normal
 
 X, K, Q = (normal(4, 4, seed=seed) for seed in range(3))
 POLICIES = {
@@ -94,11 +94,12 @@ WRITES = {
     "summed into zeros": summed_into_zeros,
     "singular value": by_its_singular_value,
 }
+WRITE_CASES = cases(WRITES, {"out": TAKES_OUT})
 
 
 @pytest.mark.filterwarnings("ignore:To copy construct")
 @pytest.mark.parametrize("policy", POLICIES)
-@pytest.mark.parametrize("name", WRITES)
+@pytest.mark.parametrize("name", WRITE_CASES)
 def test_a_write_counts_at_float32s_precision_and_is_seen(name, policy):
     (model, k, q), (_, true_k, true_q) = pair(), pair()
     amp = MixedPrecision(model, optim.SGD(0.1), POLICIES[policy])
@@ -259,5 +260,5 @@ def test_a_frozen_layer_that_the_forward_pass_converts_stays_converted(before, a
     for _ in range(2):
         amp.step(lambda: (model[0].to(dtype=after)(paddle.eye(4)) + q).sum())
     assert k.dtype == getattr(paddle, after)
-    np.testing.assert_array_equal(k.numpy(), K.astype("float16"))
+    np.testing.assert_array_equal(k.numpy(), paddle.to_tensor(K).astype("float16").numpy())
     np.testing.assert_allclose(q.numpy(), Q - 1, atol=1e-6)

@@ -9,10 +9,13 @@ import pytest
 from paddle import nn
 
 from ampbridge import AmpError, MixedPrecision, Policy, optim
-from ampbridge_paddle.autocast.rounding import round_value
+from ampbridge.backend import round_array
+from ampbridge_paddle.autocast.rounding import round_quickly, round_value
 from ampbridge_paddle.backend import PaddleBackend
 from ampbridge_paddle.kernels import numpy_kernels
-from plugins.paddle.support import long_unless, normal
+from ampbridge_paddle.private.operators import TRUNCATES_FLOAT16
+from ampbridge_paddle.state import TensorCell
+from plugins.paddle.support import long_unless, normal, parameter_list
 
 SIZE = 2**18 + 5
 OPTIMIZERS = {
@@ -22,10 +25,6 @@ OPTIMIZERS = {
     "bert": lambda: optim.AdamW(1e-3, (0.0, 0.99), 1e-3, variant="bert"),
     "nesterov": lambda: optim.SGD(0.1, 0.9, nesterov=True, weight_decay=0.1),
 }
-
-
-def parameter_list(*values):
-    return nn.ParameterList([paddle.nn.Parameter(paddle.to_tensor(value)) for value in values])
 
 
 def loss_with_gradients(model, *gradients):
@@ -46,8 +45,21 @@ def test_rounding_has_the_bits_of_paddles_casts(monkeypatch, source, dtype):
         values = near.astype(source) * (1 + rng.integers(-1, 2, near.size) * 2.0**-30).astype(source)
     x = paddle.to_tensor(values)
     fast = round_value(x, dtype).numpy()
-    monkeypatch.setattr(numpy_kernels, "MIN_SIZE", 2**30)
-    np.testing.assert_array_equal(bits(fast), bits(round_value(x, dtype).numpy()))
+    monkeypatch.setattr(numpy_kernels, "is_worth_rounding", lambda *_: False)
+    slow = round_value(x, dtype).numpy()
+    if TRUNCATES_FLOAT16 and dtype == "float16":  # What makes up for that rounds -1e-9 to 0, and not to -0.
+        fast, slow = fast + 0, slow + 0
+    np.testing.assert_array_equal(bits(fast), bits(slow))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_quick_rounding_has_numpys_values(dtype):
+    ties = (np.arange(2**20, dtype=np.uint32) << 12).view(np.float32)
+    with np.errstate(all="ignore"):
+        for values in (ties, np.nextafter(ties, np.float32(0)), np.nextafter(ties, 2 * ties)):
+            for part in (values, values[::1021]):
+                found = round_quickly(paddle.to_tensor(part), dtype).numpy()
+                np.testing.assert_array_equal(found, round_array(part, dtype))
 
 
 def trained(optimizer, **settings):
@@ -178,3 +190,16 @@ def test_a_kernel_leaves_alone_state_that_does_not_fit(name):
     with pytest.raises(ValueError, match="Broadcast dimension mismatch"):
         amp.step(lambda: model[0].sum())
     assert not model[0].numpy().any()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_loading_a_weight_makes_at_most_a_half_precision_copy(dtype):
+    value = normal(8 * SIZE)
+    cell = TensorCell(paddle.zeros([8 * SIZE]).astype(dtype))
+    tracemalloc.start()
+    try:
+        cell.load(value)
+        assert tracemalloc.get_traced_memory()[1] < value.nbytes * (0.01 if dtype == "float32" else 0.51)
+    finally:
+        tracemalloc.stop()
+    np.testing.assert_array_equal(cell.numpy(), round_array(value, dtype))

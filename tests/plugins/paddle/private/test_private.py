@@ -6,7 +6,17 @@ import pytest
 from paddle import nn, static
 
 from ampbridge import MixedPrecision, Policy, optim
-from ampbridge_paddle.private import eager, guards, ir, operators, optimizers, tracing
+from ampbridge_paddle.private import (
+    eager,
+    guards,
+    ir,
+    operators,
+    optimizers,
+    own_amp,
+    partial_gradients,
+    places,
+    tracing,
+)
 from ampbridge_paddle.private import primitives as p
 from ampbridge_paddle.testing import programs
 
@@ -26,7 +36,7 @@ def spy(monkeypatch, owner, name):
 def test_functions_look_their_operators_up_on_every_call(monkeypatch):
     calls, x = spy(monkeypatch, operators.OPERATOR_MODULES[0], "matmul"), paddle.ones([1, 1])
     paddle.matmul(x, x)
-    operators.raw.matmul(x, x)
+    p.matmul(x, x)
     assert len(calls) == 1
 
 
@@ -107,7 +117,7 @@ def test_to_static_meets_eager_tensors_as_state():
         )
         return x + 1
 
-    with tracing.without_cse():
+    with tracing.without_passes():
         assert not any(paddle.get_flags("FLAGS_enable_cse_in_dy2st").values())
         function = paddle.jit.to_static(look, full_graph=True)
         function(other)
@@ -220,3 +230,52 @@ def test_a_parameters_settings_and_its_first_state():
     first = {kind: t.tolist() for kind, t in optimizers.first_accumulators(optimizer, [2], None).items()}
     assert first == {"moment": [0, 0], "inf_norm": [0, 0], "beta1_pow_acc": [0.5]}
     assert not optimizers.accumulators(optimizer)
+
+
+def test_an_operand_that_was_saved_can_be_freed_and_filled_again():
+    x = paddle.ones([1, 1])
+    x.stop_gradient = False
+    y, five = paddle.matmul(copy := x * 1, copy), paddle.full([1, 1], 5.0)
+    eager.free_storage(eager.detached(copy))
+    assert not eager.is_built(copy)
+    eager.set_storage(eager.detached(copy), five)
+    assert paddle.grad(y, x)[0].item() == 10
+
+
+@pytest.mark.parametrize("left_out", [False, True])
+def test_a_pylayer_can_tell_which_gradients_are_wanted(monkeypatch, left_out):
+    class Sum(paddle.autograd.PyLayer):
+        @staticmethod
+        def forward(ctx, *terms):
+            return paddle.add_n(list(terms))
+
+        @staticmethod
+        def backward(ctx, gradient):
+            seen.extend(map(partial_gradients.is_needed, terms))
+            return tuple(gradient if needed else None for needed in seen)
+
+    monkeypatch.setattr(*partial_gradients.ENTRY, partial_gradients.noting_inputs)
+    (x, other), seen = nn.Linear(1, 1).parameters(), []
+    terms = [x.sum() * 2, other.sum(), x.sum() * 3]
+    (found,) = paddle.grad(Sum.apply(*terms), x, no_grad_vars=terms[2:] if left_out else None)
+    assert (seen, found.item()) == ([True, False, not left_out], 2 if left_out else 5)
+
+
+def test_auto_cast_sets_a_level_a_dtype_and_two_lists():
+    assert own_amp.current() == own_amp.OFF
+    with programs.entered("pir"), paddle.amp.auto_cast(dtype="bfloat16"):
+        assert own_amp.current() == own_amp.casting_to("bfloat16")
+        assert own_amp.lists() == (own_amp.WHITE_LIST, own_amp.BLACK_LIST)
+
+
+def test_a_places_kernels_are_listed():
+    place = places.of(paddle.ones([1]))
+    assert [places.has_kernel(place, name) for name in ("fused_adam", "flash_attn")] == [True, False]
+
+
+def test_gradients_that_share_memory_are_parted():
+    x = paddle.arange(6.0)
+    given = [x, None, eager.slice_of(x, 2, 4), paddle.ones([2])]
+    found = eager.made_disjoint(given)
+    assert [a is b for a, b in zip(found, given, strict=True)] == [True, True, False, True]
+    assert (found[2].tolist(), eager.shares_memory(found[2], x)) == ([2, 3], False)

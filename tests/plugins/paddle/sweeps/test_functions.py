@@ -96,7 +96,7 @@ OTHERS = {
 
 
 def test_every_function_of_linalg_is_covered():
-    assert set(linalg.__all__) == LINALG.keys() | PRODUCTS
+    assert set(linalg.__all__) - PRODUCTS == LINALG.keys()
 
 
 def giving(values):

@@ -6,7 +6,7 @@ from paddle import nn
 
 from ampbridge import Policy
 from ampbridge.backend import round_array
-from plugins.paddle.support import long_unless
+from plugins.paddle.support import long_unless, needs
 from plugins.paddle.sweeps.comparing import Fed, distance, in_float32, under
 from plugins.paddle.sweeps.layer_cases import CASES, CONTAINERS
 
@@ -25,7 +25,9 @@ STEPS = {"float16": 2**-10, "bfloat16": 2**-7}
 
 def test_every_layer_is_covered():
     found = [value for value in vars(nn).values() if isinstance(value, type) and issubclass(value, nn.Layer)]
-    assert {layer.__name__ for layer in found} == CASES.keys() | CONTAINERS
+    assert {layer.__name__ for layer in found} == {
+        name for name in CASES.keys() | CONTAINERS if hasattr(nn, name)
+    }
 
 
 def built(name):
@@ -45,7 +47,9 @@ def in_bfloat16(projection, inputs, output):
     [long_unless(policy in POLICIES[:2], policy) for policy in POLICIES],
     ids=lambda policy: f"{policy.dtype}-{policy.level}-{policy.arithmetic}",
 )
-@pytest.mark.parametrize("name", [name for name in CASES if name not in EXCEPTIONS])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=needs(f"nn.{name}")) for name in CASES if name not in EXCEPTIONS]
+)
 def test_a_layer_is_near_float32(name, policy):
     model = built(name)
     true = in_float32(model, model)
