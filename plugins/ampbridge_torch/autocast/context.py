@@ -128,6 +128,7 @@ class AutocastContext(WeightAccess, TorchFunctionMode):
             casting = Casting("bfloat16", casting.exact)  # Both half types have the same rules.
         return casting.precision(kind, layer)
 
+    @compiler.traced_only_with_its_caller
     def __torch_function__(self, func: Any, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
         return self.see(_name_of(func), func, types, args, kwargs or {})
 

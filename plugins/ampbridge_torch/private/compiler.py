@@ -56,6 +56,31 @@ def constant_while_tracing(function: Any) -> Any:
     return function
 
 
+def traced_only_with_its_caller(function: Any) -> Any:
+    """Keep dynamo from compiling a function, or what it calls, when its caller runs eagerly after a graph break.
+
+    Dynamo does not tell the getters of a tensor's attributes apart when they are arguments. So a function mode
+    that was compiled alone for `x.device` would answer `x.shape` with the device.
+    """
+    frames = torch._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+        return function
+
+    def unwatched(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return function(*args, **kwargs)
+        before = frames.set_eval_frame(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            frames.set_eval_frame(before)
+
+    frames.skip_code(unwatched.__code__)
+    return unwatched
+
+
 def traceable_attention() -> Any:
     """`multi_head_attention_forward` as a function that dynamo traces into.
 

@@ -86,6 +86,22 @@ def test_one_graph_holds_the_whole_step_whatever_the_scale_rate_and_weight():
     assert not inductor_config.emulate_precision_casts
 
 
+@pytest.mark.parametrize("half_kernels", [False, True])
+def test_a_tensors_attributes_are_its_own_in_a_loop_that_dynamo_gave_up(half_kernels, device, monkeypatch):
+    monkeypatch.setattr("ampbridge_torch.model.has_half_kernels", lambda *_: half_kernels)
+    model, seen = nn.Linear(2, 2), []
+
+    def loss_fn(x):
+        for _ in range(2):
+            torch._dynamo.graph_break()
+            seen.append((x.device.type, x.shape, x.T.shape, x.data.shape, (y := model(x)).dtype))
+        return y.sum()
+
+    amp = MixedPrecision(model, optim.SGD(), Policy("bfloat16"))
+    assert amp.compile(loss_fn, backend="eager", fullgraph=False)(torch.ones(3, 2)).applied
+    assert seen == [(device.type, (3, 2), (2, 3), (3, 2), torch.bfloat16)] * 2
+
+
 def test_batches_of_changing_size_and_a_change_to_eval_mode():
     net, ends = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.LayerNorm(4)), []
     data = [torch.randn(size, 4) for size in (3, 5, 7, 6)]
