@@ -68,7 +68,7 @@ def replace(args: Arguments, kwargs: Keywords, position: int, name: str, value: 
 
 def overflows(value: object, largest: float) -> bool:
     """Whether `value` is a finite Python number whose magnitude exceeds `largest`."""
-    return isinstance(value, int | float) and largest < abs(value) < float("inf")
+    return isinstance(value, (int, float)) and largest < abs(value) < float("inf")
 
 
 def needs_gradient(args: Arguments, kwargs: Keywords) -> bool:

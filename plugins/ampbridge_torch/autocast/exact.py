@@ -143,6 +143,6 @@ def _with_float32_setting(
     args: Arguments, kwargs: Keywords, position: int, name: str, default: float
 ) -> Call:
     given = arguments.get(args, kwargs, position, name)
-    if not isinstance(given, int | float | None):
+    if not isinstance(given, (int, float, type(None))):
         return args, kwargs
     return arguments.replace(args, kwargs, position, name, _float32(default if given is None else given))

@@ -10,41 +10,44 @@ import torch
 from ampbridge_torch.autocast.arguments import is_floating
 from ampbridge_torch.autocast.masks import compact
 from ampbridge_torch.autocast.rounding import HALF_TYPES
+from ampbridge_torch.private import marks
 from ampbridge_torch.private.tensors import base_of, has_gradient_hooks, version_of
 
 _GATE = "_ampbridge_gate"
 """On a sigmoid: its half input with the version that it had then, or None if autograd has no need of them."""
 
-Traced = dict[torch.Tensor, None]
-"""The gates of a graph, in which not every release of torch lets a tensor have attributes."""
 
-
-def mark(result: torch.Tensor, logits: torch.Tensor, traced: Traced) -> None:
+def mark(result: torch.Tensor, logits: torch.Tensor) -> None:
     if logits.dtype not in HALF_TYPES or result.dtype != torch.float32:
         return
     if torch.compiler.is_compiling():
-        traced[result] = None
+        marks.mark_in_graph(result, _GATE)
     else:
         setattr(result, _GATE, (logits, version_of(logits)) if result.requires_grad else None)
+
+
+def follow_view(source: torch.Tensor, view: Any) -> None:
+    """Eagerly a view knows its base. In a graph it is told."""
+    if isinstance(view, torch.Tensor) and marks.is_marked_in_graph(source, _GATE):
+        marks.mark_in_graph(view, _GATE)
 
 
 def is_gate(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, _GATE) or hasattr(base_of(tensor), _GATE)
 
 
-def narrowed_beside_half(a: Any, b: Any, traced: Traced) -> tuple[Any, Any]:
+def narrowed_beside_half(a: Any, b: Any) -> tuple[Any, Any]:
     """Return the factors of a product. If one is a gate and the other is half, both are half."""
     if not is_floating(a) or not is_floating(b) or a.dtype == b.dtype:
         return a, b
     if a.dtype in HALF_TYPES and a.ndim:
-        return a, _narrowed(b, a.dtype, traced)
-    return _narrowed(a, b.dtype, traced) if b.dtype in HALF_TYPES and b.ndim else a, b
+        return a, _narrowed(b, a.dtype)
+    return _narrowed(a, b.dtype) if b.dtype in HALF_TYPES and b.ndim else a, b
 
 
-def _narrowed(gate: torch.Tensor, dtype: torch.dtype, traced: Traced) -> torch.Tensor:
+def _narrowed(gate: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if torch.compiler.is_compiling():
-        base = base_of(gate) if traced else None
-        return gate.to(dtype) if traced and (gate if base is None else base) in traced else gate
+        return gate.to(dtype) if marks.is_marked_in_graph(gate, _GATE) else gate
     if not is_gate(gate):
         return gate
     logits, version = getattr(gate, _GATE, None) or (None, 0)

@@ -50,12 +50,11 @@ class NativeContext(AutocastContext):
         self.half_weights = rounded
         """The parameters that products and embeddings see rounded. Under emulation every use sees them so."""
         self.halves: Any = None if torch.compiler.is_compiling() else Copies(keeps=True)
-        self._traced_gates: dict[torch.Tensor, None] = {}
         self.on_cpu = device_type == "cpu"
         self.kernel_type = self.policy_type if has_half_kernels and self.policy_type in HALF_TYPES else None
         """The type in which a product needs nothing but casts."""
-        self._has_working_copies = bool(self.rounded) or self.policy_type == torch.float32
-        self.follows_weights = self._has_working_copies or bool(casting.deny_ops)
+        self._has_working_copies = len(self.rounded) > 0 or self.policy_type == torch.float32
+        self.follows_weights = self._has_working_copies or len(casting.deny_ops) > 0
 
     def like(self) -> "NativeContext":
         settings = self.casting, self.device_type, self.owned, self.half_weights, self.has_half_kernels
@@ -122,12 +121,12 @@ class NativeContext(AutocastContext):
         if name in operations.UPDATES_STATISTICS:
             return self._with_statistics(self.precision("norm", args, kwargs), func, args, kwargs)
         if name in operations.GATING and len(args) == 2:
-            args = gates.narrowed_beside_half(*args, self._traced_gates)
+            args = gates.narrowed_beside_half(*args)
         kind = operations.KINDS.get(name)
         if kind is not None:
             result = self._listed(kind, name, func, args, kwargs)
             if name == "sigmoid" and args:
-                gates.mark(result, args[0], self._traced_gates)
+                gates.mark(result, args[0])
             return result
         if name in operations.SPARSE_FLAGS:
             return self._embedding(name, func, args, kwargs)
@@ -168,6 +167,17 @@ class NativeContext(AutocastContext):
             if not cures.refuses_a_type(error):
                 raise
         return self._in_float32(func, args, kwargs)
+
+    def _view(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+        result = AutocastContext._view(self, name, func, args, kwargs)
+        if (
+            torch.compiler.is_compiling()
+            and name in operations.BROADCASTING
+            and args
+            and is_floating(args[0])
+        ):
+            gates.follow_view(args[0], result)
+        return result
 
     def gather(self, func: Any, source: torch.Tensor, index: Any) -> Any:
         if source.dtype in HALF_TYPES and cures.may_sum_gradients("__getitem__", (source, index), {}):

@@ -70,6 +70,9 @@ VIEWS = word_set(
     split_with_sizes tensor_split unbind diagonal as_strided contiguous cpu detach data"""
 )
 
+BROADCASTING = word_set("view reshape unsqueeze expand expand_as broadcast_to __getitem__")
+"""The views that fit a gate to what it multiplies."""
+
 CASTS = word_set("to type type_as float double half bfloat16")
 
 INSPECTING = word_set(

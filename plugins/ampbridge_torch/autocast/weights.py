@@ -16,7 +16,9 @@ from ampbridge.backend import Casting, Verdict
 from ampbridge_torch.autocast import arguments, operations
 from ampbridge_torch.autocast.arguments import Arguments, Call, Keywords, is_floating, map_floating
 from ampbridge_torch.autocast.rounding import HALF_TYPES, LARGEST
+from ampbridge_torch.private import compiler
 from ampbridge_torch.private.autograd import is_transforming
+from ampbridge_torch.private.marks import is_marked, mark
 from ampbridge_torch.private.tensors import base_of
 
 _MARK = "_ampbridge_weight"
@@ -26,7 +28,7 @@ _UNROUNDED = "_ampbridge_unrounded"
 
 def is_weight(tensor: torch.Tensor) -> bool:
     """Whether the tensor is a parameter, its working copy, or a view of either."""
-    return isinstance(tensor, torch.nn.Parameter) or getattr(tensor, _MARK, False)
+    return isinstance(tensor, torch.nn.Parameter) or is_marked(tensor, _MARK)
 
 
 def is_of_weight(tensor: torch.Tensor) -> bool:
@@ -36,15 +38,15 @@ def is_of_weight(tensor: torch.Tensor) -> bool:
 
 def as_weight(tensor: torch.Tensor, shares_master: bool = False) -> torch.Tensor:
     if not isinstance(tensor, torch.nn.Parameter):
-        setattr(tensor, _MARK, True)
+        mark(tensor, _MARK)
         if shares_master:
-            setattr(tensor, _MASTER_MARK, True)
+            mark(tensor, _MASTER_MARK)
     return tensor
 
 
 def _unrounded(tensor: torch.Tensor) -> torch.Tensor:
     """Return a result as the masters would have given it, apart from elements that were changed since."""
-    if not hasattr(tensor, _UNROUNDED):
+    if not is_marked(tensor, _UNROUNDED):
         return tensor
     seen, value = getattr(tensor, _UNROUNDED)
     return torch.where(tensor == seen, value, tensor).float() if seen.shape == tensor.shape else tensor
@@ -112,7 +114,7 @@ class WeightAccess:
 
     def _is_master(self, tensor: torch.Tensor) -> bool:
         """Whether the tensor is read rounded but shares its memory with a float32 master."""
-        return tensor in self.rounded or (hasattr(tensor, _MASTER_MARK) and bool(self.rounded))
+        return tensor in self.rounded or (len(self.rounded) > 0 and is_marked(tensor, _MASTER_MARK))
 
     def widen(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor if tensor.dtype in (self.wide, torch.float64) else tensor.to(self.wide)
@@ -128,7 +130,7 @@ class WeightAccess:
     def working(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return a parameter's working copy. It is cached, so a tied weight's gradient is rounded once."""
         is_parameter = isinstance(tensor, torch.nn.Parameter)
-        if not is_parameter and not (hasattr(tensor, _MASTER_MARK) and self.rounded):
+        if not is_parameter and not (self.rounded and is_marked(tensor, _MASTER_MARK)):
             return tensor
         if not is_parameter or (
             tensor in self.rounded and (self._in_island() or self.half_type() != self.policy_type)
@@ -148,14 +150,14 @@ class WeightAccess:
         if not self.rounded or arguments.needs_gradient(args, kwargs):
             return False
         if operations.is_in_place(name):
-            return any(hasattr(target, _UNROUNDED) for target in arguments.floating(args[:1], {}))
+            return any(is_marked(target, _UNROUNDED) for target in arguments.floating(args[:1], {}))
         operands = arguments.floating(args, kwargs)
-        weights = [tensor for tensor in operands if self._is_master(tensor) or hasattr(tensor, _UNROUNDED)]
+        weights = [tensor for tensor in operands if self._is_master(tensor) or is_marked(tensor, _UNROUNDED)]
         largest = max([tensor.numel() for tensor in weights]) if weights else 0
         if not weights or any(t.layout != torch.strided or t.numel() > largest for t in operands):
             return False
         # An activation is larger than the weight, unless the batch is of one. Then its type tells it apart.
-        others = [t for t in operands if not (is_weight(t) or hasattr(t, _UNROUNDED))]
+        others = [t for t in operands if not (is_weight(t) or is_marked(t, _UNROUNDED))]
         return all(t.dtype == torch.float32 or t.numel() == 1 for t in others)
 
     def _with_unrounded(self, call: Callable[[], Any], func: Any, args: Arguments, kwargs: Keywords) -> Any:
@@ -204,6 +206,8 @@ class WeightAccess:
 
     def _attribute(self, getter: Any, tensor: torch.Tensor) -> Any:
         name = getattr(getter.__self__, "__name__", "")
+        if name in operations.VIEWS and not torch.compiler.is_dynamo_compiling() and compiler.is_at_work():
+            return getter(tensor)  # An old dynamo reads the real `weight.T`, and must not leave a copy here.
         if name in operations.VIEWS:
             return self._view(name, getter, (tensor,), {})
         if name == "dtype" and not self.casts() and isinstance(tensor, torch.nn.Parameter):
@@ -234,7 +238,7 @@ class WeightAccess:
         if not args or not is_floating(args[0]):
             return func(*args, **kwargs)
         source, gathers = args[0], name == "__getitem__" and arguments.gathers(args[1])
-        if hasattr(source, _UNROUNDED) and not gathers and not is_weight(source):
+        if is_marked(source, _UNROUNDED) and not gathers and not is_weight(source):
             views = [func(x, *args[1:], **kwargs) for x in (source, *getattr(source, _UNROUNDED))]
             for view, *pair in zip(*[arguments.floating((x,), {}) for x in views], strict=False):
                 setattr(view, _UNROUNDED, tuple(pair))

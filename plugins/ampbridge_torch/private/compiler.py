@@ -106,4 +106,5 @@ def is_in_subgraph() -> bool:
 
 def is_at_work() -> bool:
     """Whether this thread is compiling. `is_compiling` answers for the whole process, or only in traced code."""
-    return torch._guards.TracingContext.try_get() is not None
+    guards = torch._guards
+    return guards.TracingContext.try_get() is not None or guards.CompileContext.try_get() is not None

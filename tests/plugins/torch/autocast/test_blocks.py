@@ -282,3 +282,21 @@ def test_a_users_own_compiled_layer_gets_the_rules_from_its_first_call(first_com
     found = results(amp, [lambda call=call: call(x).sum() for call in calls])
     assert [float(step["loss"]) for step in found] == pytest.approx([expected] * len(calls), rel=1e-6)
     assert first_compiled or len(graphs) == 1
+
+
+def test_a_compiled_gate_stays_half_and_is_not_compiled_again_after_a_graph_break():
+    model, x, graphs = identity(2), torch.ones(1, 2), []
+
+    def count(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    def gated(x):
+        h = model(x)
+        first = h * h.sigmoid()[:, :1].expand_as(h)
+        torch._dynamo.graph_break()
+        return first * first.sigmoid()
+
+    amp, compiled = run(model), torch.compile(gated, backend=count)
+    reports = [amp.step(lambda: (lambda y: (y.sum(), y))(compiled(x))) for _ in range(4)]
+    assert ({report.extras.dtype for report in reports}, len(graphs)) == ({torch.bfloat16}, 2)

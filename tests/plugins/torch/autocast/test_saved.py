@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ampbridge import MixedPrecision, Policy, optim
+from ampbridge_torch.private.autograd import names_saved_tensor_hooks
 
 
 class Results(TorchDispatchMode):
@@ -56,6 +57,8 @@ MODELS = {
 
 @pytest.mark.parametrize(("layers", "shape"), MODELS.values(), ids=MODELS)
 def test_float16_holds_little_more_than_half_of_what_float32_holds(layers, shape, monkeypatch):
+    if len(shape) == 3 and not names_saved_tensor_hooks():
+        pytest.skip("on this release emulated attention saves float32 values")
     monkeypatch.setattr("ampbridge_torch.model.has_half_kernels", lambda *_: False)
     with torch.device("cpu"):
         model, x, held = nn.Sequential(*layers()), torch.randn(shape), []

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from ampbridge_torch.autocast.registry import REGISTRY
-from ampbridge_torch.private import autograd, compiler, dispatcher, foreach, modes, modules, tensors
+from ampbridge_torch.private import autograd, compiler, dispatcher, foreach, marks, modes, modules, tensors
 
 
 class Listening(TorchFunctionMode):
@@ -263,3 +263,15 @@ def test_code_that_may_run_again_in_the_backward_pass():
         checkpoint(lambda h: seen.append(autograd.may_run_in_backward()) or h * 2, x, use_reentrant=reentrant)
     assert seen == [False, True, True]
     assert [tensors.has_storage(t) for t in (x, torch.ones(1, device="cpu").to_sparse())] == [True, False]
+
+
+def test_marks_eagerly_and_in_a_graph():
+    def function(x, y):
+        rows = list(x)
+        marks.mark(rows[0], "flag")
+        return torch.tensor([marks.is_marked(tensor, "flag") for tensor in (*rows, y)])
+
+    x, y = torch.ones(2, 1), torch.ones(1)
+    marks.mark(y, "flag")
+    for call in (function, torch.compile(function, backend="eager", fullgraph=True)):
+        assert call(x, y).tolist() == [True, False, True]
