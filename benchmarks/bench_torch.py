@@ -2,16 +2,18 @@
 
 import copy
 import gc
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
+from torch._inductor.utils import fresh_inductor_cache
 
 from ampbridge import DynamicScale, MixedPrecision, Policy, optim
 from ampbridge.backend import Array
 from ampbridge_torch.devices import default_device, has_half_kernels
-from harness import Contender, Row, bert_shapes, interleaved, random_arrays, require_same_weights
+from harness import Contender, Row, bert_shapes, interleaved, load_memory, random_arrays, require_same_weights
 
 DEVICE = default_device()
 LR, SCALE = 1e-4, 1024.0
@@ -251,7 +253,7 @@ def memory() -> Iterator[Row]:
         before = _bytes_held()
         model = Bag(start).half() if "half model" in name else Bag(start)
         optimizer = torch.optim.AdamW(model, LR, fused=True) if "torch's" in name else optim.AdamW(LR)
-        contender, _ = ours(model, gradients, optimizer, **settings)
+        contender, amp = ours(model, gradients, optimizer, **settings)
         interleaved({name: contender}, 1, warm_up=0)
         # The profiler reports a tensor's release only if it saw it made, so it covers the backward pass too.
         with torch.profiler.profile(profile_memory=True) as profile:
@@ -268,7 +270,19 @@ def memory() -> Iterator[Row]:
                 peak = max(peak, level)
         yield Row(f"held, {name}", "the allowance", [held], [allowed], 1, "B")
         yield Row(f"update's temporaries, {name}", "the model in float32", [peak / count], [4], 1, "B")
-        del contender, _, model, optimizer
+        if name == "O2" or "torch's" in name:
+            yield from load_memory(f"load, {name}", amp)
+        del contender, amp, model, optimizer
+
+
+def _first_compilation(tensors: int) -> float:
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(tensors // 2))).to(DEVICE)
+    amp = MixedPrecision(model, optim.AdamW(LR), Policy("bfloat16", clip_norm=1))
+    step, x = amp.compile(lambda x: model(x).float().square().mean()), torch.randn(4, 8, device=DEVICE)
+    with fresh_inductor_cache():
+        began = time.perf_counter()
+        step(x)
+        return time.perf_counter() - began
 
 
 def scaling() -> Iterator[Row]:
@@ -281,6 +295,8 @@ def scaling() -> Iterator[Row]:
         runs = [ours(Bag(start), gradients, optim.AdamW(LR))[0] for start, gradients in map(data, pair)]
         times = interleaved(dict(zip(("once", "tenfold"), runs, strict=True)), 9)
         yield Row(f"update, ten times the {name}", "once", times["tenfold"], times["once"], 12)
+    firsts = [_first_compilation(count) for count in (2, 20, 200)]  # The very first also starts the compiler.
+    yield Row("first compilation, ten times the tensors", "once", firsts[2:], firsts[1:2], 10, "s")
     start, gradients = data([(64,)] * 20)
     history = interleaved({"steps": ours(Bag(start), gradients, optim.AdamW(LR))[0]}, 2000)["steps"]
     yield Row("2000 updates", "the first 200", [sum(history)], [sum(history[:200])], 12)

@@ -1,12 +1,17 @@
 """Timing for `make bench`. Contenders take turns, so that a slow moment on the machine hits all alike."""
 
+import ctypes
+import re
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
+from ampbridge import MixedPrecision
 from ampbridge.backend import Array
 
 
@@ -50,6 +55,24 @@ def interleaved(contenders: Mapping[str, Contender], rounds: int, warm_up: int =
             contenders[name].run()
             times[name].append(1000 * (time.perf_counter() - began))
     return {name: found[warm_up:] for name, found in times.items()}
+
+
+def load_memory(what: str, amp: MixedPrecision) -> list[Row]:
+    """How far `load` raises the resident memory, beside the checkpoint's size. Only Linux can reset the peak."""
+
+    def megabytes(name: str) -> float:
+        return int(re.findall(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 2**10
+
+    if not Path("/proc/self/clear_refs").exists():
+        return []
+    with tempfile.TemporaryDirectory() as folder:
+        amp.save(path := Path(folder, "state.safetensors"))
+        ctypes.CDLL(None).malloc_trim(0)  # Memory that is freed but still resident would hide the growth.
+        Path("/proc/self/clear_refs").write_text("5")
+        before = megabytes("VmRSS")
+        amp.load(path)
+        growth, size = megabytes("VmHWM") - before, path.stat().st_size / 2**20
+    return [Row(what, "the checkpoint", [round(growth / size, 2) * size], [size], 1, "MiB")]
 
 
 def bert_shapes(width: int, layers: int, vocabulary: int) -> list[tuple[int, ...]]:

@@ -108,7 +108,8 @@ def _read(path: Path) -> dict[str, Any]:
     if claimed > min(size - 8, _LARGEST_HEADER):
         raise CheckpointError(f"it is cut off or damaged: its header claims {claimed} bytes of {size}")
     try:
-        with safe_open(path, framework="numpy") as file:
+        # A mapped file would count as a second copy in the process's memory.
+        with safe_open(path, framework="numpy", backend="pread") as file:
             metadata = file.metadata() or {}
             if "header" not in metadata or "crc32" not in metadata:
                 raise CheckpointError("it is a safetensors file, but not one that amp.save wrote")
