@@ -56,6 +56,13 @@ class ModelAccess(ABC):
     def buffers(self) -> Sequence[Buffer]:
         """Traced. Return the models' buffers as they are now."""
 
+    def buffers_revision(self) -> int | None:
+        """Traced. Return a number that stays the same while the `buffers` keep their shapes and types.
+
+        It saves an eager step from asking each of them. None promises nothing, and a trace must get None.
+        """
+        return None
+
     @abstractmethod
     def check_models(self) -> None:
         """Raise an AmpError if a weight was added, replaced, resized, moved or unfrozen since set-up.

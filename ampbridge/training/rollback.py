@@ -29,6 +29,10 @@ class BufferCopy:
         self._state, self._backend, self._name, self._random = state, state.backend, name, random
         self._copies: dict[str, _Copy] = {}
         self._made = 0
+        self._revision: int | None = None
+        self._grouped: dict[str, dict[str, Cell]] = {}
+        self._shapes: dict[str, dict[str, Shape]] = {}
+        """These three spare a step from measuring each buffer, while the backend says that none has changed."""
         if earlier is not None:
             for dtype, (cell, shapes) in earlier._copies.items():
                 self._copies[dtype] = _Copy(self._new_cell(dtype, cell.shape), shapes)
@@ -42,13 +46,21 @@ class BufferCopy:
         return self._state.add(key, shape, dtype, label=label, saved="never")
 
     def _groups(self) -> dict[str, dict[str, Cell]]:
+        revision = self._backend.buffers_revision()
+        if revision is not None and revision == self._revision:
+            return self._grouped
         groups: dict[str, dict[str, Cell]] = {}
         for name, cell in self._state.rolled_back(random=self._random).items():
             groups.setdefault(cell.dtype, {})[name] = cell
+        if revision is not None:
+            self._revision, self._grouped = revision, groups
+            self._shapes = {dtype: _shapes(cells) for dtype, cells in groups.items()}
         return groups
 
     def _fits(self, dtype: str, cells: Mapping[str, Cell]) -> bool:
-        return dtype in self._copies and self._copies[dtype].shapes == _shapes(cells)
+        is_known = not self._backend.tracing() and cells is self._grouped.get(dtype)
+        shapes = self._shapes[dtype] if is_known else _shapes(cells)
+        return dtype in self._copies and self._copies[dtype].shapes == shapes
 
     def _copy_for(self, dtype: str, cells: Mapping[str, Cell]) -> Cell:
         """The place for these buffers' copy; a new one if the model has made or resized any of them."""
@@ -82,9 +94,8 @@ class BufferCopy:
                 value = self._copies[dtype].cell.read()
                 if gate is not None:
                     value = ops.where(gate, value, ops.pack([cell.read() for cell in cells.values()]))
-                self._backend.write_all(
-                    list(cells.values()), ops.unpack(value, list(_shapes(cells).values()))
-                )
+                shapes = list(self._copies[dtype].shapes.values())
+                self._backend.write_all(list(cells.values()), ops.unpack(value, shapes))
             else:
                 self._put_back_each(dtype, cells, gate)
 

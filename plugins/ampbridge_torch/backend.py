@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Self, TypeVar, cast
@@ -30,18 +31,17 @@ from ampbridge_torch import layout
 from ampbridge_torch.autocast.arguments import is_floating
 from ampbridge_torch.autocast.blocks import RAN_TWICE
 from ampbridge_torch.autocast.context import active_contexts, entered_contexts, suspended
-from ampbridge_torch.compiling import CompiledStep
+from ampbridge_torch.compiling import CompiledStep, naming_first
 from ampbridge_torch.gradients import BackwardPass
 from ampbridge_torch.kernels.chunks import without_aliasing
 from ampbridge_torch.kernels.paths import TorchFastPaths
 from ampbridge_torch.model import Models
-from ampbridge_torch.ops import GatheringOps, TorchOps
 from ampbridge_torch.optimizers.adapter import TorchOptimizer
 from ampbridge_torch.placement import is_capturing, on_host
 from ampbridge_torch.private import graphs, modes
 from ampbridge_torch.replicas.base import TorchReplicas
 from ampbridge_torch.replicas.wrappers import find_wrappers, replicas_of
-from ampbridge_torch.state.cells import TensorCell, state_like, to_numpy
+from ampbridge_torch.state.cells import ParameterCell, TensorCell, state_like, to_numpy
 from ampbridge_torch.state.reports import watched
 from ampbridge_torch.state.shards import ShardCell, is_sharded
 
@@ -72,8 +72,13 @@ class TorchBackend(TorchFastPaths):
             trained=trained,
         )
         device, exact = self._models.device, policy.arithmetic == "exact"
-        super().__init__(device, on_host=on_host(device), exact=exact, sharded=self._models.sharded)
-        self.ops = (GatheringOps if self._models.is_spread else TorchOps)(device)
+        super().__init__(
+            device,
+            on_host=on_host(device),
+            exact=exact,
+            sharded=self._models.sharded,
+            spread=self._models.is_spread,
+        )
         if exact and not self.ops.has_float64:
             raise SettingError(
                 f"arithmetic='exact' computes in float64, which {device} lacks. Use 'native', or the CPU."
@@ -90,6 +95,11 @@ class TorchBackend(TorchFastPaths):
         self._may_be_wrapped: bool = earlier._may_be_wrapped if earlier else not self._wrappers
 
     # Set-up
+
+    def attach_state(self, cells: Callable[[], Mapping[str, Cell]]) -> None:
+        self._cells: Any = weakref.WeakMethod(
+            cells
+        )  # A cycle would keep a dropped run's state on the device.
 
     def successor(self, trained: Collection[str]) -> Self | None:
         if self.replicas is not None and not self.replicas.may_change():
@@ -147,7 +157,10 @@ class TorchBackend(TorchFastPaths):
         return layout.capture(self._models, keep)
 
     def buffers(self) -> Sequence[Buffer]:
-        return self._models.buffers()
+        return self._models.buffers.present()
+
+    def buffers_revision(self) -> int | None:
+        return self._models.buffers.revision()
 
     def check_models(self) -> None:
         self._models.check()
@@ -174,7 +187,7 @@ class TorchBackend(TorchFastPaths):
                     if context not in entered_contexts():
                         stack.pop_all()
                     raise
-        self._models.keep_buffer_types()
+        self._models.buffers.keep_types()
 
     def run_forward(
         self, loss_fn: Callable[..., tuple[Tensor, Any]], batch: tuple[Any, ...], casting: Casting
@@ -288,7 +301,10 @@ class TorchBackend(TorchFastPaths):
             if options.get("fullgraph"):
                 raise SettingError("With replicas only the loss function is compiled. Leave out fullgraph.")
             options = {**options, "fullgraph": False}
-        compiled = CompiledStep(step, loss_fn, options, self._models.computing_device.type == "cpu")
+        kept = [cell for cell in self._cells()().values() if type(cell) in (TensorCell, ParameterCell)]
+        compiled = CompiledStep(
+            naming_first(step, kept), loss_fn, options, self._models.computing_device.type == "cpu"
+        )
         replays = self._models.computing_device.type == "cuda" and graphs.replays(options)
 
         def run(batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> StepResult:

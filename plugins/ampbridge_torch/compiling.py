@@ -2,7 +2,7 @@
 
 import types
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -68,6 +68,22 @@ class CompiledStep:
         self._in_one_graph = False
         warnings.warn(_BROKEN_GRAPH.format(reason), AmpWarning, stacklevel=5)
         return result
+
+
+def naming_first(step: StepFunction, cells: Sequence[Any]) -> StepFunction:
+    """Have dynamo meet the run's tensors in a list.
+
+    On each call it fetches a tensor by the path that it first took there. Through a dict whose keys are
+    weights, that takes time in proportion to the dict's size.
+    """
+
+    def run(loss_fn: Callable[..., Any], batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> StepResult:
+        if torch.compiler.is_compiling():
+            for cell in cells:
+                cell.tensor.dim()
+        return step(loss_fn, batch, weight, scale)
+
+    return run
 
 
 def _compiled(function: Any, options: Mapping[str, Any]) -> Any:

@@ -10,7 +10,7 @@ from ampbridge.backend import Casting, Tensor, refusals
 from ampbridge_torch.kernels.chunks import without_aliasing
 from ampbridge_torch.model import RUNS, RUNS_LOCK, Models
 from ampbridge_torch.private import autograd
-from ampbridge_torch.private.tensors import has_gradient_hooks, version_of
+from ampbridge_torch.private.tensors import any_gradient_hooks, has_gradient_hooks, version_of
 from ampbridge_torch.replicas.base import TorchReplicas
 from ampbridge_torch.state.scaled import guard
 
@@ -24,12 +24,15 @@ class BackwardPass:
     def __init__(self, models: Models, replicas: TorchReplicas | None, warns: bool) -> None:
         self._models, self._replicas, self.warns = models, replicas, warns
         self._trainable = {w.name: p for w, p in models.parameters.items() if w.trainable}
+        self._ours = set(map(id, self._trainable.values()))
         self._seeks_strangers = warns and replicas is None  # FSDP2's forward pass has parameters of its own.
         self._stamps: list[tuple[int, int] | None] | None = None
         """The identity and version of each `.grad` as the last backward pass left it, if the user can reach it."""
 
     def hooked(self) -> str | None:
         """The name of a parameter that has a gradient hook of the user's, if one has."""
+        if not any_gradient_hooks(self._trainable.values()):
+            return None
         ours = int(self._replicas is not None)
         return next((name for name, p in self._trainable.items() if has_gradient_hooks(p, ours)), None)
 
@@ -71,7 +74,7 @@ class BackwardPass:
             return [_dense(found.get(p)) for p in parameters]
         self._backward(scaled, casting, retain_graph)
         gradients = [p.grad for p in parameters] if self._replicas is None else self._replicas.gradients()
-        gradients = without_aliasing([_dense(gradient) for gradient in gradients])
+        gradients = without_aliasing([g if g is None or not g.is_sparse else _dense(g) for g in gradients])
         for parameter in parameters if exposed else ():
             guard(parameter)
         self._stamps = [_stamp(p.grad) for p in parameters] if exposed else []
@@ -100,14 +103,13 @@ class BackwardPass:
 
     def _borrow(self, borrowed: _Borrowed) -> None:
         """Take the gradients off other runs' parameters, unless another thread is at work on those."""
-        others = [run for run in RUNS if run is not self._models]
-        ours = set(self._trainable.values()) if others else set()
-        for run in others:
-            if run.gradients_thread in (None, threading.get_ident()):
-                gradients = [(p, p.grad) for p in run.parameters.values() if p not in ours]
+        for run in RUNS:
+            if run is not self._models and run.gradients_thread in (None, threading.get_ident()):
+                gradients = [(p, p.grad) for p in run.parameters.values() if id(p) not in self._ours]
                 borrowed.append((run, run.claims, gradients))
-                for parameter, _ in gradients:
-                    parameter.grad = None
+                for parameter, gradient in gradients:
+                    if gradient is not None:
+                        parameter.grad = None
 
     def _drop(self) -> None:
         self._stamps = None
@@ -139,7 +141,8 @@ def _give_back(borrowed: _Borrowed) -> None:
         for run, count, gradients in borrowed:
             if run.claims == count:  # Otherwise another thread has begun a pass of that run.
                 for parameter, gradient in gradients:
-                    parameter.grad = gradient
+                    if parameter.grad is not gradient:
+                        parameter.grad = gradient
 
 
 def _stamp(gradient: Tensor | None) -> tuple[int, int] | None:

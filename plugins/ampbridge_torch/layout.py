@@ -44,7 +44,9 @@ def pieces(models: Models) -> Sequence[Piece]:
     for module, path in models.modules.items():
         for leaf, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
             names.setdefault(id(tensor), join_names(path, leaf))
-    found = Description(list(models.parameters), models.buffers(), lambda tensor: names.get(id(tensor)))
+    found = Description(
+        list(models.parameters), models.buffers.present(), lambda tensor: names.get(id(tensor))
+    )
     for module, name in _layers(models).items():
         found.visit(name)
         _describe(found, name, module)

@@ -4,7 +4,7 @@ import gc
 import threading
 import weakref
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch.nn.utils import parametrize
@@ -31,7 +31,8 @@ from ampbridge_torch.private.autograd import forget_shape
 from ampbridge_torch.private.graphs import static
 from ampbridge_torch.private.layouts import Layouts
 from ampbridge_torch.private.modules import fingerprint, own_parameters, saved_buffer_names, unwrap_compiled
-from ampbridge_torch.state.cells import BufferCell, ParameterCell, TensorCell, state_like, type_name
+from ampbridge_torch.state.buffers import BufferCell, Buffers
+from ampbridge_torch.state.cells import ParameterCell, TensorCell, state_like, type_name
 from ampbridge_torch.state.shards import ShardCell, computing_device, is_sharded
 
 RUNS: "weakref.WeakSet[Models]" = weakref.WeakSet()
@@ -80,6 +81,11 @@ class Models:
         paths: dict[torch.nn.Module, list[str]] = {}
         for index, model in enumerate(models):
             for path, module in _root(model).named_modules(remove_duplicate=False):
+                if isinstance(module, torch.jit.ScriptModule):
+                    raise SettingError(
+                        f"The layer {path!r} is TorchScript, which runs where autocast cannot reach it. "
+                        "Use the plain module, and amp.compile for speed."
+                    )
                 paths.setdefault(module, []).append(join_names(str(index) if len(models) > 1 else "", path))
         keras_layers.add_hidden(paths)
         self.modules = {module: names[0] for module, names in paths.items()}
@@ -123,6 +129,7 @@ class Models:
                     raise refusals.not_built(join_names(path, leaf))
                 cell = BufferCell(module, leaf, self.device)
                 self._buffers.append(Buffer(join_names(path, leaf), cell, undo=True))
+        self.buffers = Buffers(self._buffers)
         self._devices: dict[Weight, torch.device] = {w: p.device for w, p in self.parameters.items()}
         if earlier is not None:
             self._refuse_moves(earlier)
@@ -298,15 +305,6 @@ class Models:
             if weight.trainable:
                 weight.stored.load(values[weight])
 
-    def buffers(self) -> list[Buffer]:
-        present = [buffer for buffer in self._buffers if _cell(buffer).tensor is not None]
-        # A mask is a constant, so a skipped step has nothing to put back.
-        return [Buffer(b.name, b.cell, False) if b.cell.dtype == "bool" and b.undo else b for b in present]
-
-    def keep_buffer_types(self) -> None:
-        for buffer in self._buffers:
-            _cell(buffer).keep_type()
-
     def _current_kinds(self) -> list[Any]:
         return [(p.dtype, p.device, p.shape) for p in self._own]
 
@@ -325,7 +323,3 @@ class Models:
             self._tensors = Layouts(list(self._own))
         if not self._has_wrapped:
             self._wrap()
-
-
-def _cell(buffer: Buffer) -> BufferCell:
-    return cast(BufferCell, buffer.cell)

@@ -91,7 +91,9 @@ class TorchOps(Ops):
 
     def unpack(self, vector: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
         parts = vector.split([math.prod(shape) for shape in shapes])
-        return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+        return [
+            part if len(shape) == 1 else part.view(shape) for part, shape in zip(parts, shapes, strict=True)
+        ]
 
 
 class GatheringOps(TorchOps):

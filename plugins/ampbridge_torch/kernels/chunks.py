@@ -43,9 +43,9 @@ def same_layout(first: torch.Tensor, *others: torch.Tensor) -> bool:
 
 def _are_apart(tensors: Column) -> bool:
     """The usual case, found without a loop in Python: contiguous tensors, each of which ends before the next."""
-    spans = sorted(zip(map(torch.Tensor.data_ptr, tensors), map(_size_in_bytes, tensors), strict=True))
-    starts = map(operator.itemgetter(0), spans[1:])
-    return all(map(torch.Tensor.is_contiguous, tensors)) and all(map(operator.le, map(sum, spans), starts))
+    starts = list(map(torch.Tensor.data_ptr, tensors))
+    ends = sorted(map(operator.add, starts, map(_size_in_bytes, tensors)))
+    return all(map(torch.Tensor.is_contiguous, tensors)) and all(map(operator.le, ends, sorted(starts)[1:]))
 
 
 def without_aliasing(gradients: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:

@@ -95,11 +95,10 @@ def wide_sums(tensors: Sequence[torch.Tensor], *, exact: bool) -> Tensor:
     return torch.tensor(sums, dtype=torch.float64, device=_HOST)
 
 
-def all_below(tensors: Sequence[torch.Tensor], limit: float) -> bool:
-    """Whether every magnitude in CPU tensors is. `aminmax` is several times faster than a norm."""
-    ranges = (torch.aminmax(vector) for vector in _joined(tensors) if vector.numel())
-    return all(-limit < float(least) and float(most) < limit for least, most in ranges)
-
-
-def peaks(tensors: Sequence[torch.Tensor], home: torch.device) -> Tensor:
-    return _norms(tensors, math.inf, torch.float32, home)
+def reaches(tensors: Sequence[torch.Tensor], limit: float, home: torch.device) -> Tensor:
+    """`Backend.reaches`. On a CPU one look by `aminmax`, which is faster than a norm, nearly always clears all."""
+    if home.type == "cpu":
+        ranges = (torch.aminmax(vector) for vector in _joined(tensors) if vector.numel())
+        if all(-limit < float(least) and float(most) < limit for least, most in ranges):
+            return torch.zeros(len(tensors), dtype=torch.bool, device=home)
+    return _norms(tensors, math.inf, torch.float32, home) >= limit

@@ -1,17 +1,18 @@
-"""Which fast path serves each of the core's operations on many tensors. A compiler gets the core's own code."""
+"""Which fast path serves each of the core's operations on many tensors."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import cast
 
 import torch
 
 from ampbridge.backend import Backend, Cell, KernelOffer, Ops, Tensor, Weight
 from ampbridge.optim import Optimizer
-from ampbridge_torch.kernels import chunked, fused, norms, storage
+from ampbridge_torch.kernels import chunked, fused, norms, operators, storage
 from ampbridge_torch.kernels.chunks import columns
 from ampbridge_torch.kernels.scalars import Scalars
 from ampbridge_torch.kernels.sums import Sums
 from ampbridge_torch.kernels.tables import Tables
-from ampbridge_torch.ops import TorchOps
+from ampbridge_torch.ops import GatheringOps, TorchOps
 from ampbridge_torch.private import foreach
 from ampbridge_torch.state.cells import in_place
 
@@ -23,10 +24,13 @@ class TorchFastPaths(Backend):
 
     ops: TorchOps
 
-    def __init__(self, device: torch.device, *, on_host: bool, exact: bool, sharded: bool) -> None:
+    def __init__(
+        self, device: torch.device, *, on_host: bool, exact: bool, sharded: bool, spread: bool
+    ) -> None:
+        self.ops = (GatheringOps if spread else TorchOps)(device)
         self._device, self._on_host, self._exact, self._sharded = device, on_host, exact, sharded
         self._scalars, self._tables = Scalars(), Tables()
-        self._sums = Sums(self._scalars)
+        self._sums = Sums(self._scalars, self.ops, device)
         if not on_host:  # On an accelerator a kernel launch costs more than a copy.
             self.pack_limit = 2**24
 
@@ -40,7 +44,9 @@ class TorchFastPaths(Backend):
 
     def write_all(self, cells: Sequence[Cell], values: Sequence[Tensor]) -> None:
         if torch.compiler.is_compiling():
-            super().write_all(cells, values)
+            with torch.no_grad():  # A write through `detach` would be left outside the graph.
+                for target, value in zip(in_place(cells), values, strict=True):
+                    target.copy_(value)
             return
         # Unless a list's targets are all alike, and its sources too, CUDA copies them one by one.
         groups: dict[tuple[object, ...], list[tuple[Tensor, Tensor]]] = {}
@@ -71,15 +77,11 @@ class TorchFastPaths(Backend):
     def add_scaled_if(
         self, sums: Mapping[Weight, Cell], gradients: Mapping[Weight, Tensor], factor: Tensor, gate: Tensor
     ) -> Sequence[Weight]:
-        if torch.compiler.is_compiling():
-            return list(gradients)
         return self._sums.add_scaled(sums, gradients, factor, gate)
 
     def move_averages(
         self, averages: Mapping[Weight, Cell], share: float, gate: Tensor | None
     ) -> Sequence[Weight]:
-        if torch.compiler.is_compiling():
-            return list(averages)
         return self._sums.move_averages(averages, share, gate)
 
     def tabulated(
@@ -102,7 +104,7 @@ class TorchFastPaths(Backend):
         if not self.ops.has_float64:
             return norms.without_float64(tensors, divisor)
         if torch.compiler.is_compiling():
-            return None
+            return cast(tuple[Tensor, Tensor], operators.global_norm(list(tensors), divisor))
         return (norms.on_host if self._on_host else norms.on_device)(tensors, divisor)
 
     def sums_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:
@@ -114,9 +116,6 @@ class TorchFastPaths(Backend):
 
     def reaches(self, cells: Sequence[Cell], limit: float) -> Tensor:
         if torch.compiler.is_compiling():
-            return super().reaches(cells, limit)
+            return operators.reaches([cell.read() for cell in cells], limit)
         with torch.no_grad():
-            tensors = in_place(cells)
-            if self._on_host and norms.all_below(tensors, limit):
-                return self.ops.constant([False] * len(cells), "bool")
-            return norms.peaks(tensors, self._device) >= limit
+            return norms.reaches(in_place(cells), limit, self._device)

@@ -14,6 +14,8 @@ class Scalars:
     def _derived(
         self, kind: str, source: torch.Tensor, device: torch.device, make: Callable[[], torch.Tensor]
     ) -> torch.Tensor:
+        if torch.compiler.is_compiling():
+            return make().to(device)
         last = self._last.get((kind, device))
         if last is None or last[0] is not source:
             last = self._last[kind, device] = source, make().to(device)
@@ -29,6 +31,10 @@ class Scalars:
         """1 where the gate is shut, which makes a fused kernel return at once."""
         if gate is None:
             return None
-        return self._derived(
-            "gate", gate, device, lambda: torch.logical_not(gate, out=gate.new_empty((), dtype=torch.float32))
-        )
+        return self._derived("gate", gate, device, lambda: _shut(gate))
+
+
+def _shut(gate: torch.Tensor) -> torch.Tensor:
+    if torch.compiler.is_compiling():
+        return torch.logical_not(gate).float()
+    return torch.logical_not(gate, out=gate.new_empty((), dtype=torch.float32))

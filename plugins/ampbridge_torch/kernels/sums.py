@@ -8,20 +8,26 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from ampbridge.backend import Cell, Tensor, Weight
+from ampbridge.backend import Cell, Ops, Tensor, Weight
 from ampbridge_torch import placement
-from ampbridge_torch.kernels.chunks import Scratch, chunk_size, chunks
+from ampbridge_torch.kernels import operators
+from ampbridge_torch.kernels.chunks import Column, Scratch, chunk_size, chunks
 from ampbridge_torch.kernels.scalars import Scalars
-from ampbridge_torch.kernels.tables import Tables, left_over
-from ampbridge_torch.private import foreach
+from ampbridge_torch.kernels.tables import Table, Tables, left_over
 from ampbridge_torch.state.cells import in_place
 
 
 class Sums:
     """Each method returns the weights that it leaves to the core. Nothing changes if its `gate` is false."""
 
-    def __init__(self, scalars: Scalars) -> None:
-        self._scalars, self._of_sums, self._of_averages = scalars, Tables(), Tables()
+    def __init__(self, scalars: Scalars, ops: Ops, device: torch.device) -> None:
+        self._scalars, self._ops, self._device = scalars, ops, device
+        self._of_sums, self._of_averages = Tables(), Tables()
+
+    def _tables(self, known: Tables, weights: list[Weight], given: list[Column]) -> list[Table]:
+        if torch.compiler.is_compiling():
+            return operators.traced_tables(weights, given, self._device)
+        return [table for table in known.of(weights, given) if placement.fuses_updates(table.device)]
 
     def add_scaled(
         self,
@@ -31,17 +37,17 @@ class Sums:
         gate: Tensor | None,
     ) -> Sequence[Weight]:
         weights = list(gradients)
-        tables = self._of_sums.of(weights, [in_place(sums[w] for w in weights), list(gradients.values())])
-        tables = [table for table in tables if placement.fuses_updates(table.device)]
+        totals = in_place([sums[w] for w in weights])
+        tables = self._tables(self._of_sums, weights, [totals, list(gradients.values())])
         for table in tables:
-            device, scratch = table.device, Scratch(table.device)
-            lr = float(factor) if placement.on_host(device) else factor.to(device)
-            found_inf = self._scalars.found_inf(gate, device)
-            for totals, terms in (
-                [table.columns] if table.is_float32 else chunks(table.rows(), chunk_size(device))
-            ):
-                terms = terms if table.is_float32 else scratch.copy(terms)
-                foreach.fused_sgd(totals, terms, lr=lr, maximize=True, found_inf=found_inf)
+            device = table.device
+            settings = {"lr": factor.to(device), "found_inf": self._scalars.found_inf(gate, device)}
+            if table.is_float32:
+                operators.fused_sgd(*table.columns, maximize=True, **settings)
+                continue
+            scratch = Scratch(device)
+            for totals, halves in chunks(table.rows(), chunk_size(device)):
+                operators.fused_sgd(totals, scratch.copy(halves), maximize=True, **settings)
         return left_over(weights, tables)
 
     def move_averages(
@@ -49,14 +55,12 @@ class Sums:
     ) -> Sequence[Weight]:
         """With the weight as a gradient to climb, and a decay of 1, the step is `share * (weight - average)`."""
         weights = list(averages)
-        tables = self._of_averages.of(
-            weights, [in_place(averages.values()), in_place(w.stored for w in weights)]
-        )
-        tables = [table for table in tables if table.is_float32 and placement.fuses_updates(table.device)]
+        given = [in_place(list(averages.values())), in_place([w.stored for w in weights])]
+        with torch.no_grad():
+            tables = [table for table in self._tables(self._of_averages, weights, given) if table.is_float32]
         for table in tables:
-            found_inf = self._scalars.found_inf(gate, table.device)
+            lr = self._ops.constant(share, "float32").to(table.device)
+            settings = {"lr": lr, "found_inf": self._scalars.found_inf(gate, table.device)}
             with torch.no_grad():
-                foreach.fused_sgd(
-                    *table.columns, lr=share, weight_decay=1, maximize=True, found_inf=found_inf
-                )
+                operators.fused_sgd(*table.columns, weight_decay=1.0, maximize=True, **settings)
         return left_over(weights, tables)

@@ -2,15 +2,17 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
-from ampbridge.backend import KernelUpdate, Weight
+from ampbridge.backend import Cell, KernelUpdate, Weight
 from ampbridge_torch.kernels.chunks import Column, columns, same_layout
 from ampbridge_torch.private.layouts import Layouts
 from ampbridge_torch.state.cells import in_place
 
+K = TypeVar("K")
+V = TypeVar("V")
 _MOST_REMEMBERED = 64
 
 
@@ -44,13 +46,23 @@ class Tables:
 
     def __init__(self) -> None:
         self._known: dict[tuple[Weight, int, int], tuple[Layouts, list[list[int]]]] = {}
+        self._cells: dict[tuple[Weight, ...], list[Sequence[Cell]]] = {}
 
     def of_update(self, job: KernelUpdate) -> list[Table]:
-        """The columns are the tensors that store the weights, then their gradients, then their slots."""
-        weights = list(job.gradients.scaled)
-        held = [in_place(cells) for cells in zip(*map(job.storage.cells, weights), strict=True)]
-        slots = [in_place(map(slot.__getitem__, weights)) for slot in job.slots]
-        return self.of(weights, [*held, list(job.gradients.scaled.values()), *slots])
+        """The columns are the tensors that store the weights, then their gradients, then their slots.
+
+        One instance serves one optimizer.
+        """
+        weights = tuple(job.gradients.scaled)
+        cells = self._cells.get(weights)
+        if cells is None:
+            held = zip(*map(job.storage.cells, weights), strict=True)
+            cells = _remember(
+                self._cells, weights, [*held, *([slot[w] for w in weights] for slot in job.slots)]
+            )
+        given = list(map(in_place, cells))
+        given.insert(len(given) - len(job.slots), list(job.gradients.scaled.values()))
+        return self.of(weights, given)
 
     def of(self, weights: Sequence[Weight], given: list[Column]) -> list[Table]:
         """A row whose tensors are not laid out alike is in none of the tables."""
@@ -58,14 +70,19 @@ class Tables:
             return []
         key, tensors = (weights[0], len(weights), len(given)), list(itertools.chain.from_iterable(given))
         if key not in self._known or not self._known[key][0].match(tensors):
-            if len(self._known) >= _MOST_REMEMBERED:
-                self._known.clear()
-            self._known[key] = Layouts(tensors), _sorted(given)
+            _remember(self._known, key, (Layouts(tensors), _sorted(given)))
         groups = self._known[key][1]
         if groups and len(groups[0]) == len(weights):
             return [Table(weights, given)]
         rows = list(zip(*given, strict=True))
         return [Table([weights[i] for i in group], columns(rows[i] for i in group)) for group in groups]
+
+
+def _remember(memory: dict[K, V], key: K, value: V) -> V:
+    if len(memory) >= _MOST_REMEMBERED:
+        memory.clear()
+    memory[key] = value
+    return value
 
 
 def _sorted(given: list[Column]) -> list[list[int]]:

@@ -20,10 +20,10 @@ def norms(tensors: list[torch.Tensor], order: float, dtype: torch.dtype | None =
     return torch.stack(torch._foreach_norm(tensors, order, dtype))
 
 
-def fused_adam(decoupled: bool, *tensors: list[torch.Tensor], **settings: Any) -> None:
-    """The kernel of `torch.optim.Adam(fused=True)`, on (weights, gradients, m, v, step numbers)."""
+def fused_adam(*tensors: list[torch.Tensor], count: torch.Tensor, decoupled: bool, **settings: Any) -> None:
+    """The kernel of `torch.optim.Adam(fused=True)`, on (weights, gradients, m, v), for update number `count`."""
     kernel = torch._fused_adamw_ if decoupled else torch._fused_adam_
-    kernel(*tensors[:4], [], tensors[4], amsgrad=False, maximize=False, **settings)
+    kernel(*tensors, [], [count] * len(tensors[0]), amsgrad=False, maximize=False, **settings)
 
 
 def fused_sgd(

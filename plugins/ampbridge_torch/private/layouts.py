@@ -9,9 +9,12 @@ class Layouts:
     """Remembers the type, device, shape and strides of some tensors, but not the tensors."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self._count = len(tensors)
+        is_plain = all(tensor.layout == torch.strided and not tensor.is_nested for tensor in tensors)
+        self._count: int | None = len(tensors) if is_plain else None
         guards = torch._C._dynamo.guards.TensorGuards
-        self._guards = guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self._guards = guards(
+            *(tensors if is_plain else ()), dynamic_dims_sizes=None, dynamic_dims_strides=None
+        )
 
     def match(self, tensors: Sequence[torch.Tensor]) -> bool:
         """True proves that `tensors` are laid out alike. False may also mean that a mode of torch's differs."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-_TABLES = [operator.attrgetter(name) for name in ("_modules", "_parameters", "_buffers")]
+_TABLES = [operator.itemgetter(name) for name in ("_modules", "_parameters", "_buffers")]
 _values = operator.methodcaller("values")
 
 
@@ -21,9 +21,16 @@ def own_parameters(module: torch.nn.Module) -> list[tuple[str, torch.nn.Paramete
     return [(name, parameter) for name, parameter in module._parameters.items() if parameter is not None]
 
 
+def own_tensor(module: torch.nn.Module, name: str) -> Any:
+    """A module's buffer or parameter. `getattr` finds a buffer only after a slow miss."""
+    buffers = module._buffers
+    return buffers[name] if name in buffers else getattr(module, name)
+
+
 def fingerprint(modules: Collection[torch.nn.Module], is_sharded: bool) -> list[Any]:
     """Which children, parameters and buffers the modules have. FSDP2 swaps the parameters as it gathers them."""
-    children, parameters, buffers = (list(map(table, modules)) for table in _TABLES)
+    attributes = list(map(vars, modules))
+    children, parameters, buffers = (list(filter(None, map(table, attributes))) for table in _TABLES)
     members = map(_values, children if is_sharded else children + parameters)
     return [*chain(*children, *parameters, *buffers), *map(id, chain.from_iterable(members))]
 

@@ -1,5 +1,7 @@
 """Private attributes of tensors, and the `__torch_function__` machinery."""
 
+import operator
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -13,6 +15,11 @@ function_modes = torch.overrides._get_current_function_mode_stack
 def version_of(tensor: torch.Tensor) -> int:
     """A count of the in-place changes to a tensor."""
     return int(tensor._version)
+
+
+def any_gradient_hooks(tensors: Collection[torch.Tensor]) -> bool:
+    tables = map(operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks"), tensors)
+    return any(map(any, tables))
 
 
 def has_gradient_hooks(tensor: torch.Tensor, besides: int) -> bool:

@@ -2,12 +2,12 @@
 
 import operator
 from collections.abc import Iterable
+from typing import cast
 
 import numpy as np
 import torch
 
 from ampbridge.backend import Array, Cell, Shape, Tensor
-from ampbridge_torch.autocast.arguments import is_floating
 from ampbridge_torch.autocast.rounding import HALF_TYPES
 
 
@@ -41,10 +41,12 @@ def from_numpy(array: Array) -> torch.Tensor:
 
 def in_place(cells: Iterable[Cell]) -> list[torch.Tensor]:
     """The cells' own tensors, on their own devices, for a kernel that runs without gradients."""
+    if torch.compiler.is_compiling():
+        return [cast(TensorCell, cell).tensor for cell in cells]
     return list(map(_own_tensor, cells))
 
 
-_own_tensor = operator.methodcaller("own")
+_own_tensor = operator.attrgetter("tensor")
 
 
 class TensorCell(Cell):
@@ -61,27 +63,24 @@ class TensorCell(Cell):
     def dtype(self) -> str:
         return type_name(self.tensor.dtype)
 
-    def own(self) -> torch.Tensor:
-        return self.tensor
-
-    def _detached(self) -> torch.Tensor:
-        tensor = self.own()
+    def detached(self) -> torch.Tensor:
+        tensor = self.tensor
         return tensor.detach() if tensor.requires_grad else tensor
 
     def read(self) -> Tensor:
-        return self._detached() if self._home is None else self._detached().to(self._home)
+        return self.detached() if self._home is None else self.detached().to(self._home)
 
     def write(self, value: Tensor) -> None:
-        self._detached().copy_(value)
+        self.detached().copy_(value)
 
     def numpy(self) -> Array:
         return to_numpy(self.tensor)
 
     def load(self, value: Array) -> None:
         if value.ndim == 0 and not self.tensor.is_cpu:  # A copy from the host would wait for the device.
-            self._detached().fill_(value.item())
+            self.detached().fill_(value.item())
         else:
-            self._detached().copy_(from_numpy(value))
+            self.detached().copy_(from_numpy(value))
 
     def follow_layout(self, parameter: torch.Tensor) -> None:
         """Lay the state out as its parameter now is, which `model.to(memory_format=...)` may have changed."""
@@ -99,20 +98,3 @@ class ParameterCell(TensorCell):
     @property
     def dtype(self) -> str:
         return self._dtype
-
-
-class BufferCell(TensorCell):
-    """A buffer, looked up on each use because a forward pass may bind a new tensor to its name."""
-
-    def __init__(self, module: torch.nn.Module, name: str, home: torch.device) -> None:
-        self._module, self._name, self._home = module, name, home
-        self._floating_type = self.tensor.dtype if is_floating(self.tensor) else torch.float32
-
-    @property
-    def tensor(self) -> torch.Tensor:
-        return getattr(self._module, self._name)
-
-    def keep_type(self) -> None:
-        """Restore the buffer's dtype, since a tensor that was bound to it inside autocast may have another."""
-        if is_floating(self.tensor) and self.tensor.dtype != self._floating_type:
-            setattr(self._module, self._name, self.tensor.to(self._floating_type))

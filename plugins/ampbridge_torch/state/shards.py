@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ampbridge.backend import Array, Shape, Tensor
-from ampbridge_torch.state.cells import TensorCell, to_numpy
+from ampbridge_torch.state.cells import TensorCell, from_numpy, to_numpy
 
 
 def _api() -> Any:
@@ -56,19 +56,19 @@ def as_gradient_of(parameter: Tensor, shard: Tensor) -> Tensor:
 
 
 class ShardCell(TensorCell):
+    def __init__(self, sharded: torch.Tensor) -> None:
+        self._sharded, self._home = sharded, None
+
     @property
-    def shape(self) -> Shape:
-        return tuple(self.read().shape)
+    def tensor(self) -> torch.Tensor:
+        return shard_of(self._sharded)
 
     @property
     def full_shape(self) -> Shape:
-        return tuple(self.tensor.shape)
-
-    def own(self) -> torch.Tensor:
-        return shard_of(self.tensor)
+        return tuple(self._sharded.shape)
 
     def numpy(self) -> Array:
-        return to_numpy(whole(self.tensor))
+        return to_numpy(whole(self._sharded))
 
     def load(self, value: Array) -> None:
-        self.write(shard_of(sharded_like(self.tensor, torch.from_numpy(value.copy()).to(self.tensor.device))))
+        self.write(shard_of(sharded_like(self._sharded, from_numpy(value).to(self._sharded.device))))

@@ -80,7 +80,7 @@ def test_one_graph_holds_the_whole_step_whatever_the_scale_rate_and_weight():
         scales.append(float(step(torch.ones(1, 2), weight=index + 1).scale))
     assert scales[1::2] == [2**16, 2**15, 2**15, 2**16, 2**15, 2**15]
     (graph,) = graphs
-    for part in ("linear", "autograd.grad", r"(< |lt\(|lt__\()inf", "sqrt", "copy_"):
+    for part in ("linear", "autograd.grad", "global_norm", "fused_adam", "copy_"):
         assert re.search(part, graph.code)
     assert not dynamo_config.trace_autograd_ops
     assert not inductor_config.emulate_precision_casts

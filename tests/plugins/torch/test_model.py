@@ -194,3 +194,10 @@ def test_the_logger_reads_a_report_only_when_it_prints(monkeypatch):
     logger = Logger(every=3, file=io.StringIO())
     counts = [(logger.log(report, samples=2), len(reads))[1] for _ in range(5)]
     assert counts == [0, 0, 3, 3, 3]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_layer_is_refused_by_name():
+    model = nn.Sequential(nn.Linear(2, 2), torch.jit.script(nn.Linear(2, 2)))
+    with pytest.raises(SettingError, match="'1' is TorchScript"):
+        MixedPrecision(model, optim.SGD(), O2)

@@ -25,14 +25,15 @@ class Replaying:
 
         def run(*arguments):
             tensors = {i: x for i, x in enumerate(arguments) if isinstance(x, torch.Tensor)}
-            versions = {i: x._version for i, x in tensors.items()}
+            before = {i: x.detach().clone() for i, x in tensors.items()}
             for output in outputs:
                 output.detach().fill_(77)
             with simulated_cuda.recorded() as record:
                 results = graph(*arguments)
             for i, x in tensors.items():
-                self.written += x._version != versions[i]
-                if not x.is_cuda or (x._version != versions[i] and not marked[i]):
+                is_written = not torch.allclose(x, before[i], rtol=0, atol=0, equal_nan=True)
+                self.written += is_written
+                if not x.is_cuda or (is_written and not marked[i]):
                     self.faults.append(f"{inputs[i].name} prevents the capture")
                 if marked[i] and addresses.setdefault(i, x.data_ptr()) != x.data_ptr():
                     self.faults.append(f"{inputs[i].name} has moved")

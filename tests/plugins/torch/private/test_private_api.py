@@ -138,12 +138,12 @@ def test_fused_adam(skip, expected):
     w, g, m, v, count = (torch.tensor([value]) for value in (1.0, 8.0, 0.0, 0.0, 1.0))
     settings = {"lr": 0.1, "beta1": 0.9, "beta2": 0.99, "eps": 1.0, "weight_decay": 0.0}
     foreach.fused_adam(
-        True,
         [w],
         [g],
         [m],
         [v],
-        [count],
+        count=count,
+        decoupled=True,
         grad_scale=torch.tensor(8.0),
         found_inf=torch.tensor(skip),
         **settings,

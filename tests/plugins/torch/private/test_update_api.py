@@ -23,6 +23,14 @@ def test_layouts_tell_every_change(change):
     assert not layouts.match([torch.zeros(3)])
 
 
+@pytest.mark.cpu
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_layouts_promise_nothing_of_tensors_without_strides():
+    sparse = torch.eye(2).to_sparse_csr()
+    assert not Layouts([sparse]).match([sparse])
+    assert not Layouts([torch.eye(2)]).match([sparse])
+
+
 @pytest.mark.parametrize(("skip", "expected"), [(0.0, [-0.5, 2, 3]), (1.0, [1, 16, 2])])
 def test_fused_sgd(skip, expected):
     row = [torch.tensor([value]) for value in (1.0, 16.0, 2.0)]
