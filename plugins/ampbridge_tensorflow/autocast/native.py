@@ -11,6 +11,8 @@ from ampbridge_tensorflow.autocast import operations, products
 from ampbridge_tensorflow.autocast.emulation import Rounded, emulate
 from ampbridge_tensorflow.private import Function, compilers, dispatch
 
+_SMALL = 2**12
+
 
 def multiply(
     name: str,
@@ -21,7 +23,7 @@ def multiply(
     *,
     jit: bool = False,
 ) -> Rounded:
-    """Compute a product of half tensors, with sums in float32. `jit` says that `run` uses XLA."""
+    """Compute a product of half tensors, with sums in float32 or wider. `jit` says that `run` uses XLA."""
     if products.shares_a_matrix(name, inputs, attributes):
         flat, settings, restore = products.as_matrices(inputs, attributes)
         matmul = functools.partial(dispatch.run_named, "MatMul")
@@ -29,7 +31,17 @@ def multiply(
         return Rounded(restore(output), unrounded and (lambda: restore(unrounded())))
     if _has_product(name, inputs, attributes, half, in_xla=jit or compilers.in_xla()):
         return Rounded(run(inputs, attributes | {"Tout": half} if "Tout" in attributes else attributes))
+    if name == "Einsum" and _is_too_small_for_onednn(inputs[0], half):
+        double = run([[tf.cast(x, tf.float64) for x in inputs[0]]], attributes)
+        return Rounded(tf.cast(double, half), lambda: tf.cast(double, tf.float32))
     return emulate(None if jit else name, inputs, attributes, run, half)
+
+
+def _is_too_small_for_onednn(operands: list[tf.Tensor], half: tf.DType) -> bool:
+    """In a graph, oneDNN takes longer to start a float32 einsum than Eigen takes for a small float64 one."""
+    if tf.executing_eagerly() or not compilers.uses_onednn() or compilers.in_xla() or devices.has_gpu():
+        return False
+    return all(x.dtype is half and (x.shape.num_elements() or _SMALL) < _SMALL for x in operands)
 
 
 def compute(

@@ -21,6 +21,7 @@ CASES = {
     "two batches": (tf.matmul, (2, 300, 300), (2, 300, 3)),
     "a broadcast batch": (tf.matmul, (600, 2, 9), (1, 9, 3)),
     "einsum": (lambda x, w: tf.einsum("abc,cde->abde", x, w), (300, 2, 300), (300, 2, 2)),
+    "a small einsum": (lambda x, w: tf.einsum("abc,cd->abd", x, w), (2, 2, 400), (400, 2)),
     "einsum with a lone index": (lambda x, w: tf.einsum("abc,cd->bd", x, w), (600, 2, 9), (9, 3)),
     "conv": (lambda x, w: tf.nn.conv2d(x, w, 1, "SAME"), (2, 16, 16, 40), (3, 3, 40, 2)),
     "strided conv": (lambda x, w: tf.nn.conv2d(x, w, 2, "VALID"), (4, 24, 24, 40), (3, 3, 40, 2)),
