@@ -268,7 +268,7 @@ class PaddleBackend(Backend):
         return map_nested(lambda x: detached(x) if p.is_tensor(x) else x, extras, named=True)
 
     def _are_eager_float32(self, tensors: Sequence[Tensor]) -> bool:
-        return paddle.in_dynamic_mode() and all(p.dtype_of(t) == "float32" for t in tensors)
+        return paddle.in_dynamic_mode() and set(map(p.dtype_of, tensors)) <= {"float32"}
 
     def _are_in_native_pir(self, tensors: Sequence[Tensor]) -> bool:
         """Return whether it pays to measure these by fewer operators. A program is slow to prepare."""

@@ -181,7 +181,7 @@ class AutocastContext:
         """Tell quickly that autocast changes nothing about a call, as with most of them. False decides nothing."""
         if self.region is not self._plain_region or self.layer_override is not None or name in self._ruled:
             return False
-        if "out" in kwargs or not paddle.in_dynamic_mode():
+        if kwargs.get("out") is not None or not paddle.in_dynamic_mode():
             return False
         parameters = self.models.unrounded if name in operations.LAYERS else ()
         return self._read_as_they_are((*args, *kwargs.values()) if kwargs else args, parameters)

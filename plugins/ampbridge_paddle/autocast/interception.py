@@ -163,6 +163,13 @@ def _in_float32(context: AutocastContext, original: Function, /, *args: Any, **k
         return original(*args, **kwargs)
 
 
+def _widened(context: AutocastContext, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(context, HalfKernelContext):
+        args, kwargs = p.map_floating(context.widen, (args, kwargs))
+    _thread.context = context
+    return original(*args, **kwargs)
+
+
 def _attention(context: AutocastContext, original: Function, /, *args: Any, **kwargs: Any) -> Any:
     """Cast the operands first where there are half kernels, because their dtype decides which one is chosen."""
     if isinstance(context, HalfKernelContext):
@@ -262,6 +269,7 @@ _FUNCTION_HANDLERS: dict[Function, Function] = {
     operators.CHECK_DTYPE: _check_dtype,
     operators.RECOMPUTE: _recompute,
     operators.DIFFERENTIATE_PROGRAM: _uncast,
+    **dict.fromkeys(map(_public, operations.REFUSE_HALF), _widened),
     **dict.fromkeys(map(_public, operations.COMPOSED_IN_FLOAT32), _in_float32),
 }
 

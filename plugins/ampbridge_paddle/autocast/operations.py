@@ -88,6 +88,11 @@ COMPOSED_IN_FLOAT32 = word_set(
 )
 """Functions that Paddle composes of products, and that lose their meaning if those are rounded."""
 
+REFUSE_HALF = word_set(
+    "dice_loss cosine_embedding_loss gaussian_nll_loss nan_to_num frac sgn frexp trapezoid cumulative_trapezoid"
+)
+"""Functions that look at an operand's dtype before any operator, and may refuse a half one."""
+
 COMPARE_DTYPES = word_set(
     "concat stack add_n where multi_dot histogramdd broadcast_tensors scatter_nd_add masked_scatter masked_scatter_"
 )
@@ -100,8 +105,8 @@ INSPECTING = word_set(
 """Operators that must see the tensor itself, and not a cast copy of it."""
 
 OPAQUE = word_set(
-    """run_program fused_attention fused_feedforward fused_multi_transformer fused_multi_transformer_
-    fused_gate_attention weight_only_linear llm_int8_linear"""
+    """run_program pir_run_program fused_attention fused_feedforward fused_multi_transformer
+    fused_multi_transformer_ fused_gate_attention weight_only_linear llm_int8_linear"""
 )
 """Operators with matrix products inside them that autocast cannot reach."""
 

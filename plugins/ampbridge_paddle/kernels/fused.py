@@ -170,18 +170,13 @@ def move_averages(averages: Mapping[Weight, Cell], share: float, place: places.P
 
 def sums_of_squares(tensors: Sequence[Tensor], place: places.Place) -> Array:
     """Return the sum of squares of each float32 tensor. The host waits for them."""
-    is_cpu = places.is_cpu(place)
-    sums, quick = np.zeros(len(tensors)), []
-    for index, tensor in enumerate(tensors):
-        size = math.prod(tensor.shape)
-        if is_cpu and size >= numpy_kernels.CHUNK_SIZE:
-            sums[index] = numpy_kernels.sum_of_squares(tensor, exact=False)
-        elif size:
-            quick.append(index)
-    if quick:
-        sums[quick] = p.concat([p.sum_of_squares(tensors[index]) for index in quick]).numpy()
+    if places.is_cpu(place):
+        return numpy_kernels.sums_of_squares(tensors)
+    sums, present = np.zeros(len(tensors)), [i for i, tensor in enumerate(tensors) if 0 not in tensor.shape]
+    if present:
+        sums[present] = p.concat([p.sum_of_squares(tensors[index]) for index in present]).numpy()
     # The squares may have left float32's range, where the values have not.
-    if doubtful := quick if sums.sum() < 1e-20 else [index for index in quick if sums[index] == math.inf]:
+    if doubtful := present if sums.sum() < 1e-20 else np.flatnonzero(sums == math.inf).tolist():
         wide = (p.cast(tensors[index], "float64") for index in doubtful)
-        sums[doubtful] = p.concat([p.reshape(p.reduce_sum(p.multiply(x, x)), (1,)) for x in wide]).numpy()
+        sums[doubtful] = p.concat([p.sum_of_squares(tensor) for tensor in wide]).numpy()
     return sums

@@ -5,7 +5,7 @@ arithmetic. These kernels go over a large tensor in chunks that stay in the cach
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -141,6 +141,22 @@ def sum_of_squares(tensor: Tensor, exact: bool) -> float:
         # OpenBLAS would wake its threads for a longer chunk.
         wide = (chunk.astype(np.float64) for (chunk,) in chunks(x, length=2**13))
         return sum((float(np.dot(chunk, chunk)) for chunk in wide), 0.0)
+
+
+def sums_of_squares(tensors: Sequence[Tensor]) -> Array:
+    """Return `sum_of_squares` under `native` for each float32 tensor. A small one is quicker to copy than to view."""
+    sums = []
+    with np.errstate(all="ignore"):
+        for tensor in tensors:
+            if math.prod(tensor.shape) >= CHUNK_SIZE:
+                sums.append(sum_of_squares(tensor, exact=False))
+                continue
+            values = tensor.numpy()
+            total = float(np.vdot(values, values))
+            sums.append(
+                total if 1e-20 < total < math.inf else float(np.square(values, dtype=np.float64).sum())
+            )
+    return np.array(sums, np.float64)
 
 
 def max_abs(tensor: Tensor) -> Any:

@@ -48,8 +48,8 @@ def supports(place: Place, dtype: str) -> bool:
     is_supported = paddle.amp.is_float16_supported if dtype == "float16" else paddle.amp.is_bfloat16_supported
     try:
         return bool(is_supported(place))
-    except TypeError:  # Older releases cannot ask a custom device, and take it that each has float16.
-        return dtype == "float16"
+    except TypeError:  # Older releases cannot ask a custom device.
+        return has_kernel(place, "matmul", dtype)
 
 
 @functools.cache
@@ -57,8 +57,8 @@ def _kernels() -> dict[str, list[str]]:
     return dict(core._get_registered_phi_kernels("function"))
 
 
-def has_kernel(place: Place, name: str) -> bool:
-    """Return whether a device has a float32 kernel of its own. Otherwise Paddle would copy all to the CPU."""
+def has_kernel(place: Place, name: str, dtype: str = "float32") -> bool:
+    """Return whether a device has a kernel of its own. Otherwise Paddle would copy all to the CPU."""
     kinds = {core.CPUPlace: "CPU", core.CUDAPlace: "GPU", core.XPUPlace: "XPU"}
     kind = kinds.get(type(place)) or place.get_device_type()
-    return any(key.startswith(f"({kind},") and key.endswith(" float32)") for key in _kernels().get(name, ()))
+    return any(key.startswith(f"({kind},") and key.endswith(f" {dtype})") for key in _kernels().get(name, ()))

@@ -89,7 +89,7 @@ def test_an_update_is_near_float32(name, level):
 @pytest.mark.parametrize(
     ("name", "graph"),
     [
-        long_unless((name, graph) in (("encoder", "to_static"), ("conv2d", "static")), name, graph)
+        long_unless((name, graph) in (("encoder", "to_static"), ("conv2d", "pir")), name, graph)
         for name, (*_, fits_legacy_ir) in builtin.MODELS.items()
         for graph in ("pir", "to_static", "static")[: 2 + fits_legacy_ir]
         if name != "attention"
@@ -163,6 +163,14 @@ def test_a_function_of_a_half_activation_is_near_float32(name):
 @pytest.mark.parametrize("name", functions.GATHERS)
 def test_a_row_that_is_taken_4096_times(name):
     functions.test_a_row_that_is_taken_4096_times_gets_the_whole_gradient(name, "float16", "native")
+
+
+@pytest.mark.parametrize("name", ["nan_to_num", "frac", "sgn", "frexp", "trapezoid", "cumulative_trapezoid"])
+def test_a_function_that_refuses_half_gets_float32(name):
+    x = paddle.to_tensor(half(X))
+    with run_of(nn.Linear(1, 1), "float16").autocast():
+        found = getattr(x @ paddle.eye(8), name)()
+    np.testing.assert_array_equal(paddle.utils.flatten(found)[0], paddle.utils.flatten(getattr(x, name)())[0])
 
 
 def test_sigmoid_then_cross_entropy():

@@ -146,8 +146,8 @@ void run_in_program(const Entry& entry, phi::KernelContext* given) {
   Launch launch(entry, given->GetDeviceContext<phi::DeviceContext>());
   phi::KernelContext context(Launch::cpu());
   const auto& defined = entry.on_cpu.args_def();
-  for (size_t i = 0; i < given->InputsSize(); ++i) {
-    context.EmplaceBackInputWithoutSetRange(launch.input(static_cast<const DenseTensor*>(given->MutableInputAt(i))));
+  for (const auto* tensor : given->InputsBetween<DenseTensor>(0, given->InputsSize())) {
+    context.EmplaceBackInputWithoutSetRange(launch.input(tensor));
   }
   for (size_t i = 0; i < given->OutputsSize(); ++i) {
     context.EmplaceBackOutputWithoutSetRange(launch.output(given->MutableOutputAt<DenseTensor>(i)));
@@ -211,6 +211,9 @@ void run_eagerly(const Entry& entry, Words words, const Floats& f) {
     if (attribute.type_index == phi::AttributeType::DATA_TYPE) {
       auto type = static_cast<DataType>(static_cast<int>(reinterpret_cast<uintptr_t>(*word)));
       *word = reinterpret_cast<void*>(static_cast<uintptr_t>(widened(type)));
+    }
+    if (attribute.type_index == phi::AttributeType::INT64 && entry.name == "strided_copy" && is_half(entry.type)) {
+      *reinterpret_cast<int64_t*>(word) *= 2;  // It is an offset in bytes.
     }
     word += !is_float(attribute);
   }

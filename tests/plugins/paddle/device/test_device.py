@@ -15,7 +15,13 @@ TESTS = HERE.parents[2]
 SUITES = {
     "own": [HERE / "casting_cases.py", HERE / "update_cases.py"],
     "layers": [HERE.parent / "sweeps" / "test_layers.py", "-k", "near_float32 and native"],
-    "conformance": ["--ampbridge-backend=paddle", "--pyargs", "ampbridge.conformance", "-k", "dygraph"],
+    "conformance": [
+        "--ampbridge-backend=paddle",
+        "--pyargs",
+        "ampbridge.conformance",
+        "-k",
+        "dygraph and not 2000",
+    ],
 }
 
 

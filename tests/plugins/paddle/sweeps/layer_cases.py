@@ -113,7 +113,7 @@ CASES = {
         (), [ROWS] * 2, lambda layer, x, v: layer(x, paddle.to_tensor(TARGET), v * v + 1)
     ),
     "HSigmoidLoss": Case((4, 5), call=given([[0], [3], [1]])),
-    "AdaptiveLogSoftmaxWithLoss": Case((4, 6, [2], None, None, 2.0), call=given([0, 5, 3])),
+    "AdaptiveLogSoftmaxWithLoss": Case((4, 6, [2], None, None, 2.0), [(4, 4)], given([0, 5, 3, 1])),
     "CTCLoss": Case((), [(4, 2, 5)], aligned),
     "RNNTLoss": Case((), [(2, 4, 3, 5)], aligned),
 }
