@@ -2,7 +2,9 @@
 
 import ctypes
 import gc
-from collections.abc import Iterator, Sequence
+import itertools
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,10 @@ LR, SCALE = 1e-4, 1024.0
 
 def parameter_list(start: Sequence[Array]) -> Any:
     """Weights whose gradients are given."""
-    return nn.ParameterList([nn.Parameter(paddle.to_tensor(array)) for array in start])
+    model = nn.ParameterList([paddle.create_parameter(a.shape, "float32", is_bias=True) for a in start])
+    for parameter, array in zip(model, start, strict=True):
+        parameter.set_value(array)
+    return model
 
 
 class Given(paddle.autograd.PyLayer):
@@ -116,6 +121,81 @@ def step() -> Iterator[Row]:
     yield Row("step, exact", "float32", times["exact"], times["float32"], 4)
 
 
+def _tiny_layers(count: int) -> tuple[Any, Callable[[], Any]]:
+    """A model so small that Python sets the pace."""
+    paddle.seed(0)
+    model = nn.Sequential(*[nn.TransformerEncoderLayer(32, 2, 64, 0.0, "gelu") for _ in range(count)])
+    x, target = paddle.randn([2, 8, 32]), paddle.randn([2, 8, 32])
+    return model, lambda: nn.functional.mse_loss(model(x), target)
+
+
+def _policy(dtype: str, level: str = "O1") -> Policy:
+    scale = DynamicScale(SCALE) if dtype == "float16" else "auto"
+    return Policy(dtype, level=level, loss_scale=scale, clip_norm=1)
+
+
+def host() -> Iterator[Row]:
+    """A whole step of 12 tiny layers. Each run has a turn of its own, as a backward pass heeds all other runs."""
+    plain, plain_loss = _tiny_layers(12)
+    finish = their_update(plain)
+
+    def with_paddle() -> None:
+        plain_loss().backward()
+        finish()
+
+    def beside_paddle(policy: Policy) -> dict[str, list[float]]:
+        model, loss_fn = _tiny_layers(12)
+        amp = MixedPrecision(model, optim.AdamW(LR), policy)
+        return interleaved(
+            {"ours": Contender(lambda: amp.step(loss_fn)), "theirs": Contender(with_paddle)}, 40
+        )
+
+    for dtype, level in [("float32", "O1"), *itertools.product(("float16", "bfloat16"), ("O1", "O2"))]:
+        gc.collect()
+        times, target = beside_paddle(_policy(dtype, level)), 1.15 if dtype == "float32" else 2.5
+        yield Row(f"tiny step, {dtype} {level}", "float32", times["ours"], times["theirs"], target)
+
+
+def _held_for_backward() -> Row:
+    """By Paddle's own count, for 16 dense layers."""
+    model = nn.Sequential(*[make() for make in (lambda: nn.Linear(256, 256), nn.ReLU) * 16])
+    x, held = paddle.randn([4096, 256]), []
+
+    def loss_fn() -> Any:
+        before = paddle.base.core.host_memory_stat_current_value("Allocated", 0)
+        loss = model(x).mean()
+        held.append((paddle.base.core.host_memory_stat_current_value("Allocated", 0) - before) / 2**20)
+        return loss
+
+    loss_fn()
+    MixedPrecision(model, optim.AdamW(LR), _policy("float16", "O2")).step(loss_fn)
+    return Row("held for the backward pass, float16 O2", "float32", held[1:], held[:1], 1.1, "MiB")
+
+
+def _peak_of(work: Callable[[], object]) -> int:
+    _bytes_held()
+    Path("/proc/self/clear_refs").write_text("5")  # The peak starts anew.
+    level = _resident("VmRSS")
+    work()
+    return max(_resident("VmHWM") - level, 0)
+
+
+def _peak_of_load() -> Row:
+    start, gradients = data(bert_shapes(768, 2, 8000))
+    contender, amp = ours(parameter_list(start), gradients, optim.AdamW(LR))
+    interleaved({"first": contender}, 1, warm_up=0)
+    with tempfile.TemporaryDirectory() as folder:
+        amp.save(path := Path(folder) / "state.safetensors")
+        peak, size = _peak_of(lambda: amp.load(path)), path.stat().st_size
+    return Row("load's temporaries", "the state", [round(peak / size, 2)], [1], 1, "copies")
+
+
+def _first_compilation(policy: Policy, tensors: int) -> float:
+    model = nn.Sequential(*[nn.Linear(8, 8) for _ in range(tensors // 2)])
+    step = MixedPrecision(model, optim.AdamW(LR), policy).compile(lambda x: model(x).mean())
+    return interleaved({"first": Contender(lambda: step(paddle.ones([4, 8])))}, 1, warm_up=0)["first"][0]
+
+
 def _resident(field: str) -> int:
     lines = Path("/proc/self/status").read_text().splitlines()
     return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(field))
@@ -129,6 +209,7 @@ def _bytes_held() -> int:
 
 def memory() -> Iterator[Row]:
     """Bytes per parameter, by Linux's count of the process's memory. Paddle stores no half weights on a CPU."""
+    yield _held_for_backward()
     if not Path("/proc/self/clear_refs").exists():
         return
     start, gradients = data([(2**19,), (8,)])
@@ -146,14 +227,12 @@ def memory() -> Iterator[Row]:
         interleaved({name: contender}, 1, warm_up=0)
         contender.prepare()
         held = _bytes_held() - before
-        Path("/proc/self/clear_refs").write_text("5")  # The peak starts anew.
-        level = _resident("VmRSS")
-        contender.run()
-        peak = max(_resident("VmHWM") - level, 0)
+        peak = _peak_of(contender.run)
         # To a quarter of a byte, since the count includes the allocator's slack.
         yield Row(f"held, {name}", "the allowance", [round(4 * held / count) / 4], [allowed], 1, "B")
         yield Row(f"update's temporaries, {name}", "the model in float32", [peak / count], [4], 1, "B")
         del contender
+    yield _peak_of_load()
 
 
 def scaling() -> Iterator[Row]:
@@ -173,6 +252,10 @@ def scaling() -> Iterator[Row]:
         "steps"
     ]
     yield Row("1000 updates", "the first 100", [sum(history)], [sum(history[:100])], 12)
+    _first_compilation(_policy("float32"), 2)  # Paddle loads its compiler.
+    for dtype, level in (("float32", "O1"), ("bfloat16", "O1"), ("float16", "O2")):
+        once, tenfold = ([_first_compilation(_policy(dtype, level), count)] for count in (10, 100))
+        yield Row(f"first to_static step, {dtype} {level}, 100 tensors", "10 tensors", tenfold, once, 10)
 
 
-PARTS = {"update": update, "step": step, "memory": memory, "scaling": scaling}
+PARTS = {"update": update, "step": step, "host": host, "memory": memory, "scaling": scaling}
