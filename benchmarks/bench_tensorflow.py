@@ -3,9 +3,7 @@
 import contextlib
 import gc
 import itertools
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import keras
@@ -18,7 +16,7 @@ from ampbridge.backend import Array
 from ampbridge_tensorflow.devices import has_gpu, has_half_kernels
 from ampbridge_tensorflow.private.compilers import uses_onednn
 from ampbridge_tensorflow.testing import footprints
-from harness import Contender, Row, bert_shapes, interleaved, random_arrays, require_same_weights
+from harness import Contender, Row, bert_shapes, interleaved, load_memory, random_arrays, require_same_weights
 
 LR, SCALE = 1e-4, 1024.0
 DEVICE = "GPU:0" if has_gpu() else "CPU:0"
@@ -233,24 +231,9 @@ def activations() -> Iterator[Row]:
         yield Row("held eagerly, an encoder", dtype, found, held(encoder(dtype, size), batch), target, "MiB")
 
 
-def _resident(field: str) -> float:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 2**10
-
-
-def loading() -> Iterator[Row]:
-    """How far the process grows while it loads a checkpoint. Linux keeps that peak, and resets it on request."""
+def loading() -> list[Row]:
     start, gradients = data(bert_shapes(768, 2, 8000))
-    _, amp = ours("eager", Bag(start), gradients, optim.AdamW(LR))
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "run.safetensors"
-        amp.save(path)
-        gc.collect()
-        Path("/proc/self/clear_refs").write_text("5")
-        before = _resident("VmRSS")
-        amp.load(path)
-        grown = _resident("VmHWM") - before
-        yield Row("load's peak", "the checkpoint", [grown], [path.stat().st_size / 2**20], 1, "MiB")
+    return load_memory("load", ours("eager", Bag(start), gradients, optim.AdamW(LR))[1])
 
 
 def compilation() -> Iterator[Row]:
