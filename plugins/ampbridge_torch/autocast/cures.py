@@ -106,7 +106,7 @@ def overflows(args: Arguments, kwargs: Keywords) -> bool:
 
 def refuses_a_type(error: Exception) -> bool:
     """torch has no class for such errors, so they are known by their words."""
-    return any(word in str(error).lower() for word in ("half", "float", "dtype", "scalar type"))
+    return any(word in str(error).lower() for word in ("half", "float", "complex32", "dtype", "scalar type"))
 
 
 def hides_from_kernels(name: str, args: Arguments, kwargs: Keywords) -> bool:

@@ -140,6 +140,8 @@ LATE |= {
 def test_a_rule_holds_in_the_first_block_that_needs_it(policy):
     x, differing = torch.tensor([[2.0, 0.5], [-1.0, 1.5]]), []
     for name, use in LATE.items():
+        if name == "an imaginary number" and policy is BFLOAT16 and hasattr(torch, "bcomplex32"):
+            continue  # The next test has this case.
         model = identity(2)
         usual, loss_fn = (lambda model=model: model(x).max()), (lambda model=model, use=use: use(model(x)))
         late = results(run(model, policy), [usual] * FIRST_WATCHED + [loss_fn])[-1]
@@ -148,6 +150,17 @@ def test_a_rule_holds_in_the_first_block_that_needs_it(policy):
         if not all(torch.equal(late[key], at_once[key]) for key in late):
             differing.append(name)
     assert differing == []
+
+
+@pytest.mark.filterwarnings("ignore::ampbridge.AmpWarning")
+def test_a_step_that_first_meets_an_imaginary_number_late_trains():
+    """From torch 2.14 its product with bfloat16 has a type without kernels, and the step runs a second time."""
+    model, x, use = identity(2), torch.tensor([[2.0, 0.5], [-1.0, 1.5]]), LATE["an imaginary number"]
+    amp = run(model)
+    for late in [False] * FIRST_WATCHED + [True]:
+        report = amp.step(lambda late=late: use(model(x)) if late else model(x).max())
+    assert report.applied
+    assert float(report.loss) == pytest.approx(float(x.cos().sum()), rel=1e-5)
 
 
 def late_steps(amp, usual, late, count=1):
