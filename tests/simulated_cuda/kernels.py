@@ -77,6 +77,8 @@ def _run(operator, name, operands):
     if name in ("_softmax_backward_data", "_log_softmax_backward_data") and "grad_input" not in operands:
         wide = operands["grad_output"].dtype
         return operator(**{**operands, "input_dtype": wide}).to(operands["input_dtype"])
+    if name == "histc" and not operands["self"].is_floating_point():  # Only CUDA's kernel takes integers.
+        return operator(**{**operands, "self": operands["self"].double()}).to(operands["self"].dtype)
     if name == "embedding_dense_backward" and operands["grad_output"].element_size() == 2:
         gradient = operands["grad_output"]  # CUDA's kernel adds in float32.
         return operator(**{**operands, "grad_output": gradient.float()}).to(gradient.dtype)

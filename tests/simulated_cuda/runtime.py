@@ -25,6 +25,7 @@ def install():
     properties = types.SimpleNamespace(
         name=NAME, major=8, minor=0, total_memory=2**34, multi_processor_count=1
     )
+    properties.memory_clock_rate, properties.memory_bus_width = 10**6, 4096  # transformers asks.
     functions = {
         "is_available": lambda: True,
         "device_count": lambda: 1,
