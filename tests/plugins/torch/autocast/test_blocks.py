@@ -123,7 +123,11 @@ def test_a_block_has_the_same_bits_whether_or_not_it_is_watched(use, policy):
 
 
 HIDE = [[False, True], [True, True]]
-LATE = {name: use for name, use in CURES["NO_KERNEL"].items() if name != "a sparse matrix"}
+LATE = {
+    name: use
+    for name, use in CURES["NO_KERNEL"].items()
+    if name not in ("a sparse matrix", "an imaginary number")
+}
 LATE |= {name: lambda h, use=use: use(h[:1, :1]).mean() for name, use in CURES["REPEATS"].items()}
 LATE |= {name: lambda h, use=use: use(h[:1, :1] * 5) for name, use in CURES["PROBABILITIES"].items()}
 LATE |= {
@@ -172,6 +176,15 @@ def test_a_step_that_fails_for_want_of_a_kernel_runs_again_with_a_warning():
     with pytest.warns(AmpWarning, match="called again") as caught:
         reports = late_steps(run(model), lambda: model(x).mean(), lambda: in_island(model, x).mean(), 4)
     assert ([float(report.loss) for report in reports], len(caught)) == ([1] * 4, 1)
+
+
+@policies
+@pytest.mark.filterwarnings("ignore:The model has taken a new path")
+def test_a_late_imaginary_number_gives_float32s_value(policy):
+    """From torch 2.14 bfloat16 has a complex type of its own, with few kernels. The step then runs again."""
+    model, x, use = identity(2), torch.tensor([[2.0, 0.5]]), CURES["NO_KERNEL"]["an imaginary number"]
+    (report,) = late_steps(run(model, policy), lambda: model(x).mean(), lambda: use(model(x)))
+    assert float(report.loss) == pytest.approx(float(use(x)), rel=1e-5)
 
 
 def test_a_late_mask_that_is_assigned_costs_at_most_one_step():
