@@ -32,6 +32,14 @@ class Autodiff(ABC):
         """Traced. Return a context that records for differentiation. It yields the `tape` for `backward`."""
         return nullcontext()
 
+    def second_chance(self, casting: Casting) -> Callable[[Exception], Warning | None] | None:
+        """Before a step's forward pass under `casting`, return a function to call with its error if it fails.
+
+        If a second try may succeed, that function prepares it and returns the warning to give if it does. The
+        core then puts the buffers back, and calls `run_forward` again.
+        """
+        return None
+
     def run_forward(
         self, loss_fn: Callable[..., tuple[Tensor, Any]], batch: tuple[Any, ...], casting: Casting
     ) -> tuple[Tensor, Any, Any]:

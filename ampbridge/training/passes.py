@@ -1,5 +1,6 @@
 """The forward and the backward pass: from a loss function to the gradients that the step takes."""
 
+import warnings
 from collections import deque
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -66,9 +67,7 @@ class Passes:
         else:
             guard.phase = "passes"
         with self.surroundings():
-            loss, extras, tape = self._backend.run_forward(
-                arguments.with_extras(loss_fn), batch, self._casting
-            )
+            loss, extras, tape = self.forward(loss_fn, batch)
         if self._backend.replicas is None and (not is_traced or self._backend.changes_while_tracing):
             self._run.follow_models()  # The forward pass may have built, converted or unfrozen a layer.
         micro_batch = self.differentiate(loss, weight, scale, tape)
@@ -78,6 +77,23 @@ class Passes:
         if is_traced:
             guard.phase = "compiled"
         return {**result, "extras": extras}
+
+    def forward(self, loss_fn: Callable[..., Any], batch: tuple[Any, ...]) -> tuple[Tensor, Any, Any]:
+        """Return the loss, the extras and the tape. The buffers must have been copied."""
+        backend, function = self._backend, arguments.with_extras(loss_fn)
+        prepare = backend.second_chance(self._casting)
+        if prepare is None:
+            return backend.run_forward(function, batch, self._casting)
+        try:
+            return backend.run_forward(function, batch, self._casting)
+        except Exception as error:
+            warning = prepare(error)
+            if warning is None:
+                raise
+        self._step.rollback.micro_batch.put_back(None)
+        result = backend.run_forward(function, batch, self._casting)
+        warnings.warn(warning, stacklevel=2)
+        return result
 
     def _reduces_in_backward(self) -> bool:
         accumulator, replicas = self._step.accumulator, self._backend.replicas

@@ -1,7 +1,6 @@
 """The Backend for PyTorch. It hands each job to the module of that name."""
 
 import contextlib
-import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -37,7 +36,7 @@ from ampbridge_torch.kernels.chunks import without_aliasing
 from ampbridge_torch.kernels.paths import TorchFastPaths
 from ampbridge_torch.model import Models
 from ampbridge_torch.optimizers.adapter import TorchOptimizer
-from ampbridge_torch.placement import is_capturing, on_host
+from ampbridge_torch.placement import is_capturing, on_host, save_generators
 from ampbridge_torch.private import graphs, modes
 from ampbridge_torch.replicas.base import TorchReplicas
 from ampbridge_torch.replicas.wrappers import find_wrappers, replicas_of
@@ -189,18 +188,18 @@ class TorchBackend(TorchFastPaths):
                     raise
         self._models.buffers.keep_types()
 
-    def run_forward(
-        self, loss_fn: Callable[..., tuple[Tensor, Any]], batch: tuple[Any, ...], casting: Casting
-    ) -> tuple[Tensor, Any, Any]:
-        try:
-            return super().run_forward(loss_fn, batch, casting)
-        except RuntimeError as error:
-            if torch.compiler.is_compiling() or not self._models.blocks.may_have_missed(casting, error):
-                raise
-            reason = str(error).partition("\n")[0]
-        result = super().run_forward(loss_fn, batch, casting)
-        warnings.warn(RAN_TWICE.format(reason), AmpWarning, stacklevel=2)
-        return result
+    def second_chance(self, casting: Casting) -> Callable[[Exception], Warning | None] | None:
+        if torch.compiler.is_compiling():
+            return None
+        restore_generators = save_generators(self._device)
+
+        def prepare(error: Exception) -> Warning | None:
+            if not isinstance(error, RuntimeError) or not self._models.blocks.may_have_missed(casting, error):
+                return None
+            restore_generators()
+            return AmpWarning(RAN_TWICE.format(str(error).partition("\n")[0]))
+
+        return prepare
 
     def outside(self) -> AbstractContextManager[None]:
         return suspended(self._models.computing_device.type, dropping_copies=True)

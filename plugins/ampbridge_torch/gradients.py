@@ -96,9 +96,11 @@ class BackwardPass:
                 else:
                     self._replicas.differentiate(scaled, retain_graph)
             _give_back(borrowed)
-        except BaseException:
+        except BaseException as error:
             _give_back(borrowed)
             self._drop()
+            if isinstance(error, RuntimeError):
+                self._models.blocks.after_backward_error(error)
             raise
 
     def _borrow(self, borrowed: _Borrowed) -> None:

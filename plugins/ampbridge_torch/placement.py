@@ -1,6 +1,6 @@
 """Where a run keeps its own state, and what the update may ask of that device."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -31,6 +31,19 @@ def has_float64(device: torch.device) -> bool:
 
 def fuses_updates(device: torch.device) -> bool:
     return device.type in FUSING_DEVICES
+
+
+def save_generators(device: torch.device) -> Callable[[], None]:
+    """Return a function that puts the random generators of the host and of a CUDA device back as they are now."""
+    host = torch.get_rng_state()
+    own = torch.cuda.get_rng_state(device) if device.type == "cuda" and not is_capturing(device) else None
+
+    def restore() -> None:
+        torch.set_rng_state(host)
+        if own is not None:
+            torch.cuda.set_rng_state(own, device)
+
+    return restore
 
 
 def is_capturing(device: torch.device) -> bool:

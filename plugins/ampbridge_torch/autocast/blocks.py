@@ -35,13 +35,15 @@ The period is prime, so that it meets each part of a cycle.
 """
 
 # A model may get its first mask, or its first large sum, at any step. So these never wait to be needed.
-_ALWAYS_IN_FLOAT16 = word_set("add sub rsub mul add_ scaled_dot_product_attention")
+_ALWAYS_IN_FLOAT16 = word_set("add sub rsub mul add_")
+_ALWAYS_IN_HALF = word_set("scaled_dot_product_attention")
 _ALWAYS_OFF_CUDA = word_set("sum pow rsqrt softmax")
 """CUDA's autocast runs these in float32 itself."""
 
 RAN_TWICE = (
     "The model has taken a new path, on which torch.autocast alone fails ({}). The loss function was called "
-    "again with ampbridge's own casts, so its side effects up to that point have happened twice."
+    "again with ampbridge's own casts. Buffers and torch's random generators were put back first, but its other "
+    "side effects up to that point have happened twice."
 )
 
 _IS_TRAINING = operator.attrgetter("training")
@@ -59,7 +61,9 @@ class Blocks:
         self._needs = {True: Needs(), False: Needs()}
         """With gradients and without them."""
         self._counts: dict[object, int] = {}
-        self._was_unwatched = self._has_asked = False
+        self._was_unwatched = False
+        self._searches: dict[bool, int] = {}
+        """After a miss, the extent of the needs then. The path may be rare, so blocks are watched until it grows."""
         self.follow((), {}, (), "cpu", False)
 
     def follow(
@@ -101,7 +105,9 @@ class Blocks:
         needs, site = self._needs[trains], (trains, _caller())
         total, count = self._counts.get(trains, 0), self._counts.get(site, 0)
         self._counts[trains], self._counts[site] = total + 1, count + 1
-        watched = total < FIRST_WATCHED or count % WATCH_EVERY == 0
+        watched = (
+            total < FIRST_WATCHED or count % WATCH_EVERY == 0 or self._searches.get(trains) == needs.extent()
+        )
         if trains:
             self._was_unwatched = not watched
         context.needs, context.halves.keeps = needs, watched or needs.shares
@@ -139,21 +145,32 @@ class Blocks:
             needed |= {*PRODUCTS, "scaled_dot_product_attention"}
         if context.policy_type == torch.float16:
             needed |= _ALWAYS_IN_FLOAT16
-        if context.policy_type != torch.float32 and self._device_type != "cuda":
-            needed |= _ALWAYS_OFF_CUDA
+        if context.policy_type != torch.float32:
+            needed |= _ALWAYS_IN_HALF if self._device_type == "cuda" else _ALWAYS_IN_HALF | _ALWAYS_OFF_CUDA
         return needed
 
-    def learn(self, context: RelayContext, error: BaseException | None) -> None:
+    def learn(self, context: RelayContext, error: BaseException | None, *, was_watched: bool) -> None:
         """Take in what a block has found."""
         needs = context.needs
         needs.shares |= context.halves.was_reused
         needs.mode |= context.was_traced
         if needs.backward or context.was_traced:
             _REACHING_BACKWARD[self] = None
-        is_refusal = isinstance(error, RuntimeError) and cures.refuses_a_type(error)
-        if is_refusal or (context.asks_for_watch and not self._has_asked):
-            self._counts.clear()
-        self._has_asked |= context.asks_for_watch
+        if context.asks_for_watch:
+            self._search(needs)
+        elif isinstance(error, RuntimeError) and cures.refuses_a_type(error):
+            if was_watched:  # The fault is the model's own.
+                self._searches.clear()
+            else:
+                self._search(needs)
+
+    def _search(self, needs: Needs) -> None:
+        self._searches[needs is self._needs[True]] = needs.extent()
+
+    def after_backward_error(self, error: RuntimeError) -> None:
+        """A derivative of the model's own has met mixed types, so later backward passes get our casts."""
+        if cures.refuses_a_type(error):
+            self._needs[True].backward, _REACHING_BACKWARD[self] = True, None
 
     def may_have_missed(self, casting: Casting, error: Exception) -> bool:
         """Whether the last block may have failed only because it was not watched."""
@@ -177,7 +194,7 @@ class _Kernels:
         self._before.apply()
         REGISTRY.close(self._context, had_more=bool(self._operators[1]))
         self._context.halves.clear()
-        self._blocks.learn(self._context, error)
+        self._blocks.learn(self._context, error, was_watched=bool(self._operators[1]))
 
 
 def _caller() -> object:

@@ -15,6 +15,19 @@ from ampbridge_torch.private.tensors import has_storage, version_of
 _PLAIN = (torch.Tensor, Parameter)
 
 
+class _CastAgain(torch.autograd.Function):
+    """A cast whose result is at hand. Each use has its own, so that sharing the memory changes no gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Parameter, copy: list[torch.Tensor]) -> torch.Tensor:
+        ctx.dtype = weight.dtype
+        return copy[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient.to(ctx.dtype), None
+
+
 class Copies:
     """The copies of one autocast block.
 
@@ -39,8 +52,8 @@ class Copies:
         if known is not None and known[2] is memory and known[3] == version:
             self.was_reused = True
             copy = known[0]
-            if copy.dtype is dtype and (copy.requires_grad or not torch.is_grad_enabled()):
-                return copy
+            if copy.dtype is dtype and not is_transforming():
+                return _CastAgain.apply(weight, [copy]) if torch.is_grad_enabled() else copy.detach()
         copy = weight.to(dtype=dtype)
         if self._backward:
             self._copies = {key: entry for key, entry in self._copies.items() if entry[1].grad is None}

@@ -20,7 +20,7 @@ _GATE = "_ampbridge_gate"
 def mark(result: torch.Tensor, logits: torch.Tensor) -> None:
     if logits.dtype not in HALF_TYPES or result.dtype != torch.float32:
         return
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         marks.mark_in_graph(result, _GATE)
     else:
         setattr(result, _GATE, (logits, version_of(logits)) if result.requires_grad else None)
@@ -46,7 +46,7 @@ def narrowed_beside_half(a: Any, b: Any) -> tuple[Any, Any]:
 
 
 def _narrowed(gate: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         return gate.to(dtype) if marks.is_marked_in_graph(gate, _GATE) else gate
     if not is_gate(gate):
         return gate

@@ -321,8 +321,9 @@ def _in_place(name: str, function: Kernel) -> Kernel:
 def _notice_infinity(value: Any) -> None:
     """`scores[mask] = -1e9` has made its number a tensor by now, so only a mode can tell it from -inf."""
     context = owner()
-    if type(value) is Tensor and value.is_cpu and not value.ndim and not context.has_mode and value.isinf():
-        context.asks_for_watch = True
+    if type(value) is Tensor and value.is_cpu and not value.ndim and value.isinf():
+        context.needs.writes_infinity |= context.has_mode
+        context.asks_for_watch = not context.needs.writes_infinity
 
 
 def _into(operator: Operator) -> Kernel:

@@ -208,6 +208,8 @@ class NativeContext(AutocastContext):
         if precision == "inputs" and cures.is_mixed_norm(name, operands):
             return func(*args, **kwargs)
         if precision != "half":
+            if is_product and _is_frozen_half_product(operands) and self._in_island():
+                return self._in_float32(func, args, kwargs).to(operands[0].dtype)
             if is_product and self.half_weights and not self._in_island():
                 args, kwargs = map_floating(self._rounded_if_half_weight, (args, kwargs))
             return self._in_float32(func, args, kwargs, kind == "softmax" or name in cures.SAVES_NO_OPERAND)
@@ -293,6 +295,12 @@ class NativeContext(AutocastContext):
             # A CPU sums a repeated row's gradients in the table's type, where half precision would stall.
             return self._in_float32(func, args, kwargs, True).to(table.dtype)
         return func(*args, **kwargs)
+
+
+def _is_frozen_half_product(operands: list[torch.Tensor]) -> bool:
+    """The model itself chose this half type, and counts on the result having it, as peft does for experts."""
+    is_half = operands[0].dtype in HALF_TYPES and all([x.dtype == operands[0].dtype for x in operands])  # noqa: C419
+    return is_half and any([isinstance(x, torch.nn.Parameter) and not x.requires_grad for x in operands])  # noqa: C419
 
 
 def _has_float32_inputs(operands: list[torch.Tensor]) -> bool:

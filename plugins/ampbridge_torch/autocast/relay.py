@@ -31,6 +31,12 @@ class Needs:
     """Whether it does something that only the mode can see."""
     backward: bool = False
     """Whether it needs ours in the backward pass, for a recomputed block or a derivative of its own."""
+    writes_infinity: bool = False
+    """Whether it means the infinity that it writes into float16 tensors, which then is no sign of -1e9."""
+
+    def extent(self) -> int:
+        """A number that grows whenever a need is found."""
+        return len(self.operators) + self.shares + self.mode + self.backward + self.writes_infinity
 
 
 class RelayContext(NativeContext):
@@ -56,6 +62,9 @@ class RelayContext(NativeContext):
         if self.is_derivative():
             self.needs.backward |= _is_product(name) and arguments.has_mixed_types(args, kwargs)
             return self._without_kernels(name, func, types, args, kwargs)
+        if name == "multi_head_attention_forward" and not kwargs.get("training", True):
+            # In evaluation torch makes a transformer layer one operator, unless a mode or CUDA's autocast is on.
+            self.needs.mode |= self.device_type != "cuda" and not self._is_own(args)
         if not cures.hides_from_kernels(name, args, kwargs):
             try:
                 return func(*args, **kwargs)
@@ -66,6 +75,10 @@ class RelayContext(NativeContext):
         self.needs.mode = True
         self.take_note(name)
         return result
+
+    def _is_own(self, args: Arguments) -> bool:
+        """Whether a call has one of the run's weights. `Blocks` asks the run's own layers for their mode."""
+        return any(isinstance(value, torch.nn.Parameter) and value in self.owned for value in args)
 
     def _without_kernels(self, name: str, func: Any, types: Any, args: Arguments, kwargs: Keywords) -> Any:
         with dispatcher.skipping():

@@ -60,12 +60,12 @@ def is_marked_in_graph(tensor: torch.Tensor, name: str) -> bool:
 
 
 def mark(tensor: torch.Tensor, name: str) -> None:
-    if not torch.compiler.is_compiling() or mark_in_graph(tensor, name):
+    if not torch.compiler.is_dynamo_compiling() or mark_in_graph(tensor, name):
         setattr(tensor, name, True)
 
 
 def is_marked(tensor: torch.Tensor, name: str) -> bool:
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_dynamo_compiling():
         return hasattr(tensor, name)
     from torch._dynamo.comptime import comptime
 

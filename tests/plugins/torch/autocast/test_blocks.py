@@ -14,6 +14,7 @@ from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
 from ampbridge import AmpWarning, MixedPrecision, Policy, optim
+from ampbridge.conformance.harness import assert_same_state
 from ampbridge_torch.autocast.blocks import FIRST_WATCHED, WATCH_EVERY
 from ampbridge_torch.private.tensors import function_modes
 
@@ -50,7 +51,7 @@ def encoder():
 
 
 @pytest.mark.cpu
-def test_once_it_has_been_watched_a_transformer_runs_none_of_our_code_in_its_layers():
+def test_once_it_has_been_watched_a_transformer_meets_only_our_kernel_for_attention_in_its_layers():
     def calls(layers):
         model, x, seen = nn.Sequential(*[encoder() for _ in range(layers)]), torch.randn(2, 4, 8), []
         amp, outer = run(model), function_modes()
@@ -70,9 +71,9 @@ def test_once_it_has_been_watched_a_transformer_runs_none_of_our_code_in_its_lay
         finally:
             sys.setprofile(None)
         assert all(isinstance(name, str) for name in seen)
-        return len(seen)
+        return seen.count("kernel")
 
-    assert calls(4) == calls(1) > 0
+    assert calls(4) - calls(1) == 3
 
 
 def in_island(model, x):
@@ -144,8 +145,6 @@ LATE |= {
 def test_a_rule_holds_in_the_first_block_that_needs_it(policy):
     x, differing = torch.tensor([[2.0, 0.5], [-1.0, 1.5]]), []
     for name, use in LATE.items():
-        if name == "an imaginary number" and policy is BFLOAT16 and hasattr(torch, "bcomplex32"):
-            continue  # The next test has this case.
         model = identity(2)
         usual, loss_fn = (lambda model=model: model(x).max()), (lambda model=model, use=use: use(model(x)))
         late = results(run(model, policy), [usual] * FIRST_WATCHED + [loss_fn])[-1]
@@ -154,17 +153,6 @@ def test_a_rule_holds_in_the_first_block_that_needs_it(policy):
         if not all(torch.equal(late[key], at_once[key]) for key in late):
             differing.append(name)
     assert differing == []
-
-
-@pytest.mark.filterwarnings("ignore::ampbridge.AmpWarning")
-def test_a_step_that_first_meets_an_imaginary_number_late_trains():
-    """From torch 2.14 its product with bfloat16 has a type without kernels, and the step runs a second time."""
-    model, x, use = identity(2), torch.tensor([[2.0, 0.5], [-1.0, 1.5]]), LATE["an imaginary number"]
-    amp = run(model)
-    for late in [False] * FIRST_WATCHED + [True]:
-        report = amp.step(lambda late=late: use(model(x)) if late else model(x).max())
-    assert report.applied
-    assert float(report.loss) == pytest.approx(float(x.cos().sum()), rel=1e-5)
 
 
 def late_steps(amp, usual, late, count=1):
@@ -192,6 +180,80 @@ def test_a_late_mask_that_is_assigned_costs_at_most_one_step():
     amp, late = run(model, FLOAT16), lambda: assigned_mask(model, x).sum()
     reports = late_steps(amp, lambda: model(x).mean(), late, FIRST_WATCHED + 3)
     assert [float(report.loss) for report in reports[1:]] == [1.75] * (FIRST_WATCHED + 2)
+
+
+class OwnProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight = ctx.saved_tensors
+        return gradient @ weight.t(), x.t() @ gradient
+
+
+RARE = {
+    "an island": in_island,
+    "an assigned mask": assigned_mask,
+    "a derivative of its own": lambda model, x: OwnProduct.apply(model[0](x), model[2].weight),
+}
+
+
+@pytest.mark.parametrize("path", RARE.values(), ids=RARE)
+def test_a_path_that_is_seldom_taken_fails_at_most_once(path):
+    model, x, failures = nn.Sequential(identity(4), nn.Tanh(), identity(4)), torch.ones(3, 4), []
+    amp = run(model, FLOAT16)
+    for step in range(20):
+        try:
+            with amp.autocast():
+                loss = (path(model, x) if step % 5 == 4 else model(x)).float().mean()
+            amp.backward(loss)
+            failures += [step] * bool(amp.update().skipped)
+        except RuntimeError:
+            failures.append(step)
+    assert failures in ([], [4])
+
+
+@pytest.mark.filterwarnings("ignore:The model has taken a new path")
+@pytest.mark.parametrize(
+    "path", [in_island, attention, lambda m, x: m(m(m(x)))], ids=["rerun", "mask", "reuse"]
+)
+def test_a_run_that_takes_a_new_path_late_resumes_with_the_same_bits(path):
+    def train(state, steps):
+        torch.manual_seed(0)
+        first = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Dropout(0.3))
+        model = nn.Sequential(first, nn.Tanh(), nn.Linear(4, 4))
+        amp = MixedPrecision(model, optim.AdamW(0.01), Policy("bfloat16"))
+        if state is not None:
+            amp.load_state_dict(state)
+        for step in steps:
+            torch.manual_seed(step)
+            use = path if step >= 14 else lambda model, x: model(x)
+            amp.step(lambda use=use: use(model, torch.randn(3, 4)).float().square().mean())
+        return amp.state_dict()
+
+    whole = train(None, range(17))
+    assert_same_state(train(train(None, range(14)), range(14, 17)), whole)
+
+
+def test_a_teacher_outside_the_run_is_not_fused_past_the_casts_either():
+    teacher, x, amp, found = encoder().eval(), torch.randn(2, 4, 8), run(identity(1)), []
+    for _ in range(FIRST_WATCHED + 1):
+        with torch.no_grad(), amp.autocast():
+            found.append(teacher(x))
+    assert torch.equal(found[-1], found[0])
+
+
+def test_an_island_keeps_the_type_of_a_frozen_half_weight():
+    """peft adds its update to the experts' weights so, and refuses any other type."""
+    model, x = (
+        nn.Sequential(identity(2).bfloat16().requires_grad_(False), identity(2)),
+        torch.ones(2, 2).bfloat16(),
+    )
+    with run(model).autocast(), torch.autocast(x.device.type, enabled=False):
+        assert torch.addmm(model[0].weight, x, x).dtype == torch.bfloat16
 
 
 def test_blocks_are_watched_again_now_and_then_and_at_each_new_line():
