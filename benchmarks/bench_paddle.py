@@ -3,7 +3,6 @@
 import ctypes
 import gc
 import itertools
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from paddle import nn
 
 from ampbridge import DynamicScale, MixedPrecision, Policy, optim
 from ampbridge.backend import Array
-from harness import Contender, Row, bert_shapes, interleaved, random_arrays, require_same_weights
+from harness import Contender, Row, bert_shapes, interleaved, load_memory, random_arrays, require_same_weights
 
 paddle.set_device("cpu")
 LR, SCALE = 1e-4, 1024.0
@@ -180,14 +179,11 @@ def _peak_of(work: Callable[[], object]) -> int:
     return max(_resident("VmHWM") - level, 0)
 
 
-def _peak_of_load() -> Row:
+def _loading() -> list[Row]:
     start, gradients = data(bert_shapes(768, 2, 8000))
     contender, amp = ours(parameter_list(start), gradients, optim.AdamW(LR))
     interleaved({"first": contender}, 1, warm_up=0)
-    with tempfile.TemporaryDirectory() as folder:
-        amp.save(path := Path(folder) / "state.safetensors")
-        peak, size = _peak_of(lambda: amp.load(path)), path.stat().st_size
-    return Row("load's temporaries", "the state", [round(peak / size, 2)], [1], 1, "copies")
+    return load_memory("load", amp)
 
 
 def _first_compilation(policy: Policy, tensors: int) -> float:
@@ -232,7 +228,7 @@ def memory() -> Iterator[Row]:
         yield Row(f"held, {name}", "the allowance", [round(4 * held / count) / 4], [allowed], 1, "B")
         yield Row(f"update's temporaries, {name}", "the model in float32", [peak / count], [4], 1, "B")
         del contender
-    yield _peak_of_load()
+    yield from _loading()
 
 
 def scaling() -> Iterator[Row]:

@@ -300,7 +300,8 @@ def scaling() -> Iterator[Row]:
 
 PARTS = {
     "update": update,
-    "step": lambda: itertools.chain(step(), tiny()),
+    "step": step,
+    "host": tiny,
     "memory": lambda: itertools.chain(memory(), activations(), loading()),
     "scaling": lambda: itertools.chain(scaling(), compilation()),
 }

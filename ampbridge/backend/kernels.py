@@ -108,7 +108,10 @@ class FastPaths:
     def add_scaled_if(
         self, sums: Mapping[Weight, Cell], gradients: Mapping[Weight, Tensor], factor: Tensor, gate: Tensor
     ) -> Sequence[Weight]:
-        """Traced. As `add_scaled`, but only if `gate` holds. Otherwise the `gradients` may be NaN."""
+        """Traced. As `add_scaled`, add `gradients` times `factor` to `sums`, but only if `gate` holds.
+
+        Otherwise the gradients may be NaN.
+        """
         return list(gradients)
 
     def move_averages(
