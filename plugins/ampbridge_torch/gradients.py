@@ -105,7 +105,7 @@ class BackwardPass:
 
     def _borrow(self, borrowed: _Borrowed) -> None:
         """Take the gradients off other runs' parameters, unless another thread is at work on those."""
-        for run in RUNS:
+        for run in list(RUNS):  # Another thread may collect one meanwhile.
             if run is not self._models and run.gradients_thread in (None, threading.get_ident()):
                 gradients = [(p, p.grad) for p in run.parameters.values() if id(p) not in self._ours]
                 borrowed.append((run, run.claims, gradients))

@@ -25,7 +25,7 @@ def test_the_fused_kernel_on_large_tensors_agrees_with_the_formula(layout, setti
             optim.AdamW(0.01),
             Policy("float16", loss_scale=8, clip_norm=1, arithmetic=arithmetic, **settings),
         )
-        for size in (1, 1e4, -2):
+        for size in (1, np.inf, -2):
             twin.weight.data[7] = 0.5
             report = amp.step(lambda m=twin, size=size: (m.weight * slope * size).sum())
         assert float(report.grad_norm) == pytest.approx(2 * float(slope.double().norm()), rel=1e-5)

@@ -37,8 +37,8 @@ def start(model, make_optimizer, make_scheduler=None):
 
 
 def slope_loss(model, slope):
-    """Its gradient is exact in float16, so a float32 run sees the same one."""
-    return sum((p * slope).sum() for p in model.parameters())
+    """Its gradient is exact in float16, so a float32 run sees the same one. A product rounds it on any device."""
+    return sum(p.reshape(1, -1).mm(p.new_full((p.numel(), 1), slope)).sum() for p in model.parameters())
 
 
 @pytest.mark.parametrize(
