@@ -13,11 +13,11 @@ SLOW_IN = {
     "test_no_growth_over_2000_steps": "tensorflow paddle simulated",
     "test_a_long_window_is_summed_in_float32": "tensorflow paddle simulated",
     "test_the_average_follows_a_half_weight_in_float32": "tensorflow paddle simulated",
-    "test_each_dialect": "tensorflow paddle",
+    "test_each_dialect": "tensorflow paddle simulated",
     "test_mindspore_bert_with_momentum_from_2_to_the_32": "tensorflow",
     "test_onnx_runtimes_eight_micro_batches": "tensorflow",
     "test_a_new_process_resumes_in_mid_window": "tensorflow",
-    "test_a_fault_at_any_line": "adamw",
+    "test_a_fault_at_any_line": "adamw simulated",
     "test_nvidias_recipe_in_a_static_graph": "xla compile",
 }
 """Tests that take hundreds of steps or trace a BERT, and where only `make test-full` runs them."""
@@ -42,6 +42,8 @@ def graph_harness(request):
 def is_slow(item):
     place = item.callspec.id.split("-") if hasattr(item, "callspec") else []
     place += ["simulated"] if "simulated_cuda" in sys.modules else []
+    if {"simulated", "compile"} <= set(place):  # tests/plugins/torch/cuda compiles steps on that device.
+        return True
     return bool(set(place) & set(SLOW_IN.get(item.originalname, "").split()))
 
 

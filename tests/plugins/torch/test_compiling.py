@@ -102,6 +102,7 @@ def test_a_tensors_attributes_are_its_own_in_a_loop_that_dynamo_gave_up(half_ker
     assert seen == [(device.type, (3, 2), (2, 3), (3, 2), torch.bfloat16)] * 2
 
 
+@pytest.mark.long
 def test_batches_of_changing_size_and_a_change_to_eval_mode():
     net, ends = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.LayerNorm(4)), []
     data = [torch.randn(size, 4) for size in (3, 5, 7, 6)]

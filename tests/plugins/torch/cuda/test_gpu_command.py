@@ -47,6 +47,7 @@ def test_it_runs_the_tests_and_compares_the_devices(machine):
     assert "Left out for lack of lightning: tests/plugins/torch/integrations/test_lightning.py" in output
 
 
+@pytest.mark.long
 def test_it_times_a_transformer_beside_grad_scaler(machine):
     status, output = machine("speed.py", "small", "--rounds", 1)
     assert status == 0, output

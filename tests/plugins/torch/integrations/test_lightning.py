@@ -164,6 +164,7 @@ def test_settings_that_disagree_are_refused(ours, theirs, tmp_path):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it uses gloo; set CUDA_VISIBLE_DEVICES=''")
+@pytest.mark.long
 def test_the_trainers_ddp_equals_one_process_that_accumulates(tmp_path):
     address = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
     status, output = launch(
