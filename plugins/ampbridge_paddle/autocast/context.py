@@ -6,7 +6,6 @@ compute dtype, which is float32, or float64 under `exact`. `half_kernels` has th
 
 import functools
 import warnings
-from collections.abc import Callable, Container, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, Self
 
@@ -15,21 +14,25 @@ import paddle
 from ampbridge import AmpError, AmpWarning
 from ampbridge.backend import HALF_TYPES, Casting, Tensor, Verdict
 from ampbridge_paddle.autocast import exact, kept, native, operations, regions
-from ampbridge_paddle.autocast.origins import Call, Origins, View
+from ampbridge_paddle.autocast.arguments import (
+    Arguments,
+    Function,
+    Keywords,
+    gathers,
+    map_arguments,
+    map_outputs,
+)
+from ampbridge_paddle.autocast.operands import Operands
+from ampbridge_paddle.autocast.origins import Call
 from ampbridge_paddle.autocast.products import Product
 from ampbridge_paddle.autocast.rounding import hookable, round_quickly, round_value, rounded
-from ampbridge_paddle.autocast.weights import FrozenProduct, WeightTags, WorkingCopies, take_view
+from ampbridge_paddle.autocast.weights import FrozenProduct
 from ampbridge_paddle.devices import has_half_kernels
 from ampbridge_paddle.model import Models
 from ampbridge_paddle.private import eager, operators, own_amp
 from ampbridge_paddle.private import primitives as p
 from ampbridge_paddle.scopes import overriding
 
-Arguments = tuple[Any, ...]
-Keywords = dict[str, Any]
-Function = Callable[..., Any]
-_NO_TENSORS = frozenset([int, float, bool, str, slice, type(None), operators.DTYPE_CLASS])
-_TENSOR, _FLOAT32 = paddle.Tensor, operators.DTYPES["float32"]
 _PRODUCT_FIELDS = frozenset(Product._fields)
 _RULED_IN_HALF = operations.PRODUCTS | frozenset(native.HIDE_OVERFLOW)
 _ROUNDED_SIGMOID = (
@@ -38,21 +41,14 @@ _ROUNDED_SIGMOID = (
 )
 
 
-class AutocastContext:
+class AutocastContext(Operands):
     """The state of one autocast block. `interception` hands it every operator but those that `writes` takes."""
 
     def __init__(self, casting: Casting, models: Models, parent: Self | None = None) -> None:
-        self.run_casting, self.models = casting, models
-        self.compute_dtype = "float64" if casting.exact else "float32"
-        self.region: regions.Region = parent.region if parent else regions.Region(casting)
-        """The run's casting, or that of the model's innermost `paddle.amp.auto_cast` block."""
+        super().__init__(casting, models, parent)
         self.layer_override: Verdict = parent.layer_override if parent else None
         """The precision that `allow_layers` or `deny_layers` gives the innermost listed layer now running."""
-        self.in_backward = self._has_rounded_sigmoid = False
-        self.tags: WeightTags = parent.tags if parent else WeightTags()
-        self.origins: Origins = parent.origins if parent else Origins(models.is_parameter)
-        self.keeper: kept.Keeper = parent.keeper if parent else kept.Keeper()
-        self._copies = WorkingCopies(models, self.compute_dtype, self.tags, self.origins)
+        self._has_rounded_sigmoid = False
         self._replacements = exact.REPLACEMENTS if casting.exact else native.REPLACEMENTS
         self._spares = parent is None and not casting.exact
         """Whether products give up their rounded operands. In a recomputed block, Paddle decides what is kept."""
@@ -67,12 +63,6 @@ class AutocastContext:
         """Whether the backward pass follows at once, with no code of the user's outside the block."""
         self._emulates_simply = self._spares and casting.dtype != "float32" and not casting.deny_ops
         self._ruled = frozenset[str]() if casting.dtype == "float32" else _RULED_IN_HALF
-        self._converted: Container[str] = HALF_TYPES
-        """The dtypes in which an activation does not travel."""
-
-    @property
-    def casting(self) -> Casting:
-        return self.region.casting
 
     def fork(self) -> Self:
         """Return a context in the same state, with working copies of its own."""
@@ -85,95 +75,6 @@ class AutocastContext:
     def within(self, **changes: Any) -> AbstractContextManager[None]:
         """Change the `region` or the `layer_override` for the length of a block."""
         return overriding(self, **changes)
-
-    def before_write(self, target: Tensor) -> None:
-        self.origins.before_write(target)
-        self.keeper.before_write(target)
-
-    def drop_copies(self) -> None:
-        """Forget all that was computed from the parameters, which may have changed."""
-        self._copies.cache.clear()
-        self.origins.forget()
-
-    # Operands
-
-    def widen(self, tensor: Tensor) -> Tensor:
-        return tensor if p.dtype_of(tensor) == "float64" else p.cast(tensor, self.compute_dtype)
-
-    def held(self, tensor: Tensor) -> Tensor:
-        """Return an activation in the dtype that it travels in."""
-        return self.widen(tensor)
-
-    def is_weight(self, tensor: Tensor) -> bool:
-        return self.tags.of(tensor) is not None or self.models.is_parameter(tensor)
-
-    def operand(self, tensor: Tensor) -> Tensor:
-        """Return a tensor in the compute dtype, and rounded if it is a parameter that O2 keeps in half."""
-        tensor = p.local(tensor)
-        if not p.is_floating(tensor):
-            is_narrow = self.casting.exact and p.is_dense(tensor) and p.dtype_of(tensor) == "complex64"
-            return p.cast(tensor, "complex128") if is_narrow else tensor
-        if self.models.is_parameter(tensor):
-            # A recomputed block has a backward pass of its own, which frees the graph of any copy that it uses.
-            return self._copies.of(tensor, self.casting, keep=not self.in_backward)
-        view = self.origins.view_of(tensor)
-        if view is not None and view.stamp != self._stamp(view.parameter):
-            return self._current(tensor, view)
-        held = self.held(tensor)
-        return held if held is tensor else self.tags.tag(held, self.tags.of(tensor))
-
-    def wide_operand(self, tensor: Tensor) -> Tensor:
-        """Return `operand`, and in the compute dtype even where activations travel in a half one."""
-        held = self.operand(tensor)
-        wide = self.widen(held) if p.is_floating(held) else held
-        return held if wide is held else self.tags.tag(wide, self.tags.of(held))
-
-    def _read_as_they_are(self, values: Iterable[Any], parameters: Container[int] = ()) -> bool:
-        """Return whether eager arguments need no conversion, and an operator's results no note of their origin.
-
-        `parameters` has the ids of those that may be among them.
-        """
-        for value in values:
-            kind = type(value)
-            if kind in _NO_TENSORS:
-                continue
-            if kind is list or kind is tuple:
-                if not self._read_as_they_are(value, parameters):
-                    return False
-                continue
-            # A weight's tag and a parameter's mark are attributes.
-            is_activation = kind is _TENSOR and not value.__dict__ and id(value) not in self.origins.noted
-            if not (is_activation or id(value) in parameters):
-                return False
-            if (dtype := value.dtype) is not _FLOAT32 and operators.type_name(dtype) in self._converted:
-                return False
-        return True
-
-    def _stamp(self, parameter: Tensor) -> object:
-        return self._copies.stamp(parameter, self.casting)
-
-    def _current(self, tensor: Tensor, view: View) -> Tensor:
-        """Return a view as of what its parameter reads as now. `data` always reads as the master."""
-        is_data, is_alias = any(step.call.name == "data" for step in view.steps), view.stamp is None
-        if is_data:
-            return self.widen(tensor if is_alias else view.taken_of(view.parameter, take_view))
-        if is_alias:  # It may have become a leaf with a gradient of its own.
-            dtype = self._copies.dtype_of(view.parameter, self.casting)
-            is_wide = dtype == "float32" and not self.casting.exact
-            return self.tags.tag(tensor if is_wide else rounded(tensor, dtype, self.compute_dtype), dtype)
-        copy = self.operand(view.parameter)
-        return self.tags.tag(view.taken_of(copy, take_view), self.tags.of(copy) or "float32")
-
-    def _round(self, tensor: Tensor, round_gradient: bool = True) -> Tensor:
-        return rounded(tensor, self.casting.dtype, self.compute_dtype, round_gradient)
-
-    def _round_result(self, tensor: Tensor, before_gradient: Callable[[], None] | None = None) -> Tensor:
-        return hookable(rounded(tensor, self.casting.dtype, self.compute_dtype, True, before_gradient))
-
-    def _round_operand(self, tensor: Tensor) -> Tensor:
-        if self.casting.exact:
-            return self._round(tensor, round_gradient=self.is_weight(tensor))
-        return tensor if self.tags.of(tensor) == self.casting.dtype else self._round(tensor)
 
     # Operators
 
@@ -423,32 +324,5 @@ class AutocastContext:
         return self._round(self.operand(x)) if half else self.operand(x)
 
 
-def map_arguments(
-    over: Function, convert: Callable[[Tensor], Tensor], args: Arguments, kwargs: Keywords
-) -> tuple[Arguments, Keywords]:
-    """Return `over(convert, (args, kwargs))`, without looking into what surely holds no tensor."""
-    return (
-        tuple([value if type(value) in _NO_TENSORS else over(convert, value) for value in args]),
-        {key: value if type(value) in _NO_TENSORS else over(convert, value) for key, value in kwargs.items()},
-    )
-
-
-def map_outputs(convert: Callable[[Tensor], Tensor], result: Any) -> Any:
-    """Convert an operator's first output, and a recurrent operator's final states. The rest is scratch."""
-    if not isinstance(result, tuple):
-        return p.map_floating(convert, result)
-    is_recurrent = len(result) == 3 and isinstance(result[2], list) and p.is_tensor(result[1])
-    rest = (result[1], p.map_floating(convert, result[2])) if is_recurrent else result[1:]
-    return p.map_floating(convert, result[0]), *rest
-
-
 def _is_view(name: str, args: Arguments) -> bool:
     return name in operations.VIEWS and bool(args) and p.is_floating(args[0]) and not gathers(name, args)
-
-
-def gathers(name: str, args: Arguments) -> bool:
-    """Return whether a call is indexing that copies rows, as an embedding does, instead of making a view."""
-    if name != "__getitem__":
-        return False
-    parts = args[1] if isinstance(args[1], tuple) else (args[1],)
-    return any(p.is_tensor(part) or isinstance(part, list) for part in parts)

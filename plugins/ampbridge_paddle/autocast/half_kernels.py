@@ -11,15 +11,15 @@ from typing import Any, Self
 
 from ampbridge.backend import HALF_TYPES, Casting, Tensor
 from ampbridge_paddle.autocast import operations
-from ampbridge_paddle.autocast.context import (
+from ampbridge_paddle.autocast.arguments import (
     Arguments,
-    AutocastContext,
     Function,
     Keywords,
     gathers,
     map_arguments,
     map_outputs,
 )
+from ampbridge_paddle.autocast.context import AutocastContext
 from ampbridge_paddle.autocast.origins import Call
 from ampbridge_paddle.autocast.rounding import saturated
 from ampbridge_paddle.model import Models

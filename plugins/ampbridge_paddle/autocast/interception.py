@@ -15,7 +15,8 @@ import paddle.nn.functional as F
 
 from ampbridge.backend import HALF_TYPES
 from ampbridge_paddle.autocast import legacy_ir, operations, regions, writes
-from ampbridge_paddle.autocast.context import AutocastContext, Function
+from ampbridge_paddle.autocast.arguments import Function
+from ampbridge_paddle.autocast.context import AutocastContext
 from ampbridge_paddle.autocast.half_kernels import HalfKernelContext
 from ampbridge_paddle.autocast.patching import Attribute, Patches
 from ampbridge_paddle.model import is_replicated

@@ -8,7 +8,8 @@ from typing import Any
 
 from ampbridge.backend import Tensor
 from ampbridge_paddle.autocast import operations, writes
-from ampbridge_paddle.autocast.context import AutocastContext, Function, Keywords
+from ampbridge_paddle.autocast.arguments import Function, Keywords
+from ampbridge_paddle.autocast.context import AutocastContext
 from ampbridge_paddle.helpers import listed
 from ampbridge_paddle.private import ir
 from ampbridge_paddle.private import primitives as p

@@ -10,7 +10,8 @@ import paddle
 from ampbridge import AmpError
 from ampbridge.backend import HALF_TYPES, Tensor, map_nested
 from ampbridge_paddle.autocast import native, operations, regions
-from ampbridge_paddle.autocast.context import Arguments, AutocastContext, Function, Keywords
+from ampbridge_paddle.autocast.arguments import Arguments, Function, Keywords
+from ampbridge_paddle.autocast.context import AutocastContext
 from ampbridge_paddle.autocast.origins import Call
 from ampbridge_paddle.autocast.rounding import saturated
 from ampbridge_paddle.autocast.weights import take_view

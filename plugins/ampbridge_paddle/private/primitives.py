@@ -19,7 +19,7 @@ FLOATING_TYPES = (*HALF_TYPES, "float32", "float64")
 # The CPU's cast to float16 returns garbage for 2^-89 <= |x| < 2^-77. No sum with this number lies in that
 # range, and adding it changes no value that float16 can tell from 0.
 NUDGE = 2.0**-50
-_HOST = paddle.CPUPlace()
+_HOST, _FLOAT32 = paddle.CPUPlace(), operators.DTYPES["float32"]
 TENSOR_TYPES = frozenset([paddle.Tensor, paddle.pir.Value, paddle.static.Variable])
 
 
@@ -33,7 +33,7 @@ def is_eager(value: object) -> bool:
 
 
 def dtype_of(x: Tensor) -> str:
-    return operators.type_name(x.dtype)
+    return "float32" if (dtype := x.dtype) is _FLOAT32 else operators.type_name(dtype)
 
 
 def is_dense(x: Tensor) -> bool:
