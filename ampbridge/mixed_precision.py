@@ -404,7 +404,7 @@ class MixedPrecision:
             state: What `state_dict` returned, in this framework or another.
             mapping: Which of its layers are which of this model's, as in `copy_weights`.
         """
-        self._loop.load(state, "the state", mapping)
+        self._loop.load(dict(state) if isinstance(state, Mapping) else {}, "the state", mapping)
 
     def save(self, path: str | os.PathLike[str], *, frozen: bool = True) -> None:
         """Write `state_dict` as a safetensors file, atomically. An aborted run raises instead.

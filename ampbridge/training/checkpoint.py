@@ -90,8 +90,8 @@ def collect(step: Step, framework: str, *, frozen: bool) -> dict[str, Any]:
     return {"header": json.dumps(header | newer)} | {key: np.asarray(array) for key, array in arrays.items()}
 
 
-def restore(run: Run, saved: Mapping[str, Any], source: str, mapping: Mapping[Any, Any] | None) -> None:
-    """Another framework's checkpoint, or one with a mapping, is translated first."""
+def restore(run: Run, saved: dict[str, Any], source: str, mapping: Mapping[Any, Any] | None) -> None:
+    """Another framework's checkpoint, or one with a mapping, is translated first. `saved` is emptied."""
     step, cautions = run.step, list[str]()
     try:
         header = _header(saved)
@@ -130,9 +130,11 @@ def restore(run: Run, saved: Mapping[str, Any], source: str, mapping: Mapping[An
     run.guard.phase = "writing"
     if step is not run.step:
         run.adopt(step)
-    for entry in entries:
+    saved.clear()
+    # Freeing the small arrays first makes room for the temporary copies that a framework takes of the large.
+    for entry in sorted(entries, key=lambda entry: arrays[entry.key].size):
         if entry.saved != "never":
-            step.state.write(entry, arrays[entry.key])
+            step.state.write(entry, arrays.pop(entry.key))
     for loader in loaders:
         loader()
     if mid_window:

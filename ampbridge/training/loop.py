@@ -260,7 +260,7 @@ class Loop:
                 stacklevel=3,
             )
 
-    def load(self, state: Mapping[str, Any], source: str, mapping: Any) -> None:
+    def load(self, state: dict[str, Any], source: str, mapping: Any) -> None:
         self.require_idle("loading", whole=False)
         self.catch_up()
         run = self._run
