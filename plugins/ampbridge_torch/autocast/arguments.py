@@ -9,6 +9,7 @@ import torch
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 Call = tuple[Arguments, Keywords]
+_PLAIN = (int, float, bool, type(None))
 
 
 def is_floating(value: object) -> bool:
@@ -23,10 +24,13 @@ def map_floating(convert: Callable[[torch.Tensor], torch.Tensor], value: Any) ->
     """Convert every floating-point tensor in `value`, which may be nested lists, tuples and dicts."""
     if isinstance(value, torch.Tensor):
         return convert(value) if value.is_floating_point() else value
-    if type(value) in (list, tuple):
-        return type(value)([map_floating(convert, item) for item in value])
-    if type(value) is dict:
-        return {key: map_floating(convert, item) for key, item in value.items()}
+    kind = type(value)
+    if kind is tuple or kind is list:
+        return kind([item if type(item) in _PLAIN else map_floating(convert, item) for item in value])
+    if kind is dict:
+        return {
+            key: item if type(item) in _PLAIN else map_floating(convert, item) for key, item in value.items()
+        }
     return value
 
 
@@ -48,8 +52,14 @@ def complex_types(args: Arguments) -> list[torch.dtype]:
 
 def floating(args: Arguments, kwargs: Keywords) -> list[torch.Tensor]:
     """List the floating-point tensors among the arguments, and inside those that are lists."""
-    groups = [value if type(value) in (list, tuple) else (value,) for value in (*args, *kwargs.values())]
-    return [value for group in groups for value in group if is_floating(value)]
+    found = []
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, torch.Tensor):
+            if value.is_floating_point():
+                found.append(value)
+        elif type(value) in (list, tuple):
+            found.extend([item for item in value if is_floating(item)])
+    return found
 
 
 def has_mixed_types(args: Arguments, kwargs: Keywords) -> bool:

@@ -27,9 +27,13 @@ _ATTENTION = compiler.traceable_attention()
 
 @compiler.constant_while_tracing
 def _name_of(func: Any) -> str:
-    is_collective = str(getattr(func, "__module__", "")).startswith("torch.distributed")
+    return _name(getattr(func, "__module__", ""), getattr(func, "__name__", ""))
+
+
+@functools.cache
+def _name(module: object, name: object) -> str:
     # An operator of `torch.ops` has its overload after a dot.
-    return "collective" if is_collective else str(getattr(func, "__name__", "")).partition(".")[0]
+    return "collective" if str(module).startswith("torch.distributed") else str(name).partition(".")[0]
 
 
 def active_contexts() -> "list[AutocastContext]":

@@ -20,6 +20,8 @@ from ampbridge_torch.private.tensors import base_of, version_of
 
 _RECIPE = "_ampbridge_recipe"
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_SMALL = 2**12
+"""For an activation with fewer elements, the hooks would take longer than the function itself."""
 
 Restore = Callable[[], torch.Tensor]
 
@@ -51,8 +53,10 @@ def convert(tensor: torch.Tensor, dtype: torch.dtype, for_one_call: bool = False
         return result
     if (recipe := getattr(tensor, _RECIPE, None)) is not None:
         setattr(result, _RECIPE, _Recipe(recipe.source, (*recipe.types, dtype)))
-    elif tensor.dtype in HALF_TYPES and (for_one_call or _is_frozen(tensor)) and _is_ordinary(tensor):
-        setattr(result, _RECIPE, _Recipe(tensor, (dtype,)))
+    elif tensor.dtype in HALF_TYPES:
+        is_worth_it = (for_one_call and tensor.numel() >= _SMALL) or _is_frozen(tensor)
+        if is_worth_it and _is_ordinary(tensor):
+            setattr(result, _RECIPE, _Recipe(tensor, (dtype,)))
     return result
 
 

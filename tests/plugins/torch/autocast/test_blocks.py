@@ -305,6 +305,22 @@ def test_a_copy_that_was_made_without_a_gradient_is_not_used_for_one():
     assert [float(found["weight"]) for found in results(run(model), [loss_fn] * 4)] == [1] * 4
 
 
+@pytest.mark.filterwarnings("ignore:torch .* cannot put a backward pass")
+def test_a_gate_that_is_compiled_after_eager_steps_gives_their_results():
+    model, x = identity(2), torch.tensor([[2.0, 0.5]])
+
+    def loss_fn():
+        h = model(x)
+        gated = h * h.sigmoid()
+        return gated.sum(), (gated, h.sigmoid())
+
+    amp = run(model)
+    eager = [amp.step(loss_fn) for _ in range(FIRST_WATCHED + 1)][-1]
+    compiled = amp.compile(loss_fn, backend="aot_eager")()
+    assert [tensor.dtype for tensor in compiled.extras] == [torch.bfloat16, torch.float32]
+    assert all(map(torch.equal, compiled.extras, eager.extras))
+
+
 def test_a_hook_on_a_gate_gets_its_gradient():
     model, seen = identity(1), []
 
