@@ -1,6 +1,5 @@
 """Paddle's benchmarks, in dygraph on the CPU. Its own AMP does nothing there, so its recipe is float32."""
 
-import ctypes
 import gc
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +11,17 @@ from paddle import nn
 
 from ampbridge import DynamicScale, MixedPrecision, Policy, optim
 from ampbridge.backend import Array
-from harness import Contender, Row, bert_shapes, interleaved, load_memory, random_arrays, require_same_weights
+from harness import (
+    Contender,
+    Row,
+    bert_shapes,
+    interleaved,
+    load_memory,
+    peak_of,
+    random_arrays,
+    require_same_weights,
+    resident,
+)
 
 paddle.set_device("cpu")
 LR, SCALE = 1e-4, 1024.0
@@ -171,14 +180,6 @@ def _held_for_backward() -> Row:
     return Row("held for the backward pass, float16 O2", "float32", held[1:], held[:1], 1.1, "MiB")
 
 
-def _peak_of(work: Callable[[], object]) -> int:
-    _bytes_held()
-    Path("/proc/self/clear_refs").write_text("5")  # The peak starts anew.
-    level = _resident("VmRSS")
-    work()
-    return max(_resident("VmHWM") - level, 0)
-
-
 def _loading() -> list[Row]:
     start, gradients = data(bert_shapes(768, 2, 8000))
     contender, amp = ours(parameter_list(start), gradients, optim.AdamW(LR))
@@ -190,17 +191,6 @@ def _first_compilation(policy: Policy, tensors: int) -> float:
     model = nn.Sequential(*[nn.Linear(8, 8) for _ in range(tensors // 2)])
     step = MixedPrecision(model, optim.AdamW(LR), policy).compile(lambda x: model(x).mean())
     return interleaved({"first": Contender(lambda: step(paddle.ones([4, 8])))}, 1, warm_up=0)["first"][0]
-
-
-def _resident(field: str) -> int:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(field))
-
-
-def _bytes_held() -> int:
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
-    return _resident("RssAnon")
 
 
 def memory() -> Iterator[Row]:
@@ -218,12 +208,12 @@ def memory() -> Iterator[Row]:
         "O2, accumulating": ({"level": "O2", "accumulate": 2}, 20),
     }
     for name, (settings, allowed) in cases.items():
-        before = _bytes_held()
+        before = resident("RssAnon")
         contender = ours(parameter_list(start), gradients, optim.AdamW(LR), **settings)[0]
         interleaved({name: contender}, 1, warm_up=0)
         contender.prepare()
-        held = _bytes_held() - before
-        peak = _peak_of(contender.run)
+        held = resident("RssAnon") - before
+        peak = peak_of(contender.run)
         # To a quarter of a byte, since the count includes the allocator's slack.
         yield Row(f"held, {name}", "the allowance", [round(4 * held / count) / 4], [allowed], 1, "B")
         yield Row(f"update's temporaries, {name}", "the model in float32", [peak / count], [4], 1, "B")

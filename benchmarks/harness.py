@@ -1,6 +1,7 @@
 """Timing for `make bench`. Contenders take turns, so that a slow moment on the machine hits all alike."""
 
 import ctypes
+import gc
 import re
 import statistics
 import tempfile
@@ -57,21 +58,28 @@ def interleaved(contenders: Mapping[str, Contender], rounds: int, warm_up: int =
     return {name: found[warm_up:] for name, found in times.items()}
 
 
+def resident(field: str) -> int:
+    """A figure of this process's memory in bytes, such as `VmRSS`. What is freed but still resident is let go first."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def peak_of(work: Callable[[], object]) -> int:
+    """How many bytes `work` adds to the resident memory at its peak. Only Linux can reset the peak."""
+    before = resident("VmRSS")
+    Path("/proc/self/clear_refs").write_text("5")
+    work()
+    return max(resident("VmHWM") - before, 0)
+
+
 def load_memory(what: str, amp: MixedPrecision) -> list[Row]:
-    """How far `load` raises the resident memory, beside the checkpoint's size. Only Linux can reset the peak."""
-
-    def megabytes(name: str) -> float:
-        return int(re.findall(rf"{name}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) / 2**10
-
+    """How far `load` raises the resident memory, beside the checkpoint's size."""
     if not Path("/proc/self/clear_refs").exists():
         return []
     with tempfile.TemporaryDirectory() as folder:
         amp.save(path := Path(folder, "state.safetensors"))
-        ctypes.CDLL(None).malloc_trim(0)  # Memory that is freed but still resident would hide the growth.
-        Path("/proc/self/clear_refs").write_text("5")
-        before = megabytes("VmRSS")
-        amp.load(path)
-        growth, size = megabytes("VmHWM") - before, path.stat().st_size / 2**20
+        growth, size = peak_of(lambda: amp.load(path)) / 2**20, path.stat().st_size / 2**20
     return [Row(what, "the checkpoint", [round(growth / size, 2) * size], [size], 1, "MiB")]
 
 
