@@ -1,5 +1,6 @@
 """Calling Keras's built-in layers under `native`, with half tensors in and out."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -55,6 +56,15 @@ def in_half(context: AutocastContext, call: Function, args: Any, kwargs: Any) ->
 
     args, kwargs = map_tensors(take, (args, kwargs))
     return scope.call_under(KerasPolicy(context.half), call, *args, **kwargs)
+
+
+def gelu(original: Function, features: tf.Tensor, approximate: bool = False, name: Any = None) -> tf.Tensor:
+    """`tf.nn.gelu` of a half tensor. The cube in its approximation has no float16 gradient beyond 147."""
+    if not approximate or features.dtype is not tf.float16:
+        return original(features, approximate, name)
+    # (1 + tanh(u)) / 2 is sigmoid(2 * u), which is 0 or 1 in float16 where the square is cut off.
+    square, slope = tf.minimum(features * features, 64.0), math.sqrt(8 / math.pi)
+    return features * tf.sigmoid(features * (square * (0.044715 * slope) + slope))
 
 
 def _normalise(context: AutocastContext, call: Function, args: Any, kwargs: Any) -> Any:

@@ -20,7 +20,7 @@ from ampbridge_tensorflow.private import Function, callers
 OPERATIONS = operations.MOVES | operations.RECTIFIERS | operations.ARITHMETIC
 
 _NUMBER = "_ampbridge_number"
-_SMALLEST_FACTOR, _LARGEST_FACTOR = 2**-8, 2**6
+_SMALLEST_FACTOR, _LARGEST_FACTOR = 2**-8, 2
 """A factor between these, such as attention's or dropout's, is not there to change a value's range."""
 _OF_NUMBERS: dict[str, Callable[[float], float]] = {
     "Cast": float,
@@ -68,6 +68,28 @@ def _holds(half: tf.DType, number: float) -> bool:
     return abs(number) <= FORMATS[half.name].largest and float(half.as_numpy_dtype(number)) == number
 
 
+def _shrinks_what_may_overflow(name: str, operands: list[Any], half: tf.DType) -> bool:
+    """Whether a number may bring a value back into range whose half form is already infinite."""
+    factors = (abs(number) for x in operands if (number := number_in(x)) is not None)
+    shrinks = any(factor < 1 if name == "Mul" else factor > 1 for factor in factors)
+    return shrinks and any(halves.is_in_both_types(x, half) for x in operands)
+
+
+def _needs_both_types(name: str, inputs: list[Any], half: tf.DType) -> bool:
+    """Whether the half result may lack a range or a precision that an operation in float32 relies on."""
+    if name in operations.SATURATING or (name == "Mul" and all(number_in(x) is None for x in inputs)):
+        return True
+    passes_on = name in operations.BROADCASTING or name in operations.RESHAPES
+    return passes_on and any(halves.is_in_both_types(x, half) for x in inputs)
+
+
+def _as_tensors(name: str, inputs: list[Any]) -> list[tf.Tensor]:
+    if name in operations.RESHAPES:
+        return [inputs[0], *(tf.convert_to_tensor(x, dtype_hint=tf.int32) for x in inputs[1:])]
+    types = (tf.bool, tf.float32, tf.float32) if name == "SelectV2" else itertools.repeat(tf.float32)
+    return list(map(tf.convert_to_tensor, inputs, types))
+
+
 def _moved(name: str, inputs: list[Any]) -> Sequence[Any]:
     """Return the inputs whose values one of `operations.MOVES` passes on."""
     data = inputs[1 if name == "Split" else 0]
@@ -75,6 +97,8 @@ def _moved(name: str, inputs: list[Any]) -> Sequence[Any]:
 
 
 def _follows(name: str, inputs: list[Any], half: tf.DType, *, may_round: bool) -> bool:
+    if name in operations.RESHAPES and halves.is_in_both_types(inputs[0], half):
+        return True
     if name in operations.MOVES or name in operations.RECTIFIERS:
         twins = [halves.twin_of(x, half) for x in _moved(name, inputs)]
         may_round = may_round and name in operations.RECTIFIERS
@@ -86,6 +110,8 @@ def _follows(name: str, inputs: list[Any], half: tf.DType, *, may_round: bool) -
     if name == "Mul" and operands[0] is operands[1]:  # A square leaves float16's range at 256.
         return False
     if not all(are_half[i] or _is_moderate(name, i, x, half) for i, x in enumerate(operands)):
+        return False
+    if name in ("Mul", "RealDiv") and _shrinks_what_may_overflow(name, operands, half):
         return False
     # Arithmetic on weights alone, such as an adapter's sum, makes no activation.
     origins = (lineage.origin_of(x) for x in itertools.compress(operands, are_half))
@@ -137,8 +163,9 @@ def compute(
         return result
     operands = _in_half(name, inputs, half, take)
     result = native.compute(name, operands, attributes, run, half)
-    if name in operations.PROBABILITIES:
-        return halves.in_both_types(name, inputs[0], operands[0], result)
+    if _needs_both_types(name, inputs, half):
+        wide = _as_tensors(name, inputs)
+        return halves.in_both_types(name, wide, operands, result, lambda values: run(values, attributes))
     keeps_zeros = name not in operations.ARITHMETIC and all(map(halves.is_rectified, _moved(name, inputs)))
     if keeps_zeros or name in ("Relu", "Relu6"):
         result = map_floating(halves.mark_rectified, result)

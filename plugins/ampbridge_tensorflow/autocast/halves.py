@@ -16,19 +16,30 @@ import tensorflow as tf
 
 from ampbridge.backend import HALF_TYPES, Casting
 from ampbridge_tensorflow import devices
+from ampbridge_tensorflow.autocast import operations
 from ampbridge_tensorflow.autocast.rounding import dense
-from ampbridge_tensorflow.private import compilers, dispatch, tapes
+from ampbridge_tensorflow.private import compilers, tapes
 from ampbridge_tensorflow.state.cells import current_graph
 
 _TWIN, _TAKEN, _LINKS, _GRADIENT = (f"_ampbridge_{name}" for name in ("twin", "taken", "links", "gradient"))
 _RECTIFIED = "_ampbridge_rectified"
 _MOST_SHARED = 8
 """The most gradients of one tensor that are added in the half type, in which a long sum stops growing."""
+_LONGEST_RECIPE = 4
+"""A longer chain of operations is not computed again for a gradient, which then takes the half result."""
 
 
 def are_kept(casting: Casting) -> bool:
     """Whether half-precision values are held in half tensors under these rules."""
     return not casting.exact and casting.dtype in HALF_TYPES
+
+
+class Recipe(NamedTuple):
+    """How to compute a float32 tensor again."""
+
+    run: Callable[[], tf.Tensor]
+    length: int = 0
+    """The most operations in a row that this takes."""
 
 
 class Twin(NamedTuple):
@@ -39,6 +50,8 @@ class Twin(NamedTuple):
     """None if it is to be cast when it is needed."""
     is_equal: bool
     """Whether both hold the same values. If not, the float32 tensor is the more precise."""
+    recipe: Recipe | None = None
+    """Gives the float32 tensor of an operation that ran in both types."""
 
 
 def twin_of(value: object, dtype: tf.DType) -> Twin | None:
@@ -147,24 +160,53 @@ def offered(x: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     return x
 
 
-def in_both_types(name: str, x: tf.Tensor, half: tf.Tensor, result: tf.Tensor) -> tf.Tensor:
-    """Run an operation on `x` again that gave `result` for its `half` form, for what follows in float32.
+def is_in_both_types(value: object, dtype: tf.DType) -> bool:
+    """Whether it is a result of `in_both_types`."""
+    twin = twin_of(value, dtype)
+    return twin is not None and twin.tensor is not None and not twin.is_equal
 
-    A probability rounds to 0 or to 1 long before its logarithm is out of range.
+
+def _for_backward(x: Any, half: Any) -> Recipe:
+    """Say how a backward pass gets a float32 operand again, so that only half tensors are kept for it."""
+    twin = twin_of(x, half.dtype) if isinstance(half, tf.Tensor) else None
+    if twin is None:
+        return Recipe(lambda: x)
+    if twin.recipe is not None and twin.recipe.length < _LONGEST_RECIPE:
+        return twin.recipe
+    return Recipe(lambda: widened(half))
+
+
+def in_both_types(
+    name: str,
+    inputs: list[Any],
+    operands: list[Any],
+    result: tf.Tensor,
+    forward: Callable[[list[Any]], tf.Tensor],
+) -> tf.Tensor:
+    """Run an operation again that gave `result` for its inputs' half `operands`, for what follows in float32.
+
+    A probability rounds to 0 or to 1 long before its logarithm is out of range, and the terms of a dot product
+    leave float16's range when their factors reach 256.
     """
+    dtype, recipes = result.dtype, list(map(_for_backward, inputs, operands))
+    followed = [index for index, x in enumerate(inputs) if twin_of(x, dtype) is not None]
+    unneeded = tuple(index for index in range(len(inputs)) if index not in followed)
 
-    def forward(value: tf.Tensor) -> tf.Tensor:
-        return dispatch.run_named(name, [value], {})
+    # A graph knows the shapes of its tensors without keeping them.
+    shaped = inputs if name in operations.NEED_ONLY_SHAPES and not tf.executing_eagerly() else None
 
     def backward(gradient: tf.Tensor) -> list[tf.Tensor | None]:
-        if (known := _half_gradient(gradient, half.dtype)) is not None:
-            return [known, None]
-        again = widened(half)
-        return [None, *tapes.gradients_of(name, {}, [again], [forward(again)], dense(gradient))]
+        if (known := _half_gradient(gradient, dtype)) is not None:
+            return [known, *(None for _ in followed)]
+        again = shaped or [recipe.run() for recipe in recipes]
+        results = None if name in operations.NEED_ONLY_INPUTS else [forward(again)]
+        found = tapes.gradients_of(name, {}, again, results, dense(gradient), unneeded)
+        return [None, *(found[index] for index in followed)]
 
-    wide = tapes.unrecorded(forward, x)
-    tapes.record([wide], [result, x], backward)
-    setattr(wide, _TWIN, Twin(half.dtype, result, is_equal=False))
+    wide = tapes.unrecorded(forward, inputs)
+    tapes.record([wide], [result, *(inputs[index] for index in followed)], backward)
+    own = Recipe(lambda: forward([each.run() for each in recipes]), 1 + max(each.length for each in recipes))
+    setattr(wide, _TWIN, Twin(dtype, result, is_equal=False, recipe=own))
     return wide
 
 

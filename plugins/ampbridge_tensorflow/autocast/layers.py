@@ -57,6 +57,7 @@ def _as_one(kind: str | None, context: AutocastContext, call: Function, /, *args
     if kind == "activation" and context.follows(kind) and halves.twin_of(args and args[0], context.half):
         flat = tf.nest.flatten((args, kwargs))
         if roles.suits("computes", flat, context.half):
+            call = partial(builtin.gelu, call) if call.__name__ == "gelu" else call
             return context.widen(builtin.in_half(context, call, args, kwargs))
     result = call_in(inner, call, *args, **kwargs)
     if kind == "norm" and context.follows(kind):

@@ -53,12 +53,15 @@ MOVES = word_set(
     """ConcatV2 DepthToSpace EnsureShape ExpandDims Identity Neg Pack Pad Reshape ReverseV2 Slice SpaceToDepth Split
     SplitV Squeeze StopGradient StridedSlice Transpose Unpack SpaceToBatchND BatchToSpaceND"""
 )
+RESHAPES = word_set("ExpandDims Identity Reshape Squeeze Transpose")
+"""The `MOVES` that TensorFlow and Keras may put before a product."""
 RECTIFIERS = word_set("MaxPool Relu Relu6")
 """These and `MOVES` give the same values in a half type as in float32."""
 
-PROBABILITIES = word_set("Sigmoid Softmax")
+SATURATING = word_set("Elu Sigmoid Softmax Tanh")
+"""In a half type these reach their bounds, from which a loss may take the logarithm of the distance."""
 BROADCASTING = word_set("Add AddV2 Maximum Minimum Mul Pow RealDiv SelectV2 Sub")
-ARITHMETIC = (BROADCASTING - {"Pow"}) | PROBABILITIES | word_set("BiasAdd Elu LeakyRelu Selu Tanh")
+ARITHMETIC = (BROADCASTING - {"Pow"}) | SATURATING | word_set("BiasAdd LeakyRelu Selu")
 """Inside a layer, these run in half precision if their operands are half."""
 
 INSPECTIONS = word_set("Cast Fill OnesLike Rank Shape ShapeN Size ZerosLike")
@@ -77,3 +80,6 @@ NEED_ONLY_INPUTS = word_set(
     DepthwiseConv2dNative Einsum MatMul Mul Sub"""
 )
 """The operations whose gradients are computed without their result."""
+
+NEED_ONLY_SHAPES = RESHAPES | word_set("Add AddV2 SelectV2 Sub")
+"""The operations whose gradients read no floating-point value of the forward pass."""

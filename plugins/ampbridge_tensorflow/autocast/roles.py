@@ -27,7 +27,7 @@ _ROLES = _classes(
     product="""Dense EinsumDense Conv* Conv*Transpose DepthwiseConv* SeparableConv* MultiHeadAttention
     GroupQueryAttention""",
     norm="BatchNormalization LayerNormalization GroupNormalization RMSNormalization",
-    computes="Activation Add Average ELU LeakyReLU Maximum Minimum Multiply PReLU ReLU Subtract",
+    computes="Activation Add Average LeakyReLU Maximum Minimum PReLU ReLU Subtract",
     moves="Concatenate Cropping* Flatten GlobalMaxPooling* Identity MaxPooling* Permute Reshape ZeroPadding*",
 )
 """A product layer casts any input. One that computes or moves follows its inputs. A norm computes in float32."""
@@ -41,9 +41,10 @@ _PARTS = _classes(part="Dropout GRUCell LSTMCell SimpleRNNCell Softmax")
 """The further layers that those may be made of."""
 _ACTIVATIONS = {
     getattr(keras.activations, name)
-    for name in word_set("elu gelu hard_silu leaky_relu linear relu relu6 selu silu tanh")
+    for name in word_set("gelu hard_silu leaky_relu linear relu relu6 selu silu")
 }
-"""Not those that give probabilities or variances, whose logarithm a loss may take."""
+"""Not those that give probabilities, variances or bounded values, near whose bounds a loss may take a logarithm."""
+_RECURRENT_ACTIVATIONS = _ACTIVATIONS | {keras.activations.elu, keras.activations.tanh}
 _RECTIFIERS = (keras.activations.relu, keras.activations.relu6)
 _PLAIN = (bool, int, float, str, type(None))
 
@@ -60,7 +61,8 @@ def _is_stock(layer: Any, *, on_gpu: bool) -> bool:
     if own.get("groups", 1) != 1 and hasattr(layer, "filters") and not on_gpu:
         return False  # Keras would trace and compile it again on every call.
     activation = own.get("activation")
-    if activation is not None and inspect.unwrap(activation) not in _ACTIVATIONS:
+    allowed = _RECURRENT_ACTIVATIONS if hasattr(layer, "state_size") else _ACTIVATIONS
+    if activation is not None and inspect.unwrap(activation) not in allowed:
         return False
     gate = own.get("recurrent_activation")
     return gate is None or gate in (keras.activations.sigmoid, keras.activations.hard_sigmoid)

@@ -58,7 +58,7 @@ def test_keras_lora_trains_and_leaves_the_base_as_it_is(base, dtype, level, arit
 def adapted_layer(dtype):
     model = tf.Module()
     model.adapter = tf.Variable(data(4, LARGE[0]) / 16)
-    model.base = layers.Dense(LARGE[1], "tanh", dtype=dtype, trainable=False)
+    model.base = layers.Dense(LARGE[1], "silu", dtype=dtype, trainable=False)
     model.base.build(LARGE[:1])
     model.base.set_weights([eighths(*LARGE) / 16, eighths(LARGE[1])])
     return model

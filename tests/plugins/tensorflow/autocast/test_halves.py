@@ -77,6 +77,101 @@ def test_a_layer_may_mix_float32_with_its_activations(name, graph):
     assert_trains_as_in_float32(model, lambda x: tf.reduce_mean((model(x) - y) ** 2), graph=graph, level="O2")
 
 
+class Halves(keras.Model):
+    """The user's function of two projections that need no rounding."""
+
+    def __init__(self, function, size):
+        super().__init__()
+        self.function, self.x = function, tf.constant([[size]], tf.float32)
+        self.a, self.b = (
+            layers.Dense(4, use_bias=False, kernel_initializer=keras.initializers.Constant([row]))
+            for row in ([1, -0.75, 0.5, 1.25], [0.75, 1, -1.5, 1])
+        )
+        self(self.x)
+
+    def call(self, x):
+        return self.function(self.a(x), self.b(x))
+
+
+def assert_has_float32s_gradients(model, loss_fn, dtype, *, graph):
+    with tf.GradientTape() as tape:
+        loss = loss_fn()
+    wanted = flat(tape.gradient(loss, model.trainable_weights, unconnected_gradients="zero"))
+    found, found_gradients = gradients(run(model, dtype=dtype), loss_fn, graph=graph)
+    rounding = {"float16": 2**-11, "bfloat16": 2**-8}[dtype]
+    assert found == pytest.approx(float(loss), rel=2 * rounding)
+    assert distance(flat(found_gradients.values()), wanted) < 4 * rounding
+
+
+def small_steps(a, b):
+    end = a
+    for _ in range(8):
+        end += tf.maximum(tf.tanh(b), -0.5) / 128
+    return end - a
+
+
+BEYOND_HALF = {
+    "a factor": ("float16", 2048, lambda a, b: (a * 50 + b) / 1e5),
+    "a divisor": ("float16", 2048, lambda a, b: tf.nn.softmax(a / 0.02) * b / 1e3 + a / 1e3),
+    "a dot product": ("float16", 512, lambda a, b: tf.reduce_sum(a * b, -1) / 1e5),
+    "a small dot product": ("float16", 2**-12, lambda a, b: tf.reduce_sum(a * b, -1) * 1e4),
+    "a distance": ("float16", 512, lambda a, b: tf.norm((a - b) * (a - b) + a * a[:, ::-1]) / 1e5),
+    "a product that is rearranged": (
+        "float16",
+        512,
+        lambda a, b: tf.squeeze(tf.transpose(tf.reshape(tf.expand_dims(a * b, 0), (2, 1, 2)))) / 1e5,
+    ),
+    "three factors": ("float16", 512, lambda a, b: a * b * a / 1e8),
+    "a product that is scaled back": ("float16", 512, lambda a, b: a * b / 64 @ tf.eye(4) / 1e3),
+    "a merging layer": ("float16", 512, lambda a, b: layers.Multiply()([a, b]) / 1e5),
+    "the approximate gelu": ("float16", 512, lambda a, b: (ops.gelu(a) + ops.gelu(b / 256)) / 512),
+    "a joint probability": ("float16", 16, lambda a, b: tf.math.log(tf.sigmoid(-a) * tf.sigmoid(-b))),
+    "a mixture": ("float16", 16, lambda a, b: tf.math.log(tf.nn.softmax(a) + tf.nn.softmax(b))),
+    "a masked probability": (
+        "float16",
+        16,
+        lambda a, b: tf.math.log(tf.where(MASK > 0, tf.nn.softmax(a + b), 1.0)),
+    ),
+    "tanh": ("bfloat16", 2, lambda a, b: tf.atanh(tf.tanh(a + b))),
+    "elu": ("bfloat16", 8, lambda a, b: tf.math.log(tf.nn.elu(a + b) + 1)),
+    "small steps": ("bfloat16", 64, lambda a, b: small_steps(a, b / 64)),
+}
+
+
+@pytest.mark.usefixtures("device")
+@pytest.mark.parametrize("graph", [False, long(True)])
+@pytest.mark.parametrize("name", BEYOND_HALF)
+def test_float32_code_gets_what_a_half_tensor_cannot_hold(name, graph):
+    dtype, size, function = BEYOND_HALF[name]
+    model = Halves(function, size)
+    assert_has_float32s_gradients(model, lambda: tf.reduce_sum(model(model.x)), dtype, graph=graph)
+
+
+@pytest.mark.usefixtures("device")
+@pytest.mark.parametrize(
+    "head",
+    [
+        lambda: [layers.Dense(1, "tanh")],
+        lambda: [layers.Dense(1, "elu")],
+        lambda: [layers.Dense(1), layers.Activation("tanh")],
+        lambda: [layers.Dense(1), layers.ELU()],
+    ],
+    ids=["tanh", "elu", "Activation", "ELU"],
+)
+def test_a_built_in_activation_does_not_round_to_its_bound(head):
+    model = keras.Sequential([keras.Input((1,)), *head()])
+    model.set_weights([np.float32([[-6.5]]), np.zeros(1)])
+    x = tf.ones((1, 1))
+    assert_has_float32s_gradients(model, lambda: tf.math.log(model(x) + 1)[0, 0], "bfloat16", graph=False)
+
+
+def test_a_sum_beyond_float16_needs_elementwise_operations_denied():
+    model = Halves(lambda a, b: a + b, 2**15)
+    for denied, last in (([], np.inf), (["elementwise"], 2.25 * 2**15)):
+        with run(model, deny_ops=denied).autocast():
+            assert model(model.x)[0, -1] == last
+
+
 @pytest.mark.usefixtures("device")
 def test_a_functional_model_may_add_a_mask_of_minus_a_billion():
     x, mask = keras.Input((4,)), keras.Input((4,))
@@ -269,7 +364,7 @@ def test_an_operation_that_follows_half_operands_is_right_on_a_cpu(name, dtype):
 
 
 def test_denying_the_kinds_between_products_keeps_them_in_float32():
-    model = keras.Sequential([keras.Input((4,)), layers.Dense(4, "gelu"), layers.Activation("tanh")])
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(4, "gelu"), layers.Activation("silu")])
     for denied in ([], ["elementwise", "activation", "softmax", "norm"]):
         with run(model, deny_ops=denied).autocast():
             assert is_half(model(X)) == (not denied)
@@ -282,7 +377,19 @@ def test_arithmetic_outside_the_layers_stays_in_float32():
         assert (is_half(a), is_half(a * b), is_half(tf.tanh(a))) == (True, False, False)
 
 
-@pytest.mark.parametrize("make", [models.dense])
+def gated():
+    class Gate(keras.Layer):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b = layers.Dense(64), layers.Dense(64)
+
+        def call(self, x):
+            return tf.nn.relu(self.a(x)) * self.b(x)
+
+    return models.subclassed(data(2048, 64), *(Gate() for _ in range(8)), layers.Dense(1))
+
+
+@pytest.mark.parametrize("make", [models.dense, gated])
 def test_eager_execution_holds_little_more_than_half_of_float32s_memory(make):
     model, x = make()
     plain, ours = (
