@@ -180,7 +180,8 @@ class AutocastContext:
         """At O1 only a product takes a weight in half precision, whichever type it is stored in."""
         if self.keeps_halves and not self.casting.half_weights:
             return tf.cast(stored, self.wide)
-        return self._to_wide(stored)
+        wide = self._to_wide(stored)
+        return halves.offered(wide, self.half) if self.keeps_halves else wide
 
     def convert(self, original: Function, value: Any, dtype: Any, preferred: Any) -> Any:
         """Stand in for `tf.convert_to_tensor`, giving the wide dtype where a narrower one is asked for."""
