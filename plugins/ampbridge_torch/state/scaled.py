@@ -9,7 +9,12 @@ import torch
 from ampbridge.backend import refusals
 from ampbridge_torch.private.tensors import plain_results
 
-_DISPATCHERS = ("ampbridge_torch.state.scaled", "ampbridge_torch.autocast", "torch.overrides")
+_DISPATCHERS = (
+    "ampbridge_torch.state.scaled",
+    "ampbridge_torch.autocast",
+    "ampbridge_torch.private",
+    "torch.overrides",
+)
 
 
 def _passes_calls_on(frame: FrameType) -> bool:
