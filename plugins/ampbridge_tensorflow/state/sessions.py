@@ -74,15 +74,17 @@ def store(variable: tf.Variable, value: Array) -> None:
     """Write a variable's value in the default session."""
     _session_of(variable)
     with batched(list):
-        _batch.to_store[id(variable)] = (
-            variable,
-            value.copy(),
-        )  # A variable may keep the memory that it is fed.
-        if value.ndim:
+        # A variable may keep the memory that it is fed.
+        _batch.to_store[id(variable)] = variable, value.copy()
+        if not _is_counter(value):
             _batch.waiting += value.nbytes
         if _batch.waiting > _MOST_WAITING:  # Counters stay, since reading one back would fetch everything.
-            _write([key for key, (_, array) in _batch.to_store.items() if array.ndim])
+            _write([key for key, (_, array) in _batch.to_store.items() if not _is_counter(array)])
             _batch.waiting = 0
+
+
+def _is_counter(value: Array) -> bool:
+    return not value.ndim or (value.ndim == 1 and value.dtype.kind == "i")
 
 
 def _session_of(variable: tf.Variable) -> Any:
