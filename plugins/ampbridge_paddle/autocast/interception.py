@@ -94,11 +94,23 @@ def _wrap(original: Function, handle: Function) -> Function:
     return kept
 
 
-def _operator(name: str, original: Function) -> Function:
+def _method(name: str, original: Function) -> Function:
+    """Return the stand-in for an eager tensor's method. In a program, that tensor becomes a value of another class."""
+
+    @functools.wraps(original)
+    def of_own_class(tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return (original if p.is_eager(tensor) else getattr(type(tensor), name))(tensor, *args, **kwargs)
+
+    return _operator(name, original, of_own_class)
+
+
+def _operator(name: str, original: Function, in_general: Function | None = None) -> Function:
     """Return the stand-in for an operator. Most calls need nothing, and take the shortest way to find that out."""
     in_full = _wrap(
         original,
-        lambda context, _, /, *args, **kwargs: writes.dispatch(context, name, original, args, kwargs),
+        lambda context, _, /, *args, **kwargs: writes.dispatch(
+            context, name, in_general or original, args, kwargs
+        ),
     )
     if writes.may_write(name) or name in operations.WITH_RULES:
         return in_full
@@ -300,7 +312,8 @@ def _methods(*classes: type) -> list[Attribute]:
             if isinstance(method, property) and method.fget is not None:
                 found.append(Attribute(cls, name, method, property(_operator(name, method.fget))))
             elif not isinstance(method, types.BuiltinFunctionType):
-                found.append(Attribute(cls, name, method, _operator(name, method)))
+                wrap = _method if issubclass(cls, paddle.Tensor) else _operator
+                found.append(Attribute(cls, name, method, wrap(name, method)))
         functions = [item for item in vars(cls).items() if isinstance(item[1], types.FunctionType)]
         found += [Attribute(cls, name, f, _FUNCTIONS[f]) for name, f in functions if f in _FUNCTIONS]
     return found

@@ -239,3 +239,13 @@ def test_each_weight_adds_few_operators_to_the_update():
             return len(static.default_main_program().global_block().ops)
 
     assert (length(6) - length(1)) / 10 <= 10  # Three declare its state, and two are the passes' own.
+
+
+def test_a_compiled_loss_may_index_and_combine_a_tensor_that_it_captures():
+    model, mask, x = paddle.nn.Linear(4, 4), paddle.to_tensor([1.0, 0.0, 2.0]), paddle.ones([3, 4])
+    amp = MixedPrecision(model, optim.SGD(0), Policy("float16", loss_scale=1))
+
+    def loss_fn(x):
+        return (mask[:, None] * model(x) - (-mask / 2).astype("float32")[:, None] ** 2).mean()
+
+    assert float(amp.compile(loss_fn)(x).loss) == float(amp.step(loss_fn, x).loss)
