@@ -241,6 +241,10 @@ class AutocastContext:
             self.widen(x) if generic else x for x, generic in zip(inputs, signature.generic, strict=True)
         ]
         result = self._compute(signature, list(inputs), attributes, run)
+        if self.keeps_halves and is_floating(result) and halves.twin_of(result, self.half) is None:
+            for operand in inputs:
+                for tensor in operand if type(operand) is list else (operand,):
+                    halves.note_float32_use(tensor)
         if self.casting.exact:
             exact.mark_widened(result)
         if not signature.is_stateful:

@@ -9,7 +9,9 @@ To a tape, the half tensor that an operation takes is a function of the float32 
 what the user holds is complete.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -34,12 +36,35 @@ def are_kept(casting: Casting) -> bool:
     return not casting.exact and casting.dtype in HALF_TYPES
 
 
-class Recipe(NamedTuple):
-    """How to compute a float32 tensor again."""
+@dataclass(eq=False)
+class Recipe:
+    """How to compute a float32 tensor again. It keeps the half tensors that this takes."""
 
     run: Callable[[], tf.Tensor]
     length: int = 0
     """The most operations in a row that this takes."""
+    sources: Sequence["Recipe"] = ()
+
+
+class _Saved:
+    """A tape's hold on a recipe. It lets go if the tensor is only ever taken in half, as by the next product."""
+
+    def __init__(self, recipe: Recipe, sources: Sequence["_Saved"]) -> None:
+        self.recipe, self._sources = weakref.ref(recipe), sources
+        self._held: Recipe | None = recipe
+        self._is_needed = not tf.executing_eagerly()
+
+    def note_half_use(self) -> None:
+        if not self._is_needed:
+            self._held = None
+
+    def hold(self) -> None:
+        """A float32 gradient goes on to the tensors that this one was computed from."""
+        waiting = [self]
+        while waiting:
+            if not (saved := waiting.pop())._is_needed:
+                saved._is_needed, saved._held = True, saved.recipe()
+                waiting += saved._sources
 
 
 class Twin(NamedTuple):
@@ -52,6 +77,7 @@ class Twin(NamedTuple):
     """Whether both hold the same values. If not, the float32 tensor is the more precise."""
     recipe: Recipe | None = None
     """Gives the float32 tensor of an operation that ran in both types."""
+    saved: _Saved | None = None
 
 
 def twin_of(value: object, dtype: tf.DType) -> Twin | None:
@@ -195,19 +221,31 @@ def in_both_types(
     # A graph knows the shapes of its tensors without keeping them.
     shaped = inputs if name in operations.NEED_ONLY_SHAPES and not tf.executing_eagerly() else None
 
+    length = 1 + max(each.length for each in recipes)
+    own = Recipe(lambda: forward([each.run() for each in recipes]), length, recipes)
+    saved = _Saved(own, [twin.saved for x in inputs if (twin := twin_of(x, dtype)) and twin.saved])
+
     def backward(gradient: tf.Tensor) -> list[tf.Tensor | None]:
-        if (known := _half_gradient(gradient, dtype)) is not None:
-            return [known, *(None for _ in followed)]
-        again = shaped or [recipe.run() for recipe in recipes]
+        known, recipe = _half_gradient(gradient, dtype), saved.recipe()
+        if known is not None or recipe is None:
+            return [narrowed(dense(gradient), dtype) if known is None else known, *(None for _ in followed)]
+        saved.hold()  # No use was seen, as outside autocast, and the tape is about to drop this function.
+        again = shaped or [source.run() for source in recipe.sources]
         results = None if name in operations.NEED_ONLY_INPUTS else [forward(again)]
         found = tapes.gradients_of(name, {}, again, results, dense(gradient), unneeded)
         return [None, *(found[index] for index in followed)]
 
     wide = tapes.unrecorded(forward, inputs)
     tapes.record([wide], [result, *(inputs[index] for index in followed)], backward)
-    own = Recipe(lambda: forward([each.run() for each in recipes]), 1 + max(each.length for each in recipes))
-    setattr(wide, _TWIN, Twin(dtype, result, is_equal=False, recipe=own))
+    setattr(wide, _TWIN, Twin(dtype, result, is_equal=False, recipe=own, saved=saved))
     return wide
+
+
+def note_float32_use(x: object) -> None:
+    """Note that an operation has read this tensor as it is, and will give it a float32 gradient."""
+    twin: Twin | None = getattr(x, _TWIN, None)
+    if twin is not None and twin.saved is not None:
+        twin.saved.hold()
 
 
 def take(x: tf.Tensor, dtype: tf.DType, epoch: object = None) -> tf.Tensor:
@@ -222,6 +260,8 @@ def take(x: tf.Tensor, dtype: tf.DType, epoch: object = None) -> tf.Tensor:
     twin = twin_of(x, dtype)
     if twin is None:
         return narrowed(x, dtype)
+    if twin.saved is not None:
+        twin.saved.note_half_use()
     eager, is_recording = tf.executing_eagerly(), tapes.is_recording()
     # Only a tape can be told of the shortcut. Any other derivative follows the graph's own edges.
     if not (eager or (is_recording and _is_local(x))):

@@ -389,7 +389,12 @@ def gated():
     return models.subclassed(data(2048, 64), *(Gate() for _ in range(8)), layers.Dense(1))
 
 
-@pytest.mark.parametrize("make", [models.dense, gated])
+def bounded():
+    x = data(4, 512, 64)
+    return keras.Sequential([keras.Input(x.shape[1:]), *(layers.Dense(64, "tanh") for _ in range(16))]), x
+
+
+@pytest.mark.parametrize("make", [models.dense, gated, bounded])
 def test_eager_execution_holds_little_more_than_half_of_float32s_memory(make):
     model, x = make()
     plain, ours = (
@@ -397,3 +402,16 @@ def test_eager_execution_holds_little_more_than_half_of_float32s_memory(make):
         for amp in (None, run(model, level="O2"))
     )
     assert 0.4 * plain < ours <= 0.65 * plain
+
+
+@pytest.mark.parametrize("product_first", [False, True])
+def test_an_activation_that_a_product_takes_too_keeps_its_float32_gradient(product_first):
+    first, second = layers.Dense(1, "tanh"), layers.Dense(1, kernel_initializer="zeros", trainable=False)
+    model, x = keras.Sequential([keras.Input((1,)), first, second]), tf.ones((1, 1))
+    first.set_weights([np.float32([[-6.5]]), np.zeros(1)])
+
+    def loss_fn():
+        h = first(x)
+        return (second(h) + tf.math.log(h + 1) if product_first else tf.math.log(h + 1) + second(h))[0, 0]
+
+    assert_has_float32s_gradients(model, loss_fn, "bfloat16", graph=False)
