@@ -2,6 +2,7 @@
 
 from ampbridge import optim, presets
 from ampbridge.backend.report import Report
+from ampbridge.diagnosis.result import Diagnosis
 from ampbridge.files.policy_file import load_policy, save_policy
 from ampbridge.mixed_precision import MixedPrecision
 from ampbridge.porting.copying import copy_weights
@@ -24,6 +25,7 @@ __all__ = [
     "AmpError",
     "AmpWarning",
     "CheckpointError",
+    "Diagnosis",
     "DynamicScale",
     "Logger",
     "MixedPrecision",

@@ -10,7 +10,9 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from ampbridge.backend import Array, Backend, Report, Tensor
 from ampbridge.backend.discovery import plugins
+from ampbridge.diagnosis.diagnose import diagnose
 from ampbridge.diagnosis.gradient_table import GradientTable, measure_gradients
+from ampbridge.diagnosis.result import Diagnosis
 from ampbridge.files import checkpoint_file
 from ampbridge.spec import checks
 from ampbridge.spec.errors import AmpError, AmpWarning, SettingError
@@ -307,6 +309,31 @@ class MixedPrecision:
         """Raise the aborts and warnings recorded so far. Call it where a graph's reports are only fetched."""
         self._loop.undo_failed_graph(waits=True)
         self._step.alarms.check()
+
+    def diagnose(self, loss_fn: Callable[..., Any], *batch: Any, **keywords: Any) -> Diagnosis:
+        """Find out why a batch fails in half precision, in which layer, and what cures it.
+
+        It runs the batch eagerly up to 20 times, in float32 and under other policies, and changes nothing.
+
+        Args:
+            loss_fn: As in `step`.
+            *batch: Its arguments.
+            **keywords: Its keyword arguments.
+
+        Returns:
+            The `cause`, the `layer` at fault, and a `policy` that cured this batch. Print it for the verdict.
+
+        Example:
+            >>> import torch
+            >>> from ampbridge import MixedPrecision, Policy, optim
+            >>> model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 1))
+            >>> _ = torch.nn.init.constant_(model[1].weight, 300), torch.nn.init.constant_(model[0].bias, 300)
+            >>> amp = MixedPrecision(model, optim.SGD(0.1), Policy("float16", loss_scale=1))
+            >>> found = amp.diagnose(lambda x: model(x).mean(), torch.ones(8, 4))
+            >>> found.cause, found.layer, found.policy.deny_layers
+            ('overflow', '1', ('1',))
+        """
+        return self._loop.trying("diagnose", lambda: diagnose(self._step, loss_fn, batch, keywords))
 
     def inspect_gradients(self, loss_fn: Callable[..., Any], *batch: Any, **keywords: Any) -> GradientTable:
         """Measure how much of each layer's gradient underflows, and how near it is to overflow.

@@ -4,7 +4,7 @@ from ampbridge.backend import refusals
 from ampbridge.backend.builtin_layers import Description
 from ampbridge.backend.classifier import Classifier, LayerRecord, ParameterRecord, WeightPlan, is_norm
 from ampbridge.backend.execution import Record
-from ampbridge.backend.helpers import gather_text, map_nested, word_set, word_table
+from ampbridge.backend.helpers import gather_text, map_nested, nested_items, word_set, word_table
 from ampbridge.backend.hooks import Framework, Workloads, hookimpl
 from ampbridge.backend.interface import Backend
 from ampbridge.backend.kernels import Kernel, KernelOffer, KernelUpdate
@@ -12,6 +12,7 @@ from ampbridge.backend.kit import Kit, NoChanges
 from ampbridge.backend.layout import Piece
 from ampbridge.backend.loading import cells_loader, check_arrays
 from ampbridge.backend.optimizers import Gradients, NativeOptimizer
+from ampbridge.backend.probing import Probe, Side
 from ampbridge.backend.records import CompiledFunction, Fields, MicroBatch, StepFunction, StepResult
 from ampbridge.backend.replicas import Fold, Replicas
 from ampbridge.backend.report import Reader, Report
@@ -52,12 +53,14 @@ __all__ = [
     "Ops",
     "ParameterRecord",
     "Piece",
+    "Probe",
     "Reader",
     "Record",
     "Replicas",
     "Report",
     "ScaleRule",
     "Shape",
+    "Side",
     "StepFunction",
     "StepResult",
     "Storage",
@@ -77,6 +80,7 @@ __all__ = [
     "is_norm",
     "join_names",
     "map_nested",
+    "nested_items",
     "refusals",
     "round_array",
     "word_set",

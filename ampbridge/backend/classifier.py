@@ -123,6 +123,7 @@ class Classifier:
         earlier: "Classifier | None" = None,
     ) -> None:
         self._policy, self._casting, self._half_storage = policy, policy.casting, half_storage
+        self._layers = layers
         names = {path: {path} for layer in layers for own in layer.paths for path in _ancestry(own)[::-1]}
         for layer in layers:
             for path in layer.paths:
@@ -137,6 +138,10 @@ class Classifier:
             self._known[id(layer.layer)] = layer.layer, self._listed[layer.paths[0]]
         for path in (path for layer in layers if layer.keeps_float32 for path in layer.paths):
             self._listed[path] = self._listed[path] or "deny"
+
+    def under(self, policy: Policy) -> "Classifier":
+        """Return the classifier of the same layers for another `policy`, which `amp.diagnose` tries."""
+        return Classifier(self._layers, policy, self._half_storage)
 
     def verdict(self, layer: LayerRecord) -> Verdict:
         """Return what the policy's lists say of `layer`, or else of the nearest listed layer around it.

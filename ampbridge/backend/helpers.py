@@ -1,7 +1,8 @@
 """Small routines that several plugins need."""
 
 import copy
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,26 @@ def map_nested(convert: Callable[[Any], Any], value: Any, *, named: bool = False
         value.update(items)
         return value
     return convert(value)
+
+
+def nested_items(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Go through everything inside lists, tuples, mappings and dataclasses.
+
+    Args:
+        value: The nested value.
+        path: What leads to it.
+
+    Returns:
+        Each leaf, after the subscripts that lead to it, such as `['pixels'][0]`.
+    """
+    if isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from nested_items(item, f"{path}[{key!r}]")
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        for field in dataclasses.fields(value):
+            yield from nested_items(getattr(value, field.name, None), f"{path}.{field.name}")
+    else:
+        yield path, value
 
 
 def word_set(text: str) -> frozenset[str]:

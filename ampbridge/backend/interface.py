@@ -1,7 +1,8 @@
 """What the step needs from a framework, composed of one small base for each job."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
+from typing import cast
 
 from ampbridge.backend.autodiff import Autodiff
 from ampbridge.backend.builtin_layers import Description
@@ -9,9 +10,11 @@ from ampbridge.backend.execution import Execution
 from ampbridge.backend.kernels import FastPaths
 from ampbridge.backend.layout import Piece
 from ampbridge.backend.model import ModelAccess
+from ampbridge.backend.probing import Probe
 from ampbridge.backend.replicas import Replicas
 from ampbridge.spec.errors import SettingError
 from ampbridge.spec.ops import Array
+from ampbridge.spec.policy import Policy
 
 
 class Layout(ModelAccess):
@@ -29,7 +32,37 @@ class Layout(ModelAccess):
         raise SettingError("This backend cannot record the outputs of layers.")
 
 
-class Backend(Layout, ModelAccess, Autodiff, Execution, FastPaths):
+class Probing:
+    """What `amp.diagnose` needs. With these defaults it sees only the loss and the weights' gradients."""
+
+    def trial(self, policy: Policy | None, probe: Probe) -> "AbstractContextManager[Backend]":
+        """Host. Return a context for one eager pass over the models. It leaves no hook or wrapper behind.
+
+        Args:
+            policy: The policy to try, or None if the run's own says the same of each layer and weight.
+            probe: Is told of each layer's call in that pass.
+
+        Returns:
+            A context that yields the backend whose `run_forward` and `backward` follow `policy`, as those of a
+            new run would. That may be this one.
+
+        Raises:
+            SettingError: If these models cannot be trained under `policy`.
+        """
+        if policy is not None and policy.deny_layers:
+            raise SettingError("This backend cannot try deny_layers.")
+        return nullcontext(cast(Backend, self))
+
+    def save_generators(self) -> Callable[[], None]:
+        """Host. Return a function that puts the framework's random generators back as they are now."""
+        return lambda: None
+
+    def values_of(self, value: object) -> Array | None:
+        """Host. Return the elements of `value` if it is a dense tensor, with half types as float32, or else None."""
+        return None
+
+
+class Backend(Layout, Probing, ModelAccess, Autodiff, Execution, FastPaths):
     """One run's view of its models. Making one only inspects them, and `install` is the first change.
 
     A backend supplies tensors, gradients and casting, and never decides when to skip or rescale. Methods

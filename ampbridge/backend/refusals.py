@@ -35,6 +35,13 @@ def cannot_follow(name: str, change: str) -> AmpError:
     return AmpError(f"The weight {name!r} was {change} after set-up. {_START_AGAIN}")
 
 
+def cannot_diagnose(what: str) -> AmpError:
+    """Return the error for `amp.diagnose` on `what`, such as a model whose passes need all its replicas."""
+    return AmpError(
+        f"amp.diagnose cannot run {what}. Save a checkpoint, and load it into a run on one device."
+    )
+
+
 def wrapped_late() -> AmpError:
     """A data-parallel wrapper that set-up did not see would reduce gradients behind the step's back."""
     return AmpError("The model was wrapped for replicas after set-up. Wrap it first, and pass the wrapper.")

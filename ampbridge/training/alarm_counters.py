@@ -17,7 +17,15 @@ from ampbridge.backend import Cell, Tensor, Weight
 from ampbridge.spec.formats import FORMATS
 from ampbridge.training.state import RunState
 
-NAMES = ("gave_up", "times_stuck", "low_scale", "out_of_range", "skips_in_a_row", "bad_losses_in_a_row")
+NAMES = (
+    "gave_up",
+    "times_stuck",
+    "low_scale",
+    "out_of_range",
+    "skips_in_a_row",
+    "bad_losses_in_a_row",
+    "had_bad_loss",
+)
 _TURNS, _LEAST_TURN = 8, 2**22
 """A deferred step checks the range of an eighth of the weights, or of this many elements if that is more."""
 _SETTLING = threading.RLock()
@@ -71,6 +79,7 @@ def _advanced(ops: Any, old: Mapping[str, Tensor], outcome: Outcome, stuck_after
         "gave_up": ops.where(outcome.gave_up, one, old["gave_up"]),
         "times_stuck": ops.tally(old["times_stuck"], newly_stuck),
         "low_scale": ops.where(ops.both(outcome.applied, outcome.low_scale), one, old["low_scale"]),
+        "had_bad_loss": ops.where(outcome.bad_loss, one, old["had_bad_loss"]),
         "skips_in_a_row": skips,
         "bad_losses_in_a_row": ops.where(outcome.applied, zero, bad_losses),
     }
@@ -90,7 +99,7 @@ class AlarmCounters:
         self._backend, self._stuck_after = state.backend, state.policy.stuck_after
         self._format = FORMATS[state.policy.dtype]
         self.cells: dict[str, Cell] = {}
-        for name in NAMES:
+        for name in NAMES[:-1]:
             # A position among the weights means nothing in another model, and each step sets it anew.
             transfer = "reset" if name == "out_of_range" else "as_is"
             self.cells[name] = state.add(
@@ -104,6 +113,12 @@ class AlarmCounters:
         self._known: dict[Cell, int] = {}
         """What the cells hold, while only the host writes to them."""
         self.latest: Deferred | None = None
+
+    def add_unsaved(self, state: RunState) -> None:
+        """Make the last cell. No checkpoint holds it, so each run warns once of a loss that is not finite."""
+        self.cells[NAMES[-1]] = state.add(
+            f"counter/{NAMES[-1]}", (), "int32", label="alarm/loss", saved="never"
+        )
 
     # In the step
 

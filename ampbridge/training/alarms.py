@@ -12,6 +12,7 @@ from ampbridge.spec.formats import FORMATS
 from ampbridge.training.alarm_counters import NAMES, AlarmCounters, Deferred
 from ampbridge.training.state import RunState
 
+_WARNINGS = ("times_stuck", "low_scale", "had_bad_loss")
 _STEPS_UNREAD = 100
 """Where reading the alarms waits for the device, a loop that reads no report still does so this often."""
 _GRAPH_RUNS_UNREAD = 5
@@ -27,7 +28,7 @@ class Alarms:
         self.names: Sequence[str] = tuple(w.name for w in state.trainable)
         self.is_first = backend.replicas is None or backend.replicas.is_first
         self.counters: AlarmCounters = AlarmCounters(state, earlier.counters if earlier else None)
-        self._warned: dict[str, int] = earlier._warned if earlier else {"times_stuck": 0, "low_scale": 0}
+        self._warned: dict[str, int] = earlier._warned if earlier else dict.fromkeys(_WARNINGS, 0)
         self._unread: Tensor | Deferred | None = None
         self._steps_unread = 0
         self._waits: bool | None = None
@@ -102,6 +103,14 @@ class Alarms:
             )
         if state["times_stuck"] and self._policy.on_stuck == "raise":
             raise TrainingAborted(self._stuck(state))
+        if state["had_bad_loss"] > self._warned["had_bad_loss"]:
+            self._warned["had_bad_loss"] = state["had_bad_loss"]
+            warnings.warn(
+                "A step was skipped because its loss was not finite. amp.diagnose(loss_fn, *batch) names the "
+                "cause, the layer and a cure. Later skips give no such warning.",
+                AmpWarning,
+                stacklevel=5,
+            )
         if state["times_stuck"] > self._warned["times_stuck"]:
             self._warned["times_stuck"] = state["times_stuck"]
             warnings.warn(self._stuck(state), AmpWarning, stacklevel=5)
@@ -124,7 +133,7 @@ class Alarms:
         for weight in (w for w in self._backend.weights if self._backend.replicas is None):
             if not np.all(np.abs(weight.stored.numpy()) < np.float64(limit)):
                 return f"{message}: the weight {weight.name!r} does not fit {self._policy.dtype}."
-        return f"{message}: check the data and the forward pass."
+        return f"{message}: check the data and the forward pass, as amp.diagnose does."
 
 
 class _DeferredReader:

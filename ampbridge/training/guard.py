@@ -36,6 +36,12 @@ class Guard:
         self.active = False
         self.broken_by: str | None = None
         """The error that left the state half changed."""
+        self._interrupts: _Interrupts | None = None
+
+    def let_interrupt_through(self) -> None:
+        """Raise a Ctrl-C that has had to wait, in a call that may stop again now."""
+        if self._interrupts is not None:
+            self._interrupts.deliver()
 
     def require_whole(self, action: str) -> None:
         if self.broken_by is not None:
@@ -59,7 +65,7 @@ class Guard:
         interrupts = _Interrupts(lambda: self._may_stop(backend))
         try:
             try:
-                self.phase, self.active = phase, True
+                self.phase, self.active, self._interrupts = phase, True, interrupts
                 interrupts.hold()
                 with backend.outside():
                     return work()
@@ -74,7 +80,7 @@ class Guard:
                         undo(failed_in, error)
                 raise
             finally:
-                self.active = False
+                self.active, self._interrupts = False, None
                 interrupts.release()
         except BaseException:  # Once more, in case the failure struck the lines above.
             self.active = False
@@ -111,5 +117,8 @@ class _Interrupts:
         handler = self._handler
         if handler is not None and signal.getsignal(signal.SIGINT) is self:
             signal.signal(signal.SIGINT, handler)
+        self.deliver()
+
+    def deliver(self) -> None:
         if self._waiting:
-            handler(signal.SIGINT, self._waiting.pop())
+            self._handler(signal.SIGINT, self._waiting.pop())

@@ -10,7 +10,8 @@ from ampbridge.spec import checks
 
 
 class Logger:
-    """Prints the step, samples a second, each named loss, the learning rate and the loss scale.
+    """Prints the step, samples a second, each named loss, the learning rate, the loss scale, the gradient norm and
+    the number of skipped steps.
 
     Named losses are the scalar entries of a dict that the loss function returns as its extras. Of several
     processes, only the first prints.
@@ -21,8 +22,9 @@ class Logger:
         file: Where to print, if not to standard output.
 
     Example:
-        >>> Logger(every=1).log({"loss": 0.25, "lr": 1e-3, "scale": 1024}, samples=32)  # doctest: +ELLIPSIS
-        step 1  samples/s ...  loss 0.25  lr 0.001  scale 1024
+        >>> values = {"loss": 0.25, "lr": 1e-3, "scale": 1024, "grad_norm": 1.5, "skipped": False}
+        >>> Logger(every=1).log(values, samples=32)  # doctest: +ELLIPSIS
+        step 1  samples/s ...  loss 0.25  lr 0.001  scale 1024  grad_norm 1.5  skipped 0
     """
 
     def __init__(self, every: int = 100, *, start: int = 0, file: TextIO | None = None) -> None:
@@ -31,6 +33,9 @@ class Logger:
         self._file = file
         self._samples = 0
         self._since = time.perf_counter()
+        self._unread: list[dict[str, Any]] = []
+        """Each step's norm and whether it was skipped, since the last line."""
+        self._skips, self._norm = 0, 0.0
 
     @staticmethod
     def fetches(report: Report) -> dict[str, Tensor]:
@@ -44,6 +49,7 @@ class Logger:
         """
         extras = report.extras if isinstance(report.extras, Mapping) else {}
         own = {"loss": report.loss, "lr": report.lr, "scale": report.scale}
+        own |= {"grad_norm": report.grad_norm, "skipped": report.skipped}
         named = {f"extras.{k}" if k in own else str(k): v for k, v in extras.items() if _is_scalar(v)}
         return {"loss": own.pop("loss"), **named, **own}
 
@@ -56,11 +62,21 @@ class Logger:
         """
         self._samples += checks.integer("samples", samples, least=0)
         self._steps += 1
-        if self._steps % self._every or (isinstance(report, Report) and not report.reader.is_first):
+        if isinstance(report, Report) and not report.reader.is_first:
             return
-        tensors = self.fetches(report) if isinstance(report, Report) else report
+        fields = report.fields if isinstance(report, Report) else report
+        self._unread.append({name: fields[name] for name in ("grad_norm", "skipped") if name in fields})
+        if self._steps % self._every:
+            return
         # Read first, so that the time includes the work still queued on the device.
-        values = [f"{checks.printable(name)} {float(value):.6g}" for name, value in tensors.items()]
+        tensors = self.fetches(report) if isinstance(report, Report) else report
+        shown = {name: float(value) for name, value in tensors.items()}
+        unread, self._unread = self._unread, []
+        self._skips += sum(bool(step.get("skipped")) for step in unread)
+        norms = (float(step.get("grad_norm", 0)) for step in reversed(unread))
+        self._norm = next(filter(None, norms), self._norm)  # It is 0 in the middle of an accumulation window.
+        totals = {"grad_norm": self._norm, "skipped": self._skips}
+        values = [f"{checks.printable(name)} {totals.get(name, value):.6g}" for name, value in shown.items()]
         now = time.perf_counter()
         speed = f"samples/s {self._samples / max(now - self._since, 1e-9):.1f}"
         self._samples, self._since = 0, now

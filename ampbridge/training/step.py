@@ -60,6 +60,7 @@ class Step:
         # New cells go last: Paddle numbers a program's variables, and users may have saved those.
         self.rollback: Rollback = Rollback(state, window, earlier.rollback if earlier else None)
         self.counts = UpdateCounts(state, self.updates, [u.counts_each_weight for u in updaters])
+        self.alarms.counters.add_unsaved(state)
         self._weights_of = [dict.fromkeys(updater.weights) for updater in updaters]
         self._is_last_reader = [
             all(later.keys().isdisjoint(own) for later in self._weights_of[index + 1 :])

@@ -22,6 +22,7 @@ from ampbridge.backend import (
     MicroBatch,
     NativeOptimizer,
     Piece,
+    Probe,
     Shape,
     StepFunction,
     StepResult,
@@ -30,14 +31,14 @@ from ampbridge.backend import (
     map_nested,
     refusals,
 )
-from ampbridge_paddle import gradients, layout, scopes
+from ampbridge_paddle import gradients, layout, probing, scopes
 from ampbridge_paddle.autocast import interception
 from ampbridge_paddle.autocast.context import AutocastContext
 from ampbridge_paddle.autocast.half_kernels import HalfKernelContext
 from ampbridge_paddle.compiling import CompiledStep, check_mode, current_mode
 from ampbridge_paddle.devices import has_half_kernels
 from ampbridge_paddle.kernels import chunked, fused, in_programs, numpy_kernels
-from ampbridge_paddle.model import Models, own_settings
+from ampbridge_paddle.model import Models, is_replicated, own_settings
 from ampbridge_paddle.ops import PaddleOps
 from ampbridge_paddle.optimizers import PaddleOptimizer
 from ampbridge_paddle.private import eager, ir, places, tracing
@@ -266,6 +267,24 @@ class PaddleBackend(Backend):
             return p.detach(p.cast(p.local(x), "float32") if is_narrow else p.local(x))
 
         return map_nested(lambda x: detached(x) if p.is_tensor(x) else x, extras, named=True)
+
+    @contextlib.contextmanager
+    def trial(self, policy: Policy | None, probe: Probe) -> Iterator[Self]:
+        backend = self if policy is None else type(self)(self._roots, policy)
+        models = backend._models
+        models.wrappers = self._models.wrappers
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(probing.keeping_buffers(models.layers.values()))
+            hooks = probing.LayerHooks(probe, stack)
+            for key, layer in models.layers.items():
+                if not is_replicated(layer):
+                    hooks.attach(layer, models.paths[key][0], models.verdicts[key])
+            yield backend
+
+    def save_generators(self) -> Callable[[], None]:
+        return probing.save_generators(self._place)
+
+    values_of = staticmethod(probing.values_of)
 
     def _are_eager_float32(self, tensors: Sequence[Tensor]) -> bool:
         return paddle.in_dynamic_mode() and set(map(p.dtype_of, tensors)) <= {"float32"}

@@ -6,6 +6,7 @@ loss function by way of `run`. The other large methods never branch on a tensor 
 """
 
 import contextlib
+import copy
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Self, cast
@@ -27,6 +28,7 @@ from ampbridge.backend import (
     MicroBatch,
     NativeOptimizer,
     Piece,
+    Probe,
     Reader,
     Record,
     Report,
@@ -39,10 +41,10 @@ from ampbridge.backend import (
 )
 from ampbridge.optim import Optimizer
 from ampbridge_tensorflow import compiling, devices, gradients, layout
-from ampbridge_tensorflow.autocast import datasets, patching, scope
+from ampbridge_tensorflow.autocast import datasets, patching, probing, scope
 from ampbridge_tensorflow.autocast.context import AutocastContext
 from ampbridge_tensorflow.autocast.interception import PATCHES
-from ampbridge_tensorflow.autocast.layers import layer_patches
+from ampbridge_tensorflow.autocast.layers import layer_patches, module_patches
 from ampbridge_tensorflow.autocast.rounding import map_floating
 from ampbridge_tensorflow.kernels import fused
 from ampbridge_tensorflow.model import Models
@@ -50,7 +52,7 @@ from ampbridge_tensorflow.ops import TensorFlowOps
 from ampbridge_tensorflow.optimizers.base import Succession, TensorFlowOptimizer
 from ampbridge_tensorflow.optimizers.keras_optimizer import KerasOptimizer
 from ampbridge_tensorflow.optimizers.v1_optimizer import V1Optimizer
-from ampbridge_tensorflow.private import compilers, functions, legacy_keras, tapes, undo_point
+from ampbridge_tensorflow.private import compilers, functions, generators, legacy_keras, tapes, undo_point
 from ampbridge_tensorflow.private.variables import KerasVariable
 from ampbridge_tensorflow.replicas import TensorFlowReplicas
 from ampbridge_tensorflow.state import sessions, strategies
@@ -216,6 +218,19 @@ class TensorFlowBackend(Backend):
     @do_not_convert
     def detach(self, extras: Any) -> Any:
         return extras if extras is None else map_floating(tf.stop_gradient, extras)
+
+    @contextlib.contextmanager
+    def trial(self, policy: Policy | None, probe: Probe) -> Iterator[Self]:
+        if self.replicas is not None:
+            raise refusals.cannot_diagnose("a model under a distribution strategy")
+        backend = copy.copy(self) if policy is None else type(self)(self._models.roots, policy)
+        layers = backend._models.layers
+        backend._patches = {**backend._patches, **module_patches(layers)}
+        with probing.watching(probe, {id(layer): name for name, layer in layers}, backend._models.verdicts):
+            yield backend
+
+    save_generators = staticmethod(generators.save)
+    values_of = staticmethod(probing.values_of)
 
     # Fast paths
 

@@ -18,6 +18,7 @@ from ampbridge.backend import (
     MicroBatch,
     NativeOptimizer,
     Piece,
+    Probe,
     Shape,
     StepFunction,
     StepResult,
@@ -26,7 +27,7 @@ from ampbridge.backend import (
     map_nested,
     refusals,
 )
-from ampbridge_torch import layout
+from ampbridge_torch import layout, probing
 from ampbridge_torch.autocast.arguments import is_floating
 from ampbridge_torch.autocast.blocks import RAN_TWICE
 from ampbridge_torch.autocast.context import active_contexts, entered_contexts, suspended
@@ -39,6 +40,7 @@ from ampbridge_torch.optimizers.adapter import TorchOptimizer
 from ampbridge_torch.placement import is_capturing, on_host, save_generators
 from ampbridge_torch.private import graphs, modes
 from ampbridge_torch.replicas.base import TorchReplicas
+from ampbridge_torch.replicas.ddp import DdpReplicas
 from ampbridge_torch.replicas.wrappers import find_wrappers, replicas_of
 from ampbridge_torch.state.cells import ParameterCell, TensorCell, state_like, to_numpy
 from ampbridge_torch.state.reports import watched
@@ -231,6 +233,29 @@ class TorchBackend(TorchFastPaths):
         if not torch.compiler.is_compiling():
             self._refuse_late_wrapper()
         return self._backward.run(loss, scale, casting, retain_graph, exposed=tape is not _WHOLE_STEP)
+
+    @contextlib.contextmanager
+    def trial(self, policy: Policy | None, probe: Probe) -> Iterator[Self]:
+        models, backward = self._models, self._backward
+        if self._wrappers and not isinstance(self.replicas, DdpReplicas):
+            raise refusals.cannot_diagnose("a model that FSDP2 has sharded")
+        with contextlib.ExitStack() as stack:
+            verdicts = stack.enter_context(models.under(policy))
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(probing.keeping_buffers(models.modules))
+            stack.enter_context(probing.without_collectives(self._wrappers))
+            hooks = probing.LayerHooks(probe, models.computing_device.type, stack)
+            for module, name in models.modules.items():
+                hooks.attach(module, name, verdicts[module])
+            stack.callback(setattr, self, "_backward", backward)
+            self._backward = probing.TrialBackward(models)
+            yield self
+
+    def save_generators(self) -> Callable[[], None]:
+        devices = {parameter.device for parameter in self._models.parameters.values()}
+        return probing.save_all_generators(devices, self._models.modules)
+
+    values_of = staticmethod(probing.values_of)
 
     def _refuse_late_wrapper(self) -> None:
         """Look once, at the first backward pass."""

@@ -1,9 +1,10 @@
 """A run's view of its modules: which weights they have, how each is stored, and their names."""
 
+import contextlib
 import gc
 import threading
 import weakref
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from ampbridge.backend import (
     Classifier,
     LayerRecord,
     ParameterRecord,
+    Verdict,
     Weight,
     WeightSettings,
     join_names,
@@ -118,6 +120,7 @@ class Models:
         self.parameters: dict[Weight, torch.nn.Parameter] = {}
         self.inherited: dict[Weight, Weight] = {}
         self._came_as: dict[torch.nn.Parameter, torch.dtype] = {}
+        self._described: dict[torch.nn.Parameter, ParameterRecord] = {}
         self._buffers: list[Buffer] = []
         self._seen: set[torch.Tensor] = set()
         for module, path in self.modules.items():
@@ -231,7 +234,8 @@ class Models:
             was_halved = trains and layers.was_halved(module) and parameter.dtype in HALF_TYPES
             came_as = torch.float32 if was_halved else parameter.dtype
         self._came_as[parameter] = came_as
-        plan = self._classifier.plan(ParameterRecord(name, layer, type_name(came_as), trains, settings))
+        self._described[parameter] = ParameterRecord(name, layer, type_name(came_as), trains, settings)
+        plan = self._classifier.plan(self._described[parameter])
         if plan.needs_master and master is None:
             master = self.state_cell(parameter, state_like(parameter).copy_(parameter.detach()))
         stored = (
@@ -276,12 +280,34 @@ class Models:
         with RUNS_LOCK:
             RUNS.add(self)
 
-    def _wrap(self) -> None:
-        halved = {parameter for parameter, dtype in self._came_as.items() if parameter.dtype != dtype}
+    def _wrap(self, classifier: Classifier | None = None) -> None:
+        halved = {p for w, p in self.parameters.items() if w.stored.dtype != type_name(self._came_as[p])}
         for module, layer in self._layers.items():
-            layers.wrap(module, self._classifier.verdict(layer), not halved.isdisjoint(module.parameters()))
+            verdict = (classifier or self._classifier).verdict(layer)
+            layers.wrap(module, verdict, not halved.isdisjoint(module.parameters()))
         self._tell_others()
         self._has_wrapped = True
+
+    @contextlib.contextmanager
+    def under(self, policy: Policy | None) -> Iterator[dict[torch.nn.Module, Verdict]]:
+        """Cast as a new run with this policy or the run's own would, and yield what it says of each layer."""
+        classifier, blocks = (
+            self._classifier if policy is None else self._classifier.under(policy),
+            self.blocks,
+        )
+        halves = [p for p, record in self._described.items() if classifier.plan(record).half]
+        rounded = dict.fromkeys(p for p in halves if p.dtype == torch.float32)
+        has_kernels = (
+            has_half_kernels(self.computing_device, policy.dtype) if policy else self._has_half_kernels
+        )
+        try:
+            self.blocks = Blocks()
+            self.blocks.follow(self.modules, self._own, rounded, self.computing_device.type, has_kernels)
+            self._wrap(classifier)
+            yield {module: classifier.verdict(layer) for module, layer in self._layers.items()}
+        finally:
+            self.blocks = blocks
+            self._wrap()
 
     def _tell_others(self) -> None:
         for run in self._others():

@@ -18,6 +18,7 @@ SLOW_IN = {
     "test_onnx_runtimes_eight_micro_batches": "tensorflow",
     "test_a_new_process_resumes_in_mid_window": "tensorflow",
     "test_a_fault_at_any_line": "adamw simulated",
+    "test_200_layers_with_many_overflows_take_few_passes": "tensorflow simulated",
     "test_nvidias_recipe_in_a_static_graph": "xla compile",
 }
 """Tests that take hundreds of steps or trace a BERT, and where only `make test-full` runs them."""

@@ -1,6 +1,5 @@
-"""Comparisons as one HTML page that loads nothing and runs no script. All text is escaped by `_text`."""
+"""Comparisons as one HTML page."""
 
-import html
 import math
 from collections.abc import Sequence
 
@@ -11,21 +10,10 @@ from ampbridge.comparison.report import charts
 from ampbridge.comparison.report.charts import Axis, Series
 from ampbridge.comparison.report.verdict import verdict_lines
 from ampbridge.comparison.result import Comparison
-from ampbridge.spec.checks import printable
+from ampbridge.files.pages import document, escaped
 
 _MOST_TENSORS = 50
 _STYLE = """
-:root { color-scheme: light dark; --ink: #1c2230; --soft: #5b6475; --line: #dde1e8; --paper: #fff;
-  --a: #1f6fd0; --b: #d9730d; --good: #1a7f4b; --bad: #c5283d }
-@media (prefers-color-scheme: dark) { :root { --ink: #e6e9ef; --soft: #9aa3b4; --line: #333a47;
-  --paper: #14171d; --a: #69a9f5; --b: #f2a04d; --good: #4cc38a; --bad: #f2707f } }
-body { font: 15px/1.5 system-ui, sans-serif; color: var(--ink); background: var(--paper);
-  max-width: 900px; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
-h1 { font-size: 1.4rem } h2 { font-size: 1.1rem; margin: 0 } h3 { font-size: 1rem; margin: 1.4rem 0 .2rem }
-p { margin: .3rem 0 } ul, small { color: var(--soft) } small { font-weight: 400; margin-left: .5rem }
-details { border-top: 1px solid var(--line); padding: .5rem 0 } summary { cursor: pointer }
-.verdict { border-left: 4px solid var(--good); padding: .3rem 1rem; margin: 1rem 0 }
-.verdict.differs { border-color: var(--bad) } summary.differs { color: var(--bad) }
 .key { display: inline-block; width: 26px; border-top: 3px solid var(--a); margin: 0 .5rem .25rem 0 }
 .key.b { border-top: 3px dashed var(--b) }
 svg { width: 100%; display: block } svg text { fill: var(--soft); font-size: 12px } svg path { fill: none }
@@ -34,15 +22,9 @@ svg path.beyond { fill: var(--soft); opacity: .13 }
 .line { stroke-width: 2; stroke-linecap: round; stroke-linejoin: round } .event { stroke-width: 3 }
 path.a { stroke: var(--a) } path.b { stroke: var(--b) } .line.b { stroke-dasharray: 5 6; stroke-width: 1.6 }
 path.gap { stroke: var(--ink) } path.bound { stroke: var(--good); stroke-width: 1.2 }
-table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
-th, td { text-align: left; padding: .2rem .6rem .2rem 0; border-bottom: 1px solid var(--line) }
-td:has(.bar) { white-space: nowrap } tr.first { font-weight: 700; color: var(--bad) }
+td:has(.bar) { white-space: nowrap }
 .bar { display: inline-block; height: .6rem; margin-left: .5rem; background: var(--soft) }
 """
-
-
-def _text(text: object) -> str:
-    return html.escape(printable(text))
 
 
 def comparison_page(comparison: Comparison) -> str:
@@ -54,7 +36,7 @@ def comparison_page(comparison: Comparison) -> str:
     Returns:
         An HTML document with the verdict, the charts and the tensors that are furthest apart.
     """
-    return _document("ampbridge compare", _section(comparison))
+    return document("ampbridge compare", _section(comparison), _STYLE)
 
 
 def collection_page(title: str, lines: Sequence[str], comparisons: Sequence[tuple[str, Comparison]]) -> str:
@@ -68,38 +50,28 @@ def collection_page(title: str, lines: Sequence[str], comparisons: Sequence[tupl
     Returns:
         An HTML document.
     """
-    parts = [f"<p>{_text(line)}</p>" for line in lines]
+    parts = [f"<p>{escaped(line)}</p>" for line in lines]
     for name, comparison in comparisons:
         opened = " open" if not comparison.matches or len(comparisons) == 1 else ""
         style, word = ("matches", "match") if comparison.matches else ("differs", "no match")
-        summary = f'<summary class="{style}">{_text(name)}: {word}</summary>'
+        summary = f'<summary class="{style}">{escaped(name)}: {word}</summary>'
         parts.append(f"<details{opened}>{summary}{_section(comparison)}</details>")
-    return _document(title, "\n".join(parts))
-
-
-def _document(title: str, body: str) -> str:
-    return (
-        '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">\n'
-        "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">\n"
-        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
-        f"<title>{_text(title)}</title><style>{_STYLE}</style></head>\n"
-        f"<body><h1>{_text(title)}</h1>\n{body}\n</body></html>\n"
-    )
+    return document(title, "\n".join(parts), _STYLE)
 
 
 def _section(comparison: Comparison) -> str:
     headline, *details = verdict_lines(comparison)
-    parts = [f'<div class="verdict{"" if comparison.matches else " differs"}"><h2>{_text(headline)}</h2>']
-    parts += [*(f"<p>{_text(line)}</p>" for line in details), "</div>"]
+    parts = [f'<div class="verdict{"" if comparison.matches else " differs"}"><h2>{escaped(headline)}</h2>']
+    parts += [*(f"<p>{escaped(line)}</p>" for line in details), "</div>"]
     for letter, curve in (("A", comparison.a), ("B", comparison.b)):
         key = f'<span class="key {letter.lower()}"></span><b>{letter}</b>'
-        parts.append(f"<p>{key} {_text(curve.name)}<small>{len(curve.steps):,} steps</small></p>")
+        parts.append(f"<p>{key} {escaped(curve.name)}<small>{len(curve.steps):,} steps</small></p>")
     if len(comparison.a.steps) and len(comparison.b.steps):
         parts += _charts(comparison)
     if comparison.tensors:
         parts.append(_tensors(comparison))
     if comparison.notes:
-        parts += ["<h3>Notes</h3><ul>", *(f"<li>{_text(note)}</li>" for note in comparison.notes), "</ul>"]
+        parts += ["<h3>Notes</h3><ul>", *(f"<li>{escaped(note)}</li>" for note in comparison.notes), "</ul>"]
     return "\n".join(parts)
 
 
@@ -151,9 +123,9 @@ def _tensors(comparison: Comparison) -> str:
     if len(gaps) > _MOST_TENSORS:
         remark += f"; {_MOST_TENSORS} of {len(gaps):,}"
     shown = gaps[:_MOST_TENSORS]
-    columns = {"Name": [_text(g.name) + ("<small>noise</small>" if g.noise else "") for g in shown]}
+    columns = {"Name": [escaped(g.name) + ("<small>noise</small>" if g.noise else "") for g in shown]}
     if any(gap.name != gap.name_in_b for gap in shown):
-        columns["In B"] = [_text(gap.name_in_b) for gap in shown]
+        columns["In B"] = [escaped(gap.name_in_b) for gap in shown]
     if any(gap.gradient is not None for gap in shown):
         columns["Gradient"] = [_bar(gap.gradient) for gap in shown]
     columns["Weight"] = [_bar(gap.weight) for gap in shown]

@@ -31,6 +31,12 @@ def of(tensor: Tensor) -> Place:
     return core.CPUPlace()
 
 
+def device_name(place: Place) -> str:
+    """Return the name by which `paddle.set_device` knows an accelerator."""
+    kind = {core.CUDAPlace: "gpu", core.XPUPlace: "xpu"}.get(type(place)) or place.get_device_type()
+    return f"{kind}:{place.get_device_id()}"
+
+
 def is_cpu(place: Place) -> bool:
     return isinstance(place, core.CPUPlace)
 

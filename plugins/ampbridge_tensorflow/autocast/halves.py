@@ -173,6 +173,14 @@ def with_twin_like(source: object, copy: Any) -> Any:
     return copy
 
 
+def with_marks_of(source: tf.Tensor, copy: tf.Tensor) -> tf.Tensor:
+    """Let an eager copy stand in for `source` in every way, except that its uses have a gradient of their own."""
+    for name, value in vars(source).items():
+        if name != _TAKEN:
+            setattr(copy, name, value)
+    return copy
+
+
 def rounded(x: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     """Round float32 and its gradient to a half type, and return what stands for the result."""
     twin = twin_of(x, dtype)

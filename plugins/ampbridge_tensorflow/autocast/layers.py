@@ -15,6 +15,7 @@ from ampbridge_tensorflow.autocast import builtin, halves, roles, scope
 from ampbridge_tensorflow.autocast.builtin import map_tensors
 from ampbridge_tensorflow.autocast.context import AutocastContext
 from ampbridge_tensorflow.autocast.patching import Patches
+from ampbridge_tensorflow.autocast.probing import probed
 from ampbridge_tensorflow.autocast.rounding import is_floating
 from ampbridge_tensorflow.autocast.scope import call_in, under_autocast
 from ampbridge_tensorflow.private import Function, Target, functions, keras_models, legacy_keras
@@ -66,7 +67,7 @@ def _as_one(kind: str | None, context: AutocastContext, call: Function, /, *args
 
 
 @under_autocast
-def _call_layer(
+def _cast_layer(
     context: AutocastContext, original: Function, layer: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     verdict, kind = context.verdicts.get(id(layer), context.verdict), _kind_of(layer.__class__)
@@ -94,6 +95,10 @@ def _call_layer(
         return builtin.look_up(inner, original, layer, args, kwargs)
     result = call_in(inner, original, layer, *args, **kwargs)
     return map_tensors(inner.widen, result) if inner.connects and not context.connects else result
+
+
+def _call_layer(original: Function) -> Function:
+    return probed(_cast_layer(original))
 
 
 @under_autocast
@@ -160,6 +165,16 @@ def _never_half(context: AutocastContext, dtype: tf.DType | None) -> tf.DType | 
     return tf.float32 if dtype is not None and dtype.name in HALF_TYPES else dtype
 
 
+def module_patches(layers: Iterable[tuple[str, object]]) -> Patches:
+    """Return the patches for the classes of the `tf.Module`s among these layers."""
+    modules = {type(layer) for _, layer in layers if isinstance(layer, tf.Module) and callable(layer)}
+    return {
+        (cls, "__call__"): _call_module
+        for cls in modules
+        if not issubclass(cls, legacy_keras.layer_classes())
+    }
+
+
 def layer_patches(casting: Casting, layers: Iterable[tuple[str, object]]) -> Patches:
     """Return the layer patches that these casting rules need. `layers` are the run's, with their names."""
     patches: dict[Target, Callable[[Any], Any]] = {
@@ -175,8 +190,6 @@ def layer_patches(casting: Casting, layers: Iterable[tuple[str, object]]) -> Pat
     if halves.are_kept(casting):
         patches[keras.Operation, "__call__"] = _call_operation
     if casting.has_lists or halves.are_kept(casting):
-        modules = {type(layer) for _, layer in layers if isinstance(layer, tf.Module) and callable(layer)}
-        modules = {module for module in modules if not issubclass(module, legacy_keras.layer_classes())}
-        patches |= {(module, "__call__"): _call_module for module in modules}
+        patches |= module_patches(layers)
         patches |= {target: under_autocast(partial(_as_one, kind)) for target, kind in _COMPOSITES.items()}
     return patches

@@ -49,6 +49,15 @@ def call_under(policy: KerasPolicy, function: Function, /, *args: Any, **kwargs:
         thread.policy = None
 
 
+def without_casting(function: Function, /, *args: Any) -> Any:
+    """Call a function whose operations neither a context nor a Keras policy is to see."""
+    before, thread.context, thread.policy = (thread.context, thread.policy), None, None
+    try:
+        return function(*args)
+    finally:
+        thread.context, thread.policy = before
+
+
 def saved() -> Callable[[], None]:
     """Return a function that puts this thread's contexts and patches back as they are now."""
     context, policy, stack, blocks = thread.context, thread.policy, thread.open, thread.blocks

@@ -21,6 +21,11 @@ def own_parameters(module: torch.nn.Module) -> list[tuple[str, torch.nn.Paramete
     return [(name, parameter) for name, parameter in module._parameters.items() if parameter is not None]
 
 
+def own_buffers(module: torch.nn.Module) -> Any:
+    """The dict in which a module keeps its buffers, those that are None included."""
+    return module._buffers
+
+
 def own_tensor(module: torch.nn.Module, name: str) -> Any:
     """A module's buffer or parameter. `getattr` finds a buffer only after a slow miss."""
     buffers = module._buffers

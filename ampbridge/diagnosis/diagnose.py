@@ -1,0 +1,125 @@
+"""The order of a diagnosis: float32 first, then the run's own policy, then the search for a cure."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ampbridge.diagnosis import dropout, verdicts
+from ampbridge.diagnosis.batch import BadValue, bad_values
+from ampbridge.diagnosis.cures import Search, lower_scale
+from ampbridge.diagnosis.faults import Examiner, Fault, not_finite
+from ampbridge.diagnosis.layers import layer_ranges
+from ampbridge.diagnosis.result import Diagnosis
+from ampbridge.diagnosis.trace import Trace
+from ampbridge.diagnosis.trials import Trials
+from ampbridge.spec.errors import AmpError
+from ampbridge.spec.policy import Policy
+from ampbridge.spec.scale import DynamicScale
+from ampbridge.training.arguments import require_function, with_keywords
+from ampbridge.training.step import Step
+
+_MOST_BACKOFF = 2**-10
+"""A dynamic scale that has to fall further than this is worth curing, although it would get there."""
+
+
+def diagnose(
+    step: Step, loss_fn: Callable[..., Any], batch: tuple[Any, ...], keywords: Mapping[str, Any]
+) -> Diagnosis:
+    require_function(loss_fn)
+    backend = step.backend
+    if backend.tracing():
+        raise AmpError(
+            "amp.diagnose reads values as it goes, so it cannot be part of a graph or a static program. Call it "
+            "eagerly. A model that exists only in a graph must be built eagerly too, and given amp.load."
+        )
+    scale = backend.to_numpy(step.scale())
+    assert scale is not None
+    bad = list(bad_values(backend, loss_fn, batch, keywords))
+    with Trials(step, with_keywords(loss_fn, tuple(keywords)), (*batch, *keywords.values())) as trials:
+        reference = trials.run(Policy("float32"), 1.0, may_fail=any(not b.may_be_mask for b in bad))
+        if not reference.is_finite:
+            return _fails_in_float32(trials, reference, bad, step.policy, float(scale))
+        notes = [verdicts.harmless(b) for b in bad if not b.may_be_mask]
+        return _in_half(step, trials, reference, notes, float(scale))
+
+
+def _fails_in_float32(
+    trials: Trials, reference: Trace, bad: Sequence[BadValue], policy: Policy, scale: float
+) -> Diagnosis:
+    fault = not_finite(reference, None) if reference.observations else None
+    # Only the model's own first use of a -inf can tell a mask from bad data.
+    meets_bad_input = (
+        fault is None
+        or fault.call.parent is None
+        or any(seen.value and not seen.value.is_finite for seen in fault.call.at("input"))
+    )
+    blamed = sorted((b for b in bad if meets_bad_input or not b.may_be_mask), key=lambda b: b.may_be_mask)
+    layers = layer_ranges(reference, None, scale)
+    if blamed or fault is None:
+        return Diagnosis(
+            "data", None, None, verdicts.data(blamed), layers, policy.dtype, scale, trials.passes
+        )
+    broken = [name for name, value in trials.weights.items() if not np.isfinite(value).all()]
+    lines = verdicts.model(fault, broken)
+    return Diagnosis("model", fault.call.layer, None, lines, layers, policy.dtype, scale, trials.passes)
+
+
+def _in_half(step: Step, trials: Trials, reference: Trace, notes: list[str], scale: float) -> Diagnosis:
+    examiner = Examiner(trials, reference)
+    trace = trials.run(step.policy, scale)
+    fault = examiner.first_fault(trace)
+    if _is_scale_too_high(fault) and (settled := _settled(step, trials, examiner, trace)):
+        trace, fault = settled
+        notes = [verdicts.settling(scale, trace.scale), *notes]
+    if examiner.horizon is None or not examiner.horizon.is_random:
+        return _concluded(trials, examiner, trace, fault, notes)
+    with dropout.switched_off(reference.layers.values()):
+        examiner = Examiner(trials, trials.run(reference.policy, 1.0))
+        trace = trials.run(step.policy, trace.scale)
+        notes = [*notes, verdicts.WITHOUT_DROPOUT]
+        return _concluded(trials, examiner, trace, examiner.first_fault(trace), notes)
+
+
+def _concluded(
+    trials: Trials, examiner: Examiner, trace: Trace, fault: Fault | None, notes: Sequence[str]
+) -> Diagnosis:
+    reference, policy = examiner.reference, trace.policy
+    layers = layer_ranges(reference, trace, trace.scale)
+    if fault is None:
+        lines = [*verdicts.healthy(trace, reference, layers, examiner.horizon), *notes]
+        return Diagnosis(None, None, None, lines, layers, policy.dtype, trace.scale, trials.passes)
+    cured = Search(trials, examiner, trace, fault).cure()
+    cure, layer = cured.policy if cured else None, fault.call.layer
+    added = [name for name in cure.deny_layers if name not in policy.deny_layers] if cure else []
+    if (
+        fault.cause == "rounding" and added and layer not in added
+    ):  # It only magnified an earlier layer's error.
+        layer = added[0] or layer
+    lines = [
+        *verdicts.fault(fault, layer, trace, reference),
+        *notes,
+        *verdicts.cure(policy, trace.scale, cured),
+    ]
+    return Diagnosis(fault.cause, layer, cure, lines, layers, policy.dtype, trace.scale, trials.passes)
+
+
+def _is_scale_too_high(fault: Fault | None) -> bool:
+    return fault is not None and fault.cause == "overflow" and fault.in_backward
+
+
+def _settled(
+    step: Step, trials: Trials, examiner: Examiner, trace: Trace
+) -> tuple[Trace, Fault | None] | None:
+    """A dynamic scale is meant to overflow now and then. Return the pass at the scale that it soon backs off to."""
+    rule = step.policy.scale_rule
+    if not isinstance(rule, DynamicScale) or rule.backoff_factor == 1:
+        return None
+    if trace.scale > DynamicScale().init_scale and not int(step.updates.numpy()):  # The user chose that one.
+        return None
+    least = max(trace.scale * _MOST_BACKOFF, rule.min_scale or 0, rule.abort_scale or 0, 1)
+    while trace.scale > least:
+        trace = trials.run(step.policy, max(lower_scale(trace, examiner.reference), least))
+        if not _is_scale_too_high(fault := examiner.first_fault(trace)):
+            return trace, fault
+    return None

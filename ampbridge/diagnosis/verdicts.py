@@ -1,0 +1,155 @@
+"""The sentences of a diagnosis."""
+
+import cmath
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from ampbridge.diagnosis import headroom
+from ampbridge.diagnosis.batch import BadValue
+from ampbridge.diagnosis.faults import Fault, Horizon
+from ampbridge.diagnosis.layers import LayerRanges
+from ampbridge.diagnosis.trace import LOSS, Trace
+from ampbridge.spec.formats import FORMATS
+from ampbridge.spec.policy import Policy
+from ampbridge.spec.scale import DynamicScale, StaticScale
+
+CODE = "    "
+"""A line that begins so is code to paste."""
+
+
+WITHOUT_DROPOUT = (
+    "Dropout draws other masks than in float32, so it was off while underflow and rounding were judged."
+)
+
+
+def named(layer: str) -> str:
+    return {LOSS: "the loss function", "": "the model's own code"}.get(layer, repr(layer))
+
+
+def _place(bad: BadValue) -> str:
+    value = "NaN" if cmath.isnan(bad.value) else f"{bad.value:g}"
+    position = f" at {list(bad.position)}" if bad.position else ""
+    others = f", the first of {bad.total:,} values that are not finite" if bad.total > 1 else ""
+    return f"{bad.argument} has {value}{position}{others}"
+
+
+def data(bad: Sequence[BadValue]) -> list[str]:
+    return [
+        f"Bad data: {_place(bad[0])}.",
+        *(f"Also, {_place(other)}." for other in bad[1:4]),
+        "No precision can train on that. Mend the data or leave the sample out.",
+    ]
+
+
+def harmless(bad: BadValue) -> str:
+    return f"Note that {_place(bad)}. In float32 that reaches neither the loss nor a gradient."
+
+
+def model(fault: Fault, broken_weights: Sequence[str]) -> list[str]:
+    what = "gradient" if fault.in_backward else "value"
+    first = f"The model fails in float32 too: {named(fault.call.layer)} gives the first {what} that is not finite."
+    if broken_weights:
+        hint = f"The weight {broken_weights[0]!r} is not finite itself. Load an earlier checkpoint."
+    elif fault.in_backward:
+        hint = "The loss is finite. Look for a square root, a norm or a power at 0, or a branch that `where` hides."
+    else:
+        hint = "Look for a logarithm or a root out of its domain, a division by 0, or weights that have diverged."
+    return [first, f"Precision is not the cause. {hint}"]
+
+
+def settling(scale: float, lower: float) -> str:
+    return (
+        f"Gradients overflow at the present loss scale of {scale:g}, and fit at {lower:g}. That is normal: "
+        "the dynamic scale backs off by itself, and skips a few steps on the way."
+    )
+
+
+def healthy(
+    trace: Trace, reference: Trace, layers: Sequence[LayerRanges], horizon: Horizon | None
+) -> list[str]:
+    lines = [f"This batch is healthy in {trace.policy.dtype}."]
+    kinds = {
+        "activations": headroom.of_activations(trace, reference),
+        f"gradients, at a loss scale of {trace.scale:g},": headroom.of_gradients(trace, reference),
+    }
+    room = [
+        f"{what} can grow {max(found.factor, 1):.3g} times (least in {named(found.layer)})"
+        for what, found in kinds.items()
+        if found is not None
+    ]
+    if room:
+        lines.append(f"Headroom before an overflow: {', and '.join(room)}.")
+    distances = [(row.outputs.distance, row.layer) for row in layers if row.outputs and row.outputs.distance]
+    if horizon is not None:
+        why = "draws other random numbers" if horizon.is_random else "makes another discrete choice"
+        lines.append(
+            f"Rounding was judged only as far as {named(horizon.layer)}, which {why} than in float32."
+        )
+    elif distances := [pair for pair in distances if pair[1] != LOSS]:
+        distance, layer = max(distances)
+        lines.append(f"The output furthest from float32's is that of {named(layer)}, by {share(distance)}.")
+    return lines
+
+
+def share(distance: float) -> str:
+    return f"{100 * distance:.2g}%" if distance < 0.995 else f"{distance:,.0%}"
+
+
+def fault(found: Fault, layer: str, trace: Trace, reference: Trace) -> list[str]:
+    number_format, twin = FORMATS[trace.policy.dtype], reference.twin(found.seen)
+    name, where = number_format.name, named(found.call.layer)
+    true = twin and (twin.gradient if found.in_backward else twin.value)
+    peak = true.peak * (trace.scale if found.in_backward else 1) if true else 0
+    if found.cause == "underflow":
+        return [
+            f"Underflow: gradients that float32 keeps vanish in {name}, first in {where}.",
+            f"At a loss scale of {trace.scale:g} its weights' gradient is {share(found.distance)} from float32's. "
+            f"{name} loses digits below {number_format.smallest_normal:.2g}.",
+        ]
+    if found.cause == "rounding":
+        what = "gradient" if found.in_backward else "result"
+        shown = "that layer" if layer == found.call.layer else where
+        return [
+            f"Rounding: all is finite, but {name} is too coarse for {named(layer)}.",
+            f"The {what} of {shown} is {share(found.distance)} from float32's, and nothing before it is far off.",
+        ]
+    what = f"A gradient, at a loss scale of {trace.scale:g}," if found.in_backward else "A value"
+    how = f"reaches {peak:.3g}" if peak > number_format.largest else "inside it does not fit"
+    return [
+        f"Overflow in the {'backward' if found.in_backward else 'forward'} pass, first in {where}.",
+        f"{what} {how}, and {name} ends at {number_format.largest:g}. In float32 the batch is fine.",
+    ]
+
+
+def cure(policy: Policy, scale: float, cured: Trace | None) -> list[str]:
+    if cured is None:
+        return [
+            "No policy that was tried cures it. Run the code at fault in float32, or use Policy('float32')."
+        ]
+    added = [name for name in cured.policy.deny_layers if name not in policy.deny_layers]
+    changes = ["use bfloat16"] if cured.policy.dtype != policy.dtype else []
+    if added:
+        which = (
+            f"{len(added)} layers" if len(added) > 1 else named(added[0]) if added[0] else "the whole model"
+        )
+        changes.append(f"run {which} in float32")
+    if cured.scale != scale and cured.policy.dtype == policy.dtype:
+        changes.append(f"{'raise' if cured.scale > scale else 'lower'} the loss scale to {cured.scale:g}")
+    return [f"The cure, tried on this batch, is to {' and '.join(changes)}:", CODE + as_code(cured.policy)]
+
+
+def as_code(value: Any) -> str:
+    """Write a policy as the call that makes it, without the arguments that have their defaults."""
+    if isinstance(value, Policy | DynamicScale):
+        first, *others = (field.name for field in dataclasses.fields(value))
+        plain = type(value)(getattr(value, first))
+        changed = [name for name in others if getattr(value, name) != getattr(plain, name)]
+        arguments = [as_code(getattr(value, first)), *(f"{n}={as_code(getattr(value, n))}" for n in changed)]
+        return f"{type(value).__name__}({', '.join(arguments)})"
+    if isinstance(value, StaticScale):
+        return as_code(value.value)
+    if isinstance(value, float) and (exponent := math.frexp(value))[0] == 0.5 and abs(exponent[1]) > 1:
+        return f"{value:.0f}" if 1 < value <= 2**16 else f"2**{exponent[1] - 1}"
+    return repr(list(value) if isinstance(value, tuple) else value)
