@@ -10,6 +10,7 @@ import io
 import json
 import math
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -21,7 +22,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from ampbridge import CheckpointError, DynamicScale, Logger, Policy, SettingError, optim
+from ampbridge import AmpError, CheckpointError, DynamicScale, Logger, Policy, SettingError, optim
 from ampbridge.conformance.harness import Dictated, Harness, Session, assert_same_state, batches
 
 SCENARIOS = {}
@@ -195,6 +196,23 @@ def one_process_writes_and_logs(harness, rank, folder):
     log = harness.kit.function(lambda *batch: {"none": logger.log(run.amp.step(run.loss_fn, *batch), 1)})
     log(np.zeros((), np.float32), np.ones(1, np.float32))
     assert len(output.getvalue().splitlines()) == 1 - rank
+
+
+@scenario
+def a_replica_diagnoses_alone_or_is_refused(harness, rank, folder):
+    run, found = harness.network(Policy("float16", loss_scale=8)), []
+    diagnose = harness.kit.function(lambda *batch: found.append(run.amp.diagnose(run.loss_fn, *batch)) or {})
+    x, slope = DATA[rank]
+    for _ in range(3):
+        try:
+            if rank == 0:
+                diagnose(x * 1e6, slope)
+                assert found.pop().cause == "overflow"
+        except AmpError as error:
+            found.append(str(error))
+        assert run.run(x, slope).applied
+    assert all(re.search("(FSDP2|strategy).*one device", refusal) for refusal in found)
+    return masters(run)
 
 
 def serve(kit, rank, folder, scenarios=SCENARIOS):

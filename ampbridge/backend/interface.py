@@ -35,6 +35,9 @@ class Layout(ModelAccess):
 class Probing:
     """What `amp.diagnose` needs. With these defaults it sees only the loss and the weights' gradients."""
 
+    def require_diagnosable(self) -> None:
+        """Host. Raise an AmpError if this process cannot run the models by itself, as with sharded weights."""
+
     def trial(self, policy: Policy | None, probe: Probe) -> "AbstractContextManager[Backend]":
         """Host. Return a context for one eager pass over the models. It leaves no hook or wrapper behind.
 

@@ -63,6 +63,8 @@ class Search:
 
     def _is_cured(self, fault: Fault | None, *, strictly: bool = True) -> bool:
         """A layer that rounds badly as well is another matter, unless that was the complaint."""
+        if fault is not None and fault.cause == "rounding" and fault.in_backward != self._fault.in_backward:
+            return fault.in_backward or self._fault.cause != "rounding"
         causes = {self._fault.cause, "overflow", *(["underflow"] if strictly else [])}
         return fault is None or fault.cause not in causes
 
@@ -118,6 +120,11 @@ class Search:
             found += [name for name in foreseen if name in self._order]
             alike = [name for name in found if self._order[name].layer_type is call.layer_type]
             self._needed.update(alike)
+            near = [n for n in headroom.overflowing(trace, self._reference, headroom.NEAR) if n not in found]
+            near = [name for name in near if name in self._order and _kind(self._order[name]) == _kind(call)]
+            if near and self._examiner.is_random():  # Other dropout masks would take these past the limit.
+                found += near
+                self._needed.update(near)
         if self._trials.left <= _HURRY:
             later = trace.calls[trace.calls.index(call) :]
             kinds = {_kind(self._order[name]) for name in (*self._tries, *found)}

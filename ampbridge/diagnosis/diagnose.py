@@ -33,6 +33,7 @@ def diagnose(
             "amp.diagnose reads values as it goes, so it cannot be part of a graph or a static program. Call it "
             "eagerly. A model that exists only in a graph must be built eagerly too, and given amp.load."
         )
+    backend.require_diagnosable()
     scale = backend.to_numpy(step.scale())
     assert scale is not None
     bad = list(bad_values(backend, loss_fn, batch, keywords))
@@ -99,7 +100,7 @@ def _concluded(
     lines = [
         *verdicts.fault(fault, layer, trace, reference),
         *notes,
-        *verdicts.cure(policy, trace.scale, cured),
+        *verdicts.cure(policy, trace.scale, cured, reference),
     ]
     return Diagnosis(fault.cause, layer, cure, lines, layers, policy.dtype, trace.scale, trials.passes)
 

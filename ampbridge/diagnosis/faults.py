@@ -143,12 +143,22 @@ class Examiner:
             return None
         for seen in reversed(trace.observations):
             distance = self.gradient_distance(seen) if seen.place == "weights" else None
-            if distance is None or distance < FAR_GRADIENT:
+            if distance is None or distance < FAR_GRADIENT or self._is_negligible(seen):
                 continue
             has_vanished = any(self._lost_share(own) > _VANISHED for own in (seen, *seen.call.at("output")))
             if has_vanished and self._is_real(seen, trace.policy):
                 return Fault("underflow", seen.call, seen, True, distance)
         return None
+
+    @cached_property
+    def _total_norm(self) -> float:
+        own = (seen.gradient for seen in self.reference.observations if seen.place == "weights")
+        return math.hypot(*(gradient.norm for gradient in own if gradient))
+
+    def _is_negligible(self, seen: Observation) -> bool:
+        """Whether a gradient is lost beside the others under SGD, and beside epsilon under Adam, even in float32."""
+        twin = self.reference.twin(seen)
+        return bool(twin and twin.gradient and twin.gradient.peak < min(1e-12, 1e-7 * self._total_norm))
 
     def _lost_share(self, seen: Observation) -> float:
         twin = self.reference.twin(seen)
@@ -193,8 +203,7 @@ class Examiner:
 
     def _weighty_gradients(self, trace: Trace) -> Iterator[tuple[Observation, float]]:
         """Each gradient's distance, in the backward pass's order. Weights with next to no gradient are left out."""
-        own = (seen.gradient for seen in self.reference.observations if seen.place == "weights")
-        least = 1e-3 * math.hypot(*(gradient.norm for gradient in own if gradient))
+        least = 1e-3 * self._total_norm
         for seen in reversed(trace.observations):
             twin, distance = self.reference.twin(seen), self.gradient_distance(seen)
             if distance is not None and twin and twin.gradient:
@@ -217,6 +226,10 @@ class Examiner:
     @cached_property
     def _redrawn(self) -> Trace | None:
         return self._trials.run(self.reference.policy, 1.0, other_draws=True) if self._trials.left else None
+
+    def is_random(self) -> bool:
+        """Whether the batch gives other values each time, as with dropout. Finding out takes a pass."""
+        return self._redrawn is not None and any(map(self.value_distance, self._redrawn.observations))
 
     def _is_chance(self, seen: Observation, distance: float) -> bool:
         """Some kernels draw other dropout masks in half precision. Other masks in float32 show how far that goes."""

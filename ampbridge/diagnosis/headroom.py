@@ -7,6 +7,9 @@ from typing import NamedTuple
 from ampbridge.diagnosis.trace import Observation, Trace
 from ampbridge.spec.formats import FORMATS
 
+NEAR = 4
+"""A value that comes within this factor of the limit may well pass it on another batch."""
+
 
 class Headroom(NamedTuple):
     factor: float
@@ -43,8 +46,8 @@ def highest_scale(trace: Trace, reference: Trace) -> float:
     return 2.0 ** math.floor(math.log2(trace.scale * (found.factor if found else 1)))
 
 
-def overflowing(trace: Trace, reference: Trace) -> list[str]:
-    """The projections whose inputs or outputs do not fit. One pass in half precision shows only the first."""
-    largest = FORMATS[trace.policy.dtype].largest
+def overflowing(trace: Trace, reference: Trace, margin: float = 1) -> list[str]:
+    """The projections whose inputs or outputs, times `margin`, do not fit. A half pass shows only the first."""
+    limit = FORMATS[trace.policy.dtype].largest / margin
     found = (seen for seen in _rounded(trace, reference) if seen.call.is_leaf)
-    return list(dict.fromkeys(seen.call.layer for seen in found if seen.value and seen.value.peak > largest))
+    return list(dict.fromkeys(seen.call.layer for seen in found if seen.value and seen.value.peak > limit))

@@ -9,7 +9,9 @@ import numpy as np
 
 from ampbridge.backend import Array, Shape
 
-_BUCKETS, _CHUNK, _SAMPLE = 64, 2**16, 1024
+_BUCKETS = 61
+"""A prime, so that one channel of a tensor is spread over all of them."""
+_CHUNK, _SAMPLE = 1024 * _BUCKETS, 1024
 _MASK = -1e9
 """An activation this low is taken for a mask, which each precision fills in with a number of its own."""
 

@@ -1,7 +1,7 @@
 """The record of one pass: each call of a layer, with summaries of what went in and came out."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
@@ -73,6 +73,7 @@ class Trace:
         self.observations: list[Observation] = []
         self.error: Exception | None = None
         self._running, self._counts = self.calls[0], Counter[str]()
+        self._tied: Collection[str] = ()
         self._by_key: dict[Key, Observation] = {}
 
     # As a probe
@@ -113,8 +114,9 @@ class Trace:
         self.see("output", loss)
         self.is_open = False
 
-    def add_weights(self, gradients: Mapping[str, Summary | None]) -> None:
-        """Give each weight, by name, to the nearest layer around it that was called."""
+    def add_weights(self, gradients: Mapping[str, Summary | None], tied: Collection[str]) -> None:
+        """Give each weight, by name, to the nearest layer around it that was called. `tied` layers share one."""
+        self._tied = tied
         first = {call.layer: call for call in reversed(self.calls)}
         owned: dict[str, list[Summary]] = {}
         for name, gradient in gradients.items():
@@ -124,7 +126,7 @@ class Trace:
                 first[owner] = Call(owner, object, self.calls[0])
             owned.setdefault(owner, []).extend([] if gradient is None else [gradient])
         for call in self.calls:
-            call.has_weights = call.layer in owned
+            call.has_weights = call.layer in owned or call.layer in tied
         waiting = {first[name]: self._observe(first[name], "weights", None) for name in owned if owned[name]}
         for call, observation in waiting.items():
             observation.gradient = joined(owned[call.layer])
@@ -163,7 +165,7 @@ class Trace:
             return False
         inputs = [seen.value for seen in call.at("input") if seen.value]
         is_lookup = bool(inputs) and all(value.is_integer for value in inputs)
-        return self.policy.level == "O2" or not is_lookup
+        return self.policy.level == "O2" or not is_lookup or call.layer in self._tied
 
 
 def _holders(name: str) -> Iterator[str]:

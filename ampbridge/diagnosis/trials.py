@@ -3,6 +3,7 @@
 import contextlib
 import random
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -33,6 +34,9 @@ class Trials:
         self._values |= {b.cell: b.cell.numpy() for b in backend.buffers() if not (b.random or b.frozen)}
         self._seeds = {b.cell: b.cell.numpy() for b in backend.buffers() if b.random}
         self._generators = random.getstate(), np.random.get_state(), backend.save_generators()
+        pieces = backend.pieces()
+        uses = Counter(piece.source for piece in pieces if piece.parts == 1)
+        self._tied = {piece.layer for piece in pieces if uses[piece.source] > 1}
         self._shows_progress = sys.stderr is not None and sys.stderr.isatty()
 
     def __enter__(self) -> "Trials":
@@ -111,7 +115,7 @@ class Trials:
             restore_modes()
             with contextlib.suppress(AmpError):  # It clears them even so.
                 backend.clear_gradients()
-        trace.add_weights(gradients)
+        trace.add_weights(gradients, self._tied)
         return trace
 
     def _rewind(self) -> None:

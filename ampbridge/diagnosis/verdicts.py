@@ -8,7 +8,7 @@ from typing import Any
 
 from ampbridge.diagnosis import headroom
 from ampbridge.diagnosis.batch import BadValue
-from ampbridge.diagnosis.faults import Fault, Horizon
+from ampbridge.diagnosis.faults import FAR_OUTPUT, Fault, Horizon
 from ampbridge.diagnosis.layers import LayerRanges
 from ampbridge.diagnosis.trace import LOSS, Trace
 from ampbridge.spec.formats import FORMATS
@@ -75,7 +75,7 @@ def healthy(
         f"gradients, at a loss scale of {trace.scale:g},": headroom.of_gradients(trace, reference),
     }
     room = [
-        f"{what} can grow {max(found.factor, 1):.3g} times (least in {named(found.layer)})"
+        f"{what} can grow {_figure(max(found.factor, 1))} times (least in {named(found.layer)})"
         for what, found in kinds.items()
         if found is not None
     ]
@@ -90,7 +90,15 @@ def healthy(
     elif distances := [pair for pair in distances if pair[1] != LOSS]:
         distance, layer = max(distances)
         lines.append(f"The output furthest from float32's is that of {named(layer)}, by {share(distance)}.")
+        if distance > FAR_OUTPUT:
+            lines.append(
+                "That builds up over many layers, as it does with batch norm, and no one layer causes it."
+            )
     return lines
+
+
+def _figure(value: float) -> str:
+    return f"{value:.0f}" if 100 <= value < 1e6 else f"{value:.3g}"
 
 
 def share(distance: float) -> str:
@@ -123,7 +131,7 @@ def fault(found: Fault, layer: str, trace: Trace, reference: Trace) -> list[str]
     ]
 
 
-def cure(policy: Policy, scale: float, cured: Trace | None) -> list[str]:
+def cure(policy: Policy, scale: float, cured: Trace | None, reference: Trace) -> list[str]:
     if cured is None:
         return [
             "No policy that was tried cures it. Run the code at fault in float32, or use Policy('float32')."
@@ -137,7 +145,14 @@ def cure(policy: Policy, scale: float, cured: Trace | None) -> list[str]:
         changes.append(f"run {which} in float32")
     if cured.scale != scale and cured.policy.dtype == policy.dtype:
         changes.append(f"{'raise' if cured.scale > scale else 'lower'} the loss scale to {cured.scale:g}")
-    return [f"The cure, tried on this batch, is to {' and '.join(changes)}:", CODE + as_code(cured.policy)]
+    lines = [f"The cure, tried on this batch, is to {' and '.join(changes)}:", CODE + as_code(cured.policy)]
+    if near := headroom.overflowing(cured, reference, headroom.NEAR):
+        more = f" and {len(near) - 3} more" if len(near) > 3 else ""
+        lines.append(
+            f"Other batches may overflow in {', '.join(map(named, near[:3]))}{more}, where values come within "
+            f"a factor of {headroom.NEAR} of the limit."
+        )
+    return lines
 
 
 def as_code(value: Any) -> str:

@@ -12,7 +12,7 @@ from ampbridge.spec.formats import FORMATS
 from ampbridge.training.alarm_counters import NAMES, AlarmCounters, Deferred
 from ampbridge.training.state import RunState
 
-_WARNINGS = ("times_stuck", "low_scale", "had_bad_loss")
+_SAVED_WARNINGS = ("times_stuck", "low_scale")
 _STEPS_UNREAD = 100
 """Where reading the alarms waits for the device, a loop that reads no report still does so this often."""
 _GRAPH_RUNS_UNREAD = 5
@@ -28,7 +28,7 @@ class Alarms:
         self.names: Sequence[str] = tuple(w.name for w in state.trainable)
         self.is_first = backend.replicas is None or backend.replicas.is_first
         self.counters: AlarmCounters = AlarmCounters(state, earlier.counters if earlier else None)
-        self._warned: dict[str, int] = earlier._warned if earlier else dict.fromkeys(_WARNINGS, 0)
+        self._warned: dict[str, int] = earlier._warned if earlier else dict.fromkeys((*_SAVED_WARNINGS, "had_bad_loss"), 0)
         self._unread: Tensor | Deferred | None = None
         self._steps_unread = 0
         self._waits: bool | None = None
@@ -81,7 +81,7 @@ class Alarms:
         """Start afresh after a checkpoint is loaded, whose warnings were given when it was saved."""
         self._unread = None
         self.counters.forget()
-        self._warned = {name: int(self.counters.cells[name].numpy()) for name in self._warned}
+        self._warned |= {name: int(self.counters.cells[name].numpy()) for name in _SAVED_WARNINGS}
 
     def _announce(self, values: Array | Sequence[int] | None) -> None:
         if values is None:

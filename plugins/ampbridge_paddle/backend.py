@@ -268,6 +268,11 @@ class PaddleBackend(Backend):
 
         return map_nested(lambda x: detached(x) if p.is_tensor(x) else x, extras, named=True)
 
+    def require_diagnosable(self) -> None:
+        layers = self._models.layers.values()
+        if self._wrappers and any(isinstance(layer, paddle.nn.SyncBatchNorm) for layer in layers):
+            raise refusals.cannot_diagnose("SyncBatchNorm, which waits for the other replicas")
+
     @contextlib.contextmanager
     def trial(self, policy: Policy | None, probe: Probe) -> Iterator[Self]:
         backend = self if policy is None else type(self)(self._roots, policy)

@@ -219,10 +219,12 @@ class TensorFlowBackend(Backend):
     def detach(self, extras: Any) -> Any:
         return extras if extras is None else map_floating(tf.stop_gradient, extras)
 
-    @contextlib.contextmanager
-    def trial(self, policy: Policy | None, probe: Probe) -> Iterator[Self]:
+    def require_diagnosable(self) -> None:
         if self.replicas is not None:
             raise refusals.cannot_diagnose("a model under a distribution strategy")
+
+    @contextlib.contextmanager
+    def trial(self, policy: Policy | None, probe: Probe) -> Iterator[Self]:
         backend = copy.copy(self) if policy is None else type(self)(self._models.roots, policy)
         layers = backend._models.layers
         backend._patches = {**backend._patches, **module_patches(layers)}

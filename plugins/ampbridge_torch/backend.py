@@ -234,11 +234,15 @@ class TorchBackend(TorchFastPaths):
             self._refuse_late_wrapper()
         return self._backward.run(loss, scale, casting, retain_graph, exposed=tape is not _WHOLE_STEP)
 
+    def require_diagnosable(self) -> None:
+        if self._wrappers and not isinstance(self.replicas, DdpReplicas):
+            raise refusals.cannot_diagnose("a model that FSDP2 has sharded")
+        if self._wrappers and any(isinstance(m, torch.nn.SyncBatchNorm) for m in self._models.modules):
+            raise refusals.cannot_diagnose("SyncBatchNorm, which waits for the other replicas")
+
     @contextlib.contextmanager
     def trial(self, policy: Policy | None, probe: Probe) -> Iterator[Self]:
         models, backward = self._models, self._backward
-        if self._wrappers and not isinstance(self.replicas, DdpReplicas):
-            raise refusals.cannot_diagnose("a model that FSDP2 has sharded")
         with contextlib.ExitStack() as stack:
             verdicts = stack.enter_context(models.under(policy))
             stack.enter_context(torch.compiler.set_stance("force_eager"))

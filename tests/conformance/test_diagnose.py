@@ -206,6 +206,17 @@ def test_a_forward_overflow_is_cured_by_the_fewest_layers(bench, kind):
     bench.assert_cured(found)
 
 
+def test_a_layer_near_the_limit_is_named_and_under_dropout_denied(bench):
+    def layers():
+        return [*large_inside(bench), bench.dense(100), bench.dense(100), bench.dense(1e-4)]
+
+    found = bench.diagnose(bench.function(abs), *layers())
+    assert found.policy.deny_layers == ("l2", "l3")
+    assert "Other batches may overflow in 'l6', 'l7'," in str(found)
+    found = bench.diagnose(bench.b.dropout(0.1), *layers())
+    assert found.policy.deny_layers == ("l2", "l3", "l6", "l7")
+
+
 def test_an_overflow_in_a_layers_own_code_is_that_layers(bench):
     def scores(own, x):
         query, key = own.query(x), own.key(x)
@@ -235,7 +246,7 @@ def test_gradients_that_no_one_scale_fits_are_cured_by_bfloat16(bench):
     two_heads = bench.b.layer(
         lambda own, x: own.a(x) + own.b(x) * 2.0**-14 * 2.0**-14 * 2.0**-14, a=bench.dense(), b=bench.dense()
     )
-    found = bench.diagnose(bench.dense(), two_heads, policy=Policy("float16", loss_scale=2**26))
+    found = bench.diagnose(bench.dense(), two_heads, policy=Policy("float16", loss_scale=2**16), factor=2**10)
     assert (found.cause, found.policy.dtype) == ("overflow", "bfloat16")
     bench.assert_cured(found)
 

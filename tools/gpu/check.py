@@ -29,6 +29,7 @@ OPTIONAL = {
     "tests/plugins/torch/integrations/test_lightning.py": ("lightning",),
     "tests/plugins/torch/sweeps/test_architectures.py": ("transformers",),
     "tests/plugins/torch/sweeps/test_operations.py": ("expecttest", "scipy"),
+    "tests/plugins/torch/sweeps/test_diagnoses.py": ("transformers",),
     "tests/plugins/torch/test_docs.py": ("lightning",),
     "tests/plugins/torch/test_released_names.py": ("lightning",),
 }
