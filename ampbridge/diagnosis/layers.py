@@ -1,6 +1,6 @@
 """One row for each layer, as a diagnosis shows them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ampbridge.diagnosis.summaries import Summary
@@ -39,13 +39,26 @@ def layer_ranges(reference: Trace, trace: Trace | None, scale: float) -> list[La
             shown.setdefault(seen.call.layer, []).append(seen)
     rounded = {call.layer for call in trace.calls if trace.rounds(call)} if trace else set()
     rows = []
-    for layer, own in shown.items():
+    for layer in _ordered(list(shown), trace or reference):
+        own = shown[layer]
         pairs = [(seen, trace and trace.twin(seen)) for seen in own]
         outputs = _range(((seen.value, twin.value if twin else None) for seen, twin in pairs), 1)
         gradients = _range(((seen.gradient, twin.gradient if twin else None) for seen, twin in pairs), scale)
         kind = "" if own[0].call.layer_type is object or layer == LOSS else own[0].call.layer_type.__name__
         rows.append(LayerRanges(layer, kind, outputs, gradients, layer in rounded))
     return rows
+
+
+def _ordered(layers: Sequence[str], trace: Trace) -> list[str]:
+    """A layer that is called several times goes where it first fails, or it would seem to be the first that does."""
+    places = {layer: float(place) for place, layer in enumerate(layers)}
+    reached, failed = 0.0, dict[str, float]()
+    for seen in trace.observations:
+        if seen.place == "output" and seen.value and (place := places.get(seen.call.layer)) is not None:
+            if seen.value.nans or seen.value.infinities:
+                failed.setdefault(seen.call.layer, max(place, reached + 0.5))
+            reached = max(reached, place)
+    return sorted(layers, key=(places | failed).__getitem__)
 
 
 def _range(pairs: Iterable[tuple[Summary | None, Summary | None]], scale: float) -> Range | None:

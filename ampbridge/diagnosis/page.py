@@ -9,13 +9,14 @@ from ampbridge.files.pages import document, escaped
 from ampbridge.spec.formats import FORMATS
 
 _STYLE = """
-body { max-width: 1150px } pre { white-space: pre-wrap; background: var(--line); padding: .5rem .8rem; margin: .5rem 0 }
-.scroll { overflow-x: auto } table { min-width: 760px; font-size: 13px; table-layout: fixed }
-@media (min-width: 800px) { .scroll { overflow-x: visible } }
+body { max-width: 1300px } pre { white-space: pre-wrap; background: var(--line); padding: .5rem .8rem; margin: .5rem 0 }
+.scroll { overflow-x: auto } table { min-width: 900px; font-size: 13px; table-layout: fixed }
+@media (min-width: 950px) { .scroll { overflow-x: visible } }
 thead th { position: sticky; top: 0; z-index: 1; background: var(--paper); vertical-align: bottom }
 td { padding-top: .1rem; padding-bottom: .1rem }
 tr.first td { background: color-mix(in srgb, var(--bad) 9%, transparent) }
-col.name { width: 27% } col.chart { width: 22% } .figure { text-align: right; white-space: nowrap }
+col.name { width: 37% } col.chart { width: 18% } td small { display: inline-block }
+ .figure { text-align: right; white-space: nowrap }
 td.chart, th.chart { padding-left: 1rem } .bad { color: var(--bad) }
 .track, .ticks { position: relative; height: 14px } .track i, .ticks i { position: absolute; font-style: normal }
 .ticks i { transform: translateX(-50%); font-size: 11px; font-weight: 400; color: var(--soft); white-space: nowrap }

@@ -36,7 +36,8 @@ class Trials:
         self._generators = random.getstate(), np.random.get_state(), backend.save_generators()
         pieces = backend.pieces()
         uses = Counter(piece.source for piece in pieces if piece.parts == 1)
-        self._tied = {piece.layer for piece in pieces if uses[piece.source] > 1}
+        shared = {piece.source for piece in pieces if uses[piece.source] > 1 and piece.kind != "embedding"}
+        self._tied = {piece.layer for piece in pieces if piece.source in shared}
         self._shows_progress = sys.stderr is not None and sys.stderr.isatty()
 
     def __enter__(self) -> "Trials":

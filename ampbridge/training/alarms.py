@@ -28,7 +28,9 @@ class Alarms:
         self.names: Sequence[str] = tuple(w.name for w in state.trainable)
         self.is_first = backend.replicas is None or backend.replicas.is_first
         self.counters: AlarmCounters = AlarmCounters(state, earlier.counters if earlier else None)
-        self._warned: dict[str, int] = earlier._warned if earlier else dict.fromkeys((*_SAVED_WARNINGS, "had_bad_loss"), 0)
+        self._warned: dict[str, int] = (
+            earlier._warned if earlier else dict.fromkeys((*_SAVED_WARNINGS, "had_bad_loss"), 0)
+        )
         self._unread: Tensor | Deferred | None = None
         self._steps_unread = 0
         self._waits: bool | None = None

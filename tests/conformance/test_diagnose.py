@@ -206,6 +206,15 @@ def test_a_forward_overflow_is_cured_by_the_fewest_layers(bench, kind):
     bench.assert_cured(found)
 
 
+def test_a_layer_that_is_used_twice_is_listed_where_it_first_fails(bench):
+    twice = bench.function(abs)
+    model = bench.b.layer(
+        lambda own, x: own.twice(own.large(own.twice(x))), twice=twice, large=bench.dense(1e5)
+    )
+    found = bench.start(model).diagnose(bench.loss, bench.x)
+    assert [row.layer for row in found.layers] == ["large", "twice", "", "(loss)"]
+
+
 def test_a_layer_near_the_limit_is_named_and_under_dropout_denied(bench):
     def layers():
         return [*large_inside(bench), bench.dense(100), bench.dense(100), bench.dense(1e-4)]
