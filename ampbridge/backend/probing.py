@@ -18,10 +18,10 @@ class Probe(Protocol):
         """The `layer` is called. `name` selects it in `deny_layers`, and a `denied` one runs in float32."""
 
     def see(self, side: Side, value: Array) -> Callable[[Array], None]:
-        """Summarise a real tensor of the running layer, and return the function to call with its gradient.
+        """Summarise a `value` on one `side` of the running layer, and return the function to call with its gradient.
 
         An input's gradient should be only the part that this call gives it.
         """
 
     def leave(self, name: str) -> None:
-        """The layer has returned, and its outputs have been seen."""
+        """The layer of this `name` has returned, and its outputs have been seen."""
