@@ -32,6 +32,7 @@ from ampbridge_torch.autocast.blocks import RAN_TWICE
 from ampbridge_torch.autocast.context import active_contexts, entered_contexts, suspended
 from ampbridge_torch.compiling import CompiledStep, naming_first
 from ampbridge_torch.gradients import BackwardPass
+from ampbridge_torch.integrations import accelerate
 from ampbridge_torch.kernels.chunks import without_aliasing
 from ampbridge_torch.kernels.paths import TorchFastPaths
 from ampbridge_torch.model import Models
@@ -62,6 +63,7 @@ class TorchBackend(TorchFastPaths):
         trained: Collection[str] = (),
     ) -> None:
         self._roots, self._policy, self._earlier = models, policy, earlier
+        accelerate.refuse_conflicts(() if earlier else models, None, policy)
         self._wrappers: list[Any] = find_wrappers(models) if earlier is None else earlier._wrappers
         self._models: Models = Models(
             models,
@@ -109,6 +111,7 @@ class TorchBackend(TorchFastPaths):
         return [weight for weight, parameter in self._trainable.items() if not parameter.requires_grad]
 
     def native_optimizer(self, optimizer: object, scheduler: object | None) -> NativeOptimizer:
+        accelerate.refuse_conflicts((), None if self._earlier else optimizer, self._policy)
         before = [] if self._earlier is None else self._earlier._optimizers
         earlier = before[len(self._optimizers)] if before else None
         taken = {parameter for adapter in before for parameter in adapter.parameters()}

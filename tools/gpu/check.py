@@ -24,12 +24,13 @@ REQUIRED = ("torch", "numpy", "ml_dtypes", "pluggy", "safetensors")
 OPTIONAL = {
     "tests/conformance/test_model_based.py": ("hypothesis",),
     "tests/conformance/test_user_programs.py": ("lightning",),
+    "tests/plugins/torch/integrations/huggingface": ("transformers", "accelerate", "peft"),
     "tests/plugins/torch/integrations/test_hugging_face.py": ("transformers", "peft"),
     "tests/plugins/torch/integrations/test_keras_layers.py": ("keras",),
     "tests/plugins/torch/integrations/test_lightning.py": ("lightning",),
     "tests/plugins/torch/sweeps/test_architectures.py": ("transformers",),
     "tests/plugins/torch/sweeps/test_operations.py": ("expecttest", "scipy"),
-    "tests/plugins/torch/test_docs.py": ("lightning",),
+    "tests/plugins/torch/test_docs.py": ("lightning", "transformers", "accelerate"),
     "tests/plugins/torch/test_released_names.py": ("lightning",),
 }
 """Tests that are left out, and named, on a machine that lacks one of their packages."""

@@ -9,6 +9,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from ampbridge import SettingError
 from ampbridge.backend import Array, Gradients, NativeOptimizer, Tensor, Weight, refusals
 from ampbridge_torch.autocast.arguments import is_floating
+from ampbridge_torch.integrations import accelerate
 from ampbridge_torch.model import Models
 from ampbridge_torch.optimizers.saving import OptimizerState
 from ampbridge_torch.optimizers.schedulers import cover_new_groups
@@ -31,6 +32,8 @@ class TorchOptimizer(NativeOptimizer):
         earlier: "TorchOptimizer | None" = None,
         taken: Collection[torch.Tensor] = (),
     ) -> None:
+        self._given_scheduler = scheduler
+        optimizer, scheduler = accelerate.plain_optimizer(optimizer), accelerate.plain_scheduler(scheduler)
         _check(optimizer, scheduler)
         self._exact, self._models = exact, models
         self._optimizer, self._scheduler, self._device = optimizer, scheduler, models.device
@@ -177,7 +180,7 @@ class TorchOptimizer(NativeOptimizer):
                 self._targets[weight].data = self._nothing(weight)
             self._models.gradients_thread = None
         if self._scheduler is not None:
-            self._scheduler.step()
+            accelerate.advance(self._given_scheduler)
 
     def _fitted(self, target: torch.Tensor, gradient: Tensor) -> Tensor:
         if isinstance(self._optimizer, torch.optim.SparseAdam):
@@ -247,6 +250,6 @@ def _check(optimizer: Any, scheduler: Any) -> None:
         raise refusals.metric_scheduler(scheduler)
     if not isinstance(scheduler, LRScheduler | None):
         raise refusals.not_a_scheduler("torch", scheduler)
-    if scheduler is not None and scheduler.optimizer is not optimizer:
+    if scheduler is not None and accelerate.plain_optimizer(scheduler.optimizer) is not optimizer:
         name = type(optimizer).__name__
         raise SettingError(f"The scheduler drives another optimizer than this {name}. Make it from this one.")
