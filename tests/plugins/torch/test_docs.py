@@ -25,7 +25,11 @@ def in_a_temporary_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/api.md", "docs/migration.md", "docs/checkpoints.md", "docs/training.md"]
+    "page",
+    [
+        *("README.md", "docs/api.md", "docs/migration.md", "docs/checkpoints.md", "docs/training.md"),
+        pytest.param("docs/huggingface.md", marks=pytest.mark.cpu),
+    ],
 )
 def test_the_page_runs(page, tmp_path):
     blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
@@ -34,7 +38,13 @@ def test_the_page_runs(page, tmp_path):
     runpy.run_path("page.py", run_name="__main__")
 
 
-@pytest.mark.parametrize("module", list(modules_with_torch_examples()))
+@pytest.mark.parametrize(
+    "module",
+    [  # The Trainer places its model and batches itself.
+        pytest.param(module, marks=[pytest.mark.cpu] if "huggingface" in module else [])
+        for module in modules_with_torch_examples()
+    ],
+)
 def test_the_docstrings_examples_run(module):
     failed, attempted = doctest.testmod(importlib.import_module(module))
     assert attempted

@@ -17,10 +17,11 @@ def _held(optimizer: Any) -> list[torch.Tensor]:
 
 
 class Events:
-    """Stands in for two methods of a Trainer's callback handler. Make it before the run takes the optimizer.
+    """Stands in for some methods of a Trainer's callback handler. Make it before the run takes the optimizer.
 
     A window's gradients are unscaled and clipped only inside the update, so `on_pre_optimizer_step` is put off
     until the run calls the optimizer. A stop is put off until its window ends, so that none is left open.
+    A checkpoint at an epoch's last step is put off until that epoch's evaluation, which resuming would miss.
     """
 
     def __init__(self, trainer: Any, optimizer: Any) -> None:
@@ -28,11 +29,14 @@ class Events:
         self._parameters = _held(optimizer)
         """A half parameter's place in the optimizer is then taken by a float32 tensor."""
         self._stops: set[str] = set()
+        self._owes_checkpoint = False
 
     def replacements(self) -> dict[str, Callable[..., Any]]:
         return {
             "on_substep_end": functools.partial(self._putting_off_stops, self._handler.on_substep_end),
             "on_pre_optimizer_step": self._restore_stops,
+            "on_step_end": functools.partial(self._putting_off_checkpoint, self._handler.on_step_end),
+            "on_epoch_end": functools.partial(self._restoring_checkpoint, self._handler.on_epoch_end),
         }
 
     def _putting_off_stops(self, event: Callable[..., Any], args: Any, state: Any, control: Any) -> Any:
@@ -46,6 +50,18 @@ class Events:
     def _restore_stops(self, args: Any, state: Any, control: Any) -> Any:
         while self._stops:
             setattr(control, self._stops.pop(), True)
+        return control
+
+    def _putting_off_checkpoint(self, event: Callable[..., Any], args: Any, state: Any, control: Any) -> Any:
+        control = event(args, state, control)
+        if args.eval_strategy == "epoch" and args.save_strategy == "steps" and state.epoch % 1 == 0:
+            self._owes_checkpoint, control.should_save = control.should_save, False
+        return control
+
+    def _restoring_checkpoint(self, event: Callable[..., Any], args: Any, state: Any, control: Any) -> Any:
+        control = event(args, state, control)
+        control.should_save |= self._owes_checkpoint
+        self._owes_checkpoint = False
         return control
 
     def _announce(self) -> None:

@@ -67,7 +67,10 @@ class TrainerMixin(TrainerHooks):
             def initialize(self: Any, /, *args: Any, **kwargs: Any) -> None:
                 super(cls, self).__init__(*args, **kwargs)
 
-            vars(initialize)["__signature__"] = _with_policy(super(TrainerMixin, cls).__init__)
+            stock = next(
+                vars(base)["__init__"] for base in cls.__mro__[place + 1 :] if "__init__" in vars(base)
+            )
+            vars(initialize)["__signature__"] = _with_policy(stock)
             cls.__init__ = initialize  # type: ignore[method-assign]
 
     def __init__(self, /, *args: Any, policy: Policy | None = None, **kwargs: Any) -> None:
@@ -226,11 +229,14 @@ class TrainerMixin(TrainerHooks):
         """
         with contextlib.ExitStack() as stack:
             if self._amp is not None and self._amp.is_running and self.args.should_save:
-                stack.enter_context(checkpoints.in_float32(self.amp, self.model))
+                stack.enter_context(checkpoints.in_float32(self.amp, self._plain_model()))
             self._stock.save_model(*args, **kwargs)
 
+    def _plain_model(self) -> Any:
+        return self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+
     def _save_run(self, folder: str) -> None:
-        checkpoints.save(self.amp, self.model, folder)
+        checkpoints.save(self.amp, self._plain_model(), folder)
 
     def _inspect_checkpoint(self, folder: str) -> None:
         checkpoints.inspect(folder, self.args.world_size)
@@ -248,9 +254,9 @@ class Trainer(TrainerMixin, transformers.Trainer):
         >>> import torch, transformers
         >>> from ampbridge import Policy
         >>> from ampbridge_torch.huggingface import Trainer
-        >>> config = transformers.GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=1)
+        >>> config = transformers.GPT2Config(n_embd=8, n_layer=1, n_head=1)
         >>> data = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 8
-        >>> args = transformers.TrainingArguments("out", max_steps=2, save_strategy="no", disable_tqdm=True)
+        >>> args = transformers.TrainingArguments("out", max_steps=2, use_cpu=True, disable_tqdm=True)
         >>> policy = Policy("float16", level="O2", loss_scale=128)
         >>> trainer = Trainer(transformers.GPT2LMHeadModel(config), args, train_dataset=data, policy=policy)
         >>> trainer.remove_callback(transformers.PrinterCallback)

@@ -19,6 +19,7 @@ from trainer_scenarios import (
     arguments,
     assert_same_bits,
     build,
+    callback,
     language_model,
     logged,
     ours,
@@ -47,7 +48,7 @@ def long(*values):
 @pytest.mark.parametrize(
     ("make", "policy", "changes", "steps"),
     [
-        (language_model, dataclasses.replace(SCALED, ema_decay=0.5), {}, (2, 3, 4)),
+        (language_model, dataclasses.replace(SCALED, ema_decay=0.5), {"eval_strategy": "epoch"}, (2, 3, 4)),
         (with_lora, SCALED, {}, (4,)),
         (partly_frozen, NO_MASTERS, PLATEAU, (1, 4)),
         long(language_model, FLOAT32, {"optim": "adafactor"}, range(1, 6)),
@@ -97,6 +98,20 @@ def test_save_model_writes_the_float32_masters_and_leaves_the_run_alone(dtype, p
     masters = {name: torch.from_numpy(array) for name, array in unsaved.amp.master_weights().items()}
     assert_same_bits(weights(loaded), masters)
     assert_same_bits(weights(trainer.model), weights(unsaved.model))
+
+
+@pytest.mark.parametrize("make", [language_model, long(with_lora)])
+def test_the_best_model_is_loaded_into_a_run_without_masters(make, tmp_path):
+    seen = {}
+    watcher = callback(
+        on_step_end=lambda state, control, model: seen.update({state.global_step: weights(model)})
+    )
+    best = {"eval_strategy": "steps", "load_best_model_at_end": True, "greater_is_better": True}
+    trainer = trained(ours(make(), tmp_path, NO_MASTERS, watcher, **SAVING, **best, max_steps=4))
+    trainer.amp.export()
+    assert trainer.state.best_global_step < 4
+    expected = {name: value.float() for name, value in seen[trainer.state.best_global_step].items()}
+    assert_same_bits(weights(trainer.model), expected)
 
 
 def test_the_moving_average_can_be_saved_after_training(tmp_path):

@@ -7,10 +7,11 @@ import pytest
 
 from replica_scenarios import free_port, launch
 
-USUAL = ["like_stock", "resumes_after_one_rank_overflowed", "second_trainer", "accelerates_loop"]
+USUAL = ["like_stock", "resumes_after_one_rank_overflowed", "accelerates_loop"]
+FURTHER = ["second_trainer", "further_combinations"]
 
 
-@pytest.mark.parametrize("names", [USUAL, pytest.param(["further_combinations"], marks=pytest.mark.long)])
+@pytest.mark.parametrize("names", [USUAL, pytest.param(FURTHER, marks=pytest.mark.long)])
 def test_two_processes(names, tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
     address = ["--master-addr", "127.0.0.1", "--master-port", free_port()]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import transformers
 
 from ampbridge import AmpError, AmpWarning, MixedPrecision, Policy, SettingError, TrainingAborted
 from ampbridge_torch.huggingface import Trainer, TrainerMixin
+from support import ROOT, output_of
 from trainer_scenarios import (
     FLOAT32,
     SCALED,
@@ -318,6 +320,13 @@ def test_the_run_serves_before_and_after_training_and_a_second_trainer_takes_ove
     assert (types, model.dtype) == ({torch.float16}, torch.float32)
     with pytest.raises(AmpError, match="inside train"):
         first.training_step(model, batch)
+
+
+@pytest.mark.long
+def test_the_pretrained_example_learns(tmp_path):
+    output = output_of(ROOT / "examples" / "finetune_lora.py", env={"TMPDIR": str(tmp_path)})
+    before, after = map(float, re.search(r"went from (\S+) to (\S+)", output).groups())
+    assert after < before - 0.3
 
 
 def test_the_signatures_are_the_stock_trainers():
