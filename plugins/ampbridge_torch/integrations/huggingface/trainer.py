@@ -256,7 +256,8 @@ class Trainer(TrainerMixin, transformers.Trainer):
         >>> from ampbridge_torch.huggingface import Trainer
         >>> config = transformers.GPT2Config(n_embd=8, n_layer=1, n_head=1)
         >>> data = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 8
-        >>> args = transformers.TrainingArguments("out", max_steps=2, use_cpu=True, disable_tqdm=True)
+        >>> quiet = {"save_strategy": "no", "disable_tqdm": True}
+        >>> args = transformers.TrainingArguments("out", max_steps=2, use_cpu=True, **quiet)
         >>> policy = Policy("float16", level="O2", loss_scale=128)
         >>> trainer = Trainer(transformers.GPT2LMHeadModel(config), args, train_dataset=data, policy=policy)
         >>> trainer.remove_callback(transformers.PrinterCallback)

@@ -5,10 +5,15 @@ from pathlib import Path
 
 import pytest
 
+from ampbridge_torch.devices import default_device
 from replica_scenarios import free_port, launch
 
 USUAL = ["like_stock", "resumes_after_one_rank_overflowed", "accelerates_loop"]
 FURTHER = ["second_trainer", "further_combinations"]
+
+pytestmark = pytest.mark.skipif(
+    default_device().type != "cpu", reason="they use gloo; set CUDA_VISIBLE_DEVICES=''"
+)
 
 
 @pytest.mark.parametrize("names", [USUAL, pytest.param(FURTHER, marks=pytest.mark.long)])

@@ -85,11 +85,11 @@ def test_float32_gives_what_the_stock_trainer_gives(case, tmp_path):
 @pytest.mark.long
 def test_a_compiled_model_trains_alike_and_in_the_policys_precision(tmp_path):
     assert_trained_alike(*both(tmp_path, changes={"torch_compile_backend": "aot_eager"}))
-    policy = dataclasses.replace(SCALED, loss_scale=128)
-    eager = trained(ours(language_model(), tmp_path, policy))
-    compiled = trained(ours(language_model(), tmp_path, policy, torch_compile_backend="aot_eager"))
-    assert logged(compiled, "loss")[0] == logged(eager, "loss")[0]
-    assert logged(compiled, "loss") == pytest.approx(logged(eager, "loss"), rel=2**-10)
+    changes = {"max_steps": 1, "train_sampling_strategy": "sequential", "torch_compile_backend": "aot_eager"}
+    half, full = (logged(trained(ours(Plain(), tmp_path, p, **changes)), "loss") for p in (SCALED, FLOAT32))
+    twin = torch.compile(Plain(), backend="aot_eager")
+    with MixedPrecision(twin, torch.optim.SGD(twin.parameters()), SCALED).autocast():
+        assert half == [twin(**transformers.default_data_collator(rows()[:2]))["loss"].item()] != full
 
 
 class OwnLoss:
