@@ -1,6 +1,5 @@
 """Tiny models, data and Trainers, for the tests of ampbridge_torch.huggingface and their replicas."""
 
-import peft
 import torch
 import transformers
 
@@ -22,6 +21,8 @@ def language_model(seed=0, dropout=0.0):
 
 
 def with_lora(seed=0, dropout=0.0):
+    import peft  # Most replicas need not wait for it.
+
     base = language_model(dropout=dropout)
     torch.manual_seed(seed)
     return peft.get_peft_model(base, peft.LoraConfig(r=2, lora_dropout=dropout, task_type="CAUSAL_LM"))

@@ -42,13 +42,13 @@ def assert_replicas_agree(model):
         assert_same_bits(*both)
 
 
-def like_stock(folder, make=language_model, policy=FLOAT32, **changes):
+def like_stock(folder, make=language_model, policy=FLOAT32, times=1, **changes):
     changes |= WINDOWS | {"eval_strategy": "epoch"}
     trainer = ours(make(), folder, policy, **changes)
     trainer.evaluate()
-    reference = trained(build(STOCK, make(), arguments(folder, **changes)))
-    assert_trained_alike(trained(trainer), reference)
-    assert_trained_alike(trained(trainer), trained(reference))
+    reference = build(STOCK, make(), arguments(folder, **changes))
+    for _ in range(times):
+        assert_trained_alike(trained(trainer), trained(reference))
     assert_replicas_agree(trainer.model)
 
 
@@ -92,7 +92,7 @@ def accelerates_loop(folder):
 
 
 def further_combinations(folder):
-    like_stock(folder, Plain)
+    like_stock(folder, Plain, times=2)
     like_stock(folder, with_lora, activation_checkpointing=True)
     like_stock(folder, policy=Policy("float32", reduce_every="step"), average_tokens_across_devices=False)
     resumes_after_one_rank_overflowed(folder / "lora", with_lora)

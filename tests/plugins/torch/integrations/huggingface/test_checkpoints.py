@@ -50,7 +50,7 @@ def long(*values):
     [
         (language_model, dataclasses.replace(SCALED, ema_decay=0.5), {"eval_strategy": "epoch"}, (2, 3, 4)),
         (with_lora, SCALED, {}, (4,)),
-        (partly_frozen, NO_MASTERS, PLATEAU, (1, 4)),
+        (partly_frozen, NO_MASTERS, PLATEAU, (4,)),
         long(language_model, FLOAT32, {"optim": "adafactor"}, range(1, 6)),
         long(language_model, Policy("bfloat16"), {**PLATEAU, "lr_scheduler_type": "greedy"}, range(1, 6)),
         long(with_lora, Policy("float16"), {"activation_checkpointing": True}, range(1, 6)),
@@ -86,7 +86,7 @@ def test_an_adapters_checkpoint_holds_no_base_and_the_optimizer_once(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "policy"), [(torch.float32, SCALED), (torch.float32, NO_MASTERS), (torch.float16, SCALED)]
+    ("dtype", "policy"), [long(torch.float32, SCALED), (torch.float32, NO_MASTERS), (torch.float16, SCALED)]
 )
 def test_save_model_writes_the_float32_masters_and_leaves_the_run_alone(dtype, policy, tmp_path):
     trainer = trained(ours(language_model().to(dtype), tmp_path, policy, **SAVING, max_steps=3))

@@ -74,10 +74,13 @@ CASES = {
     "adafactor": {"changes": {"optim": "adafactor"}},
     "neftune": {"changes": {"neftune_noise_alpha": 5}},
 }
+LONG = ("a stream", "adafactor", "neftune")
 
 
 @pytest.mark.filterwarnings("error:.*lr_scheduler.step")
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[pytest.mark.long] if case in LONG else []) for case in CASES]
+)
 def test_float32_gives_what_the_stock_trainer_gives(case, tmp_path):
     assert_trained_alike(*both(tmp_path, **CASES[case]))
 
@@ -142,6 +145,7 @@ def test_half_precision_gives_the_bits_of_a_loop(policy, tmp_path):
         assert_same_bits(trainer.amp.averaged_weights(), amp.averaged_weights())
 
 
+@pytest.mark.long
 def test_recomputation_changes_no_bit_in_half_precision(tmp_path):
     plain = trained(ours(with_lora(dropout=0.2), tmp_path, SCALED, max_steps=4))
     again = trained(
