@@ -48,12 +48,16 @@ def lay_out_plugins(folder, **entry_points):
     return folder
 
 
-def run_page(page, folder):
-    """Run a page's Python blocks, in order, as one script."""
+def python_blocks(page):
     blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
     assert blocks
+    return blocks
+
+
+def run_page(page, folder):
+    """Run a page's Python blocks, in order, as one script."""
     script = folder / "page.py"
-    script.write_text("\n".join(blocks))
+    script.write_text("\n".join(python_blocks(page)))
     return output_of(script, cwd=folder)
 
 

@@ -6,8 +6,10 @@ import re
 import runpy
 
 import pytest
+import torch
 
-from support import ROOT
+import ampbridge
+from support import ROOT, python_blocks
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore::FutureWarning")
 
@@ -25,16 +27,45 @@ def in_a_temporary_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/api.md", "docs/migration.md", "docs/checkpoints.md", "docs/training.md"]
+    "page",
+    [
+        *("docs/api.md", "docs/migration.md", "docs/checkpoints.md", "docs/training.md"),
+        pytest.param("docs/huggingface.md", marks=pytest.mark.cpu),
+    ],
 )
 def test_the_page_runs(page, tmp_path):
-    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
-    assert blocks
-    (tmp_path / "page.py").write_text("\n".join(blocks))
+    (tmp_path / "page.py").write_text("\n".join(python_blocks(page)))
     runpy.run_path("page.py", run_name="__main__")
 
 
-@pytest.mark.parametrize("module", list(modules_with_torch_examples()))
+@pytest.mark.cpu
+def test_the_readmes_loop_and_trainer_train():
+    loop, _, trainer = python_blocks("README.md")
+    exec(loop, names := {})
+    assert names["report"].applied
+    exec(trainer, names := {})
+    (run,) = [amp for amp in names["ampbridge"].MixedPrecision.running() if names["model"] in amp.models]
+    assert run.state_dict()["counter/updates"] > 0
+
+
+def test_the_guide_to_a_nan_cures_a_run():
+    model, x = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 1)), torch.ones(2, 4)
+    torch.nn.init.constant_(model[0].bias, 1e5)
+    names = {"ampbridge": ampbridge, "model": model, "optimizer": ampbridge.optim.Adam(), "x": x, "y": 0}
+    names["amp"] = ampbridge.MixedPrecision(model, names["optimizer"], ampbridge.Policy("float16"))
+    names["loss_fn"] = lambda x, y: model(x).mean() * 1e-6
+    with pytest.warns(ampbridge.AmpWarning, match="diagnose"):
+        exec("\n".join(python_blocks("docs/diagnose.md")), names)
+    assert names["amp"].step(names["loss_fn"], x, 0).applied
+
+
+@pytest.mark.parametrize(
+    "module",
+    [  # The Trainer places its model and batches itself.
+        pytest.param(module, marks=[pytest.mark.cpu] if "huggingface" in module else [])
+        for module in modules_with_torch_examples()
+    ],
+)
 def test_the_docstrings_examples_run(module):
     failed, attempted = doctest.testmod(importlib.import_module(module))
     assert attempted

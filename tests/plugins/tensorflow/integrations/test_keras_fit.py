@@ -17,6 +17,7 @@ from ampbridge_tensorflow import devices
 from ampbridge_tensorflow.integrations import keras_fit
 from ampbridge_tensorflow.state.cells import VariableCell
 from plugins.tensorflow.helpers import assert_same, data, mlp
+from support import python_blocks
 
 X, Y = data(32, 4).numpy(), data(32, 3, seed=1).numpy()
 QUIET = {"batch_size": 8, "shuffle": False, "verbose": 0}
@@ -206,3 +207,9 @@ def test_the_docstrings_example_runs():
     results = doctest.testmod(keras_fit)
     assert results.attempted
     assert not results.failed
+
+
+def test_the_readmes_fit_runs():
+    exec(python_blocks("README.md")[1], names := {})
+    assert np.isfinite(names["model"].history.history["loss"]).all()
+    assert "loss_scale" in names["model"].history.history
