@@ -90,7 +90,10 @@ def _concluded(
     if fault is None:
         lines = [*verdicts.healthy(trace, reference, layers, examiner.horizon), *notes]
         return Diagnosis(None, None, None, lines, layers, policy.dtype, trace.scale, trials.passes)
+    is_hidden = examiner.hides_overflow(fault, policy)
     cured = Search(trials, examiner, trace, fault).cure()
+    if is_hidden:
+        fault = fault._replace(cause="overflow")
     cure, layer = cured.policy if cured else None, fault.call.layer
     added = [name for name in cure.deny_layers if name not in policy.deny_layers] if cure else []
     if (
@@ -99,9 +102,12 @@ def _concluded(
         layer = added[0] or layer
     lines = [
         *verdicts.fault(fault, layer, trace, reference),
+        *verdicts.large_weight(fault, trials.weights, policy),
         *notes,
         *verdicts.cure(policy, trace.scale, cured, reference),
     ]
+    if cured is not None and (remaining := examiner.first_fault(cured)) is not None:
+        lines.append(verdicts.remaining(remaining))
     return Diagnosis(fault.cause, layer, cure, lines, layers, policy.dtype, trace.scale, trials.passes)
 
 

@@ -126,6 +126,20 @@ class Examiner:
             self._bfloat16.append(self._trials.attempt(wider, 1.0) if is_narrow else None)
         return self._bfloat16[0]
 
+    def hides_overflow(self, fault: Fault, policy: Policy) -> bool:
+        """Whether a finite but wrong result comes from an infinity inside the layer, as 1 / inf is 0.
+
+        The layer must be given values whose products may not fit, and bfloat16, which is coarser, must do better.
+        """
+        if fault.cause != "rounding" or fault.in_backward:
+            return False
+        given = (o for o in self.reference.observations if o.gradient_maker.layer == fault.call.layer)
+        norm = max((seen.value.norm for seen in given if seen.value), default=0)
+        wider = self.in_bfloat16(policy) if norm**2 > FORMATS[policy.dtype].largest else None
+        twin = wider.twin(fault.seen) if wider else None
+        distance = self.value_distance(twin) if twin else None
+        return distance is not None and distance < FAR_OUTPUT
+
     def gradient_distance(self, seen: Observation) -> float | None:
         twin = self.reference.twin(seen)
         return (

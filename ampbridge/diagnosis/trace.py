@@ -164,7 +164,8 @@ class Trace:
         if not call.has_weights or call.denied or is_norm(call.layer_type):
             return False
         inputs = [seen.value for seen in call.at("input") if seen.value]
-        is_lookup = bool(inputs) and all(value.is_integer for value in inputs)
+        is_table = call.layer_type.__name__ == "Embedding"  # A Keras Sequential gives it floats.
+        is_lookup = is_table or (bool(inputs) and all(value.is_integer for value in inputs))
         return self.policy.level == "O2" or not is_lookup or call.layer in self._tied
 
 

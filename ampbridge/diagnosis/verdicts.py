@@ -3,9 +3,10 @@
 import cmath
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ampbridge.backend import Array
 from ampbridge.diagnosis import headroom
 from ampbridge.diagnosis.batch import BadValue
 from ampbridge.diagnosis.faults import FAR_OUTPUT, Fault, Horizon
@@ -125,10 +126,34 @@ def fault(found: Fault, layer: str, trace: Trace, reference: Trace) -> list[str]
         ]
     what = f"A gradient, at a loss scale of {trace.scale:g}," if found.in_backward else "A value"
     how = f"reaches {peak:.3g}" if peak > number_format.largest else "inside it does not fit"
-    return [
+    lines = [
         f"Overflow in the {'backward' if found.in_backward else 'forward'} pass, first in {where}.",
         f"{what} {how}, and {name} ends at {number_format.largest:g}. In float32 the batch is fine.",
     ]
+    if not math.isnan(found.distance):
+        lines.append(
+            f"Its result is finite but {share(found.distance)} from float32's, so no step is skipped."
+        )
+    return lines
+
+
+def large_weight(found: Fault, weights: Mapping[str, Array], policy: Policy) -> list[str]:
+    """Name a weight of the layer at fault that does not fit the half type itself."""
+    if found.cause != "overflow" or found.in_backward:
+        return []
+    for name, value in weights.items():
+        is_own = name.rpartition(".")[0] == found.call.layer
+        if is_own and (peak := float(abs(value).max(initial=0))) > FORMATS[policy.dtype].largest:
+            return [f"The weight {name!r} itself reaches {peak:.3g}."]
+    return []
+
+
+def remaining(found: Fault) -> str:
+    what = "gradient" if found.in_backward else "result"
+    return (
+        f"A second fault remains under that policy: the {what} of {named(found.call.layer)} is "
+        f"{share(found.distance)} from float32's. Apply the cure and diagnose again."
+    )
 
 
 def cure(policy: Policy, scale: float, cured: Trace | None, reference: Trace) -> list[str]:

@@ -114,6 +114,16 @@ def test_the_headroom_is_what_a_step_can_bear(bench):
     assert applied == [True, False]
 
 
+def test_a_table_that_keras_indexes_with_floats_does_not_limit_the_headroom(bench):
+    if bench.backend != "tensorflow":
+        pytest.skip("Only Keras looks up by floats.")
+    large = bench.b.keras.initializers.RandomNormal(stddev=1e5)
+    bench.x = bench.b.tensor(np.arange(8))
+    table = bench.b.layers.Embedding(8, WIDTH, embeddings_initializer=large)
+    found = bench.diagnose(table, bench.b.norm(WIDTH), bench.dense())
+    assert re.search(r"activations can grow \d{5} times \(least in 'l2'\)", str(found))
+
+
 def test_dropout_inside_attention_is_not_taken_for_rounding_and_hides_none(bench):
     bench.x = bench.b.tensor(bench.data.reshape(4, 8, WIDTH))
     assert bench.diagnose(bench.dense(), bench.b.attention(WIDTH, 0.5), bench.dense()).cause is None
@@ -235,6 +245,32 @@ def test_an_overflow_in_a_layers_own_code_is_that_layers(bench):
     found = bench.diagnose(bench.dense(), attention, bench.dense())
     assert (found.cause, found.layer, found.policy.deny_layers) == ("overflow", "l1", ("l1",))
     bench.assert_cured(found)
+
+
+def test_an_overflow_that_a_norm_turns_into_zero_is_not_rounding(bench):
+    norm = bench.function(lambda x: x * (x[:, None, :] @ x[:, :, None])[:, 0] ** -0.5)
+    found = bench.diagnose(bench.dense(1000), norm, bench.dense())
+    assert (found.cause, found.layer, found.policy.deny_layers) == ("overflow", "l1", ("l1",))
+    assert "so no step is skipped" in str(found)
+    assert bench.amp.step(bench.loss, bench.x).applied
+    bench.assert_cured(found)
+
+
+def test_a_weight_that_does_not_fit_is_named(bench):
+    bench.x = bench.b.tensor(bench.data * 1e-6)
+    found = bench.diagnose(bench.dense(1e6), bench.dense())
+    assert (found.cause, found.layer) == ("overflow", "l0")
+    assert re.search(r"The weight 'l0\.\w+' itself reaches \S+e\+05", str(found))
+
+
+def test_a_fault_that_the_cure_leaves_is_named(bench):
+    found = bench.diagnose(*large_inside(bench), bench.dense(bias=4000), bench.b.norm(WIDTH), bench.dense())
+    assert (found.cause, found.layer) == ("overflow", "l1")
+    assert "A second fault remains under that policy: the result of 'l5'" in str(found)
+    bench.amp.export()
+    second = bench.start(bench.model, found.policy).diagnose(bench.loss, bench.x)
+    assert (second.cause, second.policy.deny_layers) == ("rounding", ("l1", "l2", "l4"))
+    assert "second fault" not in str(second)
 
 
 @kinds
