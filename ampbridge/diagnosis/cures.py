@@ -1,6 +1,7 @@
 """The search for a policy under which the batch is healthy. Only a policy that was run is returned."""
 
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -115,6 +116,8 @@ class Search:
             names = dict.fromkeys(c.layer for c in earlier if trace.rounds(c) and not _is_outermost(c))
             return list(names)[: 2 ** max(tries - 1 - call.denied, 0)]
         found = [call.layer]
+        if self._examiner.hides_overflow(fault, self._failing.policy):
+            self._needed.add(call.layer)
         if fault.cause == "overflow":
             foreseen = headroom.overflowing(trace, self._reference)
             found += [name for name in foreseen if name in self._order]
@@ -132,8 +135,15 @@ class Search:
         return list(dict.fromkeys(found))
 
     def _pruned(self, best: Trace) -> Trace:
-        """Try the policy without the layers that were only guessed: all of them, then each half, and so on."""
-        groups = [[name for name in self._denied if name not in self._needed]]
+        """Try the policy without the layers that were only guessed: all of them, then each half, and so on.
+
+        They are sorted by the largest value that they are given, which tends to put the harmless ones together.
+        """
+        peaks: dict[str, float] = defaultdict(float)
+        for seen in self._reference.observations:
+            if seen.value:
+                peaks[seen.gradient_maker.layer] = max(peaks[seen.gradient_maker.layer], seen.value.peak)
+        groups = [sorted((name for name in self._denied if name not in self._needed), key=peaks.__getitem__)]
         while groups and self._trials.left:
             group = groups.pop(0)
             fewer = [name for name in self._denied if name not in group]

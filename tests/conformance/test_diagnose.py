@@ -256,6 +256,17 @@ def test_an_overflow_that_a_norm_turns_into_zero_is_not_rounding(bench):
     bench.assert_cured(found)
 
 
+@pytest.mark.long
+def test_norms_that_were_denied_on_a_guess_are_pruned(bench):
+    def block(gain):
+        norm = bench.function(lambda x: x * (x[:, None, :] @ x[:, :, None])[:, 0] ** -0.5)
+        return bench.b.layer(lambda own, x: x + own.norm(own.inner(x)), inner=bench.dense(gain), norm=norm)
+
+    found = bench.diagnose(*[block(1000 if i < 9 or i == 14 else 1) for i in range(18)])
+    assert list(found.policy.deny_layers) == [f"l{i}.norm" for i in (*range(9), 14)]
+    bench.assert_cured(found)
+
+
 def test_a_weight_that_does_not_fit_is_named(bench):
     bench.x = bench.b.tensor(bench.data * 1e-6)
     found = bench.diagnose(bench.dense(1e6), bench.dense())
