@@ -71,13 +71,19 @@ def _on_gradient(see: Callable[[Array], None], gradient: Tensor) -> None:
 
 @contextlib.contextmanager
 def keeping_buffers(layers: Iterable[Any]) -> Iterator[None]:
-    """Put back the buffers that a forward pass rebinds, and the values of those that no checkpoint holds."""
-    held = [(layer, n, b) for layer in layers for n, b in layer.named_buffers(include_sublayers=False)]
+    """Put back the buffers that a forward pass rebinds, and the values of those that no checkpoint holds.
+
+    Each layer's train or eval mode is put back too, since a loss function may switch it.
+    """
+    modes = [(layer, layer.training) for layer in layers]
+    held = [(layer, n, b) for layer, _ in modes for n, b in layer.named_buffers(include_sublayers=False)]
     others = (buffer for layer, name, buffer in held if name not in eager.own_buffers(layer))
     unsaved = [(buffer, buffer.detach().clone()) for buffer in others if eager.is_built(buffer)]
     try:
         yield
     finally:
+        for layer, is_training in modes:
+            layer.training = is_training
         for layer, name, buffer in held:
             eager.rebind_buffer(layer, name, buffer)
         for buffer, value in unsaved:

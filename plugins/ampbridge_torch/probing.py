@@ -80,13 +80,19 @@ def _may_be_viewed(value: Any) -> bool:
 
 @contextlib.contextmanager
 def keeping_buffers(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """Put back the buffers that a forward pass rebinds, and the values of those that no checkpoint holds."""
+    """Put back the buffers that a forward pass rebinds, and the values of those that no checkpoint holds.
+
+    Each layer's train or eval mode is put back too, since a loss function may switch it.
+    """
     held = [(module, dict(own_buffers(module))) for module in modules]
+    modes = [(module, module.training) for module, _ in held]
     others = (own[name] for module, own in held for name in own.keys() - saved_buffer_names(module))
     unsaved = {buffer: buffer.clone() for buffer in others if buffer is not None}
     try:
         yield
     finally:
+        for module, is_training in modes:
+            module.training = is_training
         for module, before in held:
             own_buffers(module).update(before)
         for buffer, value in unsaved.items():

@@ -425,6 +425,21 @@ def test_a_run_goes_on_as_if_it_had_not_been_diagnosed(bench):
     assert later_draws == draws
 
 
+def test_a_mode_that_the_loss_function_switches_is_put_back(bench):
+    if bench.backend == "tensorflow":
+        pytest.skip("Keras layers keep no mode.")
+    amp = bench.start(bench.chain(bench.dense(), bench.b.dropout(0.5), bench.b.batch_norm(WIDTH)))
+    bench.model.l2.eval()
+
+    def interrupted(x):
+        bench.model.eval()
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        amp.diagnose(interrupted, bench.x)
+    assert [layer.training for layer in (bench.model, bench.model.l1, bench.model.l2)] == [True, True, False]
+
+
 def test_an_error_that_follows_a_nan_is_part_of_the_diagnosis(bench):
     amp = bench.start(bench.chain(*large_inside(bench)))
 
