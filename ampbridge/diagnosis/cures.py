@@ -144,10 +144,13 @@ class Search:
             if seen.value:
                 peaks[seen.gradient_maker.layer] = max(peaks[seen.gradient_maker.layer], seen.value.peak)
         groups = [sorted((name for name in self._denied if name not in self._needed), key=peaks.__getitem__)]
+        tried = [self._denied]
         while groups and self._trials.left:
             group = groups.pop(0)
             fewer = [name for name in self._denied if name not in group]
-            if group and (trace := self._if_cured(fewer)) is not None:
+            trace = None if fewer in tried else self._if_cured(fewer)
+            tried.append(fewer)
+            if trace is not None:
                 self._denied, best = fewer, trace
             elif len(group) > 1:
                 groups += [group[: len(group) // 2], group[len(group) // 2 :]]
