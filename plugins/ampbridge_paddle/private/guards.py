@@ -15,7 +15,8 @@ own_guard: Guard = types.FunctionType(GUARD.__code__, GUARD.__globals__, argdefs
 
 
 def _forward(*args: Any, _stand_in: Guard, **kwargs: Any) -> Generator[None, None, None]:
-    return _stand_in(*args, **kwargs)
+    """It is a generator, as `GUARD` is. Python 3.13 warns of a function that gets another kind of code."""
+    yield from _stand_in(*args, **kwargs)
 
 
 def redirection(stand_in: Guard) -> dict[str, tuple[Any, Any]]:
