@@ -153,6 +153,6 @@ def test_extras_and_the_logger(harness):
         logger.log(fetch(np.zeros((), np.float32), floats(1)), samples=8)
     lines = [re.sub(r"samples/s [\d.]+", "speed", line) for line in output.getvalue().splitlines()]
     assert lines == [
-        "step 2  speed  loss 0.9  words 1.8  lr 0.1  scale 65536",
-        "step 4  speed  loss 0.7  words 1.4  lr 0.1  scale 65536",
+        "step 2  speed  loss 0.9  words 1.8  lr 0.1  scale 65536  grad_norm 1  skipped 0",
+        "step 4  speed  loss 0.7  words 1.4  lr 0.1  scale 65536  grad_norm 1  skipped 0",
     ]

@@ -193,7 +193,7 @@ def test_the_logger_reads_a_report_only_when_it_prints(monkeypatch):
     monkeypatch.setattr(Alarms, "_announce", lambda self, counts: reads.append(counts))
     logger = Logger(every=3, file=io.StringIO())
     counts = [(logger.log(report, samples=2), len(reads))[1] for _ in range(5)]
-    assert counts == [0, 0, 3, 3, 3]
+    assert counts == [0, 0, 5, 5, 5]
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
