@@ -100,8 +100,12 @@ def test_ctrl_c_between_two_passes_stops_the_next(harness, mix_in):
             return super().unrounded()
 
     run, calls = harness.network(Policy("float16")), []
-    with pytest.raises(KeyboardInterrupt):
-        diagnose(run, X, SLOPE, loss_fn=lambda *batch: calls.append(batch))
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            diagnose(run, X, SLOPE, loss_fn=lambda *batch: calls.append(batch))
+    finally:
+        signal.signal(signal.SIGINT, handler)
     assert calls == []
 
 
