@@ -67,7 +67,12 @@ class Events:
     def _announce(self) -> None:
         trainer = self._trainer
         event = type(self._handler).on_pre_optimizer_step
-        trainer.control = event(self._handler, trainer.args, trainer.state, trainer.control)
+        amp = trainer.amp
+        try:
+            amp.is_before_update = True
+            trainer.control = event(self._handler, trainer.args, trainer.state, trainer.control)
+        finally:
+            amp.is_before_update = False
 
     def _are_gradients_watched(self) -> bool:
         return any(

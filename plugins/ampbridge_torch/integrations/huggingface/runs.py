@@ -2,16 +2,51 @@
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from ampbridge import MixedPrecision, Policy, optim
+from ampbridge import AmpError, Diagnosis, MixedPrecision, Policy, optim
 from ampbridge_torch.private.huggingface import forget_prepared
 
 _OF_TRAINERS: "weakref.WeakSet[MixedPrecision]" = weakref.WeakSet()
+
+
+class TrainerRun(MixedPrecision):
+    """A run whose model may hold gradients that were left there for a Trainer's callbacks to read."""
+
+    is_before_update = False
+    """Whether `on_pre_optimizer_step` is being called, which is inside the update unless that was skipped."""
+
+    @functools.wraps(MixedPrecision.diagnose)
+    def diagnose(self, loss_fn: Callable[..., Any], *batch: Any, **keywords: Any) -> Diagnosis:
+        with self._gradients_aside("diagnose"):
+            return super().diagnose(loss_fn, *batch, **keywords)
+
+    @functools.wraps(MixedPrecision.inspect_gradients)
+    def inspect_gradients(self, loss_fn: Callable[..., Any], *batch: Any, **keywords: Any) -> Any:
+        with self._gradients_aside("inspect_gradients"):
+            return super().inspect_gradients(loss_fn, *batch, **keywords)
+
+    @contextlib.contextmanager
+    def _gradients_aside(self, action: str) -> Iterator[None]:
+        if self.is_before_update:
+            raise AmpError(
+                f"amp.{action} cannot run in on_pre_optimizer_step, which is part of the update. "
+                "Call it in on_optimizer_step or on_step_end."
+            )
+        kept = {p: p.grad for p in self.models[0].parameters() if p.grad is not None}
+        try:
+            for parameter in kept:
+                parameter.grad = None
+            yield
+        finally:
+            for parameter, gradient in kept.items():
+                parameter.grad = gradient
 
 
 class _Dropped(Exception):
@@ -35,11 +70,11 @@ def release(model: torch.nn.Module) -> None:
     forget_prepared(model)
 
 
-def start(model: torch.nn.Module, optimizer: Any, policy: Policy, scheduler: Any = None) -> MixedPrecision:
+def start(model: torch.nn.Module, optimizer: Any, policy: Policy, scheduler: Any = None) -> TrainerRun:
     """A run on a model that was released. The Trainer's Accelerator neither casts nor accumulates."""
     for module in model.modules():
         forget_prepared(module)
-    amp = MixedPrecision(model, optimizer, policy, scheduler=scheduler)
+    amp = TrainerRun(model, optimizer, policy, scheduler=scheduler)
     _OF_TRAINERS.add(amp)
     return amp
 

@@ -213,6 +213,66 @@ def test_callbacks_see_unscaled_gradients_and_a_skip_as_nan(master_weights, tmp_
     assert_same_bits(model.lm_head.weight.float(), before)
 
 
+def first_batch():
+    return transformers.default_data_collator(rows(2))
+
+
+def gradients(model):
+    return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+
+
+def test_diagnose_works_before_during_and_after_training_and_keeps_the_gradients(tmp_path):
+    def diagnose(*_):
+        before = gradients(model)
+        causes.append(trainer.amp.diagnose(model, **first_batch()).cause)
+        assert_same_bits(gradients(model), before)
+
+    causes, model = [], Plain()
+    trainer = ours(model, tmp_path, SCALED, callback(on_optimizer_step=diagnose), max_steps=1)
+    diagnose()
+    trainer.train()
+    diagnose()
+    assert causes == [None] * 3
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("master_weights", [True, False])
+@pytest.mark.parametrize(("method", "dropout"), [("diagnose", 0.1), ("inspect_gradients", 0.0)])
+def test_looking_at_a_batch_in_callbacks_changes_no_bit_of_the_run(method, dropout, master_weights, tmp_path):
+    """Only `diagnose` puts the random generators back."""
+
+    def look(state, control, model):
+        getattr(trainer.amp, method)(model, **first_batch())
+
+    def refused(*event):
+        with pytest.raises(AmpError, match=f"amp.{method} cannot run in on_pre_optimizer_step"):
+            look(*event)
+
+    def make(**events):
+        steps = {"max_steps": 3, "gradient_accumulation_steps": 2}
+        return ours(language_model(0, dropout), tmp_path, policy, Overflow(2), callback(**events), **steps)
+
+    policy = dataclasses.replace(SCALED, master_weights=master_weights)
+    reference = trained(make(on_optimizer_step=lambda *_: None))
+    events = dict.fromkeys(("on_substep_end", "on_optimizer_step", "on_step_end"), look)
+    trainer = make(on_pre_optimizer_step=refused, **events)
+    trainer.train()
+    assert logged(trainer, "skipped_steps") == [0, 1, 1]
+    assert_same_bits(weights(trainer.model), weights(reference.model))
+
+
+@pytest.mark.long
+def test_diagnose_works_after_a_callback_has_raised_on_a_skipped_step(tmp_path):
+    def stop(*_):
+        raise FloatingPointError
+
+    trainer = ours(language_model(), tmp_path, SCALED, Overflow(1), callback(on_optimizer_step=stop))
+    with pytest.raises(FloatingPointError):
+        trainer.train()
+    trainer.pop_callback(Overflow).hook.remove()
+    assert trainer.amp.diagnose(trainer.model, **first_batch()).cause is None
+
+
 def test_early_stopping_and_the_best_model_follow_the_stock_trainer(tmp_path):
     changes = {"eval_strategy": "steps", "save_strategy": "steps", "save_steps": 1, "greater_is_better": True}
     changes |= {"load_best_model_at_end": True}
