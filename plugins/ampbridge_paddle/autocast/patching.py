@@ -61,6 +61,11 @@ class Patches:
         self._functions = {id(pair[0]): pair for pair in functions.items()}
         self._list_attributes = attributes
         self._attributes = attributes()
+        for attribute in self._attributes:
+            if attribute.name == "__getitem__" and isinstance(attribute.original, types.FunctionType):
+                # Python 3.13 loses track of a class after a thousand changes, and would go on calling this
+                # function in place of its wrapper. It never takes that shortcut to one that has been written to.
+                attribute.original.__defaults__ = attribute.original.__defaults__
         self._modules: dict[int, tuple[dict[str, Any], dict[str, Function], dict[str, Function]]] = {}
         """Each namespace that holds entry points, with their originals and their wrappers by name."""
         self._searched: dict[str, object] = {}

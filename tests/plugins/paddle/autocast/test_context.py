@@ -386,3 +386,21 @@ def test_a_finished_program_is_refused(tmp_path):
         set_up(loaded)
     with pytest.raises(AmpError, match="cannot round"), set_up()[1].autocast():
         loaded(x)
+
+
+def test_indexing_is_still_seen_after_many_blocks_and_plain_calls():
+    """Python 3.13 stops noticing changes to a class after a thousand, and keeps the `__getitem__` that it knows."""
+    model = nn.Linear(2, 1)
+    model.weight.set_value(np.full((2, 1), 1 + 2**-12, "float32"))
+    amp = MixedPrecision(model, optim.SGD(), Policy("float16", level="O2"))
+
+    def first_row():
+        return model.weight[0]
+
+    for _ in range(600):
+        with amp.autocast():
+            first_row()
+        first_row()
+    assert [first_row().item() for _ in range(100)] == [1 + 2**-12] * 100
+    with amp.autocast():
+        assert first_row().item() == 1
