@@ -20,7 +20,10 @@ KINDS = {
     "O2": {"level": "O2"},
     "exact": {"level": "O2", "arithmetic": "exact"},
 }
-kinds = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+every_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+kinds = pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=[pytest.mark.long] * bool(kind)) for kind in KINDS.values()], ids=KINDS
+)
 
 
 def array_of(tensor):
@@ -209,7 +212,7 @@ def large_inside(bench):
     return [bench.dense(300), bench.dense(300), bench.dense(1 / 300), bench.dense(1 / 300)]
 
 
-@kinds
+@every_kind
 def test_a_forward_overflow_is_cured_by_the_fewest_layers(bench, kind):
     found = bench.diagnose(bench.dense(), *large_inside(bench), bench.dense(), policy=policy(kind))
     assert (found.cause, found.layer, found.policy.deny_layers) == ("overflow", "l2", ("l2", "l3"))
