@@ -3,6 +3,7 @@
 from ampbridge.backend import refusals
 from ampbridge.backend.builtin_layers import Description
 from ampbridge.backend.classifier import Classifier, LayerRecord, ParameterRecord, WeightPlan, is_norm
+from ampbridge.backend.dropout import Draw, Masks, Position, float32_setting
 from ampbridge.backend.execution import Record
 from ampbridge.backend.helpers import gather_text, map_nested, nested_items, word_set, word_table
 from ampbridge.backend.hooks import Framework, Workloads, hookimpl
@@ -23,6 +24,7 @@ from ampbridge.spec.arithmetic import Arithmetic, ExactArithmetic
 from ampbridge.spec.casting import Casting, Verdict
 from ampbridge.spec.formats import FORMATS, HALF_TYPES
 from ampbridge.spec.ops import Array, Ops, Shape, Tensor, round_array
+from ampbridge.spec.philox import IntegerOps, host_words, philox
 from ampbridge.spec.scale import ScaleRule
 
 __all__ = [
@@ -37,22 +39,26 @@ __all__ = [
     "Classifier",
     "CompiledFunction",
     "Description",
+    "Draw",
     "ExactArithmetic",
     "Fields",
     "Fold",
     "Framework",
     "Gradients",
+    "IntegerOps",
     "Kernel",
     "KernelOffer",
     "KernelUpdate",
     "Kit",
     "LayerRecord",
+    "Masks",
     "MicroBatch",
     "NativeOptimizer",
     "NoChanges",
     "Ops",
     "ParameterRecord",
     "Piece",
+    "Position",
     "Probe",
     "Reader",
     "Record",
@@ -75,12 +81,15 @@ __all__ = [
     "bucketed",
     "cells_loader",
     "check_arrays",
+    "float32_setting",
     "gather_text",
     "hookimpl",
+    "host_words",
     "is_norm",
     "join_names",
     "map_nested",
     "nested_items",
+    "philox",
     "refusals",
     "round_array",
     "word_set",

@@ -124,6 +124,7 @@ class Description:
             "stride": _listed(stride),
             "dilation": _listed(dilation),
             "groups": groups,
+            "channels": "last" if channels_last else "first",
         }
         if not self._padded:
             reach = [(size - 1) * gap + 1 for size, gap in zip(window, dilation, strict=True)]
@@ -146,9 +147,22 @@ class Description:
         if self._image is not None:
             self._image = None if channels_last is None else (self._image[0], channels_last)
 
-    def embedding(self, layer: str, table: Any) -> None:
-        """Describe an embedding `layer` by its `table`."""
-        self.matrix(layer, "embedding", "weight", table, False)
+    def embedding(
+        self, layer: str, table: Any, padding_idx: int | None = None, *, pads_with_zeros: bool = False
+    ) -> None:
+        """Describe an embedding.
+
+        Args:
+            layer: Its dotted name.
+            table: Its weight.
+            padding_idx: The row that gets no gradient, if there is one.
+            pads_with_zeros: Whether that index gives zeros, whatever the row holds.
+        """
+        settings: dict[str, float | str] = {}
+        if padding_idx is not None and (shape := self.shape_of(table)):
+            settings["padding_idx"] = padding_idx % shape[0]
+            settings |= {"padding_output": "zeros"} if pads_with_zeros else {}
+        self.matrix(layer, "embedding", "weight", table, False, settings=settings)
 
     def norm(self, layer: str, kind: str, tensors: Sequence[Any], **settings: float | str | bool) -> None:
         """Describe a normalisation layer.
@@ -156,8 +170,16 @@ class Description:
         Args:
             layer: As in `Piece`, like `kind`.
             tensors: Its weight, bias, mean and variance, or the first few of them.
-            **settings: As in `Piece`. `momentum` is the share that the old value keeps.
+            **settings: As in `Piece`. `momentum` is the share that the old value keeps. A layer norm whose
+                weight is stored flat needs `normalized_shape`, as in `4x5x5`, if it has several axes.
         """
+        shape = self.shape_of(tensors[0]) or ()
+        if kind in ("layer_norm", "rms_norm") and len(shape) > 1:
+            settings.setdefault("normalized_shape", "x".join(map(str, shape)))
+        if "x" not in str(settings.get("normalized_shape")):
+            settings.pop("normalized_shape", None)
+        elif self._image is not None:
+            settings["channels"] = "last" if self._image[1] else "first"
         for role, tensor in zip(("weight", "bias", "mean", "variance"), tensors, strict=False):
             self.add(layer, kind, role, tensor, None, settings=settings)
 
@@ -212,6 +234,8 @@ class Description:
 
 def _plain(value: object) -> float | str:
     """Users give layers NumPy's numbers too, and a checkpoint's header is JSON."""
+    if isinstance(value, bool):
+        return value
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
     return str(value)

@@ -6,6 +6,7 @@ from typing import cast
 
 from ampbridge.backend.autodiff import Autodiff
 from ampbridge.backend.builtin_layers import Description
+from ampbridge.backend.dropout import SeededDropout
 from ampbridge.backend.execution import Execution
 from ampbridge.backend.kernels import FastPaths
 from ampbridge.backend.layout import Piece
@@ -13,7 +14,7 @@ from ampbridge.backend.model import ModelAccess
 from ampbridge.backend.probing import Probe
 from ampbridge.backend.replicas import Replicas
 from ampbridge.spec.errors import SettingError
-from ampbridge.spec.ops import Array
+from ampbridge.spec.ops import Array, Tensor
 from ampbridge.spec.policy import Policy
 
 
@@ -30,6 +31,19 @@ class Layout(ModelAccess):
         `keep` takes the layer's `Piece.layer`, and the output with its channels first.
         """
         raise SettingError("This backend cannot record the outputs of layers.")
+
+    def tensor_of(self, array: Array) -> Tensor:
+        """Host. Return a copy of `array`, of the same type, as a tensor on the models' device."""
+        vector = self.ops.constant(array.ravel().tolist(), array.dtype.name)
+        return self.ops.unpack(vector, [array.shape])[0]
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        """Host. Return a context in which a plain call of the models is one for inference, with dropout off."""
+        return nullcontext()
+
+    def layer_text(self, layer: object) -> str:
+        """Return the class of a `layer` that has no weights, with its settings as the framework names them."""
+        return type(layer).__name__
 
 
 class Probing:
@@ -65,7 +79,7 @@ class Probing:
         return None
 
 
-class Backend(Layout, Probing, ModelAccess, Autodiff, Execution, FastPaths):
+class Backend(Layout, Probing, SeededDropout, ModelAccess, Autodiff, Execution, FastPaths):
     """One run's view of its models. Making one only inspects them, and `install` is the first change.
 
     A backend supplies tensors, gradients and casting, and never decides when to skip or rescale. Methods

@@ -12,6 +12,15 @@ import numpy as np
 
 from ampbridge.spec.ops import Array, Shape
 
+DATA_FACTS = ("channels", "time_first", "normalized_shape", "padding_output")
+"""The entries of `Piece.settings` that say how data is laid out, in which equivalent models may differ.
+
+channels: `first` or `last`, in a convolution, and in a norm over several axes that follows one.
+time_first: True in an attention or recurrent layer that takes (time, batch, features).
+normalized_shape: The sizes of those several axes, joined by `x`.
+padding_output: `zeros`, if an embedding ignores its row `padding_idx`.
+"""
+
 
 @dataclass(frozen=True)
 class Piece:
@@ -53,6 +62,11 @@ class Piece:
         return f"{self.layer}.{self.role}" if self.layer else self.role
 
     @property
+    def behaviour(self) -> dict[str, float | str | bool]:
+        """The `settings` that should be the same in an equivalent model."""
+        return {name: value for name, value in self.settings.items() if name not in DATA_FACTS}
+
+    @property
     def source_size(self) -> int:
         """The number of elements in the whole source."""
         return self.parts * math.prod(self.view)
@@ -69,6 +83,54 @@ class Piece:
         else:
             share = np.reshape(source, (self.parts, *self.view))[self.part, ...]
         return share if self.axes is None else share.transpose(self.axes)
+
+
+@dataclass(frozen=True)
+class DataLayout:
+    """Where a model keeps its activations' axes, as far as its built-in layers tell.
+
+    Args:
+        channels: For each number of axes, the channel counts that its convolutions take and give.
+        channels_last: The numbers of axes at which a convolution has its channels last.
+        time_first: Whether an attention or recurrent layer takes (time, batch, features).
+    """
+
+    channels: Mapping[int, tuple[int, ...]]
+    channels_last: tuple[int, ...]
+    time_first: bool
+
+    @classmethod
+    def of(cls, pieces: Sequence[Piece]) -> "DataLayout":
+        """Return the layout of the model that has these `pieces`."""
+        channels: dict[int, set[int]] = {}
+        last = set()
+        for piece in pieces:
+            if piece.kind in ("conv", "conv_transpose") and piece.role == "weight":
+                rank, groups = len(piece.shape), int(piece.settings.get("groups", 1))
+                channels.setdefault(rank, set()).update((piece.shape[0], piece.shape[1] * groups))
+                if piece.settings.get("channels") == "last":
+                    last.add(rank)
+        time_first = any(piece.settings.get("time_first") for piece in pieces)
+        return cls({rank: tuple(counts) for rank, counts in channels.items()}, tuple(last), time_first)
+
+    def neutral_axes(
+        self, shape: Sequence[int | None], sequence: tuple[int | None, ...] | None
+    ) -> tuple[int, ...] | None:
+        """Return the order of axes that puts an activation's batch first and its channels last, or None.
+
+        Args:
+            shape: The activation's.
+            sequence: The first two sizes of what a time-first layer was last given, if one has run.
+        """
+        rank, counts = len(shape), self.channels.get(len(shape), ())
+        if counts and shape[1] in counts and (shape[-1] not in counts or rank not in self.channels_last):
+            return (0, *range(2, rank), 1)
+        if rank != 3 or not self.time_first:
+            return None
+        is_time_first = (
+            (shape[0] or 0) > (shape[1] or 0) if sequence is None else tuple(shape[:2]) == sequence
+        )
+        return (1, 0, 2) if is_time_first else None
 
 
 def pieces_to_json(pieces: Sequence[Piece]) -> list[dict[str, Any]]:

@@ -19,7 +19,7 @@ from ampbridge.spec.formats import FORMATS
 _LISTS = {
     "backend": "default: all that are installed",
     "mode": "default: all; `ampbridge backends` lists them",
-    "workload": "bert, conv, linear, mlp; default: bert and linear",
+    "workload": "bert, conv, dropout, linear, mlp; default: bert and linear",
     "dtype": f"{', '.join(FORMATS)}; default: float16",
     "level": "O1, O2 (default)",
     "arithmetic": "exact (default), native",
@@ -31,7 +31,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "A list may be given with spaces, with commas, or by repeating its option."
     for name, text in _LISTS.items():
         parser.add_argument(f"--{name}", action="extend", nargs="+", default=[], metavar="NAME", help=text)
-    parser.add_argument("--steps", type=int, metavar="N", help="default: bert 100, conv and mlp 40, linear 4")
+    parser.add_argument(
+        "--steps", type=int, metavar="N", help="default: bert 100, conv and mlp 40, dropout 20, linear 4"
+    )
     parser.add_argument("--text", metavar="FILE", help="train bert on this text")
     parser.add_argument("--json", metavar="FILE", help="also write every run's losses, skips and scales")
     parser.add_argument("--html", metavar="FILE", help="also write a page with each run beside its baseline")

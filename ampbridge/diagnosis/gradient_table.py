@@ -11,6 +11,7 @@ from ampbridge.backend import Array, Casting, Fields, Tensor
 from ampbridge.spec.checks import printable
 from ampbridge.spec.errors import AmpError
 from ampbridge.spec.formats import FORMATS
+from ampbridge.training import dropout
 from ampbridge.training.arguments import with_extras
 from ampbridge.training.step import Step
 
@@ -75,7 +76,8 @@ def measure_gradients(step: Step, loss_fn: Callable[..., Any], batch: tuple[Any,
     zero = step.f.number(0)
 
     def gradients(casting: Casting) -> list[Tensor]:
-        loss, _, tape = backend.run_forward(with_extras(loss_fn), batch, casting)
+        with dropout.trying(step.dropout, backend):
+            loss, _, tape = backend.run_forward(with_extras(loss_fn), batch, casting)
         backend.scalar(loss, "The loss")
         found = backend.backward(loss, step.scale(), casting, tape)
         backend.clear_gradients()

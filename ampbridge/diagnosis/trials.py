@@ -14,6 +14,7 @@ from ampbridge.diagnosis.summaries import Summary, summarise
 from ampbridge.diagnosis.trace import Trace
 from ampbridge.spec.errors import AmpError, SettingError
 from ampbridge.spec.policy import Policy
+from ampbridge.training import dropout
 from ampbridge.training.arguments import with_extras
 from ampbridge.training.step import Step
 
@@ -98,7 +99,8 @@ class Trials:
         try:
             guard.phase = "passes"
             guard.let_interrupt_through()
-            loss, _, tape = backend.run_forward(self._forward, self._batch, casting)
+            with dropout.trying(self._step.dropout, backend, ahead=int(other_draws)):
+                loss, _, tape = backend.run_forward(self._forward, self._batch, casting)
             trace.end_forward(_fetched(backend, backend.scalar(loss, "The loss")))
             if trace.has_finite_loss:
                 scale = backend.ops.constant(trace.scale, "float32")

@@ -12,7 +12,7 @@ from ampbridge.spec.optim import SGD, AdamW
 from ampbridge.spec.policy import Policy
 from ampbridge.spec.scale import DynamicScale
 
-DEFAULT_STEPS = {"bert": 100, "conv": 40, "linear": 4, "mlp": 40}
+DEFAULT_STEPS = {"bert": 100, "conv": 40, "dropout": 20, "linear": 4, "mlp": 40}
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Case:
     """The settings that runs must share in order to be compared with each other.
 
     Args:
-        workload: `bert`, `conv`, `linear` or `mlp`.
+        workload: `bert`, `conv`, `dropout`, `linear` or `mlp`.
         dtype: The policy's type.
         level: The policy's level, `O1` or `O2`.
         arithmetic: `exact` or `native`.
@@ -116,6 +116,22 @@ def _conv(case: Case, rng: np.random.Generator, source: str | None) -> Workload:
     return Workload("conv", {"epsilon": 1e-5, "momentum": 0.9}, state, batches, policy, sgd)
 
 
+def _dropout(case: Case, rng: np.random.Generator, source: str | None) -> Workload:
+    """The first feature map is 8 by 8 by 8, so that its shape does not tell where its channels are."""
+    state = _State(rng)
+    for name, shape in (("conv1", (8, 3, 3, 3)), ("conv2", (16, 8, 3, 3))):
+        state.normal(f"{name}.weight", shape, 0.15)
+        state.normal(f"{name}.bias", shape[:1], 0.02)
+    for name in ("query", "key", "value", "output"):
+        state.linear(f"attention.{name}", 16, 16)
+    state.linear("head", 16, 4)
+    patterns, labels = rng.normal(size=(4, 3, 8, 8)), rng.integers(0, 4, (case.steps, 6), np.int64)
+    batches = [((patterns[y] + rng.normal(size=(6, 3, 8, 8))).astype(np.float32), y) for y in labels]
+    policy = case.policy(loss_scale=case.loss_scale(), accumulate=min(2, case.steps), seed=7)
+    settings = {"heads": 2, "map_rate": 0.1, "channel_rate": 0.25, "attention_rate": 0.2, "head_rate": 0.5}
+    return Workload("dropout", settings, state, batches, policy, SGD(0.02, 0.9))
+
+
 def _mlp(case: Case, rng: np.random.Generator, source: str | None) -> Workload:
     state = _State(rng)
     state.linear("first", 12, 24)
@@ -149,5 +165,5 @@ def make_workload(case: Case, source: str | None = None) -> Workload:
         >>> len(workload.batches), workload.state["first.weight"].shape
         (4, (12, 24))
     """
-    make = {"bert": _bert, "conv": _conv, "linear": _linear, "mlp": _mlp}[case.workload]
+    make = {"bert": _bert, "conv": _conv, "dropout": _dropout, "linear": _linear, "mlp": _mlp}[case.workload]
     return make(case, np.random.default_rng(0), source)

@@ -18,7 +18,7 @@ def differences(pairing: Pairing) -> list[str]:
     """One sentence for each difference in settings, with the layers that have it."""
     found: dict[tuple[str, object, object], dict[str, None]] = {}
     for pair in pairing.pairs:
-        for name, ours in pair.source.settings.items():
+        for name, ours in pair.source.behaviour.items():
             theirs = pair.target.settings.get(name, ours)
             if not _same(ours, theirs):
                 found.setdefault((name, ours, theirs), {})[_layers(pair)] = None

@@ -78,13 +78,13 @@ def number(
     raise SettingError(f"{name} must be a finite float32 number {wanted}; got {shown(value)}.")
 
 
-def integer(name: str, value: object, *, least: int) -> int:
+def integer(name: str, value: object, *, least: int, below: int = INT32_MAX) -> int:
     if isinstance(value, float) and math.isfinite(value) and value.is_integer():
         value = int(value)
     whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
-    if whole and least <= int(value) < INT32_MAX:  # type: ignore[call-overload]
+    if whole and least <= int(value) < below:  # type: ignore[call-overload]
         return int(value)  # type: ignore[call-overload,no-any-return]
-    raise SettingError(f"{name} must be a whole number from {least} to {INT32_MAX - 1}; got {shown(value)}.")
+    raise SettingError(f"{name} must be a whole number from {least} to {below - 1}; got {shown(value)}.")
 
 
 def scale(name: str, value: object) -> float:

@@ -49,6 +49,8 @@ class Policy:
         reduce_in_half: Whether gradients travel between replicas in the half type.
         stuck_after: After this many skipped steps in a row, training counts as stuck.
         on_stuck: Whether to `warn` or to `raise` then.
+        seed: If given, dropout draws its masks from one generator with this key, and they are the same in every
+            framework. Without it, dropout is the framework's own.
 
     Example:
         >>> policy = Policy("fp16", level="O2", accumulate=4, clip_norm=1.0)
@@ -75,6 +77,7 @@ class Policy:
     reduce_in_half: bool = False
     stuck_after: int = 50
     on_stuck: str = "warn"
+    seed: int | None = None
 
     def __new__(cls, *args: Any, **settings: Any) -> "Policy":
         checks.known_keys("Policy", settings, [field.name for field in fields(cls)])
@@ -105,6 +108,8 @@ class Policy:
             checks.settle(self, clip_norm=checks.number("clip_norm", self.clip_norm, above=0))
         if self.ema_decay is not None:
             checks.settle(self, ema_decay=checks.number("ema_decay", self.ema_decay, least=0, below=1))
+        if self.seed is not None:
+            checks.settle(self, seed=checks.integer("seed", self.seed, least=0, below=2**63))
         self._refuse_contradictions()
 
     def _refuse_contradictions(self) -> None:

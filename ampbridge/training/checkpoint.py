@@ -19,6 +19,7 @@ from ampbridge.layouts import translating
 from ampbridge.layouts.differences import warn
 from ampbridge.spec import checks
 from ampbridge.spec.errors import AmpWarning, CheckpointError
+from ampbridge.training import dropout
 from ampbridge.training import frozen as frozen_weights
 from ampbridge.training.run import Run
 from ampbridge.training.state import RunState
@@ -104,6 +105,8 @@ def restore(run: Run, saved: dict[str, Any], source: str, mapping: Mapping[Any, 
         if not moving and (asleep := frozen_weights.frozen_since(step.state, header)):
             step = run.successor(asleep) or step
         arrays, mid_window = _arrays(saved), header.get("open_window") is not None
+        if step.dropout is None:
+            arrays.pop(dropout.KEY, None)
         entries = _saved(step.state, mid_window) + (step.rollback.window.entries() if mid_window else [])
         entries = frozen_weights.without_left_out(entries, header)
         zeros = [e for e in entries if e.saved == "unless_zero" and e.key not in header.get("counters", ())]

@@ -193,6 +193,8 @@ class Loop:
         report = step.backend.report(result, step.alarms.reader())
         if step.accumulator is not None:
             step.accumulator.count(flushed=flushed)
+        if step.dropout is not None:
+            step.dropout.begin_again()
         if not step.backend.tracing():
             step.alarms.remember(result["alarms"])
             if self._open_blocks:  # The next forward pass may be in the same block.

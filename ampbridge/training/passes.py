@@ -84,6 +84,8 @@ class Passes:
         prepare = backend.second_chance(self._casting)
         if prepare is None:
             return backend.run_forward(function, batch, self._casting)
+        masks = None if self._step.dropout is None else self._step.dropout.current()
+        start = None if masks is None else masks.position
         try:
             return backend.run_forward(function, batch, self._casting)
         except Exception as error:
@@ -91,6 +93,8 @@ class Passes:
             if warning is None:
                 raise
         self._step.rollback.micro_batch.put_back(None)
+        if masks is not None and start is not None:
+            masks.position = start
         result = backend.run_forward(function, batch, self._casting)
         warnings.warn(warning, stacklevel=2)
         return result
@@ -102,11 +106,13 @@ class Passes:
 
     def surroundings(self) -> AbstractContextManager[Any]:
         """What else must know of a forward pass."""
-        replicas, observer = self._backend.replicas, self.observer
+        replicas, observer, dropout = self._backend.replicas, self.observer, self._step.dropout
         captures = observer is not None and not self._backend.tracing() and observer.wants_outputs()
         if replicas is None and not captures:
-            return nullcontext()
+            return nullcontext() if dropout is None else dropout.forward()
         stack = ExitStack()
+        if dropout is not None:
+            stack.enter_context(dropout.forward())
         if observer is not None and captures:
             stack.enter_context(self._backend.capture(observer.keep_output))
         if replicas is not None:

@@ -140,9 +140,10 @@ class Rollback:
     """The copies from before the window and from before the micro-batch, which are often one and the same."""
 
     def __init__(self, state: RunState, window: BufferCopy, earlier: "Rollback | None") -> None:
-        self._backend, self.window, self.micro_batch = state.backend, window, window
+        self._state, self._backend, self.window, self.micro_batch = state, state.backend, window, window
         before = None if earlier is None or earlier.micro_batch is earlier.window else earlier.micro_batch
-        if before or state.policy.accumulate > 1 or any(b.random for b in state.backend.buffers()):
+        draws = state.generators or any(b.random for b in state.backend.buffers())
+        if before or state.policy.accumulate > 1 or draws:
             self.micro_batch = BufferCopy(state, "redo", before, random=True)
         self._unfinished = state.add("copy/unfinished", (), "int32", label="redo/unfinished", saved="never")
         self.compiled: bool = earlier is not None and earlier.compiled
@@ -154,7 +155,7 @@ class Rollback:
             self.micro_batch.remember(None, again=again)
 
     def _is_marked(self) -> bool:
-        return self.compiled and bool(self._backend.buffers())
+        return self.compiled and self._state.changes_in_forward()
 
     def mark_begun(self) -> None:
         """Traced. Note on the device that a compiled step has begun."""

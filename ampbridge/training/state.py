@@ -39,6 +39,8 @@ class RunState:
         """The replicas, if each keeps its own value of the entries marked `per_replica`."""
         self.native_optimizers: dict[str, NativeOptimizer] = {}
         """By group. They save and load their own state, which cannot move between frameworks."""
+        self.generators: dict[str, Cell] = {}
+        """The run's own cells that a forward pass advances, as it does the state of a model's generator."""
         self._entries: dict[str, StateEntry] = {}
         self._shapes: dict[Weight, Shape] = {w: w.stored.full_shape for w in self.trainable}
         self._earlier = earlier
@@ -141,7 +143,12 @@ class RunState:
 
     def rolled_back(self, *, random: bool = False) -> dict[str, Cell]:
         """Traced. The cells that the forward pass changes and a skipped step must put back, by name."""
-        return {b.name: b.cell for b in self.backend.buffers() if b.undo or (random and b.random)}
+        cells = {b.name: b.cell for b in self.backend.buffers() if b.undo or (random and b.random)}
+        return {**cells, **self.generators} if random else cells
+
+    def changes_in_forward(self) -> bool:
+        """Traced. Whether a forward pass may change any state."""
+        return bool(self.generators) or bool(self.backend.buffers())
 
     def cells(self) -> Mapping[str, Cell]:
         """Host. Every cell on the device. A master weight appears as the cells that store it."""

@@ -19,6 +19,7 @@ from ampbridge.training.alarm_counters import Outcome
 from ampbridge.training.alarms import Alarms
 from ampbridge.training.average import MovingAverage
 from ampbridge.training.counts import UpdateCounts
+from ampbridge.training.dropout import Dropout
 from ampbridge.training.gradients import AccumulatedGradients, both, of_micro_batch
 from ampbridge.training.guard import Guard
 from ampbridge.training.rollback import BufferCopy, Rollback
@@ -57,6 +58,7 @@ class Step:
         window = BufferCopy(state, "undo", earlier.rollback.window if earlier else None)
         self.alarms: Alarms = Alarms(state, earlier.alarms if earlier else None)
         self.average = None if policy.ema_decay is None else MovingAverage(state, policy.ema_decay)
+        self.dropout = None if policy.seed is None else Dropout(state, policy.seed)
         # New cells go last: Paddle numbers a program's variables, and users may have saved those.
         self.rollback: Rollback = Rollback(state, window, earlier.rollback if earlier else None)
         self.counts = UpdateCounts(state, self.updates, [u.counts_each_weight for u in updaters])
@@ -91,7 +93,7 @@ class Step:
     def update(self, batch: MicroBatch) -> StepResult:
         backend, share = self.backend, batch["weight"]
         grads = of_micro_batch(backend.ops, self.weights, batch, replicated=self.sync is not None)
-        if share is not None and not batch.get("counts") and backend.buffers():
+        if share is not None and not batch.get("counts") and self.state.changes_in_forward():
             backend.when(share <= self.f.number(0), self.rollback.micro_batch.put_back)
         if self.sync is not None and not self.syncs_at_end:
             grads = self.sync.combine(grads, self._scale_in_use(batch["scale"]), None)

@@ -191,6 +191,15 @@ class PaddleBackend(Backend):
     def capture(self, keep: Callable[[str, Array], None]) -> AbstractContextManager[None]:
         return layout.capture(self._models, keep)
 
+    def tensor_of(self, array: Array) -> Tensor:
+        return paddle.to_tensor(array.copy(), place=self._place)
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        return layout.evaluating(self._models)
+
+    def layer_text(self, layer: Any) -> str:
+        return f"{type(layer).__name__}({layer.extra_repr()})"
+
     def buffers(self) -> Sequence[Buffer]:
         return self._models.buffers
 

@@ -63,7 +63,7 @@ def pieces(models: Models) -> Sequence[Piece]:
         elif isinstance(layer, _CONVOLUTIONS):
             _convolution(found, name, layer)
         elif isinstance(layer, nn.Embedding):
-            found.embedding(name, weight)
+            found.embedding(name, weight, layer_setting(layer, "padding_idx"), pads_with_zeros=True)
         elif isinstance(layer, _NORMS):
             _norm(found, name, layer, weight, bias)
         elif isinstance(layer, (*_STACKS, *_CELLS)):
@@ -95,7 +95,8 @@ def _norm(found: Description, name: str, layer: Any, weight: Any, bias: Any) -> 
         tensors = (weight, bias, layer_setting(layer, "mean"), layer_setting(layer, "variance"))
         found.norm(name, "batch_norm", tensors, epsilon=epsilon, momentum=layer_setting(layer, "momentum"))
     elif isinstance(layer, nn.LayerNorm):
-        found.norm(name, "layer_norm", (weight, bias), epsilon=epsilon)
+        shape = "x".join(map(str, layer_setting(layer, "normalized_shape")))
+        found.norm(name, "layer_norm", (weight, bias), epsilon=epsilon, normalized_shape=shape)
     else:
         groups = layer_setting(layer, "num_groups") or layer_setting(layer, "num_features")
         scale = getattr(layer, "scale", weight)
@@ -109,7 +110,20 @@ def _recurrent(found: Description, name: str, layer: Any) -> None:
     if cell is layer:
         found.gate_rows(name, kind, lambda leaf: getattr(layer, leaf, None), settings)
     else:
+        settings["time_first"] = layer.time_major
         found.recurrent_stack(name, kind, layer, layer.num_layers, layer.num_directions, settings)
+
+
+@contextlib.contextmanager
+def evaluating(models: Models) -> Iterator[None]:
+    modes = [(layer, layer.training) for layer in models.layers.values()]
+    try:
+        for layer, _ in modes:
+            layer.training = False
+        yield
+    finally:
+        for layer, was_training in modes:
+            layer.training = was_training
 
 
 @contextlib.contextmanager

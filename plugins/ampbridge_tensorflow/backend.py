@@ -148,6 +148,11 @@ class TensorFlowBackend(Backend):
     def capture(self, keep: Callable[[str, Array], None]) -> AbstractContextManager[None]:
         return layout.capture(self._models, keep)
 
+    def tensor_of(self, array: Array) -> Tensor:
+        return tf.constant(array)
+
+    layer_text = staticmethod(layout.layer_text)
+
     def buffers(self) -> Sequence[Buffer]:
         return self._models.buffers
 

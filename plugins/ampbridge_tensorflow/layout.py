@@ -28,6 +28,7 @@ _NORMS = (*_CHANNEL_NORMS, layers.LayerNormalization, *_RMS_NORMS)
 _RECORDED = (layers.Dense, layers.EinsumDense, layers.Embedding, *_CONVOLUTIONS, *_NORMS)
 _ATTENTION = (layers.MultiHeadAttention, layers.GroupQueryAttention)
 _CELLS = {layers.LSTMCell: "lstm", layers.GRUCell: "gru", layers.SimpleRNNCell: "rnn"}
+_BOOKKEEPING = ("name", "trainable", "dtype", "data_format", "seed")
 _PADS = (layers.ZeroPadding1D, layers.ZeroPadding2D, layers.ZeroPadding3D)
 
 
@@ -151,6 +152,17 @@ def _recurrent(found: Description, name: str, cell: Any) -> None:
         for row, role in enumerate(biases):
             rest |= {"part": row * len(gates) + part, "parts": len(biases) * len(gates)}
             found.add(name, kind, gate + role, cell.bias, None, **rest)
+
+
+def layer_text(layer: Any) -> str:
+    """Return a layer's class, with those entries of its configuration that can change its result."""
+    try:
+        config = layer.get_config() if isinstance(layer, keras.Layer) else {}
+    except (NotImplementedError, TypeError, ValueError):  # A user's layer need not be serialisable.
+        config = {}
+    plain = {key: value for key, value in config.items() if isinstance(value, float | int | str | tuple)}
+    shown = [f"{key}={value!r}" for key, value in plain.items() if key not in _BOOKKEEPING]
+    return f"{type(layer).__name__}({', '.join(shown)})"
 
 
 def _channels_first(layer: Any, output: Array) -> Array:

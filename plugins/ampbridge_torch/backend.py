@@ -160,6 +160,15 @@ class TorchBackend(TorchFastPaths):
     def capture(self, keep: Callable[[str, Array], None]) -> AbstractContextManager[None]:
         return layout.capture(self._models, keep)
 
+    def tensor_of(self, array: Array) -> Tensor:
+        return torch.tensor(array.copy(), device=self._models.computing_device)
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        return layout.evaluating(self._models)
+
+    def layer_text(self, layer: Any) -> str:
+        return f"{type(layer).__name__}({layer.extra_repr()})"
+
     def buffers(self) -> Sequence[Buffer]:
         return self._models.buffers.present()
 

@@ -61,7 +61,7 @@ def _describe(found: Description, name: str, module: nn.Module) -> None:
         settings = {setting: getattr(module, setting) for setting in _CONVOLUTION_SETTINGS}
         found.convolution(name, held.weight, held.bias, channels_last=False, **settings)
     elif isinstance(module, nn.Embedding | nn.EmbeddingBag):
-        found.embedding(name, held.weight)
+        found.embedding(name, held.weight, module.padding_idx)
     elif isinstance(module, nn.MultiheadAttention):
         _attention(found, name, module)
     elif isinstance(module, _NORMS):
@@ -73,7 +73,8 @@ def _describe(found: Description, name: str, module: nn.Module) -> None:
 
 
 def _attention(found: Description, name: str, module: nn.MultiheadAttention) -> None:
-    held, output, settings = _Held(module), _Held(module.out_proj), {"heads": module.num_heads}
+    held, output = _Held(module), _Held(module.out_proj)
+    settings = {"heads": module.num_heads, "time_first": not module.batch_first}
     apart = {"query": held.q_proj_weight, "key": held.k_proj_weight, "value": held.v_proj_weight}
     for part, (which, weight) in enumerate(apart.items()):
         layer = join_names(name, which)
@@ -107,9 +108,22 @@ def _recurrent(found: Description, name: str, module: nn.RNNBase | nn.RNNCellBas
     kind = "rnn" if isinstance(module, nn.RNN | nn.RNNCell) else gated
     settings = {"activation": held.nonlinearity or "tanh", "gate_activation": "sigmoid"}
     if isinstance(module, nn.RNNBase):
+        settings["time_first"] = not module.batch_first
         found.recurrent_stack(name, kind, held, module.num_layers, 1 + module.bidirectional, settings)
     else:
         found.gate_rows(name, kind, functools.partial(getattr, held), settings)
+
+
+@contextlib.contextmanager
+def evaluating(models: Models) -> Iterator[None]:
+    modes = {module: module.training for module in models.modules}
+    try:
+        for module in modes:
+            module.training = False
+        yield
+    finally:
+        for module, was_training in modes.items():
+            module.training = was_training
 
 
 @contextlib.contextmanager

@@ -101,7 +101,7 @@ class Comparator:
 
     def _name_differing_setting(self, found: Difference) -> None:
         for x, y in zip(self.a.pieces, self.b.pieces, strict=True):
-            text = describe_differences(x.settings, y.settings)
+            text = describe_differences(x.behaviour, y.behaviour)
             if text and found.tensor in (None, x.layer):
                 found.why += f"; {x.layer} has {text}"
                 return

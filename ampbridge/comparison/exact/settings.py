@@ -32,7 +32,7 @@ def setting_notes(a: RunCursor, b: RunCursor) -> list[str]:
         in_a, in_b = (", ".join(run.recording.optimizers) for run in (a, b))
         notes.append(f"The optimizer is {in_a} in A and {in_b} in B.")
     for x, y in zip(a.pieces, b.pieces, strict=True):
-        if text := describe_differences(x.settings, y.settings):
+        if text := describe_differences(x.behaviour, y.behaviour):
             notes.append(f"The layer {x.layer} has {text}.")
     return list(dict.fromkeys(notes))
 

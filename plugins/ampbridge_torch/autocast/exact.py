@@ -1,11 +1,11 @@
 """`exact` arithmetic: float64 throughout, rounded at the projections. docs/spec.md has the rules."""
 
-import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from ampbridge.backend import float32_setting
 from ampbridge_torch.autocast import arguments, operations
 from ampbridge_torch.autocast.arguments import Arguments, Call, Keywords, is_floating, map_floating
 from ampbridge_torch.autocast.context import AutocastContext
@@ -15,14 +15,6 @@ from ampbridge_torch.autocast.weights import is_weight
 _PRODUCTS = ("linear", "conv", "matmul")
 _SCORES = "_ampbridge_scores"
 _PASSES_FOR_FLOAT32 = "_ampbridge_passes_for_float32"
-
-
-def _float32(value: float) -> float:
-    """A setting rounded to float32, in arithmetic that dynamo folds into a constant."""
-    if value == 0:
-        return 0.0
-    unit = 2.0 ** (math.floor(math.log2(abs(value))) - 23)
-    return round(value / unit) * unit
 
 
 class ExactContext(AutocastContext):
@@ -118,7 +110,7 @@ def _batch_norm(given: Keywords, widen: Any) -> torch.Tensor:
         return F.batch_norm(**wide)
     if given["running_mean"] is not None and given["running_var"] is not None:
         # The biased variance, as the other frameworks keep it.
-        x, keep = wide["input"].detach(), _float32(1 - given.get("momentum", 0.1))
+        x, keep = wide["input"].detach(), float32_setting(1 - given.get("momentum", 0.1))
         variance, mean = torch.var_mean(x, [0, *range(2, x.ndim)], correction=0)
         for name, seen in (("running_var", variance), ("running_mean", mean)):
             given[name].copy_(rounded(wide[name] * keep + seen * (1 - keep), torch.float32, False))
@@ -145,4 +137,6 @@ def _with_float32_setting(
     given = arguments.get(args, kwargs, position, name)
     if not isinstance(given, (int, float, type(None))):
         return args, kwargs
-    return arguments.replace(args, kwargs, position, name, _float32(default if given is None else given))
+    return arguments.replace(
+        args, kwargs, position, name, float32_setting(default if given is None else given)
+    )
