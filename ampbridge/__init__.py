@@ -5,8 +5,10 @@ from ampbridge.backend.report import Report
 from ampbridge.diagnosis.result import Diagnosis
 from ampbridge.files.policy_file import load_policy, save_policy
 from ampbridge.mixed_precision import MixedPrecision
+from ampbridge.porting.check import check_port
 from ampbridge.porting.copying import copy_weights
 from ampbridge.porting.recorder import record
+from ampbridge.porting.result import PortCheck
 from ampbridge.spec.errors import (
     AmpError,
     AmpWarning,
@@ -31,11 +33,13 @@ __all__ = [
     "MixedPrecision",
     "PluginError",
     "Policy",
+    "PortCheck",
     "Report",
     "ScaleRule",
     "SettingError",
     "StaticScale",
     "TrainingAborted",
+    "check_port",
     "copy_weights",
     "load_policy",
     "optim",

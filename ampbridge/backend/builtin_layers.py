@@ -35,6 +35,13 @@ class Description:
         self._image: tuple[int, bool] | None = None
         self._padded = False
 
+    @classmethod
+    def of_shapes(cls, shapes: Mapping[str, Shape]) -> "Description":
+        """Return a description of tensors that have these `shapes`, and are given to its methods by name."""
+        found = cls((), (), lambda name: name if name in shapes else None)
+        found._shapes = dict(shapes)
+        return found
+
     def visit(self, layer: str) -> None:
         """Note where `layer` comes in the model, so that tensors which nothing describes keep that place."""
         self._places.setdefault(layer, len(self._pieces))

@@ -1,8 +1,8 @@
 """What the step needs from a framework, composed of one small base for each job."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import cast
+from typing import Any, cast
 
 from ampbridge.backend.autodiff import Autodiff
 from ampbridge.backend.builtin_layers import Description
@@ -40,6 +40,10 @@ class Layout(ModelAccess):
     def evaluating(self) -> AbstractContextManager[None]:
         """Host. Return a context in which a plain call of the models is one for inference, with dropout off."""
         return nullcontext()
+
+    def call_model(self, model: Any, args: Sequence[Tensor], keywords: Mapping[str, Tensor]) -> Any:
+        """Return what `model` gives for `args` and `keywords`, which are in the form that a torch model takes."""
+        return model(*args, **keywords)
 
     def layer_text(self, layer: object) -> str:
         """Return the class of a `layer` that has no weights, with its settings as the framework names them."""

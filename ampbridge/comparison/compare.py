@@ -11,6 +11,7 @@ import numpy as np
 
 from ampbridge.comparison.drift.comparator import NativeComparator
 from ampbridge.comparison.exact import curves
+from ampbridge.comparison.exact.causes import differing_setting
 from ampbridge.comparison.exact.comparator import Comparator
 from ampbridge.comparison.exact.settings import setting_notes
 from ampbridge.comparison.exact.tensors import rank_tensors
@@ -66,10 +67,10 @@ def compare_files(
         dtypes = [run.dtype for run in (a, b) if isinstance(run, Recording)] or ["float16"]
         dtype = dtype or max(dtypes, key=lambda name: FORMATS[name].unit_roundoff)
         if isinstance(a, Recording) and isinstance(b, Recording):
-            cursors = paired_cursors(a, b, mapping)
-            if a.exact and b.exact and a.dtype == b.dtype and not tolerance:
-                return _compare_recordings(Comparator(*cursors))
-            return _compare_recordings(NativeComparator(*cursors, dtype, tolerance))
+            is_exact = a.exact and b.exact and a.dtype == b.dtype and not tolerance
+            cursors = paired_cursors(a, b, mapping, pools=is_exact)
+            comparator = Comparator(*cursors) if is_exact else NativeComparator(*cursors, dtype, tolerance)
+            return concluded(comparator, comparator.first_difference())
         logs_a = logs_b = logs or LogOptions()
         if os.path.samefile(path_a, path_b):  # Two runs in one file, as in a chart's export.
             logs_b = replace(logs_a, loss_columns=logs_a.loss_columns[::-1])
@@ -82,16 +83,28 @@ def compare_files(
         return result
 
 
-def _compare_recordings(comparator: Comparator) -> Comparison:
+def concluded(comparator: Comparator, found: Difference | None) -> Comparison:
+    """Complete the comparison of two recordings.
+
+    Args:
+        comparator: It has compared them up to their end, or up to a difference.
+        found: That difference.
+
+    Returns:
+        The result.
+    """
     a, b, noisy = comparator.a, comparator.b, comparator.tolerances.noisy
-    found = comparator.first_difference()
     tensors, tensors_step, horizon = rank_tensors(a, b, noisy), a.step, None
     if isinstance(comparator, NativeComparator) and (horizon := comparator.horizon):
         found = comparator.first_difference_after(horizon)
+    if found is not None and not found.is_rounding:
+        found.cause = differing_setting(found, a, b) or found.cause
 
     (x, notes_a), (y, notes_b) = a.recording.read_to_end(), b.recording.read_to_end()
     if found is None and len(x.steps) != len(y.steps):
         found = curves.length_difference(x, y)
+    if found is not None:
+        found.cause = found.likely_cause
     no_update = None if a.recording.has_updates else "no update was applied"
     inconclusive = curves.why_inconclusive(x, y) or no_update
     notes = [*_labelled(notes_a, notes_b), *setting_notes(a, b), *_labelled(_left_out(a), _left_out(b))]
@@ -103,7 +116,8 @@ def _compare_recordings(comparator: Comparator) -> Comparison:
 
 
 def _left_out(run: RunCursor) -> list[str]:
-    seen = {*run.names, *(piece.name for piece in run.unpaired)}
+    pooled = (run.recording.pieces[index].name for parts in run.pooled.values() for index in parts)
+    seen = {*run.names, *pooled, *(piece.name for piece in run.unpaired)}
     names = [piece.name for piece in run.recording.pieces if piece.name not in seen]
     return [f"left out, and not compared: {', '.join(names)}"] if names else []
 

@@ -6,6 +6,14 @@ from typing import Literal
 from ampbridge.backend import Array
 
 Stage = Literal["start", "forward", "gradient", "scale", "update", "length"]
+_STAGE_CAUSES = {
+    "start": "the runs start from different weights{}",
+    "forward": "the models, their losses or their batches differ{}",
+    "gradient": "the backward passes differ{}",
+    "scale": "the loss scalers follow different rules{}",
+    "update": "the optimizers differ in their formula, their decay or the clipping{}",
+    "length": "the runs do not have the same steps{}",
+}
 
 
 @dataclass
@@ -42,10 +50,11 @@ class Difference:
         what: The quantity whose two values are given, such as `the loss`.
         a: Its value in run A.
         b: Its value in run B.
-        why: The evidence and the likely cause, as a clause.
+        why: The evidence, as a clause.
         tensor: The tensor or layer at fault, by its name in A.
         tensor_in_b: The same, by its name in B.
         is_rounding: Whether the difference is small enough to be rounding error rather than a bug.
+        cause: The likely cause, as a clause.
     """
 
     step: int
@@ -57,6 +66,14 @@ class Difference:
     tensor: str | None = None
     tensor_in_b: str | None = None
     is_rounding: bool = False
+    cause: str = ""
+
+    @property
+    def likely_cause(self) -> str:
+        """The `cause`, or else what the stage alone tells."""
+        if self.cause or self.is_rounding:
+            return self.cause or "rounding, since only the last bits differ"
+        return _STAGE_CAUSES[self.stage].format(f" at {self.tensor}" if self.tensor else "")
 
 
 @dataclass

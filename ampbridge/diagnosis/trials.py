@@ -1,21 +1,19 @@
 """Running one batch again and again under other policies, with everything put back after each pass."""
 
 import contextlib
-import random
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
-
-from ampbridge.backend import HALF_TYPES, Array, Backend, Cell
+from ampbridge.backend import HALF_TYPES, Array, Backend
 from ampbridge.diagnosis.summaries import Summary, summarise
 from ampbridge.diagnosis.trace import Trace
+from ampbridge.files.progress import show_progress
 from ampbridge.spec.errors import AmpError, SettingError
 from ampbridge.spec.policy import Policy
 from ampbridge.training import dropout
 from ampbridge.training.arguments import with_extras
+from ampbridge.training.generators import put_back, save_generators
 from ampbridge.training.step import Step
 
 MOST_PASSES = 20
@@ -33,13 +31,11 @@ class Trials:
         self.weights = {w.name: w.stored.numpy() for w in weights}
         self._values = {w.stored: self.weights[w.name] for w in weights}
         self._values |= {b.cell: b.cell.numpy() for b in backend.buffers() if not (b.random or b.frozen)}
-        self._seeds = {b.cell: b.cell.numpy() for b in backend.buffers() if b.random}
-        self._generators = random.getstate(), np.random.get_state(), backend.save_generators()
+        self._rewind = save_generators(backend)
         pieces = backend.pieces()
         uses = Counter(piece.source for piece in pieces if piece.parts == 1)
         shared = {piece.source for piece in pieces if uses[piece.source] > 1 and piece.kind != "embedding"}
         self._tied = {piece.layer for piece in pieces if piece.source in shared}
-        self._shows_progress = sys.stderr is not None and sys.stderr.isatty()
 
     def __enter__(self) -> "Trials":
         self._step.guard.phase = "held"  # Ctrl-C strikes in a pass, and never while things are put back.
@@ -47,7 +43,7 @@ class Trials:
 
     def __exit__(self, *_: object) -> None:
         self._rewind()
-        self._show("")
+        show_progress("")
 
     @property
     def left(self) -> int:
@@ -85,14 +81,14 @@ class Trials:
             ):
                 yield backend
         finally:
-            _put_back(self._values)
+            put_back(self._values)
 
     def _run(
         self, backend: Backend, trace: Trace, other_draws: bool = False, may_fail: bool = False
     ) -> Trace:
         guard, casting, restore_modes = self._step.guard, trace.policy.casting, backend.save_modes()
         self.passes += 1
-        self._show(f"Diagnosing: pass {self.passes} of at most {MOST_PASSES}, in {trace.policy.dtype}")
+        show_progress(f"Diagnosing: pass {self.passes} of at most {MOST_PASSES}, in {trace.policy.dtype}")
         if not other_draws:
             self._rewind()
         gradients: dict[str, Summary | None] = dict.fromkeys(w.name for w in backend.weights)
@@ -121,17 +117,6 @@ class Trials:
         trace.add_weights(gradients, self._tied)
         return trace
 
-    def _rewind(self) -> None:
-        pythons, numpys, restore_frameworks = self._generators
-        random.setstate(pythons)
-        np.random.set_state(numpys)
-        restore_frameworks()
-        _put_back(self._seeds)
-
-    def _show(self, text: str) -> None:
-        if self._shows_progress:
-            print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
-
 
 def _has_fault(trace: Trace) -> bool:
     summaries = (summary for seen in trace.observations for summary in (seen.value, seen.gradient) if summary)
@@ -142,10 +127,3 @@ def _fetched(backend: Backend, tensor: Any) -> Array:
     array = backend.to_numpy(backend.ops.cast(tensor, "float32"))
     assert array is not None
     return array
-
-
-def _put_back(values: dict[Cell, Array]) -> None:
-    """Only what has changed is written, since a framework may count writes."""
-    for cell, value in values.items():
-        if cell.numpy().tobytes() != value.tobytes():
-            cell.load(value)

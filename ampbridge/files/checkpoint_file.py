@@ -5,20 +5,18 @@ import json
 import os
 import zlib
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from ampbridge.backend import Replicas
 from ampbridge.files.atomic import replacing
 from ampbridge.files.parsing import parse_json
+from ampbridge.files.tensor_file import opened
 from ampbridge.spec.checks import printable, shown
 from ampbridge.spec.errors import CheckpointError
-
-_LARGEST_HEADER = 100_000_000  # safetensors' own limit, in bytes
 
 
 def _checksums(state: Mapping[str, Any]) -> dict[str, int]:
@@ -90,34 +88,23 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
         CheckpointError: The file cannot be read, is damaged or is not a checkpoint.
     """
     with _failing_as("load", path, "Nothing was loaded."):
-        return _read(Path(path))
+        return checked(path)
 
 
-def _read(path: Path) -> dict[str, Any]:
-    size = path.stat().st_size
-    if not path.is_file():
-        raise CheckpointError("it is not a regular file")
-    with path.open("rb") as file:
-        start = file.read(9)
-    if start[8:] != b"{":
-        cause = "it is cut off" if size < 9 else "it is not a safetensors file"
-        if start.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
-            cause += " but a pickle or a zip archive, which ampbridge never opens"
-        raise CheckpointError(cause)
-    claimed = int.from_bytes(start[:8], "little")
-    if claimed > min(size - 8, _LARGEST_HEADER):
-        raise CheckpointError(f"it is cut off or damaged: its header claims {claimed} bytes of {size}")
-    try:
-        # A mapped file would count as a second copy in the process's memory.
-        with safe_open(path, framework="numpy", backend="pread") as file:
-            metadata = file.metadata() or {}
-            if "header" not in metadata or "crc32" not in metadata:
-                raise CheckpointError("it is a safetensors file, but not one that amp.save wrote")
-            names = file.keys()
-            state = {name: file.get_tensor(name) for name in names} | {"header": metadata["header"]}
+def is_checkpoint(metadata: Mapping[str, str]) -> bool:
+    """Return whether a safetensors file with this `metadata` is one that `write` saved."""
+    return "header" in metadata and "crc32" in metadata
+
+
+def checked(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Return what `read` does for `path`, but fail with the bare cause."""
+    with opened(path) as file:
+        metadata = file.metadata() or {}
+        if not is_checkpoint(metadata):
+            raise CheckpointError("it is a safetensors file, but not one that amp.save wrote")
+        names = file.keys()
+        state = {name: file.get_tensor(name) for name in names} | {"header": metadata["header"]}
         recorded = dict(parse_json(metadata["crc32"]))
-    except (SafetensorError, TypeError, ValueError, AttributeError) as error:
-        raise CheckpointError(f"it is cut off or damaged ({error})") from error
     found = _checksums(state)
     for name in recorded | found:
         if name not in found:

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ampbridge.backend import Array
-from ampbridge.layouts.pairing import Pair, Pairing, listed
+from ampbridge.layouts.pairs import Pair, Pairing, listed
+from ampbridge.layouts.views import put
 
 
 def unpaired(pairing: Pairing, source: str, target: str) -> str:
@@ -30,5 +31,5 @@ def filled(base: Array, pairs: Sequence[Pair], values: Mapping[str, Array]) -> A
     """A copy of one of the target's tensors, with the source's `values` wherever `pairs` put them."""
     result = np.array(base, order="C")
     for pair in pairs:
-        pair.target.view_of(result)[...] = pair.source.view_of(values[pair.source.source])
+        put(pair.target, result, pair.source.view_of(values[pair.source.source]))
     return result

@@ -12,12 +12,14 @@ import numpy as np
 from ampbridge.backend import Array, Piece
 from ampbridge.backend.layout import pieces_from_json
 from ampbridge.backend.state import StateEntry
-from ampbridge.layouts.differences import ambiguities, differences, splits
-from ampbridge.layouts.pairing import Pair, pair_pieces
+from ampbridge.layouts.differences import ambiguities, differences, guesses, splits
+from ampbridge.layouts.pairing import pair_pieces
+from ampbridge.layouts.pairs import Pair
 from ampbridge.layouts.transfer import by_target, filled, unpaired
 from ampbridge.spec import checks
 from ampbridge.spec.errors import CheckpointError, SettingError
 
+_CURE = "Name them in the mapping, or pass as the mapping what copy_weights(..., example=) returns for the two models."
 _WINDOW_UNFIT = "the entries of its open window do not fit each other"
 
 
@@ -50,7 +52,7 @@ def translate(
     across: bool,
 ) -> tuple[dict[str, Array], list[str]]:
     """Return the arrays as the run with these `entries` and `pieces` would have saved them, and warnings."""
-    theirs, trainable = _description(header)
+    theirs, trainable = description(header)
     try:
         pairing = pair_pieces(theirs, pieces, mapping)
     except SettingError as error:
@@ -70,7 +72,7 @@ def translate(
     for prefix, family in families.items():
         saved = {key.removeprefix(prefix): a for key, a in arrays.items() if key.startswith(prefix)}
         moved |= mover.move(family, saved)
-    return moved, differences(pairing) + ambiguities(pairing, across_frameworks=across)
+    return moved, differences(pairing) + ambiguities(pairing, across_frameworks=across) + guesses(pairing, _CURE)
 
 
 def _prefix(entry: StateEntry) -> str:
@@ -80,7 +82,8 @@ def _prefix(entry: StateEntry) -> str:
     return f"{entry.group}/" if entry.transfer == "buffer" else entry.key
 
 
-def _description(header: Mapping[str, Any]) -> tuple[list[Piece], list[str]]:
+def description(header: Mapping[str, Any]) -> tuple[list[Piece], list[str]]:
+    """A checkpoint's pieces, and the names of its weights that train."""
     if "pieces" not in header:
         raise CheckpointError(
             f"it was saved in {checks.shown(header.get('framework'))} without a description of its layers. "

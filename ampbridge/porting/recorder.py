@@ -5,15 +5,16 @@ import contextlib
 import numbers
 import os
 import warnings
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from ampbridge.backend import Array, Report, Tensor
+from ampbridge.backend import Array, Piece, Report, Tensor
 from ampbridge.comparison.recordings import recording
 from ampbridge.comparison.recordings.fingerprints import FINGERPRINT, fingerprint
 from ampbridge.files.policy_file import policy_table
+from ampbridge.layouts.views import as_plain
 from ampbridge.mixed_precision import MixedPrecision
 from ampbridge.spec import checks
 from ampbridge.spec.errors import AmpError, AmpWarning, SettingError
@@ -69,6 +70,14 @@ def record(
         )
 
 
+@contextlib.contextmanager
+def record_views(amp: MixedPrecision, path: str, views: Sequence[Piece]) -> Iterator[None]:
+    """`record` only these pieces, each as a pairing sees it."""
+    recorder = Recorder(amp, path, (), (), views)
+    with amp.observed_by(recorder), recorder._writing():
+        yield
+
+
 def _chosen(name: str, steps: Steps) -> Container[int]:
     if isinstance(steps, bool):
         return _EVERY_STEP if steps else ()
@@ -82,12 +91,12 @@ class Recorder:
     """What `record` yields. It needs calling only where ampbridge cannot see the steps run."""
 
     def __init__(
-        self, amp: MixedPrecision, path: str, whole: Container[int], outputs: Container[int]
+        self, amp: MixedPrecision, path: str, whole: Container[int], outputs: Container[int], views: Sequence[Piece] | None = None
     ) -> None:
         self.steps = 0
         self._amp, self._model, self._path = amp, amp.model_state, path
         self._whole, self._with_outputs = whole, outputs
-        self._pieces, self._sharded = list(self._model.pieces()), self._model.is_sharded
+        self._pieces, self._sharded = list(views or self._model.pieces()), self._model.is_sharded
         self._shapes = self._model.shapes()
         self._file: BinaryIO | None = None
         self._open = False
@@ -173,7 +182,7 @@ class Recorder:
         state = self._state()
         squares = [p for p in self._pieces if len(p.shape) == 2 and p.shape[0] == p.shape[1]]
         return recording.header_line(
-            self._pieces,
+            list(map(as_plain, self._pieces)),
             framework=self._amp.framework,
             policy=policy_table(self._amp.policy),
             optimizers=list(self._amp.optimizer_settings),

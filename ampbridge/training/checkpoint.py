@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ampbridge.backend import Array, check_arrays
+from ampbridge.backend import Array, Piece, check_arrays
 from ampbridge.backend.layout import pieces_to_json
 from ampbridge.backend.state import StateEntry
 from ampbridge.files.parsing import BeyondLimit, parse_json
@@ -89,6 +89,19 @@ def collect(step: Step, framework: str, *, frozen: bool) -> dict[str, Any]:
         **({"renamed": renamed} if (renamed := _renamed(state)) else {}),
     }
     return {"header": json.dumps(header | newer)} | {key: np.asarray(array) for key, array in arrays.items()}
+
+
+def weights_in(saved: Mapping[str, Any]) -> tuple[str, list[Piece], dict[str, Array]]:
+    """A checkpoint's framework, its pieces, and their master weights and buffers by name."""
+    header = _header(saved)
+    frozen_weights.require_whole(header)
+    pieces, arrays = translating.description(header)[0], {}
+    for piece in pieces:
+        array = saved.get(f"weight/{piece.source}", saved.get(f"buffer/{piece.source}"))
+        if array is None or array.size != piece.source_size or array.dtype.kind != "f":
+            raise CheckpointError(f"it lacks {checks.shown(piece.source)} as its header describes it")
+        arrays[piece.source] = array
+    return str(header.get("framework")), pieces, arrays
 
 
 def restore(run: Run, saved: dict[str, Any], source: str, mapping: Mapping[Any, Any] | None) -> None:

@@ -27,13 +27,14 @@ class ModelState:
         return self._current()
 
     @property
-    def _backend(self) -> Backend:
+    def backend(self) -> Backend:
+        """The run's backend, for a tool that runs the models itself."""
         return self._current().backend
 
     @property
     def is_sharded(self) -> bool:
         """Whether this replica holds only a part of some weight."""
-        return any(w.stored.shape != w.stored.full_shape for w in self._backend.weights)
+        return any(w.stored.shape != w.stored.full_shape for w in self.backend.weights)
 
     def _cells(self) -> dict[str, Cell]:
         return {
@@ -54,7 +55,7 @@ class ModelState:
         Returns:
             The shape of each weight by name.
         """
-        return {weight.name: weight.stored.full_shape for weight in self._backend.weights}
+        return {weight.name: weight.stored.full_shape for weight in self.backend.weights}
 
     def pieces(self) -> Sequence[Piece]:
         """Describe the tensors in terms that all frameworks share.
@@ -62,7 +63,7 @@ class ModelState:
         Returns:
             One `ampbridge.backend.Piece` for each tensor of each layer.
         """
-        return self._backend.pieces()
+        return self.backend.pieces()
 
     def counters(self) -> dict[str, Shape]:
         """Find the whole-number buffers, such as torch's count of batches, but not a generator's state.
@@ -83,7 +84,7 @@ class ModelState:
         """
         cells = self._cells()
         checks.known_keys("The model", names, cells, "tensor")
-        with self._backend.outside():
+        with self.backend.outside():
             return {n: np.asarray(c.numpy(), order="C") for n, c in cells.items() if n in names}
 
     def write(self, values: Mapping[str, Array]) -> None:
@@ -97,7 +98,7 @@ class ModelState:
         for name, value in values.items():
             if np.shape(value) != cells[name].full_shape:
                 raise SettingError(f"{name!r} has the shape {cells[name].full_shape}, not {np.shape(value)}.")
-        with self._backend.outside():
+        with self.backend.outside():
             for name, cell in cells.items():
                 if name in values:
                     cell.load(values[name])
@@ -111,5 +112,5 @@ class ModelState:
         Returns:
             Its value, or None if it is part of a graph.
         """
-        with self._backend.outside():
-            return self._backend.to_numpy(tensor)
+        with self.backend.outside():
+            return self.backend.to_numpy(tensor)

@@ -151,6 +151,7 @@ class TensorFlowBackend(Backend):
     def tensor_of(self, array: Array) -> Tensor:
         return tf.constant(array)
 
+    call_model = staticmethod(layout.call_model)
     layer_text = staticmethod(layout.layer_text)
 
     def buffers(self) -> Sequence[Buffer]:

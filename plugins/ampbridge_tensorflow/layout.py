@@ -1,8 +1,9 @@
 """Keras's built-in layers in the common layout."""
 
 import contextlib
+import inspect
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import wraps
 from typing import Any
@@ -152,6 +153,16 @@ def _recurrent(found: Description, name: str, cell: Any) -> None:
         for row, role in enumerate(biases):
             rest |= {"part": row * len(gates) + part, "parts": len(biases) * len(gates)}
             found.add(name, kind, gate + role, cell.bias, None, **rest)
+
+
+def call_model(model: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    """Call a model for inference. One that takes all its inputs as one list or dict is given that."""
+    names = list(inspect.signature(getattr(model, "call", model)).parameters)
+    inputs = [name for name in names if name not in ("training", "kwargs")]
+    takes_one = isinstance(model, keras.Sequential) or getattr(model, "inputs", None) is not None or len(inputs) == 1
+    if takes_one and (len(args) > 1 or (keywords and list(keywords) != inputs)) and "args" not in inputs:
+        args, keywords = [dict(keywords) or list(args)], {}
+    return model(*args, **keywords, **({"training": False} if "training" in names else {}))
 
 
 def layer_text(layer: Any) -> str:

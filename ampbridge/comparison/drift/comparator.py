@@ -42,8 +42,9 @@ class NativeComparator(Comparator):
     def _set_horizon(self, why: str) -> None:
         self.horizon = Horizon(self.a.step - 1, why)
 
-    def _step(self) -> Difference | None:
-        found = super()._step()
+    def at_step(self) -> Difference | None:
+        """Compare the step that the cursors are at, and return the difference, if any."""
+        found = super().at_step()
         self.tolerances.end_step()
         return found
 

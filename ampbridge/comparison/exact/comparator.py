@@ -37,12 +37,13 @@ class Comparator:
 
     def first_difference(self) -> Difference | None:
         """Advance both cursors until the runs differ or one ends, and return the difference, if any."""
-        found = unpaired_difference(self.a, self.b) or self._start()
+        found = unpaired_difference(self.a, self.b) or self.at_start()
         while found is None and advance(self.a, self.b):
-            found = self._step()
+            found = self.at_step()
         return found
 
-    def _start(self) -> Difference | None:
+    def at_start(self) -> Difference | None:
+        """Compare the initial weights, and return the difference, if any."""
         x, y = self.a.initial_weights, self.b.initial_weights
         rounding = FOUR_ULPS * larger_norms(x, y)
         allowed = self.tolerances.initial_weights(rounding)
@@ -51,7 +52,8 @@ class Comparator:
             found.why += "; ampbridge.copy_weights gives two models the same start"
         return found
 
-    def _step(self) -> Difference | None:
+    def at_step(self) -> Difference | None:
+        """Compare the step that the cursors are at, and return the difference, if any."""
         found = self._forward()
         # A small bug can move the loss by its last bits alone, and still show clearly in the gradients.
         if found is not None and found.is_rounding and (later := self._gradient()) and not later.is_rounding:
@@ -86,15 +88,20 @@ class Comparator:
                 continue
             is_rounding = gap <= FOUR_ULPS * norm and (in_loss is None or in_loss.is_rounding)
             why = f"the outputs are {gap / max(norm, 1e-300):.2g} of their size apart; "
+            cause = f"{layer} differs, or an operation without weights between {agreed} and it"
             if agreed is None:
+                cause = f"the runs get different batches, or {layer}, their first layer, differs"
                 why += "no recorded layer comes before this one, so check that both runs get the same batch"
             else:
                 why += f"the output of {agreed} still agrees, so the cause is in this layer or just before it"
             element, in_a, in_b = furthest_element(x, y)
             what = f"element {element} of the output"
-            return Difference(step, "forward", what, in_a, in_b, why, layer, partners[layer], is_rounding)
+            place, cause = (layer, partners[layer]), "" if is_rounding else cause
+            return Difference(step, "forward", what, in_a, in_b, why, *place, is_rounding, cause)
         if in_loss is not None and agreed is not None:
             in_loss.why += f"; the layers' outputs agree up to {agreed}, so look at the loss and its targets"
+            if not in_loss.is_rounding:
+                in_loss.cause = in_loss.cause or f"the loss or its targets differ, or what follows {agreed}"
         elif in_loss is not None and not in_loss.is_rounding:
             in_loss.why += f"; to find the layer, record both runs with outputs=[{step}]"
         return in_loss
@@ -129,6 +136,7 @@ class Comparator:
         skipper, letter = (a, "A") if a.current.skipped else (b, "B")
         why = f"only {letter} dropped its update"
         found = Difference(a.step, "gradient", "skipped", a.current.skipped, b.current.skipped, why)
+        found.cause = f"the gradients overflow only in {letter}"
         if causes := skipper.overflowed_tensors():
             found.tensor, found.tensor_in_b = a.names[causes[-1]], b.names[causes[-1]]
             found.why += f", because the gradient of {skipper.names[causes[-1]]} was not finite"
@@ -166,6 +174,7 @@ class Comparator:
             return found
         index = a.names.index(found.tensor or "")
         if a.is_statistic[index]:
+            found.cause = f"the running statistic {found.tensor} has another momentum or training mode"
             found.why += "; it is a running statistic, so check the momentum and the training mode"
         else:
             share = distances(x, y)[index] / update_norms[index]

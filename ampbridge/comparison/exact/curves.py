@@ -79,7 +79,7 @@ def first_difference(a: Curve, b: Curve, allowed: Array) -> Difference | None:
         for row in np.flatnonzero(a.skipped != b.skipped)[:1]:
             skips = bool(a.skipped[row]), bool(b.skipped[row])
             why = "the losses agree, but only one run dropped its update"
-            found.append(Difference(int(a.steps[row]), "scale", "skipped", *skips, why))
+            found.append(Difference(int(a.steps[row]), "scale", "skipped", *skips, why, cause="only one run overflows"))
     if a.scales is not None and b.scales is not None:
         for row in np.flatnonzero(gaps(a.scales, b.scales))[:1]:
             found.append(scale_difference(int(a.steps[row]), float(a.scales[row]), float(b.scales[row])))
@@ -109,11 +109,13 @@ def loss_difference(step: int, a: float, b: float, allowed: float) -> Difference
     else:
         ulps = gap / large / (FOUR_ULPS / 4)
         why = f"the gap of {gap:.2g} is {ulps:,.0f} times float32's precision, and none is allowed"
+    cause = ""
     ratio = large / small if small else math.inf
     slack = max(FOUR_ULPS, min(allowed / large, 2e-3)) if large else 0
     if 1.5 < ratio < 2**40 and abs(ratio - round(ratio)) <= ratio * slack:
         why += f"; one loss is {round(ratio)} times the other, as a sum is to a mean"
-    return Difference(step, "forward", "the loss", a, b, why, is_rounding=is_rounding)
+        cause = f"one loss is a sum where the other is a mean, since it is {round(ratio)} times as large"
+    return Difference(step, "forward", "the loss", a, b, why, is_rounding=is_rounding, cause=cause)
 
 
 def scale_difference(step: int, a: float, b: float) -> Difference:

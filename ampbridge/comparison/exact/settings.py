@@ -24,7 +24,7 @@ def setting_notes(a: RunCursor, b: RunCursor) -> list[str]:
         A sentence for each that differs.
     """
     notes = []
-    if text := describe_differences(_flattened(a.recording.policy), _flattened(b.recording.policy)):
+    if text := describe_differences(policy_settings(a), policy_settings(b)):
         notes.append(f"The policies differ: {text}.")
     if text := describe_differences(optimizer_settings(a), optimizer_settings(b)):
         notes.append(f"The optimizers differ: {text}.")
@@ -82,7 +82,9 @@ def optimizer_settings(run: RunCursor) -> dict[str, str]:
     return {name: _EQUIVALENT_VARIANTS.get(given[name], given[name]) for name in names if name in given}
 
 
-def _flattened(policy: Mapping[str, Any]) -> dict[str, Any]:
+def policy_settings(run: RunCursor) -> dict[str, Any]:
+    """Return the settings of a `run`'s policy and of its loss scaler, as one table."""
+    policy = run.recording.policy
     rule = policy.get("loss_scale")
-    flat = {"clip_norm": None, **policy, **(rule if isinstance(rule, dict) else {})}
+    flat = {"clip_norm": None, "seed": None, **policy, **(rule if isinstance(rule, dict) else {})}
     return {name: value for name, value in flat.items() if not isinstance(value, dict)}

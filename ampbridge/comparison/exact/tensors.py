@@ -65,7 +65,7 @@ def unpaired_difference(a: RunCursor, b: RunCursor) -> Difference | None:
         return None
     in_a, in_b = (", ".join(f"{p.name} {list(p.shape)}" for p in run.unpaired) or "nothing" for run in (a, b))
     why = "the models do not have the same tensors; if they do under other names, pair the layers with --pair"
-    return Difference(0, "start", "what has no partner", in_a, in_b, why, unpaired[0].name)
+    return Difference(0, "start", "what has no partner", in_a, in_b, why, unpaired[0].name, cause=f"{unpaired[0].name} has no partner in the other model")
 
 
 def tensor_difference(
@@ -95,16 +95,18 @@ def tensor_difference(
         return None
     index = int(faulty[-1 if stage == "gradient" else 0])
     norm, is_rounding = larger_norms(x, y)[index], not defects.any()
-    why = f"the tensors are about {apart[index] / norm:.2g} of their size apart"
+    cause, why = "", f"the tensors are about {apart[index] / norm:.2g} of their size apart"
     if is_rounding:
         why += ", which is in float32's last bits"
     elif np.isinf(apart[index]):
         why = "it is not finite in one run"
     elif stage == "start" and b.recording.transposed.get(b.names[index]) == x["digest"][index]:
-        why = "B's tensor is A's transposed"
+        cause, why = f"{a.names[index]} was copied transposed", "B's tensor is A's transposed"
     elif x["unordered_digest"][index] == y["unordered_digest"][index]:
+        cause = f"{a.names[index]} has its elements in another order"
         why = "the tensors hold the same values in other places"
     elif stage == "gradient" and (factor := common_factor(x["sketch"], y["sketch"])) is not None:
+        cause = f"a wrong clipping or loss scale, since B's gradients are {factor:.3g} times A's"
         why = f"all of B's gradients are {factor:.3g} times A's, as after a wrong clipping or loss scale"
     else:
         why += f", and precision explains {max(allowed[index], rounding[index]) / norm:.2g}"
@@ -112,14 +114,14 @@ def tensor_difference(
         why += f" ({len(faulty)} of {len(apart)} tensors differ)"
     kind = "gradient" if stage == "gradient" else "weight"
     values = _clearest_values(a, b, kind, index, x[index], y[index])
-    return Difference(a.step, stage, *values, why, a.names[index], b.names[index], is_rounding)
+    return Difference(a.step, stage, *values, why, a.names[index], b.names[index], is_rounding, cause)
 
 
 def _clearest_values(
     a: RunCursor, b: RunCursor, kind: str, index: int, x: Array, y: Array
 ) -> tuple[str, float, float]:
     """Choose the quantity that best shows how one tensor differs, and return it with its two values."""
-    if a.step:
+    if a.step and index not in a.pooled:
         whole_a, whole_b = a.whole_tensor(kind, a.names[index]), b.whole_tensor(kind, b.names[index])
         if whole_a is not None and whole_b is not None and whole_a.shape == whole_b.shape:
             element, in_a, in_b = furthest_element(whole_a, whole_b)

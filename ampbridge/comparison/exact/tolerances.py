@@ -46,7 +46,9 @@ class Tolerances:
     def gradients(self, a: Array, b: Array) -> Array:
         """Return the gap allowed in each gradient, given both runs' fingerprints, and update `noisy`."""
         tiny = np.maximum(a["norm"], b["norm"]) < _FLOAT64_NOISE * self._a.current.norm
-        noise = tiny & (distances(a, b) > 0)
+        apart, pooled = distances(a, b), list(self._a.pooled)
+        tiny[pooled] = apart[pooled] < _FLOAT64_NOISE * self._a.current.norm  # A fused bias includes the key's.
+        noise = tiny & (apart > 0)
         self.noisy |= noise
         return np.where(noise, np.inf, 0)
 

@@ -9,9 +9,9 @@ import numpy as np
 from ampbridge.backend import Array
 from ampbridge.backend.layout import Piece
 from ampbridge.comparison.recordings.fingerprints import sample_indices
+from ampbridge.comparison.recordings.matching import link
+from ampbridge.comparison.recordings import fingerprints
 from ampbridge.comparison.recordings.recording import RecordedStep, Recording
-from ampbridge.layouts.pairing import pair_pieces
-from ampbridge.spec.errors import SettingError
 
 
 class RunCursor:
@@ -23,15 +23,17 @@ class RunCursor:
         recording: The run.
         order: The indices of the recording's paired tensors, in the order of the pairs.
         unpaired: Its tensors that have no partner in the other run.
+        pooled: For each place in `order` whose elements are arranged otherwise in the other run, the indices of
+            the tensors that count as one there.
     """
 
-    def __init__(self, recording: Recording, order: list[int], unpaired: Sequence[Piece]) -> None:
-        self.recording, self.order, self.unpaired = recording, order, unpaired
+    def __init__(self, recording: Recording, order: list[int], unpaired: Sequence[Piece], pooled: Mapping[int, list[int]] | None = None) -> None:
+        self.recording, self.order, self.unpaired, self.pooled = recording, order, unpaired, pooled or {}
         self.pieces = [recording.pieces[index] for index in order]
         self.names = [piece.name for piece in self.pieces]
         self.sizes = np.array([max(1, math.prod(piece.shape)) for piece in self.pieces])
         self.is_statistic = np.array([piece.role in ("mean", "variance") for piece in self.pieces], bool)
-        self.initial_weights = recording.initial_weights[order]
+        self.initial_weights = self._paired(recording.initial_weights)
         self.step = 0
         self.current: RecordedStep
         self.last_gradients: str | None = None
@@ -42,7 +44,13 @@ class RunCursor:
 
     def unpack(self, packed: str | None) -> Array:
         """Return the fingerprints of the paired tensors. None stands for the initial weights."""
-        return self.initial_weights if packed is None else self.recording.fingerprints(packed)[self.order]
+        return self.initial_weights if packed is None else self._paired(self.recording.fingerprints(packed))
+
+    def _paired(self, every: Array) -> Array:
+        paired = every[self.order]
+        for place, parts in self.pooled.items():
+            paired[place] = fingerprints.pooled(every[parts])
+        return paired
 
     def whole_tensor(self, kind: str, name: str, call: int = 0) -> Array | None:
         """Return a weight, gradient or layer output of the current step, if it was recorded in full."""
@@ -85,26 +93,27 @@ def advance(a: RunCursor, b: RunCursor) -> bool:
 
 
 def paired_cursors(
-    a: Recording, b: Recording, mapping: Mapping[Any, Any] | None
+    a: Recording, b: Recording, mapping: Mapping[Any, Any] | None, *, pools: bool = True
 ) -> tuple[RunCursor, RunCursor]:
-    """Pair the tensors of two recordings as `ampbridge.copy_weights` would.
+    """Pair the tensors of two recordings by their names and their starting values.
 
     Args:
         a: Run A.
         b: Run B.
         mapping: The layers that the user paired or left out.
+        pools: Whether to keep tensors that the runs arrange differently. Only equality can be told of those.
 
     Returns:
         A cursor for each run, before its first step.
     """
-    pairing = pair_pieces(a.pieces, b.pieces, mapping or None)
-    index_a, index_b = ({piece.name: index for index, piece in enumerate(run.pieces)} for run in (a, b))
-    order_a = [index_a[pair.source.name] for pair in pairing.pairs]
-    order_b = [index_b[pair.target.name] for pair in pairing.pairs]
-    for pair, i, j in zip(pairing.pairs, order_a, order_b, strict=True):
-        if (pair.source.axes, pair.target.axes) != (a.pieces[i].axes, b.pieces[j].axes):
-            raise SettingError(
-                f"{pair.source.name} and {pair.target.name} were recorded in different layouts, since only one is "
-                f"in a built-in layer. Leave them out with --pair {pair.source.name}= --pair ={pair.target.name}"
-            )
-    return RunCursor(a, order_a, pairing.unpaired_source), RunCursor(b, order_b, pairing.unpaired_target)
+    links, pairing = link(a, b, mapping)
+    links = [each for each in links if each.in_order or pools]
+
+    def cursor(run: Recording, parts: list[list[int]], unpaired: Sequence[Piece]) -> RunCursor:
+        pooled = {place: parts[place] for place, each in enumerate(links) if not each.in_order}
+        return RunCursor(run, [indices[0] for indices in parts], unpaired, pooled)
+
+    return (
+        cursor(a, [each.ours for each in links], pairing.unpaired_source),
+        cursor(b, [each.theirs for each in links], pairing.unpaired_target),
+    )

@@ -79,6 +79,21 @@ def fingerprint(tensor: Array) -> Array:
     return made
 
 
+def pooled(parts: Array) -> Array:
+    """Summarise several tensors as one whose elements are in no known order.
+
+    Args:
+        parts: Their fingerprints.
+
+    Returns:
+        A fingerprint without samples or a sketch. Its distance from another is that of their norms.
+    """
+    made = np.zeros((), FINGERPRINT)
+    made["digest"] = made["unordered_digest"] = parts["unordered_digest"].sum()
+    made["norm"], made["peak"] = np.linalg.norm(parts["norm"]), parts["peak"].max()
+    return made
+
+
 def distances(a: Array, b: Array) -> Array:
     """Estimate the Euclidean distances between pairs of tensors.
 

@@ -7,6 +7,7 @@ steps followed by a remainder that can be ignored.
 import array
 import base64
 import codecs
+import functools
 import json
 import math
 import operator
@@ -188,6 +189,14 @@ class Recording:
         """Unpack a step's `weights` or `gradients` into one fingerprint for each tensor."""
         with self._reading():
             return np.frombuffer(base64.b64decode(text, validate=True), FINGERPRINT).reshape(len(self.pieces))
+
+    @functools.cached_property
+    def first_update(self) -> Array | None:
+        """The fingerprints of the weights after the first update, if there is one. `steps` is not moved."""
+        with open(self.path, "rb") as file:
+            steps = Recording(self.path, file).steps
+            weights = next((step.weights for step in steps if step.applied), None)
+        return None if weights is None else self.fingerprints(weights)
 
     def tensor(self, offset: int) -> Array:
         """Return the whole tensor at this offset in the file, without losing the position of `steps`."""

@@ -27,16 +27,17 @@ td:has(.bar) { white-space: nowrap }
 """
 
 
-def comparison_page(comparison: Comparison) -> str:
+def comparison_page(comparison: Comparison, title: str = "ampbridge compare") -> str:
     """Render the page that `ampbridge compare --html` writes.
 
     Args:
         comparison: The comparison to show.
+        title: The page's heading.
 
     Returns:
         An HTML document with the verdict, the charts and the tensors that are furthest apart.
     """
-    return document("ampbridge compare", _section(comparison), _STYLE)
+    return document(title, _section(comparison), _STYLE)
 
 
 def collection_page(title: str, lines: Sequence[str], comparisons: Sequence[tuple[str, Comparison]]) -> str:

@@ -32,6 +32,7 @@ def _finding(result: Comparison) -> list[str]:
             place += "" if found.tensor_in_b in (None, found.tensor) else f" ({found.tensor_in_b} in B)"
         what = found.what[:1].upper() + found.what[1:]
         return [
+            f"Likely cause: {found.likely_cause}.",
             f"First difference: {place}",
             f"{what} is {format_value(found.a)} in A and {format_value(found.b)} in B.",
             f"It looks like {'rounding' if found.is_rounding else 'a defect'}: {found.why}.",
@@ -74,6 +75,7 @@ def comparison_json(result: Comparison) -> dict[str, Any]:
         keys = ("step", "stage", "tensor", "tensor_in_b", "what", "a", "b")
         first = {key: json_value(getattr(found, key)) for key in keys}
         first |= {"looks_like": "rounding" if found.is_rounding else "defect", "why": found.why}
+        first["cause"] = found.likely_cause
     return {
         "version": VERSION,
         "match": result.matches,
