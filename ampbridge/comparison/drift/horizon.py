@@ -30,10 +30,10 @@ class LooseComparator(Comparator):
         self._learning_rates = array.array("d"), array.array("d")
         self._skips = 0, 0
 
-    def _start(self) -> Difference | None:
-        return self._step()
+    def at_start(self) -> Difference | None:
+        return self.at_step()
 
-    def _step(self) -> Difference | None:
+    def at_step(self) -> Difference | None:
         return self._accumulation() or self._scale() or self._learning_rate()
 
     def _scale(self) -> Difference | None:
