@@ -19,7 +19,7 @@ from ampbridge.comparison.logs.columns import LogOptions, read_log
 from ampbridge.comparison.logs.compare import compare_logs
 from ampbridge.comparison.recordings.cursor import RunCursor, paired_cursors
 from ampbridge.comparison.recordings.recording import Recording, is_recording
-from ampbridge.comparison.result import Comparison
+from ampbridge.comparison.result import Comparison, Difference
 from ampbridge.spec.formats import FORMATS
 
 
