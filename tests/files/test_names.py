@@ -90,5 +90,5 @@ def test_a_verdict_shows_a_tensors_name_as_text(harness):
         with record(run.amp, path):
             run.step(1)
     result = compare_files("a", "b")
-    assert verdict_lines(result)[0].endswith(f"tensor {SHOWN}")
+    assert verdict_lines(result)[1].endswith(f"tensor {SHOWN}")
     assert result.difference.tensor == ODD
