@@ -25,7 +25,9 @@ class Block(keras.Layer):
     def __init__(self, approximate):
         super().__init__()
         width, heads = config.n_embd, config.n_head
-        self.ln_1, self.ln_2 = (layers.LayerNormalization(epsilon=config.layer_norm_epsilon) for _ in range(2))
+        self.ln_1, self.ln_2 = (
+            layers.LayerNormalization(epsilon=config.layer_norm_epsilon) for _ in range(2)
+        )
         self.attention = layers.MultiHeadAttention(heads, width // heads, dropout=config.attn_pdrop)
         self.up = layers.Dense(4 * width, functools.partial(keras.activations.gelu, approximate=approximate))
         self.down = layers.Dense(width)
@@ -72,7 +74,10 @@ def port_loss(ids, following):
     return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(following, port(ids, training=True)))
 
 
-text = "The train leaves at six. A cold wind blew all night, and the fog lifted late. Stir the sauce slowly. " * 30
+text = (
+    "The train leaves at six. A cold wind blew all night, and the fog lifted late. Stir the sauce slowly. "
+    * 30
+)
 tokens = np.array(AutoTokenizer.from_pretrained(NAME)(text)["input_ids"][: 20 * 2 * 17]).reshape(20, 2, 17)
 batches = [(rows[:, :-1], rows[:, 1:]) for rows in tokens]
 print(ampbridge.check_port((original, original_loss), (port, port_loss), batches, mapping=mapping))

@@ -18,7 +18,11 @@ NAME, MISTAKE = "sentence-transformers/all-MiniLM-L6-v2", "--mistake" in sys.arg
 original = AutoModel.from_pretrained(NAME, add_pooling_layer=False).train()
 config = original.config
 WIDTH, HEADS, EPSILON = config.hidden_size, config.num_attention_heads, config.layer_norm_eps
-TABLES = {"words": config.vocab_size, "types": config.type_vocab_size, "positions": config.max_position_embeddings}
+TABLES = {
+    "words": config.vocab_size,
+    "types": config.type_vocab_size,
+    "positions": config.max_position_embeddings,
+}
 
 
 def original_loss(ids, mask, target):
@@ -54,7 +58,9 @@ def in_paddle():
             super().__init__()
             self.words, self.types, self.positions = (nn.Embedding(size, WIDTH) for size in TABLES.values())
             self.norm, self.dropout = nn.LayerNorm(WIDTH, EPSILON), nn.Dropout(0.1)
-            activations = ["relu" if MISTAKE and block == 3 else "gelu" for block in range(config.num_hidden_layers)]
+            activations = [
+                "relu" if MISTAKE and block == 3 else "gelu" for block in range(config.num_hidden_layers)
+            ]
             self.blocks = nn.LayerList(
                 nn.TransformerEncoderLayer(
                     WIDTH, HEADS, config.intermediate_size, 0.1, name, act_dropout=0, layer_norm_eps=EPSILON
@@ -73,7 +79,25 @@ def in_paddle():
     return port, lambda ids, mask, target: paddle.mean((port(ids, mask)[:, 0] - target) ** 2)
 
 
-words = "the train leaves at six and a cold wind blew all night so stir the sauce slowly".split()
+words = [
+    "the",
+    "train",
+    "leaves",
+    "at",
+    "six",
+    "and",
+    "a",
+    "cold",
+    "wind",
+    "blew",
+    "all",
+    "night",
+    "so",
+    "stir",
+    "the",
+    "sauce",
+    "slowly",
+]
 rng, tokenizer, batches = np.random.default_rng(0), AutoTokenizer.from_pretrained(NAME), []
 for _ in range(20):
     sentences = [" ".join(rng.choice(words, rng.integers(3, 12))) for _ in range(4)]

@@ -53,7 +53,9 @@ def ambiguities(pairing: Pairing, *, across_frameworks: bool, has_run: bool = Fa
             f"No built-in layer holds {_few(squares)}, which is square, so it was taken as it is stored. Name it "
             "in the mapping to confirm that, or with (name, 'transposed') if the target uses its transpose."
         )
-    if norms := list(dict.fromkeys(_layers(p) for p in pairing.pairs if _may_be_reordered(p, across_frameworks))):
+    if norms := list(
+        dict.fromkeys(_layers(p) for p in pairing.pairs if _may_be_reordered(p, across_frameworks))
+    ):
         sentences.append(
             f"The norm {_few(norms)} covers several axes, and nothing shows in which order each model keeps them, "
             "so its tensors were taken as they are stored. That is wrong if only one model has its channels last. "
@@ -73,7 +75,10 @@ def _may_be_reordered(pair: Pair, across_frameworks: bool) -> bool:
 def guesses(pairing: Pairing, cure: str) -> list[str]:
     """A sentence on the tensors that only their order has paired, if there are any."""
     guessed = [pair for pair in pairing.pairs if pair.is_guess]
-    shown = [f"{p.source.name[:200]!r} / {p.target.name[:200]!r}" if p.source.kind == "other" else _layers(p) for p in guessed]
+    shown = [
+        f"{p.source.name[:200]!r} / {p.target.name[:200]!r}" if p.source.kind == "other" else _layers(p)
+        for p in guessed
+    ]
     if not shown:
         return []
     return [

@@ -56,7 +56,9 @@ def read_entry(key: Any, value: Any) -> Entry:
     if items and _are(str, items[0]):
         targets, options = list(items[0]), items[1:]
     else:
-        targets = items[:1] + list(itertools.takewhile(lambda w: type(w) is str and w not in _WORDS, items[1:]))
+        targets = items[:1] + list(
+            itertools.takewhile(lambda w: type(w) is str and w not in _WORDS, items[1:])
+        )
         options = items[len(targets) :]
     if not _are(str, targets):
         raise refusal()
@@ -70,10 +72,14 @@ def read_entry(key: Any, value: Any) -> Entry:
         elif not isinstance(option, str) or option not in _WORDS:
             raise refusal()
         elif option == "interleaved":
-            heads = checks.integer("The number after 'interleaved'", options.pop(0) if options else None, least=1)
+            heads = checks.integer(
+                "The number after 'interleaved'", options.pop(0) if options else None, least=1
+            )
             entry = replace(entry, heads=heads)
         else:
-            entry = replace(entry, transposed=True) if option == "transposed" else replace(entry, reshaped=True)
+            entry = (
+                replace(entry, transposed=True) if option == "transposed" else replace(entry, reshaped=True)
+            )
     return entry
 
 
@@ -101,7 +107,9 @@ def divided(entry: Entry, whole: Piece, parts: Sequence[Piece], *, splits: bool)
         return _slices(entry, whole, parts)
     if not entry.is_literal and kinds == {"linear"} and len(whole.view) == 2:
         # A fused projection holds its parts' outputs side by side, which shows how it is stored.
-        fits = [found for turn in (whole, transposed(whole)) if (found := _slices(entry, turn, parts, axes=[1]))]
+        fits = [
+            found for turn in (whole, transposed(whole)) if (found := _slices(entry, turn, parts, axes=[1]))
+        ]
         if len(fits) == 1:
             return fits[0]
     if splits:

@@ -26,7 +26,9 @@ _ROLES = word_table(
     mean="running_mean _mean moving_mean mean",
     variance="running_var _variance moving_variance var",
 )
-_KINDS = word_table(linear="embedding", conv="conv_transpose", norm="layer_norm rms_norm group_norm batch_norm")
+_KINDS = word_table(
+    linear="embedding", conv="conv_transpose", norm="layer_norm rms_norm group_norm batch_norm"
+)
 _GATES = {1: "rnn", 3: "gru", 4: "lstm"}
 
 
@@ -37,7 +39,9 @@ def pair_file(
     found, errors = {}, []
     for each in [layout] if layout else LAYOUTS:
         try:
-            found[each] = pair_pieces(_Reader(shapes, target, each).pieces(), [_coarse(p, each) for p in target], mapping)
+            found[each] = pair_pieces(
+                _Reader(shapes, target, each).pieces(), [_coarse(p, each) for p in target], mapping
+            )
         except SettingError as error:
             errors.append(error)
     if not found:
@@ -77,8 +81,12 @@ class _Reader:
         bare = {names.full_name(piece) for piece in target if piece.kind == "other" and not is_vector(piece)}
         self._layers = {
             layer: {name.rpartition(".")[2]: name for name in own}
-            for layer, own in grouped(sorted(shapes, key=_natural), lambda name: name.rpartition(".")[0]).items()
-            if not any(names.full_name(Piece(layer, "other", n.rpartition(".")[2], n, ())) in bare for n in own)
+            for layer, own in grouped(
+                sorted(shapes, key=_natural), lambda name: name.rpartition(".")[0]
+            ).items()
+            if not any(
+                names.full_name(Piece(layer, "other", n.rpartition(".")[2], n, ())) in bare for n in own
+            )
         }
         self._is_mixed = any(self._contradicts(own) for own in self._layers.values())
         """Whether some matrix is stored the other way round, as in GPT-2. A square one may then be either."""
@@ -112,7 +120,9 @@ class _Reader:
             shape = self._shapes[own[f"weight_hh{cell}"]]
             if len(shape) == 2 and shape[1] and (kind := _GATES.get(shape[0] // shape[1])):
                 name = layer if len(cells) == 1 else join_names(layer, cell.lstrip("_"))
-                tensors = {leaf.removesuffix(cell): tensor for leaf, tensor in own.items() if leaf.endswith(cell)}
+                tensors = {
+                    leaf.removesuffix(cell): tensor for leaf, tensor in own.items() if leaf.endswith(cell)
+                }
                 self._found.gate_rows(name, kind, tensors.get, {})
 
     def _plain(self, layer: str, own: Mapping[str, str]) -> None:
@@ -120,10 +130,19 @@ class _Reader:
         weight, bias = (self._shapes.get(roles.get(role, ""), ()) for role in ("weight", "bias"))
         found, rank = self._found, len(weight)
         if rank == 1 or (rank > 1 and weight == bias) or "variance" in roles:
-            found.norm(layer, "norm", [roles.get(role) for role in ("weight", "bias", "mean", "variance")], **({"normalized_shape": "x".join(map(str, weight))} if rank > 1 else {}))
-        elif rank == 2 and not (self._contradicts(own) or (self._is_mixed and bias and weight[0] == weight[1])):
+            found.norm(
+                layer,
+                "norm",
+                [roles.get(role) for role in ("weight", "bias", "mean", "variance")],
+                **({"normalized_shape": "x".join(map(str, weight))} if rank > 1 else {}),
+            )
+        elif rank == 2 and not (
+            self._contradicts(own) or (self._is_mixed and bias and weight[0] == weight[1])
+        ):
             settings = {"flattened": "channels first"} if self._has_maps and self._layout != "keras" else {}
-            found.matrix(layer, "linear", "weight", roles["weight"], self._is_out_first(own), settings=settings)
+            found.matrix(
+                layer, "linear", "weight", roles["weight"], self._is_out_first(own), settings=settings
+            )
             found.add(layer, "linear", "bias", roles.get("bias"), None)
         elif rank > 2:
             is_window_first = self._layout == "keras" or "kernel" in own

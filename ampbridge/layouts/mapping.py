@@ -24,7 +24,9 @@ def follow(rest: FreePieces, mapping: Any, pair_all: PairAll) -> None:
         raise SettingError(
             f"mapping must be a dict from the source's names to the target's; got {checks.shown(mapping)}."
         )
-    entries = [read_entry(key, value) for key, value in mapping.items() if key is not None and value is not None]
+    entries = [
+        read_entry(key, value) for key, value in mapping.items() if key is not None and value is not None
+    ]
     named = [(entry, [_named(rest, 0, name) for name in entry.sources]) for entry in entries]
     left_out = [(side, p) for key, value in mapping.items() for side, p in _left_out(rest, key, value)]
     # The narrowest entry first, so that a tensor's entry overrules its layer's.
@@ -121,7 +123,9 @@ def _said(given: Sequence[str]) -> str:
     return checks.shown(given[0] if len(given) == 1 else list(given))
 
 
-def _unrelated(entry: Entry, sources: Sequence[Sequence[Piece]], targets: Sequence[Sequence[Piece]]) -> SettingError:
+def _unrelated(
+    entry: Entry, sources: Sequence[Sequence[Piece]], targets: Sequence[Sequence[Piece]]
+) -> SettingError:
     ours, theirs = (listed([piece for pieces in side for piece in pieces]) for side in (sources, targets))
     return SettingError(
         f"The mapping pairs {_said(entry.sources)} with {_said(entry.targets)}, but their tensors do not "
@@ -133,7 +137,11 @@ def _by_role(ours: Sequence[Piece], theirs: Sequence[Piece]) -> list[tuple[Piece
     """A tensor with a tensor, or a layer's tensors with a layer's."""
     if len(ours) == len(theirs) == 1:
         return [(ours[0], theirs[0])]
-    roles = {names.role(piece): piece for piece in theirs} if len(_layers(ours)) == len(_layers(theirs)) == 1 else {}
+    roles = (
+        {names.role(piece): piece for piece in theirs}
+        if len(_layers(ours)) == len(_layers(theirs)) == 1
+        else {}
+    )
     return [(piece, roles[names.role(piece)]) for piece in ours if names.role(piece) in roles]
 
 
@@ -143,7 +151,9 @@ def _one_to_one(
     couples = [(one, other, False) for one, other in _by_role(ours, theirs)]
     if not couples:
         left, right = ({piece.name: piece for piece in side} for side in (ours, theirs))
-        couples = [(left[p.source.name], right[p.target.name], p.is_guess) for p in pair_all(ours, theirs).pairs]
+        couples = [
+            (left[p.source.name], right[p.target.name], p.is_guess) for p in pair_all(ours, theirs).pairs
+        ]
     if not couples:
         raise _unrelated(entry, [ours], [theirs])
     for one, other, is_guess in couples:
@@ -159,7 +169,9 @@ def _one_to_one(
         rest.misfits |= {(0, one.layer), (1, other.layer)}
 
 
-def _split_or_join(rest: FreePieces, entry: Entry, sources: list[list[Piece]], targets: list[list[Piece]]) -> None:
+def _split_or_join(
+    rest: FreePieces, entry: Entry, sources: list[list[Piece]], targets: list[list[Piece]]
+) -> None:
     splits = len(sources) == 1
     (fused,), several = (sources, targets) if splits else (targets, sources)
     partners = [{id(whole): part for whole, part in _by_role(fused, pieces)} for pieces in several]

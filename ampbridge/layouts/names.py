@@ -13,7 +13,9 @@ _PROJECTIONS = word_table(
     value="v v_proj v_lin wv to_v value_dense",
     output="o o_proj out_proj out_lin to_out output_dense",
 )
-_MADE_UP = re.compile(r"((einsum\.)?dense|(\w+\.)?conv\dd(\.transpose)?|\w+\.normalization|embedding)(\.\d+)?")
+_MADE_UP = re.compile(
+    r"((einsum\.)?dense|(\w+\.)?conv\dd(\.transpose)?|\w+\.normalization|embedding)(\.\d+)?"
+)
 
 
 def plain(name: str) -> str:

@@ -72,7 +72,9 @@ def translate(
     for prefix, family in families.items():
         saved = {key.removeprefix(prefix): a for key, a in arrays.items() if key.startswith(prefix)}
         moved |= mover.move(family, saved)
-    return moved, differences(pairing) + ambiguities(pairing, across_frameworks=across) + guesses(pairing, _CURE)
+    return moved, differences(pairing) + ambiguities(pairing, across_frameworks=across) + guesses(
+        pairing, _CURE
+    )
 
 
 def _prefix(entry: StateEntry) -> str:

@@ -69,7 +69,9 @@ def with_channels_moved(piece: Piece, sizes: Shape, *, to_last: bool) -> Piece:
     count, rest = len(sizes), piece.shape[1:]
     axes = (*range(1, count), 0) if to_last else (count - 1, *range(count - 1))
     kept = range(count, count + len(rest))
-    return changed(piece, ("reshape", (*sizes, *rest)), ("transpose", (*axes, *kept)), ("reshape", piece.shape))
+    return changed(
+        piece, ("reshape", (*sizes, *rest)), ("transpose", (*axes, *kept)), ("reshape", piece.shape)
+    )
 
 
 def slices(piece: Piece) -> tuple[tuple[int, ...], ...]:

@@ -25,7 +25,9 @@ def _leaky(slope: float) -> Callable[[Array], Array]:
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": lambda x: np.maximum(x, 0),
     "relu6": lambda x: np.clip(x, 0, 6),
-    "gelu with the tanh approximation": lambda x: x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
+    "gelu with the tanh approximation": lambda x: (
+        x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3))
+    ),
     "gelu with the sigmoid approximation": lambda x: x * _sigmoid(1.702 * x),
     "silu": lambda x: x * _sigmoid(x),
     "tanh": np.tanh,

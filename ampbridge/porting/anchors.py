@@ -62,7 +62,11 @@ class SideBySide:
             sides = [(self.ours, [p.source for p in pairs]), (self.theirs, [p.target for p in pairs])]
             found = []
             for watched, pieces in sides:
-                calls = [call for layer in dict.fromkeys(p.layer for p in pieces) for call in watched.calls_of(layer)]
+                calls = [
+                    call
+                    for layer in dict.fromkeys(p.layer for p in pieces)
+                    for call in watched.calls_of(layer)
+                ]
                 # The layer that holds a bare tensor need not end where its counterpart does, unless it is a leaf.
                 is_bare = any(piece.kind == "other" for piece in pieces)
                 is_usable = all(c.outputs and (not is_bare or (c.is_leaf and c.name)) for c in calls)
@@ -100,6 +104,9 @@ def _element_gap(ours: Array, theirs: Array) -> float:
     turned = [view for move in moves if (view := np.moveaxis(theirs, *move)).shape == ours.shape]
     is_finite, gaps = np.isfinite(ours), [np.inf]
     for view in (theirs.reshape(ours.shape), *turned):
-        if np.array_equal(ours[~is_finite], view[~is_finite], equal_nan=True) and np.isfinite(view[is_finite]).all():
+        if (
+            np.array_equal(ours[~is_finite], view[~is_finite], equal_nan=True)
+            and np.isfinite(view[is_finite]).all()
+        ):
             gaps.append(np.abs(ours[is_finite] - view[is_finite]).max(initial=0))
     return float(min(gaps) / max(np.abs(ours[is_finite]).max(initial=0), 1e-30))

@@ -22,7 +22,11 @@ def later_cause(found: Difference, seen: SideBySide, runs: Sequence[RunCursor]) 
     pair = pairing.pairs[index]
     if found.stage == "update":
         ours, theirs = pair.source.source in seen.ours.updated, pair.target.source in seen.theirs.updated
-        return f"only {SIDES[theirs]} updates {found.tensor}, so check the training mode" if ours != theirs else ""
+        return (
+            f"only {SIDES[theirs]} updates {found.tensor}, so check the training mode"
+            if ours != theirs
+            else ""
+        )
     if found.stage != "gradient" or found.what == "skipped":
         return ""
     trains = [
@@ -36,8 +40,13 @@ def later_cause(found: Difference, seen: SideBySide, runs: Sequence[RunCursor]) 
         return f"no gradient reaches {found.tensor} in {SIDES[bool(norms[0])]}, so look for a detach or a stop_gradient"
     rows = [piece.settings.get("padding_idx") for piece in (pair.source, pair.target)]
     if rows[0] != rows[1]:
-        return f"{pair.source.layer} has padding_idx {rows[0]} in the original and {rows[1]} in the port, and that row gets no gradient"
-    return _tie(pair, pairing.pairs) or ("times" in found.cause and found.cause) or _backward(pair, pairing.pairs[index + 1 :])
+        values = f"{rows[0]} in the original and {rows[1]} in the port"
+        return f"{pair.source.layer} has padding_idx {values}, and that row gets no gradient"
+    return (
+        _tie(pair, pairing.pairs)
+        or ("times" in found.cause and found.cause)
+        or _backward(pair, pairing.pairs[index + 1 :])
+    )
 
 
 def _unpaired(seen: SideBySide) -> str:
@@ -49,7 +58,9 @@ def _unpaired(seen: SideBySide) -> str:
 
 def _tie(pair: Pair, pairs: Sequence[Pair]) -> str:
     turned = [Pair(p.target, p.source, p.by) for p in pairs if share(p.target) == share(pair.target)]
-    for side, tied in zip(SIDES, ([p for p in pairs if share(p.source) == share(pair.source)], turned), strict=True):
+    for side, tied in zip(
+        SIDES, ([p for p in pairs if share(p.source) == share(pair.source)], turned), strict=True
+    ):
         if splits(tied):
             return f"only {side} ties {tied[0].source.name} to {tied[-1].source.name}"
     return ""

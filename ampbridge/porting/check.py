@@ -93,11 +93,15 @@ def check_port(
             sides.append(_Side(name, amp, loss_fn))
         show_progress("Checking the port: pairing the layers")
         a, b = sides
-        seen, cargo = search(a.subject, b.subject, mapping, a.watch(first), functools.partial(b.watch, first), _TOLERANCE)
+        seen, cargo = search(
+            a.subject, b.subject, mapping, a.watch(first), functools.partial(b.watch, first), _TOLERANCE
+        )
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         views = [pair.source for pair in seen.pairing.pairs], [pair.target for pair in seen.pairing.pairs]
-        runs = [stack.enter_context(side.recorded(own, folder)) for side, own in zip(sides, views, strict=True)]
-        comparator = Comparator(*runs)
+        runs = [
+            stack.enter_context(side.recorded(own, folder)) for side, own in zip(sides, views, strict=True)
+        ]
+        comparator = Comparator(runs[0], runs[1])
         found = comparator.at_start()
         for number, batch in enumerate(itertools.chain([first], steps), 1):
             show_progress(f"Checking the port: step {number}{total}")
@@ -187,7 +191,9 @@ class _Side:
     def watch(self, batch: Any, step: int = 1, keep: int | None = None) -> Watched:
         forward = with_extras(self._bound(batch))
         with _noting(self.name):
-            return watch(self.subject.state.backend, lambda: forward()[0], self._amp.policy, step=step, keep=keep)
+            return watch(
+                self.subject.state.backend, lambda: forward()[0], self._amp.policy, step=step, keep=keep
+            )
 
     def step(self, batch: Any) -> dict[str, Array]:
         """Train, and return the tensors from before."""
@@ -208,20 +214,26 @@ class _Side:
 # The verdict
 
 
-def _locate(found: Difference, sides: Sequence[_Side], batch: Any, pairing: Pairing, runs: Sequence[RunCursor]) -> None:
+def _locate(
+    found: Difference, sides: Sequence[_Side], batch: Any, pairing: Pairing, runs: Sequence[RunCursor]
+) -> None:
     """Run the step's forward pass again with every layer in view, and put what that shows into `found`."""
     (a, b), step = sides, found.step
     seen = SideBySide(a.watch(batch, step), b.watch(batch, step), pairing, _TOLERANCE)
     locator = Locator(seen, SIDES, lambda index: a.watch(batch, step, index).kept)
     has_fault = seen.fault is not None and not seen.fault.is_doubtful
-    if found.stage == "update" or (found.stage == "gradient" and not has_fault and seen.result_gap <= _TOLERANCE):
+    if found.stage == "update" or (
+        found.stage == "gradient" and not has_fault and seen.result_gap <= _TOLERANCE
+    ):
         found.cause = later_cause(found, seen, runs) or found.cause
         return
     evidence = found.why.partition("; to find the layer")[0]
     if locator.gives_same_outputs:
         is_multiple = "as a sum is to a mean" in evidence
         found.stage, found.tensor, found.tensor_in_b = "forward", None, None
-        found.cause = found.cause if is_multiple else "the loss functions differ, since the models' outputs agree"
+        found.cause = (
+            found.cause if is_multiple else "the loss functions differ, since the models' outputs agree"
+        )
         found.why = f"{evidence}; the models' outputs hold the same values"
         return
     found.cause, found.tensor, found.tensor_in_b = locator.cause()
@@ -236,7 +248,13 @@ def _describe(result: Comparison, sides: Sequence[_Side], pairing: Pairing) -> N
     """Replace the notes on recordings with those on the pairing."""
     result.notes = [note for note in result.notes if note.startswith("Weights that were not checked")]
     result.notes += [] if result.matches else differences(pairing, has_run=True, sides=SIDES)
-    if moved := [label(pair.source) for pair in pairing.pairs if pair.by == "example" and changes_of(pair.source)]:
-        result.notes.append(f"The port stores {', '.join(moved[:4])} in another order, which the copy has allowed for.")
+    if moved := [
+        label(pair.source) for pair in pairing.pairs if pair.by == "example" and changes_of(pair.source)
+    ]:
+        result.notes.append(
+            f"The port stores {', '.join(moved[:4])} in another order, which the copy has allowed for."
+        )
     if result.inconclusive is not None:
-        result.notes.append("Nothing was proved. Check the loss and the batches, or give a policy with a lower loss scale.")
+        result.notes.append(
+            "Nothing was proved. Check the loss and the batches, or give a policy with a lower loss scale."
+        )

@@ -80,11 +80,18 @@ def copy_weights(
     warn(cautions, stacklevel=2)
     if not across:
         counters = giver.state.counters()
-        cargo.tensors |= giver.state.read({n for n, s in taker.state.counters().items() if counters.get(n) == s})
+        cargo.tensors |= giver.state.read(
+            {n for n, s in taker.state.counters().items() if counters.get(n) == s}
+        )
     taker.state.write(cargo.tensors)
     return cargo.pairing
 
 
 def _cautions(cargo: Cargo, across: bool, cure: str) -> list[str]:
     pairing = cargo.pairing
-    return differences(pairing) + ambiguities(pairing, across_frameworks=across) + guesses(pairing, cure) + cargo.cautions
+    return (
+        differences(pairing)
+        + ambiguities(pairing, across_frameworks=across)
+        + guesses(pairing, cure)
+        + cargo.cautions
+    )

@@ -1,13 +1,14 @@
 """Finding the pairing under which two models compute the same on an example."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ampbridge.backend import Array
+from ampbridge.backend import HALF_TYPES, Array
 from ampbridge.backend.layout import DataLayout
 from ampbridge.layouts.pairing import mapped, pair_rest
 from ampbridge.layouts.pairs import Pair, Pairing
@@ -28,7 +29,12 @@ _TOLERANCE = 1e-5
 
 
 def search(
-    source: Subject, target: Subject, mapping: Any, ours: Watched, run_target: Callable[[], Watched], tolerance: float
+    source: Subject,
+    target: Subject,
+    mapping: Any,
+    ours: Watched,
+    run_target: Callable[[], Watched],
+    tolerance: float,
 ) -> tuple[SideBySide, Cargo]:
     """Pair in the order of running, then repair while that takes the first difference further on.
 
@@ -79,8 +85,9 @@ def copy_by_example(source: Subject, target: Subject, mapping: Any, example: Any
         raise SettingError("The source gives no finite output for this example. Nothing was copied.")
     attempts, errors = [], []
     for inputs in _layouts(example, source, target):
+        run_target = functools.partial(_run, target, inputs, "target")
         try:
-            seen, cargo = search(source, target, mapping, ours, lambda x=inputs: _run(target, x, "target"), tolerance)  # type: ignore[misc]
+            seen, cargo = search(source, target, mapping, ours, run_target, tolerance)
         except _CannotRun as error:
             errors.append(error)
             continue
@@ -91,7 +98,9 @@ def copy_by_example(source: Subject, target: Subject, mapping: Any, example: Any
     if not attempts:
         raise errors[0]
     seen = max(attempts, key=lambda attempt: len(attempt.agreed))
-    locator = Locator(seen, ("the source", "the target"), lambda index: _run(source, example, "source", index).kept)
+    locator = Locator(
+        seen, ("the source", "the target"), lambda index: _run(source, example, "source", index).kept
+    )
     raise SettingError(checks.printable(_failure(seen, locator)))
 
 
@@ -104,7 +113,9 @@ def _run(subject: Subject, example: Any, side: str, keep: int | None = None) -> 
     args, keywords = ((), inputs) if isinstance(inputs, Mapping) else (tuple(inputs), {})
     try:
         with backend.evaluating():
-            return watch(backend, lambda: backend.call_model(subject.models[0], args, keywords), _POLICY, keep=keep)
+            return watch(
+                backend, lambda: backend.call_model(subject.models[0], args, keywords), _POLICY, keep=keep
+            )
     except AmpError:
         raise
     except Exception as error:
@@ -114,10 +125,11 @@ def _run(subject: Subject, example: Any, side: str, keep: int | None = None) -> 
         ) from error
 
 
-def _tolerance(*subjects: Subject) -> float:
-    """Weights that one model stores in half are rounded on their way there."""
-    ours, theirs = ({w.stored.dtype for w in subject.state.backend.weights} for subject in subjects)
-    return max([_TOLERANCE, *(16 * FORMATS[dtype].unit_roundoff for dtype in theirs if dtype in FORMATS and {dtype} != ours and ours != theirs)])
+def _tolerance(source: Subject, target: Subject) -> float:
+    """Weights that the target stores in a half type of its own are rounded on their way there."""
+    ours, theirs = ({w.stored.dtype for w in subject.state.backend.weights} for subject in (source, target))
+    rounding = theirs.intersection(HALF_TYPES) if ours != theirs else ()
+    return max([_TOLERANCE, *(16 * FORMATS[dtype].unit_roundoff for dtype in rounding)])
 
 
 def _layouts(example: Any, source: Subject, target: Subject) -> Iterator[Any]:
@@ -145,7 +157,8 @@ def _failure(seen: SideBySide, locator: Locator) -> str:
 
     gap = f"are {seen.result_gap:.2g} of their size apart"
     if np.isinf(seen.result_gap):
-        gap = f"do not correspond: the source gives {shapes(seen.ours.results)}, and the target {shapes(seen.theirs.results)}"
+        ours, theirs = shapes(seen.ours.results), shapes(seen.theirs.results)
+        gap = f"do not correspond: the source gives {ours}, and the target {theirs}"
     text = f"With the weights copied, the outputs for the example {gap}. "
     if locator.gives_same_outputs:
         return f"{text}They hold the same values in another order. Nothing was copied."

@@ -82,7 +82,7 @@ class Locator:
         if not self._has_same_inputs:
             finders = [self._activation, self._dropout, self._twins, self._settings, self._mode, self._biases]
         found = next(filter(None, (find() for find in finders)), None) or Cause(self._unexplained())
-        ours, theirs = (end and end.name for end in self._ends)
+        ours, theirs = (end.name if end else None for end in self._ends)
         return found if found.layer is not None else Cause(found.text, ours, theirs)
 
     def evidence(self) -> str:
@@ -91,12 +91,12 @@ class Locator:
         if fault is not None:
             ours, theirs = fault.outputs
             apart = f"are at least {fault.gap:.2g} of their size apart"
-            apart += "" if ours.size == theirs.size else f", with the shape {self._each(ours.shape, theirs.shape)}"
+            apart += (
+                "" if ours.size == theirs.size else f", with the shape {self._each(ours.shape, theirs.shape)}"
+            )
             parts.append(f"the outputs of {_named(fault.ours[0].name)} {apart}")
         if self._last is not None:
-            parts.append(f"those of {_named(self._last.ours[0].name)} still agree")
-        if fault is None and len(parts) == 1:
-            parts = [parts[0].replace("those", "the outputs", 1)]
+            parts.append(f"{'those' if fault else 'the outputs'} of {_named(self._last.ours[0].name)} still agree")
         for side, span in enumerate(self._spans):
             run = [call for call in span[self._last is not None :] if call.is_leaf][-_SHOWN_LAYERS:]
             run += [end] if (end := self._ends[side]) and end.layer is not None else []
@@ -127,9 +127,14 @@ class Locator:
 
     def _mode(self) -> Cause | None:
         for pair in self._seen.suspects():
-            ours, theirs = pair.source.source in self._seen.ours.updated, pair.target.source in self._seen.theirs.updated
+            ours, theirs = (
+                pair.source.source in self._seen.ours.updated,
+                pair.target.source in self._seen.theirs.updated,
+            )
             if ours != theirs:
-                return _at(pair, f"{_named(pair.source.layer)} is in training mode only in {self._sides[theirs]}")
+                return _at(
+                    pair, f"{_named(pair.source.layer)} is in training mode only in {self._sides[theirs]}"
+                )
         return None
 
     def _biases(self) -> Cause | None:
@@ -143,7 +148,11 @@ class Locator:
 
     def _dropout(self) -> Cause | None:
         ours, theirs = (_sites(watched, end) for watched, end in zip(self._passes, self._ends, strict=True))
-        place = "in the loss or after the last layer" if self._ends[0] is None else f"before {_named(self._ends[0].name)} returns"
+        place = (
+            "in the loss or after the last layer"
+            if self._ends[0] is None
+            else f"before {_named(self._ends[0].name)} returns"
+        )
         whole = [_sites(watched, None) for watched in self._passes]
         if bool(whole[0]) != bool(whole[1]) and (ours or theirs):
             on, off = self._sides[bool(theirs)], self._sides[bool(ours)]
@@ -152,7 +161,9 @@ class Locator:
             return None
         for site, (one, other) in enumerate(zip(ours, theirs, strict=False), 1):
             if one[0] != other[0] and len(ours) == len(theirs):
-                return Cause(f"dropout number {site}, {place}, has the rate {self._each(f'{one[0]:.6g}', f'{other[0]:.6g}')}")
+                return Cause(
+                    f"dropout number {site}, {place}, has the rate {self._each(f'{one[0]:.6g}', f'{other[0]:.6g}')}"
+                )
             if one[1] != other[1] and len(ours) == len(theirs):
                 return Cause(f"dropout number {site}, {place}, masks {self._each(one[1], other[1])} elements")
         return Cause(f"the number of times that dropout runs {place} is {self._each(len(ours), len(theirs))}")
@@ -163,7 +174,11 @@ class Locator:
         before = self._last.ours[0]
         pools = [[x for call in span for x in (*call.inputs, *call.outputs)] for span in self._spans]
         x = self._whole_output(before.index)
-        found = [None, None] if x is None else activations.recognised(x, [p + i for p, i in zip(pools, self._inputs, strict=True)])
+        found = (
+            [None, None]
+            if x is None
+            else activations.recognised(x, [p + i for p, i in zip(pools, self._inputs, strict=True)])
+        )
         kinds = [
             one[0] if one else "no activation" if self._seen.are_same(before.outputs[:1], inputs) else None
             for one, inputs in zip(found, self._inputs, strict=True)
@@ -171,14 +186,19 @@ class Locator:
         if None in kinds or kinds[0] == kinds[1]:
             return None
         layers = [
-            next((c.name for c in span if one and c.is_leaf and self._seen.are_same([one[1]], c.outputs)), call.name)
+            next(
+                (c.name for c in span if one and c.is_leaf and self._seen.are_same([one[1]], c.outputs)),
+                call.name,
+            )
             for one, span, call in zip(found, self._spans, (before, self._last.theirs[0]), strict=True)
         ]
         return Cause(f"{_named(before.name)} is followed by {self._each(*kinds)}", *layers)
 
     def _twins(self) -> Cause | None:
         """A layer without weights on each side that makes something else of the same input."""
-        ours, theirs = ([call for call in span[self._last is not None :] if call.is_leaf] for span in self._spans)
+        ours, theirs = (
+            [call for call in span[self._last is not None :] if call.is_leaf] for span in self._spans
+        )
         pools = [
             [x for call in span for x in (*call.inputs, *call.outputs)] + inputs
             for span, inputs in zip(self._spans, self._inputs, strict=True)
@@ -187,7 +207,11 @@ class Locator:
             for other in (call for call in theirs if not self._seen.are_same(call.outputs, pools[0])):
                 if self._seen.are_same(one.inputs, other.inputs):
                     texts = self._each(self._text(0, one), self._text(1, other))
-                    return Cause(f"{_named(one.name)} gives other values for the same input: it is {texts}", one.name, other.name)
+                    return Cause(
+                        f"{_named(one.name)} gives other values for the same input: it is {texts}",
+                        one.name,
+                        other.name,
+                    )
         return None
 
     def _order(self) -> Cause | None:
@@ -197,12 +221,18 @@ class Locator:
         couples = [(x, y) for x in ours.inputs for y in theirs.inputs if self._seen.are_same([x], [y])]
         if not couples or not all(x.is_reordered(y) for x, y in couples):
             return None
-        return Cause(f"{_named(ours.name)} gets the same values in another order, so check the reshape or transpose before it")
+        return Cause(
+            f"{_named(ours.name)} gets the same values in another order, so check the reshape or transpose before it"
+        )
 
     def _unexplained(self) -> str:
-        end, last = self._ends[0], self._last and self._last.ours[0].name
+        end, last = self._ends[0], self._last.ours[0].name if self._last else None
         if end is None:
-            return f"the models differ after {_named(last)}, their last layer with weights" if last else "the models compute different things"
+            return (
+                f"the models differ after {_named(last)}, their last layer with weights"
+                if last
+                else "the models compute different things"
+            )
         name = _named(end.name)
         is_projection = last is not None and names.leaf(last) in ("query", "key", "value")
         if self._is_attention(0) or self._is_attention(1) or is_projection:

@@ -75,7 +75,9 @@ def profile(value: Array) -> Profile:
 
 def pooled(parts: Sequence[Profile]) -> Profile:
     """The profile of several tensors side by side."""
-    lows, highs = (np.sort(np.concatenate(ends)) for ends in zip(*((p.lows, p.highs) for p in parts), strict=True))
+    lows, highs = (
+        np.sort(np.concatenate(ends)) for ends in zip(*((p.lows, p.highs) for p in parts), strict=True)
+    )
     size, sums = sum(part.size for part in parts), np.sum([part.sums for part in parts], axis=0)
     return parts[0] if len(parts) == 1 else Profile((size,), lows[:_ENDS], highs[-_ENDS:], sums)
 

@@ -91,7 +91,12 @@ class Recorder:
     """What `record` yields. It needs calling only where ampbridge cannot see the steps run."""
 
     def __init__(
-        self, amp: MixedPrecision, path: str, whole: Container[int], outputs: Container[int], views: Sequence[Piece] | None = None
+        self,
+        amp: MixedPrecision,
+        path: str,
+        whole: Container[int],
+        outputs: Container[int],
+        views: Sequence[Piece] | None = None,
     ) -> None:
         self.steps = 0
         self._amp, self._model, self._path = amp, amp.model_state, path

@@ -57,9 +57,13 @@ def _exchanged(seen: SideBySide) -> Iterator[Pairing]:
     for name in dict.fromkeys(p.source.layer for p in seen.suspects() if p.source.layer in guessed):
         own = guessed[name]
         inputs = [one for call in seen.ours.calls_of(name) for one in call.inputs]
-        others = [o for n, o in guessed.items() if n != name and n not in done and _signature(o) == _signature(own)]
+        others = [
+            o for n, o in guessed.items() if n != name and n not in done and _signature(o) == _signature(own)
+        ]
         given = [[x for call in seen.theirs.calls_of(o[0].target.layer) for x in call.inputs] for o in others]
-        fitting = [other for other, theirs in zip(others, given, strict=True) if seen.are_same(inputs, theirs)]
+        fitting = [
+            other for other, theirs in zip(others, given, strict=True) if seen.are_same(inputs, theirs)
+        ]
         for other in fitting or others[:2]:  # A padding layer before it hides the input.
             yield _dealt(seen.pairing, [own, other], [other, own])
 
@@ -79,7 +83,9 @@ def _siblings(seen: SideBySide) -> Iterator[Pairing]:
                 families.append([own])
     # The projections inside torch's attention have no calls of their own.
     unseen = (guessed[n] for n in dict.fromkeys(p.source.layer for p in seen.suspects()) if n in guessed)
-    families += grouped((own for own in unseen if not seen.ours.calls_of(own[0].source.layer)), _signature).values()
+    families += grouped(
+        (own for own in unseen if not seen.ours.calls_of(own[0].source.layer)), _signature
+    ).values()
     for family in families:
         for order in itertools.islice(itertools.permutations(family), 1, None):
             yield _dealt(seen.pairing, family, order)
@@ -107,8 +113,12 @@ def _reordered(seen: SideBySide) -> Iterator[Pairing]:
         moved = [p for p in pairs if of_outputs or is_vector(first) or not is_vector(p.source)]
         size = first.shape[-1 if of_outputs else 0]
         if is_norm := bool(normalized_shape(first)):
-            yield _with(seen.pairing, {id(p): replace(p, source=unchanged(p.source), by="example") for p in moved})
-        for sizes, to_last in itertools.product([normalized_shape(first)] if is_norm else _maps(seen, size), (True, False)):
+            yield _with(
+                seen.pairing, {id(p): replace(p, source=unchanged(p.source), by="example") for p in moved}
+            )
+        for sizes, to_last in itertools.product(
+            [normalized_shape(first)] if is_norm else _maps(seen, size), (True, False)
+        ):
             changes = {
                 id(p): replace(p, source=_moved(p.source, sizes, to_last, of_outputs, is_norm), by="example")
                 for p in moved
@@ -132,4 +142,6 @@ def _transposed(seen: SideBySide) -> Iterator[Pairing]:
         if len(pair.source.shape) == 2 and is_square(pair.source)
     ]
     for chosen in [squares, *([pair] for pair in squares)][len(squares) < 2 :]:
-        yield _with(seen.pairing, {id(p): replace(p, source=transposed(p.source), by="example") for p in chosen})
+        yield _with(
+            seen.pairing, {id(p): replace(p, source=transposed(p.source), by="example") for p in chosen}
+        )

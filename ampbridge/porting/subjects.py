@@ -32,7 +32,9 @@ class Subject:
         self.framework = framework.name
         self.state = runs[0].model_state if runs else _inspect(framework, self.models, caller)
         if not self.state.names():
-            raise SettingError("One of the models has no weights. Build it first, by running a batch through it.")
+            raise SettingError(
+                "One of the models has no weights. Build it first, by running a batch through it."
+            )
 
     def tensors(self, value: Any) -> Any:
         """The value with a tensor in the place of each array, also inside lists, tuples and mappings."""

@@ -26,7 +26,9 @@ class WeightFile:
             try:
                 self._add(path, is_alone=len(paths) == 1)
             except (CheckpointError, OSError) as error:
-                raise _refusal(checks.printable(os.fspath(path)), getattr(error, "strerror", None) or error) from error
+                raise _refusal(
+                    checks.printable(os.fspath(path)), getattr(error, "strerror", None) or error
+                ) from error
 
     def _add(self, path: str | os.PathLike[str], *, is_alone: bool) -> None:
         metadata = tensor_file.metadata_of(path)

@@ -159,7 +159,9 @@ def call_model(model: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> 
     """Call a model for inference. One that takes all its inputs as one list or dict is given that."""
     names = list(inspect.signature(getattr(model, "call", model)).parameters)
     inputs = [name for name in names if name not in ("training", "kwargs")]
-    takes_one = isinstance(model, keras.Sequential) or getattr(model, "inputs", None) is not None or len(inputs) == 1
+    takes_one = (
+        isinstance(model, keras.Sequential) or getattr(model, "inputs", None) is not None or len(inputs) == 1
+    )
     if takes_one and (len(args) > 1 or (keywords and list(keywords) != inputs)) and "args" not in inputs:
         args, keywords = [dict(keywords) or list(args)], {}
     return model(*args, **keywords, **({"training": False} if "training" in names else {}))

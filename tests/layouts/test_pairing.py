@@ -116,7 +116,7 @@ def test_leaving_out():
         ({"first": "q"}, "target has no such"),
         ({"nowhere": None}, "no such"),
         ({3: "x"}, "no such"),
-        ({"first": ("x", "flipped")}, "Give a name of the target"),
+        ({"first": ("x", "transposed", "flipped")}, "Give a name of the target"),
         ({"first": "x", "second": "x"}, "more than one source"),
         ({"first.weight": "y.weight"}, "shapes do not fit"),
     ],

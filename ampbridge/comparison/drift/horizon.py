@@ -61,4 +61,12 @@ class LooseComparator(Comparator):
         update = min(map(len, self._learning_rates)) - 1
         if not self.tolerances.learning_rates_differ(*(rates[update] for rates in self._learning_rates)):
             return None
-        return Difference(self.a.step, "update", "the learning rate", a.lr, b.lr, "the schedules differ", cause="the learning rates follow different schedules")
+        return Difference(
+            self.a.step,
+            "update",
+            "the learning rate",
+            a.lr,
+            b.lr,
+            "the schedules differ",
+            cause="the learning rates follow different schedules",
+        )

@@ -29,7 +29,10 @@ def layer_difference(a: RunCursor, b: RunCursor, name: str, stage: Stage) -> Dif
     """
     for x, y in zip(a.pieces, b.pieces, strict=True):
         if values := differing_settings(x.settings, y.settings).get(name):
-            why, cause = f"the layers {_HIDDEN}", f"{x.layer} has {name} {values[0]} in A and {values[1]} in B"
+            why, cause = (
+                f"the layers {_HIDDEN}",
+                f"{x.layer} has {name} {values[0]} in A and {values[1]} in B",
+            )
             return Difference(a.step, stage, f"the {name}", *values, why, x.layer, y.layer, cause=cause)
     return None
 

@@ -43,7 +43,9 @@ def _layer(found: Difference, a: RunCursor, b: RunCursor, is_statistic: bool) ->
         return ""
     for x, y in zip(a.pieces, b.pieces, strict=True):
         acting = {name: value for name, value in x.behaviour.items() if (name == "momentum") == is_statistic}
-        is_here = found.tensor in (x.layer, x.name) or (found.tensor is None and found.step == 1 and not found.cause)
+        is_here = found.tensor in (x.layer, x.name) or (
+            found.tensor is None and found.step == 1 and not found.cause
+        )
         if is_here and (text := describe_differences(acting, y.behaviour)):
             return f"{x.layer or 'the layer'} has {text}"
     return ""

@@ -79,7 +79,9 @@ def first_difference(a: Curve, b: Curve, allowed: Array) -> Difference | None:
         for row in np.flatnonzero(a.skipped != b.skipped)[:1]:
             skips = bool(a.skipped[row]), bool(b.skipped[row])
             why = "the losses agree, but only one run dropped its update"
-            found.append(Difference(int(a.steps[row]), "scale", "skipped", *skips, why, cause="only one run overflows"))
+            found.append(
+                Difference(int(a.steps[row]), "scale", "skipped", *skips, why, cause="only one run overflows")
+            )
     if a.scales is not None and b.scales is not None:
         for row in np.flatnonzero(gaps(a.scales, b.scales))[:1]:
             found.append(scale_difference(int(a.steps[row]), float(a.scales[row]), float(b.scales[row])))

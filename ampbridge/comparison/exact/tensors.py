@@ -65,7 +65,16 @@ def unpaired_difference(a: RunCursor, b: RunCursor) -> Difference | None:
         return None
     in_a, in_b = (", ".join(f"{p.name} {list(p.shape)}" for p in run.unpaired) or "nothing" for run in (a, b))
     why = "the models do not have the same tensors; if they do under other names, pair the layers with --pair"
-    return Difference(0, "start", "what has no partner", in_a, in_b, why, unpaired[0].name, cause=f"{unpaired[0].name} has no partner in the other model")
+    return Difference(
+        0,
+        "start",
+        "what has no partner",
+        in_a,
+        in_b,
+        why,
+        unpaired[0].name,
+        cause=f"{unpaired[0].name} has no partner in the other model",
+    )
 
 
 def tensor_difference(

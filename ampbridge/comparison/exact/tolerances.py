@@ -47,7 +47,9 @@ class Tolerances:
         """Return the gap allowed in each gradient, given both runs' fingerprints, and update `noisy`."""
         tiny = np.maximum(a["norm"], b["norm"]) < _FLOAT64_NOISE * self._a.current.norm
         apart, pooled = distances(a, b), list(self._a.pooled)
-        tiny[pooled] = apart[pooled] < _FLOAT64_NOISE * self._a.current.norm  # A fused bias includes the key's.
+        tiny[pooled] = (
+            apart[pooled] < _FLOAT64_NOISE * self._a.current.norm
+        )  # A fused bias includes the key's.
         noise = tiny & (apart > 0)
         self.noisy |= noise
         return np.where(noise, np.inf, 0)

@@ -8,9 +8,9 @@ import numpy as np
 
 from ampbridge.backend import Array
 from ampbridge.backend.layout import Piece
+from ampbridge.comparison.recordings import fingerprints
 from ampbridge.comparison.recordings.fingerprints import sample_indices
 from ampbridge.comparison.recordings.matching import link
-from ampbridge.comparison.recordings import fingerprints
 from ampbridge.comparison.recordings.recording import RecordedStep, Recording
 
 
@@ -27,7 +27,13 @@ class RunCursor:
             the tensors that count as one there.
     """
 
-    def __init__(self, recording: Recording, order: list[int], unpaired: Sequence[Piece], pooled: Mapping[int, list[int]] | None = None) -> None:
+    def __init__(
+        self,
+        recording: Recording,
+        order: list[int],
+        unpaired: Sequence[Piece],
+        pooled: Mapping[int, list[int]] | None = None,
+    ) -> None:
         self.recording, self.order, self.unpaired, self.pooled = recording, order, unpaired, pooled or {}
         self.pieces = [recording.pieces[index] for index in order]
         self.names = [piece.name for piece in self.pieces]

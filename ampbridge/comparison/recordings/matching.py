@@ -67,13 +67,17 @@ class _Matcher:
         return int(pooled(np.array([self._start(side, piece) for piece in pieces]))["digest"])
 
     def _take(self, ours: Piece, theirs: Piece) -> None:
-        is_reordered = self._digest(0, ours) != self._digest(1, theirs) and self._values(0, ours) == self._values(1, theirs)
+        is_reordered = self._digest(0, ours) != self._digest(1, theirs) and self._values(
+            0, ours
+        ) == self._values(1, theirs)
         by = "values" if is_reordered and _may_be_rearranged(ours, theirs) else "digest"
         self._rest.take(ours, theirs, Pair(ours, theirs, by))
         self._rest.misfits |= {(0, ours.layer), (1, theirs.layer)}
 
     def _groups(self, key: Callable[[int, Piece], Hashable]) -> Iterable[tuple[list[Piece], list[Piece]]]:
-        ours, theirs = (grouped(free, functools.partial(key, side)) for side, free in enumerate(self._rest.unpaired()))
+        ours, theirs = (
+            grouped(free, functools.partial(key, side)) for side, free in enumerate(self._rest.unpaired())
+        )
         return [(pieces, theirs[name]) for name, pieces in ours.items() if name in theirs]
 
     def pairing(self) -> Pairing:
@@ -84,13 +88,19 @@ class _Matcher:
             return usual
         free = [{piece.name: piece for piece in side.values()} for side in self._rest.free]
         for pair in usual.pairs:
-            is_named = names.full_name(pair.source) == names.full_name(pair.target) and not names.is_index(pair.source.layer)
+            is_named = names.full_name(pair.source) == names.full_name(pair.target) and not names.is_index(
+                pair.source.layer
+            )
             if is_named and pair.by == "name":
                 self._rest.take(free[0][pair.source.name], free[1][pair.target.name], pair)
         taken = len(self._rest.pairs)
         for key in (self._digest, self._values):
             for ours, theirs in self._groups(key):
-                if len(ours) == len(theirs) == 1 and (key == self._digest or ours[0].shape == theirs[0].shape or _may_be_rearranged(ours[0], theirs[0])):
+                if len(ours) == len(theirs) == 1 and (
+                    key == self._digest
+                    or ours[0].shape == theirs[0].shape
+                    or _may_be_rearranged(ours[0], theirs[0])
+                ):
                     self._take(ours[0], theirs[0])
         self._fused()
         self._layer_mates()
@@ -118,13 +128,24 @@ class _Matcher:
 
     def _layer_mates(self) -> None:
         """What is left of layers that have met goes together by role, as a bias of zeros does."""
-        free = [grouped(side, lambda piece: (piece.layer, names.role(piece))) for side in self._rest.unpaired()]
+        free = [
+            grouped(side, lambda piece: (piece.layer, names.role(piece))) for side in self._rest.unpaired()
+        ]
         for pairs in connected(self._rest.pairs, lambda piece: piece.layer):
-            layers = dict.fromkeys(p.source.layer for p in pairs), dict.fromkeys(p.target.layer for p in pairs)
+            layers = (
+                dict.fromkeys(p.source.layer for p in pairs),
+                dict.fromkeys(p.target.layer for p in pairs),
+            )
             for role in dict.fromkeys(role for layer, role in free[0] if layer in layers[0]):
-                ours, theirs = ([p for layer in layers[s] for p in free[s].get((layer, role), ())] for s in (0, 1))
+                ours, theirs = (
+                    [p for layer in layers[s] for p in free[s].get((layer, role), ())] for s in (0, 1)
+                )
                 sizes = {sum(p.source_size // p.parts for p in side) for side in (ours, theirs)}
-                if len(sizes) == 1 and all(map(is_vector, (*ours, *theirs))) and 1 in (len(ours), len(theirs)):
+                if (
+                    len(sizes) == 1
+                    and all(map(is_vector, (*ours, *theirs)))
+                    and 1 in (len(ours), len(theirs))
+                ):
                     self._take_all(ours, theirs)
 
     def _equal_starts(self, ours: list[Piece], theirs: list[Piece]) -> None:

@@ -96,17 +96,67 @@ def test_a_right_port_matches_and_both_end_as_they_began(make, tmp_path):
 
 
 MISTAKES = {
-    "epsilon": ({"norm": lambda: kl.BatchNormalization(momentum=0.9)}, "forward", "norm", "epsilon 1e-05 in the original and 0.001"),
-    "momentum": ({"norm": lambda: kl.BatchNormalization(epsilon=1e-5)}, "update", "norm.mean", "momentum 0.9 in A and 0.99"),
-    "gelu": ({"gelu": lambda: kl.Activation(lambda x: keras.activations.gelu(x, True))}, "forward", "gelu", "(erf) in the original and gelu with the tanh"),
-    "pooling": ({"pool": lambda: kl.AveragePooling2D(2)}, "forward", "pool", "AveragePooling2D(pool_size=(2, 2)"),
-    "padding": ({"pad": lambda: None, "down": lambda: kl.Conv2D(4, 3, 2, "same")}, "forward", "down", "padding 1 in the original and same"),
+    "epsilon": (
+        {"norm": lambda: kl.BatchNormalization(momentum=0.9)},
+        "forward",
+        "norm",
+        "epsilon 1e-05 in the original and 0.001",
+    ),
+    "momentum": (
+        {"norm": lambda: kl.BatchNormalization(epsilon=1e-5)},
+        "update",
+        "norm.mean",
+        "momentum 0.9 in A and 0.99",
+    ),
+    "gelu": (
+        {"gelu": lambda: kl.Activation(lambda x: keras.activations.gelu(x, True))},
+        "forward",
+        "gelu",
+        "(erf) in the original and gelu with the tanh",
+    ),
+    "pooling": (
+        {"pool": lambda: kl.AveragePooling2D(2)},
+        "forward",
+        "pool",
+        "AveragePooling2D(pool_size=(2, 2)",
+    ),
+    "padding": (
+        {"pad": lambda: None, "down": lambda: kl.Conv2D(4, 3, 2, "same")},
+        "forward",
+        "down",
+        "padding 1 in the original and same",
+    ),
     "rate": ({"drop": lambda: kl.Dropout(0.5)}, "forward", "down", "rate 0.25 in the original and 0.5"),
-    "no dropout": ({"drop": lambda: None}, "forward", "down", "dropout runs in the original and not in the port"),
-    "softmax": ({"head": lambda: kl.Dense(2, "softmax")}, "forward", "head", "no activation in the original and softmax"),
-    "frozen": ({"down": lambda: kl.Conv2D(4, 3, 2, trainable=False)}, "gradient", "down.bias", "frozen in the port only"),
-    "frozen norm": ({"norm": lambda: kl.BatchNormalization(-1, 0.9, 1e-5, trainable=False)}, "forward", "norm", "training mode only in the original"),
-    "stopped": ({"pool": lambda: keras.Sequential([kl.MaxPooling2D(2), kl.Lambda(tf.stop_gradient)])}, "gradient", "norm.bias", "no gradient reaches norm.bias in the port"),
+    "no dropout": (
+        {"drop": lambda: None},
+        "forward",
+        "down",
+        "dropout runs in the original and not in the port",
+    ),
+    "softmax": (
+        {"head": lambda: kl.Dense(2, "softmax")},
+        "forward",
+        "head",
+        "no activation in the original and softmax",
+    ),
+    "frozen": (
+        {"down": lambda: kl.Conv2D(4, 3, 2, trainable=False)},
+        "gradient",
+        "down.bias",
+        "frozen in the port only",
+    ),
+    "frozen norm": (
+        {"norm": lambda: kl.BatchNormalization(-1, 0.9, 1e-5, trainable=False)},
+        "forward",
+        "norm",
+        "training mode only in the original",
+    ),
+    "stopped": (
+        {"pool": lambda: keras.Sequential([kl.MaxPooling2D(2), kl.Lambda(tf.stop_gradient)])},
+        "gradient",
+        "norm.bias",
+        "no gradient reaches norm.bias in the port",
+    ),
 }
 
 
@@ -132,7 +182,9 @@ def paddle_linears():
     return pn.Sequential(pn.Linear(6, 6), pn.Tanh(), pn.Linear(6, 6))
 
 
-@pytest.mark.parametrize(("times", "cause"), [(24, "a sum where the other is a mean"), (1.25, "the loss functions differ")])
+@pytest.mark.parametrize(
+    ("times", "cause"), [(24, "a sum where the other is a mean"), (1.25, "the loss functions differ")]
+)
 def test_another_loss(times, cause):
     found = check_port(squared(linears()), squared(paddle_linears(), times), ROWS).first_difference
     assert (found.stage, found.tensor) == ("forward", None)
@@ -142,7 +194,9 @@ def test_another_loss(times, cause):
 def test_a_mistake_that_only_a_later_batch_meets():
     port = paddle_linears()
     batches = [*ROWS, (ROWS[0][0] * 100, ROWS[0][1]), *ROWS]
-    result = check_port(squared(linears()), (port, lambda x, y: ((port(x.clip(-9, 9)) - y) ** 2).mean()), batches)
+    result = check_port(
+        squared(linears()), (port, lambda x, y: ((port(x.clip(-9, 9)) - y) ** 2).mean()), batches
+    )
     assert (result.first_difference.step, result.first_difference.tensor) == (4, "0")
     assert "different inputs" in result.first_difference.cause
 
@@ -163,16 +217,24 @@ def test_heads_that_are_merged_in_the_wrong_order():
     port = paddle_linears()
 
     def loss(x, y):
-        return ((port[2](port[0](x).tanh().reshape([4, 2, 3]).transpose([0, 2, 1]).flatten(1)) - y) ** 2).mean()
+        return (
+            (port[2](port[0](x).tanh().reshape([4, 2, 3]).transpose([0, 2, 1]).flatten(1)) - y) ** 2
+        ).mean()
 
     found = check_port(squared(linears()), (port, loss), ROWS).first_difference
     assert (found.tensor, "same values in another order" in found.cause) == ("2", True)
 
 
 def test_keras_has_one_bias_in_an_lstm():
-    original, port = scrambled(tn.LSTM(3, 3, batch_first=True)), built(kl.LSTM(3, return_sequences=True), shape=(5, 3))
+    original, port = (
+        scrambled(tn.LSTM(3, 3, batch_first=True)),
+        built(kl.LSTM(3, return_sequences=True), shape=(5, 3)),
+    )
     sides = (original, lambda x: original(x)[0].sum()), (port, lambda x: tf.reduce_sum(port(x)))
-    assert "two biases in the original" in check_port(*sides, [RNG.normal(size=(2, 5, 3))]).first_difference.cause
+    assert (
+        "two biases in the original"
+        in check_port(*sides, [RNG.normal(size=(2, 5, 3))]).first_difference.cause
+    )
 
 
 def test_a_padding_row_and_a_tie_that_only_the_original_has():
@@ -200,7 +262,9 @@ def test_models_that_came_in_half_stay_so():
     original, port = linears().bfloat16(), linears().bfloat16()
     before = [p.clone() for p in port.parameters()]
     assert check_port(squared(original), squared(port), ROWS).match
-    assert all(p.dtype == torch.bfloat16 and p.equal(old) for p, old in zip(port.parameters(), before, strict=True))
+    assert all(
+        p.dtype == torch.bfloat16 and p.equal(old) for p, old in zip(port.parameters(), before, strict=True)
+    )
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, ZeroDivisionError])

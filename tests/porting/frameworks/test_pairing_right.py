@@ -22,7 +22,9 @@ pytestmark = pytest.mark.filterwarnings("error::ampbridge.AmpWarning")
 
 def assert_same(original, y, *inputs):
     expected = original.eval()(*map(torch.tensor, inputs)).detach()
-    np.testing.assert_allclose(y.detach().numpy() if hasattr(y, "detach") else y.numpy(), expected, atol=2e-5, rtol=2e-5)
+    np.testing.assert_allclose(
+        y.detach().numpy() if hasattr(y, "detach") else y.numpy(), expected, atol=2e-5, rtol=2e-5
+    )
 
 
 def attend(q, k, v):
@@ -50,19 +52,28 @@ class Fused(tn.Module):
 
     def __init__(self, interleaved=False):
         super().__init__()
-        self.interleaved, self.qkv, self.out = interleaved, tn.Linear(8, 24) if interleaved else Conv1D(8, 24), Conv1D(8, 8)
+        self.interleaved, self.qkv, self.out = (
+            interleaved,
+            tn.Linear(8, 24) if interleaved else Conv1D(8, 24),
+            Conv1D(8, 8),
+        )
         scrambled(self)
 
     def forward(self, x):
         if self.interleaved:
-            return self.out(attend(*(part.flatten(2) for part in self.qkv(x).unflatten(-1, (2, 3, 4)).unbind(-2))))
+            return self.out(
+                attend(*(part.flatten(2) for part in self.qkv(x).unflatten(-1, (2, 3, 4)).unbind(-2)))
+            )
         return self.out(attend(*self.qkv(x).chunk(3, -1)))
 
 
 class Conv1D(tn.Module):
     def __init__(self, inputs, outputs):
         super().__init__()
-        self.weight, self.bias = tn.Parameter(torch.zeros(inputs, outputs)), tn.Parameter(torch.zeros(outputs))
+        self.weight, self.bias = (
+            tn.Parameter(torch.zeros(inputs, outputs)),
+            tn.Parameter(torch.zeros(outputs)),
+        )
 
     def forward(self, x):
         return tn.functional.linear(x, self.weight.T, self.bias)
@@ -78,7 +89,11 @@ class BuiltIn(tn.Module):
 
 
 def test_names_inside_built_in_attention_beat_order():
-    original, port, x = Attention("k_proj", "v_proj", "q_proj", "out_proj"), pn.MultiHeadAttention(8, 2), normal(2, 3, 8)
+    original, port, x = (
+        Attention("k_proj", "v_proj", "q_proj", "out_proj"),
+        pn.MultiHeadAttention(8, 2),
+        normal(2, 3, 8),
+    )
     copy_weights(original, port)
     assert_same(original, port(paddle.to_tensor(x)), x)
 
@@ -96,7 +111,9 @@ class Residual(tn.Module):
     def __init__(self):
         super().__init__()
         self.shortcut = tn.Sequential(tn.Conv2d(4, 4, 1), tn.BatchNorm2d(4))
-        self.main = tn.Sequential(tn.Conv2d(4, 4, 1), tn.BatchNorm2d(4), tn.ReLU(), tn.Conv2d(4, 4, 1), tn.BatchNorm2d(4))
+        self.main = tn.Sequential(
+            tn.Conv2d(4, 4, 1), tn.BatchNorm2d(4), tn.ReLU(), tn.Conv2d(4, 4, 1), tn.BatchNorm2d(4)
+        )
         self.norm, self.head = tn.LayerNorm((4, 4, 4)), tn.Linear(64, 3)
 
     def forward(self, x):
@@ -127,7 +144,9 @@ def test_an_example_pairs_branches_and_moves_channels():
 def test_a_failed_copy_names_the_first_layer_and_changes_nothing():
     original, port = scrambled(Residual()), keras_residual(epsilon=0.1)
     before = [weight.tobytes() for weight in port.get_weights()]
-    with pytest.raises(SettingError, match=r"first layer that differs is 'main.4'.*epsilon 1e-05 in the source and 0.1"):
+    with pytest.raises(
+        SettingError, match=r"first layer that differs is 'main.4'.*epsilon 1e-05 in the source and 0.1"
+    ):
         copy_weights(original, port, example=(normal(2, 4, 4, 4),))
     with pytest.raises(SettingError, match="source cannot run the example"):
         copy_weights(original, port, example=(normal(2, 5),))
@@ -135,7 +154,9 @@ def test_a_failed_copy_names_the_first_layer_and_changes_nothing():
 
 
 def test_a_generator_builds_its_feature_map_in_its_own_layout():
-    original = scrambled(tn.Sequential(tn.Linear(3, 18), tn.Unflatten(1, (2, 3, 3)), tn.ConvTranspose2d(2, 2, 2)))
+    original = scrambled(
+        tn.Sequential(tn.Linear(3, 18), tn.Unflatten(1, (2, 3, 3)), tn.ConvTranspose2d(2, 2, 2))
+    )
     port, x = built(kl.Dense(18), kl.Reshape((3, 3, 2)), kl.Conv2DTranspose(2, 2)), normal(2, 3)
     copy_weights(original, port, example=(x,))
     assert_same(original, tf.transpose(port(x), (0, 3, 1, 2)), x)
@@ -150,7 +171,12 @@ def test_an_example_goes_to_a_keras_model_of_several_inputs_and_into_half_weight
         def forward(self, x, y):
             return self.right(x) * self.left(y)
 
-    inputs, original, x, y = [keras.Input((3,), name=name) for name in "xy"], Two(), normal(2, 3), normal(2, 3)
+    inputs, original, x, y = (
+        [keras.Input((3,), name=name) for name in "xy"],
+        Two(),
+        normal(2, 3),
+        normal(2, 3),
+    )
     port = keras.Model(inputs, kl.Dense(3)(inputs[1]) * kl.Dense(3)(inputs[0]))
     for example in ((x, y), {"x": x, "y": y}):
         copy_weights(scrambled(original), port, example=example)
@@ -162,7 +188,10 @@ def test_an_example_goes_to_a_keras_model_of_several_inputs_and_into_half_weight
 
 def test_a_norm_over_equal_sizes_into_channels_last():
     original = scrambled(tn.Sequential(tn.Conv2d(4, 4, 1), tn.LayerNorm((4, 4, 4))))
-    port, x = built(kl.Conv2D(4, 1), kl.LayerNormalization((1, 2, 3), epsilon=1e-5), shape=(4, 4, 4)), normal(2, 4, 4, 4)
+    port, x = (
+        built(kl.Conv2D(4, 1), kl.LayerNormalization((1, 2, 3), epsilon=1e-5), shape=(4, 4, 4)),
+        normal(2, 4, 4, 4),
+    )
     copy_weights(original, port)
     assert_same(original, tf.transpose(port(np.moveaxis(x, 1, -1)), (0, 3, 1, 2)), x)
     with pytest.warns(AmpWarning, match="covers several axes"):
@@ -183,7 +212,12 @@ PARTS = ["query", "key", "value"]
 
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_a_mapping_splits_and_joins(interleaved):
-    original, port, back, x = Fused(interleaved), pn.MultiHeadAttention(8, 2), Fused(interleaved), normal(2, 3, 8)
+    original, port, back, x = (
+        Fused(interleaved),
+        pn.MultiHeadAttention(8, 2),
+        Fused(interleaved),
+        normal(2, 3, 8),
+    )
     how = ("interleaved", 2) if interleaved else ()
     copy_weights(original, port, {"qkv": (PARTS, *how), "out": "output"})
     assert_same(original, port(paddle.to_tensor(x)), x)
@@ -231,7 +265,10 @@ def test_compare_needs_no_pairs_after_a_copy_with_a_mapping(tmp_path, arithmetic
 
 def test_compare_tells_fresh_norms_apart_and_leads_with_the_learning_rate(tmp_path):
     policy, x = Policy("bfloat16", level="O2", arithmetic="exact"), normal(2, 4, 4, 4)
-    for lr, first_line in [(0.1, "Match: 2 steps"), (0.2, "Likely cause: the learning rate is 0.1 in A and 0.2 in B.")]:
+    for lr, first_line in [
+        (0.1, "Match: 2 steps"),
+        (0.2, "Likely cause: the learning rate is 0.1 in A and 0.2 in B."),
+    ]:
         original, port = Residual(), keras_residual()
         copy_weights(original, port, example=(x,))
         result = compared(tmp_path, x, original, port, policy, np.moveaxis(x, 1, -1), lr)

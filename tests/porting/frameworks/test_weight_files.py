@@ -31,8 +31,15 @@ def values(model):
 
 
 def zoo(nn, batch_norm, conv, attention, lstm, container):
-    layers = {"words": nn.Embedding(6, 6), "conv": conv(3, 3, 3), "bn": batch_norm(3), "attention": attention(6, 2)}
-    return container(layers | {"rnn": lstm(6, 6, 2), "gru": nn.GRU(6, 6), "norm": nn.LayerNorm(6), "mix": nn.Linear(6, 6)})
+    layers = {
+        "words": nn.Embedding(6, 6),
+        "conv": conv(3, 3, 3),
+        "bn": batch_norm(3),
+        "attention": attention(6, 2),
+    }
+    return container(
+        layers | {"rnn": lstm(6, 6, 2), "gru": nn.GRU(6, 6), "norm": nn.LayerNorm(6), "mix": nn.Linear(6, 6)}
+    )
 
 
 def torch_zoo():
@@ -52,7 +59,9 @@ def test_a_file_gives_what_its_model_gives(saved, tmp_path, how):
         tensors = list(original.state_dict().items())
         path = [saved(dict(tensors[start::2]), f"{start}.safetensors", format="pt") for start in (0, 1)]
     elif how == "checkpoint":
-        amp = MixedPrecision(original, torch.optim.Adam(original.parameters()), Policy("bfloat16", level="O2"))
+        amp = MixedPrecision(
+            original, torch.optim.Adam(original.parameters()), Policy("bfloat16", level="O2")
+        )
         amp.save(path := tmp_path / "run.safetensors")
     else:
         path = str(saved(original, format="pt") if how == "metadata" else saved(original))
@@ -63,12 +72,18 @@ def test_a_file_gives_what_its_model_gives(saved, tmp_path, how):
 
 def test_shapes_can_show_the_layout(saved, tmp_path):
     original, x = scrambled(tn.Sequential(tn.Linear(3, 5), tn.Tanh(), tn.Linear(5, 5))), normal(2, 3)
-    port, middle = built(kl.Dense(5, "tanh"), kl.Dense(5)), pn.Sequential(pn.Linear(3, 5), pn.Tanh(), pn.Linear(5, 5))
+    port, middle = (
+        built(kl.Dense(5, "tanh"), kl.Dense(5)),
+        pn.Sequential(pn.Linear(3, 5), pn.Tanh(), pn.Linear(5, 5)),
+    )
     copy_weights(saved(original), middle)
     save_arrays({name: tensor.numpy() for name, tensor in middle.state_dict().items()}, tmp_path / "paddle")
     copy_weights(tmp_path / "paddle", port)
     np.testing.assert_allclose(port(x), original(torch.tensor(x)).detach(), atol=1e-6)
-    save_arrays({f"{layer.name}/{w.name}:0": w.numpy() for layer in port.layers for w in layer.weights}, tmp_path / "keras")
+    save_arrays(
+        {f"{layer.name}/{w.name}:0": w.numpy() for layer in port.layers for w in layer.weights},
+        tmp_path / "keras",
+    )
     back = tn.Sequential(tn.Linear(3, 5), tn.Tanh(), tn.Linear(5, 5))
     copy_weights(tmp_path / "keras", back)
     assert values(back) == values(original)
@@ -89,7 +104,11 @@ def test_what_is_ambiguous_is_refused(saved):
 
 def test_a_file_that_mixes_layouts_as_gpt_2_does(saved):
     original = scrambled(tn.ModuleDict({"qkv": Conv1D(8, 24), "out": Conv1D(8, 8)}))
-    path, port, expected = saved(original, format="pt"), pn.MultiHeadAttention(8, 2), pn.MultiHeadAttention(8, 2)
+    path, port, expected = (
+        saved(original, format="pt"),
+        pn.MultiHeadAttention(8, 2),
+        pn.MultiHeadAttention(8, 2),
+    )
     with pytest.raises(SettingError, match="no partner.*\n.*out.weight"):
         copy_weights(path, port, {"qkv": PARTS})
     copy_weights(path, port, {"qkv": PARTS, "out": "output"})
@@ -111,8 +130,15 @@ def test_a_bad_file_is_refused_by_its_cause(saved, tmp_path):
     saved({"weight": torch.ones(2, 3, dtype=torch.int8)}, "quantized")
     model.bias.requires_grad = False
     MixedPrecision(model, optim.SGD(0.1), Policy("bfloat16")).save(tmp_path / "partial", frozen=False)
-    causes = {"pickle": "never opens", "pdparams": "never opens", "cut": "cut off", "quantized": "is quantized"}
-    for name, cause in (causes | {"absent": "No such file", "": "not a regular file", "partial": "frozen"}).items():
+    causes = {
+        "pickle": "never opens",
+        "pdparams": "never opens",
+        "cut": "cut off",
+        "quantized": "is quantized",
+    }
+    for name, cause in (
+        causes | {"absent": "No such file", "": "not a regular file", "partial": "frozen"}
+    ).items():
         with pytest.raises(SettingError, match=f"{cause}.*Nothing was copied"):
             copy_weights(tmp_path / name, port)
     with pytest.raises(SettingError, match="layout must be"):
