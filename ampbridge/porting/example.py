@@ -47,8 +47,11 @@ def search(
         target.rewrite(cargo.tensors)
         return SideBySide(ours, run_target(), pairing, tolerance), cargo
 
-    def progress(seen: SideBySide) -> tuple[int, bool]:
-        return len(seen.agreed), seen.result_gap <= tolerance
+    def progress(seen: SideBySide) -> tuple[int, bool, bool]:
+        """A layer that really differs is still best paired with the one that is given the same input."""
+        fault = seen.fault
+        is_met = fault is None or seen.are_same(fault.ours[0].inputs, fault.theirs[0].inputs)
+        return len(seen.agreed), seen.result_gap <= tolerance, is_met
 
     pieces = ours.in_order(source.state.pieces()), run_target().in_order(target.state.pieces())
     best, cargo = tried(pair_rest(mapped(*pieces, mapping)))

@@ -96,7 +96,9 @@ class Locator:
             )
             parts.append(f"the outputs of {_named(fault.ours[0].name)} {apart}")
         if self._last is not None:
-            parts.append(f"{'those' if fault else 'the outputs'} of {_named(self._last.ours[0].name)} still agree")
+            parts.append(
+                f"{'those' if fault else 'the outputs'} of {_named(self._last.ours[0].name)} still agree"
+            )
         for side, span in enumerate(self._spans):
             run = [call for call in span[self._last is not None :] if call.is_leaf][-_SHOWN_LAYERS:]
             run += [end] if (end := self._ends[side]) and end.layer is not None else []
@@ -236,7 +238,11 @@ class Locator:
         name = _named(end.name)
         is_projection = last is not None and names.leaf(last) in ("query", "key", "value")
         if self._is_attention(0) or self._is_attention(1) or is_projection:
-            if self._has_same_inputs or is_projection:
+            if (
+                self._has_same_inputs
+                or is_projection
+                or len({p.source.layer for p in self._seen.suspects()}) > 1
+            ):
                 return f"the attention at {name} differs, so check its mask, its scale and how it splits the heads"
         elif self._has_same_inputs:
             return f"{name} gives other outputs for the same values, so check its arguments and its input's layout"

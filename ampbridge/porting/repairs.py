@@ -82,10 +82,13 @@ def _siblings(seen: SideBySide) -> Iterator[Pairing]:
             else:
                 families.append([own])
     # The projections inside torch's attention have no calls of their own.
-    unseen = (guessed[n] for n in dict.fromkeys(p.source.layer for p in seen.suspects()) if n in guessed)
-    families += grouped(
-        (own for own in unseen if not seen.ours.calls_of(own[0].source.layer)), _signature
-    ).values()
+    suspects = (guessed[n] for n in dict.fromkeys(p.source.layer for p in seen.suspects()) if n in guessed)
+    unseen = (
+        own
+        for own in suspects
+        if not (seen.ours.calls_of(own[0].source.layer) and seen.theirs.calls_of(own[0].target.layer))
+    )
+    families += grouped(unseen, _signature).values()
     for family in families:
         for order in itertools.islice(itertools.permutations(family), 1, None):
             yield _dealt(seen.pairing, family, order)

@@ -284,6 +284,7 @@ class PaddleBackend(Backend):
 
     @contextlib.contextmanager
     def trial(self, policy: Policy | None, probe: Probe) -> Iterator[Self]:
+        interception.search_modules()  # Without a run, nothing has yet.
         backend = self if policy is None else type(self)(self._roots, policy)
         models = backend._models
         models.wrappers = self._models.wrappers

@@ -1,19 +1,20 @@
 """Pairing the tensors of two recordings. Where names differ, equal starting values show which is which."""
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ampbridge.backend import Array
-from ampbridge.backend.layout import Piece
+from ampbridge.backend.layout import DataLayout, Piece
 from ampbridge.comparison.recordings.fingerprints import distances, pooled
 from ampbridge.comparison.recordings.recording import Recording
 from ampbridge.layouts import names
 from ampbridge.layouts.pairing import mapped, pair_pieces, pair_rest
 from ampbridge.layouts.pairs import Pair, Pairing, connected, grouped
-from ampbridge.layouts.views import changes_of, extent, is_vector
+from ampbridge.layouts.views import changes_of, extent, fitted, is_vector
 
 _MOST_PARTS = 4
 """Of a fused tensor: attention has three, and an LSTM four."""
@@ -56,6 +57,12 @@ class _Matcher:
         self._runs, self._mapping = (a, b), mapping
         self.indices = [{piece.name: index for index, piece in enumerate(run.pieces)} for run in (a, b)]
         self._rest = mapped(a.pieces, b.pieces, mapping)
+        is_moved = DataLayout.of(a.pieces).channels_last != DataLayout.of(b.pieces).channels_last
+        layers = [piece for piece in a.pieces if is_moved and not is_vector(piece)]
+        self._map_makers = {
+            x.layer for x, y in itertools.pairwise(layers) if x.kind == "linear" and "conv" in y.kind
+        }
+        """The linear layers of A whose outputs become a feature map, which B lays out otherwise."""
 
     def _start(self, side: int, piece: Piece) -> Array:
         return self._runs[side].initial_weights[self.indices[side][piece.name]]  # type: ignore[no-any-return]
@@ -66,12 +73,9 @@ class _Matcher:
     def _values(self, side: int, *pieces: Piece) -> Hashable:
         return int(pooled(np.array([self._start(side, piece) for piece in pieces]))["digest"])
 
-    def _take(self, ours: Piece, theirs: Piece) -> None:
-        is_reordered = self._digest(0, ours) != self._digest(1, theirs) and self._values(
-            0, ours
-        ) == self._values(1, theirs)
-        by = "values" if is_reordered and _may_be_rearranged(ours, theirs) else "digest"
-        self._rest.take(ours, theirs, Pair(ours, theirs, by))
+    def _take(self, ours: Piece, theirs: Piece, by: str) -> None:
+        """`by` is `values` if the two hold them in other places."""
+        self._rest.take(ours, theirs, Pair(*(fitted(ours, theirs) or (ours, theirs)), by))
         self._rest.misfits |= {(0, ours.layer), (1, theirs.layer)}
 
     def _groups(self, key: Callable[[int, Piece], Hashable]) -> Iterable[tuple[list[Piece], list[Piece]]]:
@@ -94,14 +98,14 @@ class _Matcher:
             if is_named and pair.by == "name":
                 self._rest.take(free[0][pair.source.name], free[1][pair.target.name], pair)
         taken = len(self._rest.pairs)
-        for key in (self._digest, self._values):
-            for ours, theirs in self._groups(key):
-                if len(ours) == len(theirs) == 1 and (
-                    key == self._digest
-                    or ours[0].shape == theirs[0].shape
-                    or _may_be_rearranged(ours[0], theirs[0])
-                ):
-                    self._take(ours[0], theirs[0])
+        for ours, theirs in self._groups(self._digest):
+            if len(ours) == len(theirs) == 1:
+                self._take(ours[0], theirs[0], "digest")
+        for ours, theirs in self._groups(self._values):
+            if len(ours) == len(theirs) == 1 and self._may_be_rearranged(ours[0], theirs[0]):
+                self._take(ours[0], theirs[0], "values")
+            elif len(ours) == len(theirs) == 1 and ours[0].shape == theirs[0].shape:
+                self._take(ours[0], theirs[0], "digest")
         self._fused()
         self._layer_mates()
         for ours, theirs in self._groups(lambda side, piece: (self._digest(side, piece), names.role(piece))):
@@ -119,12 +123,12 @@ class _Matcher:
                 for start in range(len(free[not side]) - count + 1):
                     parts = free[not side][start : start + count]
                     if whole := wholes.pop(self._values(not side, *parts), None):
-                        self._take_all(*(([whole], parts) if side == 0 else (parts, [whole])))
+                        self._take_all(*(([whole], parts) if side == 0 else (parts, [whole])), "values")
 
-    def _take_all(self, ours: Sequence[Piece], theirs: Sequence[Piece]) -> None:
+    def _take_all(self, ours: Sequence[Piece], theirs: Sequence[Piece], by: str) -> None:
         for one in ours:
             for other in theirs:
-                self._take(one, other)
+                self._take(one, other, by)
 
     def _layer_mates(self) -> None:
         """What is left of layers that have met goes together by role, as a bias of zeros does."""
@@ -146,12 +150,12 @@ class _Matcher:
                     and all(map(is_vector, (*ours, *theirs)))
                     and 1 in (len(ours), len(theirs))
                 ):
-                    self._take_all(ours, theirs)
+                    self._take_all(ours, theirs, "values" if ours[0].layer in self._map_makers else "digest")
 
     def _equal_starts(self, ours: list[Piece], theirs: list[Piece]) -> None:
         """Fresh norms all start alike, and only the first update tells them apart. Others are left to their order."""
         if len(ours) == 1:
-            self._take(ours[0], theirs[0])
+            self._take(ours[0], theirs[0], "digest")
             return
         after = [run.first_update for run in self._runs]
         if after[0] is None or after[1] is None:
@@ -160,10 +164,10 @@ class _Matcher:
             moved = after[0][self.indices[0][piece.name]]
             gaps = distances(moved, after[1][[self.indices[1][other.name] for other in theirs]])
             if gaps.min() < distances(moved, self._start(0, piece)) / 4:
-                self._take(piece, theirs.pop(int(gaps.argmin())))
+                self._take(piece, theirs.pop(int(gaps.argmin())), "digest")
 
-
-def _may_be_rearranged(ours: Piece, theirs: Piece) -> bool:
-    """Whether a right port may hold the values in other places. In two built-in layers that is a defect."""
-    is_flattened = ours.settings.get("flattened") != theirs.settings.get("flattened")
-    return "other" in (ours.kind, theirs.kind) or is_flattened or "normalized_shape" in ours.settings
+    def _may_be_rearranged(self, ours: Piece, theirs: Piece) -> bool:
+        """Whether a right port may hold the values in other places. Mostly that is a defect, in two built-in layers."""
+        is_flattened = ours.settings.get("flattened") != theirs.settings.get("flattened")
+        is_map = is_flattened or "normalized_shape" in ours.settings or ours.layer in self._map_makers
+        return is_map or "other" in (ours.kind, theirs.kind)

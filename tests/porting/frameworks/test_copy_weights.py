@@ -142,7 +142,7 @@ def test_a_builtin_layer_computes_the_same_after_a_round_trip(layer):
     expected = output(scrambled(models[0]), x, attends)
     for source, target in itertools.pairwise(models):
         assert not np.allclose(output(target, x, attends), expected)
-        copy_weights(source, target)
+        copy_weights(source, target, example=x if layer == "two-way grus" else None)
         np.testing.assert_allclose(output(target, x, attends), expected, rtol=1e-4, atol=1e-5)
     torch.testing.assert_close(models[-1].state_dict(), models[0].state_dict(), rtol=0, atol=0)
 

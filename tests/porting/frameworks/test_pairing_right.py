@@ -263,6 +263,15 @@ def test_compare_needs_no_pairs_after_a_copy_with_a_mapping(tmp_path, arithmetic
         assert result["match"], result["summary"]
 
 
+def test_compare_allows_for_a_feature_map_that_is_built_in_another_layout(tmp_path):
+    original = tn.Sequential(tn.Linear(3, 18), tn.Unflatten(1, (2, 3, 3)), tn.Conv2d(2, 2, 2))
+    port, x = built(kl.Dense(18), kl.Reshape((3, 3, 2)), kl.Conv2D(2, 2)), normal(2, 3)
+    copy_weights(original, port, example=(x,))
+    assert compared(tmp_path, x, original, port, Policy("bfloat16", level="O2", arithmetic="exact"), x)[
+        "match"
+    ]
+
+
 def test_compare_tells_fresh_norms_apart_and_leads_with_the_learning_rate(tmp_path):
     policy, x = Policy("bfloat16", level="O2", arithmetic="exact"), normal(2, 4, 4, 4)
     for lr, first_line in [
