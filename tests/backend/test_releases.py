@@ -63,7 +63,9 @@ def install(tmp_path):
     [
         ({"engine": "2.5.1+cu121"}, ["engine 2.6 or later", "has 2.5.1+cu121", "'engine-gpu>=2.6'"]),
         ({"engine": "1.13", "source": "raise ImportError('built for NumPy 1')"}, ["engine 2.6 or later"]),
-        ({"layers": "3.5.0"}, ["layers 3.6 or later", "has 3.5.0", "'layers>=3.6'"]),
+        pytest.param(
+            {"layers": "3.5.0"}, ["layers 3.6 or later", "has 3.5.0", "'layers>=3.6'"], marks=pytest.mark.long
+        ),
     ],
     ids=["another package name", "it does not import", "a second module"],
 )

@@ -10,7 +10,7 @@ from support import THOROUGH
 
 GRAPHS = [("tensorflow", "v1"), ("tensorflow", "xla"), ("paddle", "pir"), ("torch", "compile")]
 SLOW_IN = {
-    "test_no_growth_over_2000_steps": "tensorflow paddle simulated",
+    "test_no_growth_over_2000_steps": "tensorflow paddle torch",
     "test_a_long_window_is_summed_in_float32": "tensorflow paddle simulated",
     "test_the_average_follows_a_half_weight_in_float32": "tensorflow paddle simulated",
     "test_each_dialect": "tensorflow paddle simulated",
@@ -19,7 +19,7 @@ SLOW_IN = {
     "test_a_new_process_resumes_in_mid_window": "tensorflow",
     "test_a_fault_at_any_line": "adamw simulated",
     "test_200_layers_with_many_overflows_take_few_passes": "tensorflow simulated",
-    "test_nvidias_recipe_in_a_static_graph": "xla compile",
+    "test_nvidias_recipe_in_a_static_graph": "xla compile pir",
 }
 """Tests that take hundreds of steps or trace a BERT, and where only `make test-full` runs them."""
 
@@ -51,8 +51,9 @@ def is_slow(item):
 def pytest_collection_modifyitems(config, items):
     """Building a graph takes seconds, so a test's cases are dealt out among a backend's modes.
 
-    Every case runs on every backend. Each test starts the deal at the next mode, so all modes meet every
-    feature. A backend with one graph mode runs every case eagerly, and every third in that mode too.
+    Each test starts the deal at the next mode, so all modes meet every feature. Of a test with more cases than
+    modes, every second is left to `make test-full`. A backend with one graph mode runs every case eagerly, and
+    every fourth in that mode too.
     """
     if THOROUGH:
         return
@@ -63,7 +64,10 @@ def pytest_collection_modifyitems(config, items):
             cases[item.function, backend].setdefault(mode, []).append(item)
     for start, by_mode in enumerate(cases.values()):
         modes = list(by_mode.values())
-        dealt, stride = (modes, len(modes)) if len(modes) > 2 else (modes[1:], 3)
+        dealt, stride = (modes, len(modes)) if len(modes) > 2 else (modes[1:], 4)
+        if len(modes) > 2 and len(modes[0]) > len(modes):
+            spared += [item for in_mode in modes for item in in_mode[1::2]]
+            dealt = [in_mode[::2] for in_mode in modes]
         for turn, in_mode in enumerate(dealt, start):
             spared += [item for index, item in enumerate(in_mode) if (index + turn) % stride]
     config.hook.pytest_deselected(items=spared)

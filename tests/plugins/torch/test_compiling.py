@@ -188,6 +188,7 @@ def inductor_can_keep_roundings():
     return torch.equal(torch.compile(add, options={"emulate_precision_casts": True})(x), add(x))
 
 
+@pytest.mark.long
 @pytest.mark.not_simulated("inductor")
 @pytest.mark.parametrize("way", OWN_WAYS)
 def test_inductor_keeps_the_roundings_whoever_calls_it(way):

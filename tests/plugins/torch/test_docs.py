@@ -77,6 +77,7 @@ def test_the_search_for_examples_finds_the_main_ones():
     assert main <= set(modules_with_torch_examples())
 
 
+@pytest.mark.long
 def test_the_gan_learns_its_target(capsys):
     runpy.run_path(str(ROOT / "examples" / "gan_torch.py"))
     found = re.findall(r"distance (\S+)  spread (\S+)", capsys.readouterr().out)

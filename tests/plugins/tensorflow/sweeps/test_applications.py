@@ -10,7 +10,7 @@ import tensorflow as tf
 import ampbridge
 from ampbridge_tensorflow.testing import footprints
 from plugins.tensorflow.autocast.models import passes
-from plugins.tensorflow.helpers import data, long, run
+from plugins.tensorflow.helpers import data, run
 from plugins.tensorflow.sweeps.projected import distance, flat
 
 MEMBERS = {
@@ -77,7 +77,8 @@ def set_policy(layer, name):
         set_policy(inner, name)
 
 
-@pytest.mark.parametrize("name", [name if name == "VGG19" else long(name) for name in MEMBERS])
+@pytest.mark.long
+@pytest.mark.parametrize("name", MEMBERS)
 def test_it_trains_as_near_to_float32_as_keras_does(name):
     model, x = build(name)
     plain, start = by_keras(model, x), model.get_weights()

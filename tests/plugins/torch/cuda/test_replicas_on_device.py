@@ -21,6 +21,7 @@ def played(tmp_path_factory):
     return folder, torchrun(replica.__file__, folder, *ENGINES, cwd=folder)[1]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", replica.SCENARIOS)
 @pytest.mark.parametrize("engine", ENGINES)
 def test_scenario(played, engine, name):

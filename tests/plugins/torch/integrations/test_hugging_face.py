@@ -54,7 +54,7 @@ def batch_of(first=1):
     return {"input_ids": ids, "labels": ids}
 
 
-@pytest.mark.parametrize("mode", ["eager", "compile"])
+@pytest.mark.parametrize("mode", ["eager", pytest.param("compile", marks=pytest.mark.long)])
 def test_a_model_is_its_own_loss_function(mode):
     model = tiny("llama")
     amp, expected = MixedPrecision(model, optim.SGD(0.1), Policy("float32")), model(**batch_of())

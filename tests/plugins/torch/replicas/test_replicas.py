@@ -59,7 +59,8 @@ def test_the_checkpoint_from_before_a_death_is_whole(played):
     assert run["w"] == pytest.approx(0.9)
 
 
-@pytest.mark.parametrize("engine", ["ddp", pytest.param("fsdp", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("engine", ["ddp", "fsdp"])
 def test_the_example_learns(engine, tmp_path):
     if engine == "fsdp" and not REPLICA["FSDP_SERVES_CPUS"]:
         pytest.skip("this release of FSDP2 needs a GPU")
