@@ -10,8 +10,13 @@ from ampbridge import MixedPrecision, Policy, optim
 
 ARCHITECTURES = runpy.run_path(str(Path(__file__).with_name("architectures.py")))
 QUICK = ("gpt2/upcast", "mixtral")
-NEED_BFLOAT16 = ("conditional_detr",)
-"""No one loss scale fits all of its gradients into float16."""
+CAUSES = {
+    "conditional_detr": ["overflow", None],  # No one loss scale fits all of its gradients into float16.
+    "deformable_detr": [
+        "rounding",
+        "rounding",
+    ],  # It starts by sampling on the grid, where the gradient jumps.
+}
 
 
 @pytest.mark.parametrize(
@@ -23,7 +28,7 @@ def test_a_healthy_architecture_has_no_cause(name):
         amp = MixedPrecision(model, optim.SGD(0), policy)
         causes.append(amp.diagnose(model, **batch).cause)
         amp.export()
-    assert causes == ["overflow" if name in NEED_BFLOAT16 else None, None]
+    assert causes == CAUSES.get(name, [None, None])
 
 
 @pytest.mark.long
