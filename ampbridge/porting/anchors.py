@@ -31,6 +31,11 @@ class Anchor:
         return Profile.gap(*self.outputs)
 
     @property
+    def is_attention(self) -> bool:
+        """Whether a side is part of a built-in attention layer, whose call may be given other inputs than it is."""
+        return any("heads" in piece.settings for pair in self.pairs for piece in (pair.source, pair.target))
+
+    @property
     def is_doubtful(self) -> bool:
         """Whether equivalent models may differ here, as where one computes positions that it then drops."""
         is_custom = any("other" in (pair.source.kind, pair.target.kind) for pair in self.pairs)

@@ -50,7 +50,9 @@ def search(
     def progress(seen: SideBySide) -> tuple[int, bool, bool]:
         """A layer that really differs is still best paired with the one that is given the same input."""
         fault = seen.fault
-        is_met = fault is None or seen.are_same(fault.ours[0].inputs, fault.theirs[0].inputs)
+        is_met = fault is None or (
+            not fault.is_attention and seen.are_same(fault.ours[0].inputs, fault.theirs[0].inputs)
+        )
         return len(seen.agreed), seen.result_gap <= tolerance, is_met
 
     pieces = ours.in_order(source.state.pieces()), run_target().in_order(target.state.pieces())
