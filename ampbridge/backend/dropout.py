@@ -81,6 +81,12 @@ class Masks:
             self._seed, step, site, axes, math.floor(rate * 2**32), 1 / (1 - rate) if rate < 1 else 0.0
         )
 
+    def fork(self) -> "Masks":
+        """Return masks that go on from `position` by themselves, for code that must not change these."""
+        other = Masks(self.owner, self._seed, self.position.step, self._layout)
+        other.position = self.position
+        return other
+
     def note_time_first(self, length: int | None, batch: int | None) -> None:
         """Note that a built-in layer is given sequences as (`length`, `batch`, features)."""
         self.position = Position(self.position.step, self.position.site, (length, batch))

@@ -15,6 +15,7 @@ from ampbridge.backend import (
     Casting,
     Cell,
     CompiledFunction,
+    Masks,
     MicroBatch,
     NativeOptimizer,
     Piece,
@@ -32,6 +33,7 @@ from ampbridge_torch.autocast.arguments import is_floating
 from ampbridge_torch.autocast.blocks import RAN_TWICE
 from ampbridge_torch.autocast.context import active_contexts, entered_contexts, suspended
 from ampbridge_torch.compiling import CompiledStep, naming_first
+from ampbridge_torch.dropout.mode import Source, current_masks
 from ampbridge_torch.gradients import BackwardPass
 from ampbridge_torch.integrations import accelerate
 from ampbridge_torch.kernels.chunks import without_aliasing
@@ -53,7 +55,7 @@ _WHOLE_STEP = object()
 
 
 class TorchBackend(TorchFastPaths):
-    counts_on_host = True
+    counts_on_host = seeds_dropout = True
     memory_errors = (MemoryError, torch.OutOfMemoryError)
     replicas: TorchReplicas | None
 
@@ -93,6 +95,9 @@ class TorchBackend(TorchFastPaths):
         self._cells_from_graph: list[TensorCell] = []
         """Cells that a compiled step has just made, whose memory may still be the graph's."""
         self.replicas = replicas_of(self._wrappers, self._models, policy)
+        self._dropout: Source = Source(self._models.modules, 0 if self.replicas is None else self.replicas.rank)
+        if earlier is not None:  # The models may have changed between a forward pass and its backward pass.
+            self._dropout.may_be_recomputed = earlier._dropout.may_be_recomputed
         warns: bool = policy.scales_loss if earlier is None else earlier._backward.warns
         self._backward: BackwardPass = BackwardPass(self._models, self.replicas, warns)
         self._may_be_wrapped: bool = earlier._may_be_wrapped if earlier else not self._wrappers
@@ -202,6 +207,11 @@ class TorchBackend(TorchFastPaths):
                     raise
         self._models.buffers.keep_types()
 
+    def dropping(self, masks: Masks) -> AbstractContextManager[None]:
+        return self._dropout.dropping(masks)
+
+    current_masks = staticmethod(current_masks)
+
     def second_chance(self, casting: Casting) -> Callable[[Exception], Warning | None] | None:
         if torch.compiler.is_compiling():
             return None
@@ -242,9 +252,12 @@ class TorchBackend(TorchFastPaths):
     def backward(
         self, loss: Tensor, scale: Tensor, casting: Casting, tape: Any, retain_graph: bool = False
     ) -> list[Tensor | None]:
-        if not torch.compiler.is_compiling():
-            self._refuse_late_wrapper()
-        return self._backward.run(loss, scale, casting, retain_graph, exposed=tape is not _WHOLE_STEP)
+        exposed = tape is not _WHOLE_STEP
+        if torch.compiler.is_compiling():
+            return self._backward.run(loss, scale, casting, retain_graph, exposed=exposed)
+        self._refuse_late_wrapper()
+        with self._dropout.backward():
+            return self._backward.run(loss, scale, casting, retain_graph, exposed=exposed)
 
     def require_diagnosable(self) -> None:
         if self._wrappers and not isinstance(self.replicas, DdpReplicas):

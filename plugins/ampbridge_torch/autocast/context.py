@@ -18,22 +18,10 @@ from ampbridge_torch.autocast import arguments, grouped, operations
 from ampbridge_torch.autocast.arguments import Arguments, Call, Keywords, is_floating, map_floating
 from ampbridge_torch.autocast.rounding import HALF_TYPES
 from ampbridge_torch.autocast.weights import WeightAccess, as_weight, is_weight
+from ampbridge_torch.dropout.mode import attend
 from ampbridge_torch.private import compiler, dispatcher
 from ampbridge_torch.private.modes import redispatch
 from ampbridge_torch.private.tensors import function_modes
-
-_ATTENTION = compiler.traceable_attention()
-
-
-@compiler.constant_while_tracing
-def _name_of(func: Any) -> str:
-    return _name(getattr(func, "__module__", ""), getattr(func, "__name__", ""))
-
-
-@functools.cache
-def _name(module: object, name: object) -> str:
-    # An operator of `torch.ops` has its overload after a dot.
-    return "collective" if str(module).startswith("torch.distributed") else str(name).partition(".")[0]
 
 
 def active_contexts() -> "list[AutocastContext]":
@@ -134,7 +122,7 @@ class AutocastContext(WeightAccess, TorchFunctionMode):
 
     @compiler.traced_only_with_its_caller
     def __torch_function__(self, func: Any, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
-        return self.see(_name_of(func), func, types, args, kwargs or {})
+        return self.see(operations.name_of(func), func, types, args, kwargs or {})
 
     def see(self, name: str, func: Any, types: Any, args: Arguments, kwargs: Keywords) -> Any:
         """Run a call that the mode has caught."""
@@ -157,8 +145,8 @@ class AutocastContext(WeightAccess, TorchFunctionMode):
                 func = torch.unflatten  # Dynamo cannot trace the method once a mode has caught it.
         if name in operations.COMPOSITE:
             with self:
-                if name == "multi_head_attention_forward" and torch.compiler.is_compiling():
-                    return _ATTENTION(*args, **kwargs)
+                if name == "multi_head_attention_forward":
+                    return attend(func, types, args, kwargs)
                 return redispatch(func, types, args, kwargs)
         if name in operations.VIEWS:
             return self._view(name, func, args, kwargs)

@@ -1,8 +1,12 @@
 """torch's functions, listed by how autocast treats them. A function and its method share one name."""
 
+import functools
+from typing import Any
+
 import torch
 
 from ampbridge.backend import word_set, word_table
+from ampbridge_torch.private import compiler
 
 RECURRENT = word_set("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
 
@@ -112,6 +116,18 @@ FLOAT32_SETTINGS = {
     "elu": (1, "alpha", 1.0),
 }
 """The position, name and default of settings that `exact` rounds to float32, as other frameworks do."""
+
+
+@compiler.constant_while_tracing
+def name_of(func: Any) -> str:
+    """The name by which these lists know a function that a mode has caught."""
+    return _name(getattr(func, "__module__", ""), getattr(func, "__name__", ""))
+
+
+@functools.cache
+def _name(module: object, name: object) -> str:
+    # An operator of `torch.ops` has its overload after a dot.
+    return "collective" if str(module).startswith("torch.distributed") else str(name).partition(".")[0]
 
 
 def is_in_place(name: str) -> bool:

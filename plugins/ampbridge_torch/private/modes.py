@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.utils._device import DeviceContext
 
 from ampbridge_torch.private import dispatcher
+from ampbridge_torch.private.tensors import function_modes
 
 _SETTINGS = {
     "torch._inductor.config": "emulate_precision_casts",
@@ -34,6 +36,36 @@ def redispatch(function: Any, kinds: Any, args: tuple[Any, ...], kwargs: dict[st
     return _without_dispatch(function)(*args, **kwargs)
 
 
+def _set_stack(stack: list[Any]) -> None:
+    while torch._C._len_torch_function_stack():
+        torch._C._pop_torch_function_stack()
+    for mode in stack:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+@contextlib.contextmanager
+def pushed(mode: Any) -> Iterator[None]:
+    """Enter a mode. If Ctrl-C has had it taken off already, leaving takes off no other."""
+    try:
+        torch._C._push_on_torch_function_stack(mode)
+        yield
+    finally:
+        _set_stack([other for other in function_modes() if other is not mode])
+
+
+@contextlib.contextmanager
+def instead_of_its_kind(mode: Any) -> Iterator[None]:
+    """Enter a mode beneath the others, without those of its class. Only `torch.device`'s must be lower still."""
+    before = function_modes()
+    lowest = [other for other in before[:1] if isinstance(other, DeviceContext)]
+    rest = [other for other in before[len(lowest) :] if not isinstance(other, type(mode))]
+    try:
+        _set_stack([*lowest, mode, *rest])
+        yield
+    finally:
+        _set_stack(before)
+
+
 def _autocast_depth() -> int:
     torch.autocast_increment_nesting()
     return int(torch.autocast_decrement_nesting())
@@ -41,7 +73,7 @@ def _autocast_depth() -> int:
 
 def save(device_type: str) -> Callable[[], None]:
     """Return a function that puts them all back as they are now."""
-    stack, depth = torch.overrides._get_current_function_mode_stack(), _autocast_depth()
+    stack, depth = function_modes(), _autocast_depth()
     casts, dtype = torch.is_autocast_enabled(device_type), torch.get_autocast_dtype(device_type)
     caches, differentiates = torch.is_autocast_cache_enabled(), torch.is_grad_enabled()
     kernels = dispatcher.switch()
@@ -52,10 +84,7 @@ def save(device_type: str) -> Callable[[], None]:
     ]
 
     def restore() -> None:
-        while torch._C._len_torch_function_stack():
-            torch._C._pop_torch_function_stack()
-        for mode in stack:
-            torch._C._push_on_torch_function_stack(mode)
+        _set_stack(stack)
         while (now := _autocast_depth()) != depth:
             (torch.autocast_decrement_nesting if now > depth else torch.autocast_increment_nesting)()
         torch.set_autocast_enabled(device_type, casts)

@@ -30,8 +30,8 @@ class TorchReplicas(Replicas):
         self._wrappers, self._models, self._policy, self._group = wrappers, models, policy, group
         self._device = models.computing_device
         """Where the engine communicates. Under FSDP2's CPU offload the state is elsewhere."""
-        self.count, self._rank = dist.get_world_size(group), dist.get_rank(group)
-        self.is_first = self._rank == 0
+        self.count, self.rank = dist.get_world_size(group), dist.get_rank(group)
+        self.is_first = self.rank == 0
         self._parameters = {w: p for w, p in models.parameters.items() if w.trainable}
         self._handles: list[Any] = []
         self._unused: set[Weight] = set()
@@ -117,7 +117,7 @@ class TorchReplicas(Replicas):
         return [to_numpy(part) for part in parts]
 
     def distribute(self, cell: Cell, values: Sequence[Array]) -> None:
-        cell.load(values[self._rank])
+        cell.load(values[self.rank])
 
     def share_text(self, text: str) -> list[str]:
         def all_gather(vector: Array) -> list[Array]:

@@ -52,6 +52,24 @@ class Conv(nn.Module):
         return F.cross_entropy(self.head(F.relu(self.norm2(self.conv2(x))).mean((2, 3))), labels)
 
 
+class Dropout(nn.Module):
+    def __init__(self, workload: Workload) -> None:
+        super().__init__()
+        middle, channels = workload.state["conv1.weight"].shape[:2]
+        last, settings = len(workload.state["conv2.weight"]), workload.settings
+        self.conv1, self.conv2 = nn.Conv2d(channels, middle, 3, padding=1), nn.Conv2d(middle, last, 3, stride=2)
+        self.of_map, self.of_channels = nn.Dropout(settings["map_rate"]), nn.Dropout2d(settings["channel_rate"])
+        self.attention = nn.MultiheadAttention(
+            last, int(settings["heads"]), settings["attention_rate"], batch_first=True
+        )
+        self.of_mean, self.head = nn.Dropout(settings["head_rate"]), _linear(workload.state, "head")
+
+    def forward(self, images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        x = self.of_channels(self.conv2(self.of_map(torch.tanh(self.conv1(images))))).flatten(2).transpose(1, 2)
+        x = x + self.attention(x, x, x, need_weights=False)[0]
+        return F.cross_entropy(self.head(self.of_mean(x.mean(1))), labels)
+
+
 class Bert(nn.Module):
     def __init__(self, workload: Workload) -> None:
         super().__init__()
@@ -82,9 +100,10 @@ class Bert(nn.Module):
         return (each * masked.flatten()).sum() / masked.sum() + sentences
 
 
-MODELS = {"bert": Bert, "conv": Conv, "linear": Linear, "mlp": Mlp}
+MODELS = {"bert": Bert, "conv": Conv, "dropout": Dropout, "linear": Linear, "mlp": Mlp}
 _RENAMED = {
     "self_attn.out_proj": "output",
+    "attention.out_proj": "attention.output",
     "linear1": "up",
     "linear2": "down",
     "running_mean": "mean",

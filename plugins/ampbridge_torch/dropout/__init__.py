@@ -1,0 +1,1 @@
+"""Dropout under `Policy(seed=...)`. docs/spec.md defines the masks."""
