@@ -67,6 +67,12 @@ class ExactContext(AutocastContext):
         self._follow_scores(name, kind, args, result)
         return result
 
+    def write(self, name: str, func: Any, target: torch.Tensor, rest: Arguments, kwargs: Keywords) -> Any:
+        if name in operations.FLOAT32_SETTINGS:
+            args, kwargs = _with_float32_setting((target, *rest), kwargs, *operations.FLOAT32_SETTINGS[name])
+            rest = args[1:]
+        return super().write(name, func, target, rest, kwargs)
+
     def _follow_scores(self, name: str, kind: str | None, args: Arguments, result: Any) -> None:
         """Follow attention scores from a float32 island to their softmax, which then reports float32.
 

@@ -113,7 +113,9 @@ FLOAT32_SETTINGS = {
     "instance_norm": (7, "eps", 1e-5),
     "batch_norm": (7, "eps", 1e-5),
     "leaky_relu": (1, "negative_slope", 0.01),
+    "leaky_relu_": (1, "negative_slope", 0.01),
     "elu": (1, "alpha", 1.0),
+    "elu_": (1, "alpha", 1.0),
 }
 """The position, name and default of settings that `exact` rounds to float32, as other frameworks do."""
 

@@ -1,7 +1,8 @@
-"""torch's functions that have dropout, written out so that they take their masks from a `DropoutMode`."""
+"""torch's functions that have dropout, written out so that they take seeded masks."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import torch
 
@@ -10,9 +11,6 @@ from ampbridge.backend import float32_setting, word_set
 from ampbridge_torch.autocast.arguments import Arguments, Keywords, is_complex, is_floating
 from ampbridge_torch.autocast.rounding import HALF_TYPES
 from ampbridge_torch.private import dispatcher
-
-if TYPE_CHECKING:
-    from ampbridge_torch.dropout.mode import DropoutMode
 
 _OPERATORS = word_set("dropout feature_dropout alpha_dropout feature_alpha_dropout")
 _BATCHED_AXES = {"dropout1d": 3, "dropout2d": 0, "dropout3d": 5}
@@ -23,7 +21,19 @@ _SATURATION = 1.7580993408473766
 """The lowest value of SELU, without its sign."""
 
 
-def dropout(mode: "DropoutMode", name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
+class Sites(Protocol):
+    """What these functions need of the mode."""
+
+    def draw(
+        self, rate: float, shape: Sequence[int], device: torch.device, in_order: bool = False
+    ) -> tuple[torch.Tensor, float]:
+        """Take the next site. Return which elements are kept, and their factor."""
+
+    def note_time_first(self, length: int, batch: int) -> None:
+        """As in `Masks`."""
+
+
+def dropout(sites: Sites, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
     """Run one of `DROPOUTS`, from `torch.nn.functional` or as an operator."""
     given = {**dict(zip(("input", "p", "training", "inplace"), args, strict=False)), **kwargs}
     x, rate, is_alpha = given["input"], given.get("p", 0.5), "alpha" in name
@@ -38,9 +48,9 @@ def dropout(mode: "DropoutMode", name: str, func: Any, args: Arguments, kwargs: 
             return func(*args, **kwargs)
         varying = 2 if _BATCHED_AXES.get(name, 0) in (0, x.ndim) else 1
         shape = [*x.shape[:varying], *[1] * (x.ndim - varying)]
-        kept, scale = mode.draw(rate, shape, x.device, in_order=True)
+        kept, scale = sites.draw(rate, shape, x.device, in_order=True)
     else:
-        kept, scale = mode.draw(rate, x.shape, x.device)
+        kept, scale = sites.draw(rate, x.shape, x.device)
         kept = torch.ones_like(x, dtype=torch.bool) & kept  # The result takes its strides from the mask.
     result = _alpha(x, kept, float32_setting(rate)) if is_alpha and scale else masked(x, kept, scale)
     if name == "native_dropout":
@@ -66,7 +76,7 @@ def _require_dense(x: torch.Tensor) -> None:
 
 
 def attention(
-    mode: "DropoutMode",
+    sites: Sites,
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -93,7 +103,7 @@ def attention(
             later = torch.ones(scores.shape[-2:], dtype=torch.bool, device=device).triu(1)
             scores = scores.masked_fill(later, -math.inf)
         weights = scores.softmax(-1) if attn_mask is None else _masked_softmax(scores, attn_mask)
-        weights = masked(weights, *mode.draw(dropout_p, weights.shape, device, in_order=True))
+        weights = masked(weights, *sites.draw(dropout_p, weights.shape, device, in_order=True))
         return (weights @ value).to(dtype)
 
 

@@ -7,20 +7,27 @@ puts a `Replay` in the place of the function that the block will call again.
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from ampbridge import AmpError
+from ampbridge.backend import Masks
 from ampbridge_torch.private import frames, modes
-
-if TYPE_CHECKING:
-    from ampbridge_torch.dropout.mode import DropoutMode
 
 _THREAD = threading.local()
 """Its `mode` is the innermost one that was entered eagerly. Compiled code cannot find that on torch's stack."""
 
 
+class Mode(Protocol):
+    """What this file needs of the mode."""
+
+    masks: Masks
+    source: Any
+
+    def fork(self) -> "Mode": ...
+
+
 @contextlib.contextmanager
-def entered(mode: "DropoutMode", *, alone: bool = False) -> Iterator[None]:
+def entered(mode: Mode, *, alone: bool = False) -> Iterator[None]:
     """Enter a mode eagerly. `alone` puts it in the place of all others of its kind, and beneath autocast's."""
     before, _THREAD.mode = getattr(_THREAD, "mode", None), mode
     try:
@@ -34,7 +41,7 @@ def entered(mode: "DropoutMode", *, alone: bool = False) -> Iterator[None]:
 class Replay:
     """Calls a block's function with the masks that `mode` is about to draw."""
 
-    def __init__(self, function: Callable[..., Any], mode: "DropoutMode") -> None:
+    def __init__(self, function: Callable[..., Any], mode: Mode) -> None:
         self._function, self.start = function, mode.fork()
 
     def __call__(self, *args: Any) -> Any:
@@ -42,7 +49,7 @@ class Replay:
             return self._function(*args)
 
 
-def notice_draw(mode: "DropoutMode") -> None:
+def notice_draw(mode: Mode) -> None:
     """Call this before the mode's masks move on."""
     blocks, has_others = frames.open_checkpoints()
     mode.source.may_be_recomputed |= has_others

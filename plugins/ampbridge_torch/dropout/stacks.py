@@ -1,16 +1,13 @@
 """Runs a recurrent stack a layer at a time, with seeded dropout between the layers."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from ampbridge.backend import word_set
 from ampbridge_torch.autocast.arguments import Arguments, Keywords
-from ampbridge_torch.dropout.functions import masked
+from ampbridge_torch.dropout.functions import Sites, masked
 from ampbridge_torch.private import frames
-
-if TYPE_CHECKING:
-    from ampbridge_torch.dropout.mode import DropoutMode
 
 STACKS = word_set("lstm gru rnn_tanh rnn_relu")
 _SETTINGS = ("hx", "params", "has_biases", "num_layers", "dropout", "train", "bidirectional")
@@ -27,7 +24,7 @@ def _is_sizes(value: object) -> bool:
     return isinstance(value, torch.Tensor) and not value.is_floating_point()
 
 
-def run(mode: "DropoutMode", func: Any, args: Arguments) -> Any:
+def run(sites: Sites, func: Any, args: Arguments) -> Any:
     """Run one of `STACKS`, with its arguments in order."""
     is_packed = _is_sizes(args[1])
     if is_packed:
@@ -38,13 +35,13 @@ def run(mode: "DropoutMode", func: Any, args: Arguments) -> Any:
         x, state, weights, has_biases, layers, rate, trains, both_ways, batch_first = args
         length, batch, before, after = x.shape[int(batch_first)], x.shape[1 - batch_first], [], [batch_first]
     if not batch_first:
-        mode.note_time_first(length, batch)
+        sites.note_time_first(length, batch)
     if not trains or not rate or layers == 1:
         return func(*args)
     count, ways, finals = len(weights) // layers, 1 + both_ways, []
     for layer in range(layers):
         if layer:
-            kept, scale = mode.draw(rate, (batch, length, x.shape[-1]), x.device, in_order=True)
+            kept, scale = sites.draw(rate, (batch, length, x.shape[-1]), x.device, in_order=True)
             if is_packed:
                 kept = _packed(kept if order is None else kept[order], sizes)
             elif not batch_first:

@@ -3,11 +3,12 @@ import copy
 import peft
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from ampbridge import MixedPrecision, Policy, SettingError, optim
 from ampbridge_torch.private.compiler import can_trace_autograd
 from support import assert_example_learns
+from torch_masks import assert_alike, seeded
 
 
 @pytest.mark.long
@@ -47,6 +48,27 @@ def tiny(kind="gpt2", **settings):
         kind, intermediate_size=32, bos_token_id=0, eos_token_id=0, **sizes, **settings
     )
     return AutoModelForCausalLM.from_config(config).eval()
+
+
+@pytest.mark.parametrize("kind", ["bert", "gpt2"])
+def test_a_seed_gives_both_kinds_of_attention_the_same_masks_also_when_they_are_recomputed(kind):
+    config, ids = tiny(kind).config, torch.randint(32, (3, 6))
+    present, direction = torch.arange(6) < torch.tensor([[6], [4], [5]]), torch.randn(3, 6, 16)
+    found = []
+    for attention, reentrant in (("eager", None), ("sdpa", None), ("eager", False), ("sdpa", True)):
+        torch.manual_seed(0)
+        model = AutoModel.from_config(copy.deepcopy(config), attn_implementation=attention).train()
+        if reentrant is not None:
+            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        amp = seeded(model)
+        with amp.autocast():
+            output = model(ids, attention_mask=present, use_cache=False).last_hidden_state
+            amp.backward((output * direction).sum())
+        found.append((output, amp.gradients()))
+    for output, gradients in found[1:]:
+        assert_alike(output, found[0][0])
+        torch.testing.assert_close(gradients, found[0][1])
+    assert (model.eval()(ids, attention_mask=present).last_hidden_state - output).abs().max() > 0.1
 
 
 def batch_of(first=1):

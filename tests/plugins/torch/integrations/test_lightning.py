@@ -20,6 +20,7 @@ from ampbridge import (
 )
 from ampbridge_torch.lightning import AmpPrecision
 from replica_scenarios import free_port, launch
+from torch_masks import SEED, assert_masked_by, factors
 
 POLICY = Policy("float16", level="O2", loss_scale=DynamicScale(2**12, growth_interval=2))
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "devices": 1}
@@ -131,6 +132,23 @@ def test_lightnings_checkpoints_carry_the_run(tmp_path):
         resumed = Net()
         trainer(POLICY, tmp_path / "resumed").fit(resumed, loader(), ckpt_path=path, weights_only=True)
         assert_same_weights(resumed, by_hand(POLICY)[0])
+
+
+def test_seeded_masks_follow_the_micro_batches_through_validation_and_a_checkpoint(tmp_path):
+    masks = []
+
+    class Dropping(Net):
+        def forward(self, x):
+            masks.append(nn.functional.dropout(x.new_ones(64), 0.5, self.training))
+            return super().forward(x)
+
+    policy, path = dataclasses.replace(POLICY, seed=SEED, accumulate=2), None
+    for epochs in (1, 2):
+        fitter = trainer(policy, tmp_path / str(epochs), max_epochs=epochs)
+        fitter.fit(Dropping(), loader(DATA[:3]), loader(DATA[:1]), ckpt_path=path, weights_only=True)
+        path = fitter.checkpoint_callback.best_model_path
+    expected = [factors((64,), 0.5, step=step) for step in range(1, 7)]
+    assert_masked_by(torch.stack([mask for mask in masks if not mask.all()]), torch.stack(expected))
 
 
 def test_a_half_modules_checkpoint_holds_the_float32_masters(tmp_path):

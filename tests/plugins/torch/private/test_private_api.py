@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from ampbridge_torch.autocast.registry import REGISTRY
-from ampbridge_torch.private import autograd, compiler, dispatcher, foreach, marks, modes, modules, tensors
+from ampbridge_torch.private import autograd, compiler, dispatcher, foreach, frames, marks, modes, modules, tensors
 
 
 class Listening(TorchFunctionMode):
@@ -30,6 +30,61 @@ class Listening(TorchFunctionMode):
 def test_function_modes():
     with Listening() as outer, Listening() as inner:
         assert tensors.function_modes()[-2:] == [outer, inner]
+
+
+def test_a_mode_is_entered_in_the_place_of_its_kind_or_taken_off_from_anywhere():
+    class Other(Listening):
+        pass
+
+    with torch.device("cpu"), Listening() as first, Other() as replaced:
+        lowest = tensors.function_modes()[0]
+        with modes.instead_of_its_kind(mode := Other()):
+            assert tensors.function_modes() == [lowest, mode, first]
+        with modes.pushed(mode):
+            assert tensors.function_modes() == [lowest, first, replaced, mode]
+        assert tensors.function_modes() == [lowest, first, replaced]
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_the_function_that_a_checkpoint_calls_again_can_be_replaced(reentrant):
+    calls = []
+
+    def block(x):
+        blocks, has_others = frames.open_checkpoints()
+        assert not has_others
+        for holder, name in blocks:
+            function = getattr(holder, name)
+            setattr(holder, name, lambda *args, function=function: calls.append("again") or function(*args))
+        return x.sin()
+
+    checkpoint(block, torch.ones((), requires_grad=True), use_reentrant=reentrant).backward()
+    assert calls == ["again"]
+    assert frames.open_checkpoints() == ([], False)
+
+
+def test_another_function_that_may_recompute_is_noticed():
+    class Own(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x + frames.open_checkpoints()[1]
+
+    assert checkpoint(Own.apply, torch.zeros(()), use_reentrant=False) == 1
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_the_order_of_a_packed_sequence_is_found(kind):
+    found = []
+
+    class Looking(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func.__name__ in ("lstm", "gru", "rnn_tanh"):
+                found.extend(frames.packed_layout())
+            return func(*args, **(kwargs or {}))
+
+    packed = nn.utils.rnn.pack_sequence([torch.ones(n, 1) for n in (1, 3, 2)], enforce_sorted=False)
+    with Looking():
+        kind(1, 1)(packed)
+    assert (found[0].tolist(), found[1]) == ([1, 2, 0], False)
 
 
 def test_without_function_modes():

@@ -17,6 +17,7 @@ import replica_scenarios as shared
 from ampbridge import AmpError, MixedPrecision, Policy, optim
 from ampbridge_torch.devices import default_device
 from ampbridge_torch.testing.kit import TorchKit
+from torch_masks import assert_masked_by, factors, seeded
 
 FSDP_SERVES_CPUS = hasattr(torch.cpu.Stream, "record_event")
 """An old FSDP2 is for GPUs only. On a CPU it needs `supply_what_fsdp_lacks`, and cannot gather a second time."""
@@ -162,6 +163,23 @@ def fsdp_follows_freezing_and_unfreezing(harness, rank, folder):
     _follows_changes(sharded, rank, FREEZINGS)
 
 
+def _draws_its_own_masks(wrap, rank, **settings):
+    model = wrap(nn.Sequential(nn.Linear(4, 64), nn.Dropout()))
+    amp = seeded(model, "bfloat16", "native", accumulate=2)
+    step = amp.compile(lambda x: ((y := model(x)).sum(), y), **settings)
+    for number in (1, 2, 3):
+        assert_masked_by(step(torch.ones(4)).extras, factors((64,), 0.5, step=number, replica=rank))
+
+
+def ddp_replicas_draw_their_own_seeded_masks(harness, rank, folder):
+    _draws_its_own_masks(DDP, rank, mode="eager")
+    _draws_its_own_masks(DDP, rank, backend="aot_eager")
+
+
+def fsdp_replicas_draw_their_own_seeded_masks(harness, rank, folder):
+    _draws_its_own_masks(sharded, rank, mode="eager")
+
+
 def wrapping_after_set_up_is_refused(harness, rank, folder):
     model = stack()
     amp = MixedPrecision(model, optim.SGD(), Policy("bfloat16"))
@@ -186,12 +204,13 @@ ENGINES = {
             ddp_reduces_once_a_window_while_the_backward_pass_runs,
             other_ways_to_wrap_and_run_agree,
             ddp_follows_a_model_that_changes,
+            ddp_replicas_draw_their_own_seeded_masks,
             wrapping_after_set_up_is_refused,
         ],
     ),
     "fsdp": (
         sharded,
-        [fsdp_reduces_once_a_window_and_shards_its_state, fsdp_follows_freezing_and_unfreezing],
+        [fsdp_reduces_once_a_window_and_shards_its_state, fsdp_follows_freezing_and_unfreezing, fsdp_replicas_draw_their_own_seeded_masks],
     ),
 }
 

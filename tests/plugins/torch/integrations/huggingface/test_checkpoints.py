@@ -11,6 +11,7 @@ import transformers
 from safetensors.torch import load_file
 
 from ampbridge import AmpWarning, CheckpointError, Policy
+from torch_masks import SEED, assert_masked_by, factors
 from trainer_scenarios import (
     FLOAT32,
     SCALED,
@@ -72,6 +73,23 @@ def test_resuming_gives_the_bits_of_the_unbroken_run(make, policy, changes, step
         states = [trainer.amp.state_dict() for trainer in (resumed, whole)]
         assert states[0].pop("header") == states[1].pop("header")
         assert_same_bits(*states)
+
+
+def test_seeded_masks_follow_the_micro_batches_through_recomputation_and_a_checkpoint(tmp_path):
+    def masks(*checkpoint):
+        model, seen = language_model(), []
+
+        def drop(module, inputs):
+            seen.append(torch.nn.functional.dropout(torch.ones(64), 0.5, module.training))
+
+        model.model.layers[0].mlp.register_forward_pre_hook(drop)
+        changes = SAVING | {"max_steps": 2, "gradient_checkpointing": True, "eval_strategy": "steps"}
+        trained(ours(model, tmp_path, dataclasses.replace(SCALED, seed=SEED), **changes), *checkpoint)
+        return torch.stack([mask for mask in seen if not mask.all()])
+
+    expected = torch.stack([factors((64,), 0.5, step=step) for step in range(1, 7) for _ in range(2)])
+    assert_masked_by(masks(), expected)
+    assert_masked_by(masks(str(tmp_path / "checkpoint-1")), expected[6:])
 
 
 def test_an_adapters_checkpoint_holds_no_base_and_the_optimizer_once(tmp_path):
