@@ -8,7 +8,7 @@ import torch
 from ampbridge import MixedPrecision, Policy, optim
 from ampbridge.backend import host_words
 
-SEED = 2**63 + 7
+SEED = 2**62 + 7
 
 
 def factors(shape, rate, site=0, step=1, replica=0):

@@ -95,7 +95,9 @@ class TorchBackend(TorchFastPaths):
         self._cells_from_graph: list[TensorCell] = []
         """Cells that a compiled step has just made, whose memory may still be the graph's."""
         self.replicas = replicas_of(self._wrappers, self._models, policy)
-        self._dropout: Source = Source(self._models.modules, 0 if self.replicas is None else self.replicas.rank)
+        self._dropout: Source = Source(
+            self._models.modules, 0 if self.replicas is None else self.replicas.rank
+        )
         if earlier is not None:  # The models may have changed between a forward pass and its backward pass.
             self._dropout.may_be_recomputed = earlier._dropout.may_be_recomputed
         warns: bool = policy.scales_loss if earlier is None else earlier._backward.warns

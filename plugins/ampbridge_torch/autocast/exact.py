@@ -11,6 +11,7 @@ from ampbridge_torch.autocast.arguments import Arguments, Call, Keywords, is_flo
 from ampbridge_torch.autocast.context import AutocastContext
 from ampbridge_torch.autocast.rounding import HALF_TYPES, LARGEST, rounded
 from ampbridge_torch.autocast.weights import is_weight
+from ampbridge_torch.private import frames
 
 _PRODUCTS = ("linear", "conv", "matmul")
 _SCORES = "_ampbridge_scores"
@@ -46,6 +47,8 @@ class ExactContext(AutocastContext):
         if name == "binary_cross_entropy":  # CUDA's autocast refuses it, whatever its operands' type.
             with torch.autocast(self.device_type, enabled=False):
                 return func(*map_floating(self.widen, args), **map_floating(self.widen, kwargs))
+        if name == "hardsigmoid":
+            func = _hardsigmoid
         if name in operations.FLOAT32_SETTINGS:
             args, kwargs = _with_float32_setting(args, kwargs, *operations.FLOAT32_SETTINGS[name])
         if name in ("batch_norm", "instance_norm") and func is getattr(F, name):
@@ -96,6 +99,9 @@ class ExactContext(AutocastContext):
 
     def _attribute(self, getter: Any, tensor: torch.Tensor) -> Any:
         value = super()._attribute(getter, tensor)
+        is_narrow = isinstance(value, torch.dtype) and value in LARGEST
+        if is_narrow and not torch.compiler.is_compiling() and frames.is_checking_recurrent_input():
+            return self.wide  # The layer's weights report this type, and its operator will widen the input.
         return torch.float32 if value is torch.float64 and hasattr(tensor, _PASSES_FOR_FLOAT32) else value
 
     def operand(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -108,6 +114,12 @@ class ExactContext(AutocastContext):
             return result
         source = self.widen(args[0]).to(result.device)
         return rounded(source, result.dtype, True) if result.dtype in HALF_TYPES else source
+
+
+def _hardsigmoid(input: torch.Tensor, inplace: bool = False) -> torch.Tensor:
+    """torch's own derivative is the float32 number nearest to a sixth."""
+    result = F.relu6(input + 3) / 6
+    return input.copy_(result) if inplace else result
 
 
 def _batch_norm(given: Keywords, widen: Any) -> torch.Tensor:

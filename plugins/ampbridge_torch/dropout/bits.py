@@ -10,14 +10,12 @@ from ampbridge.backend import Draw, IntegerOps, host_words, philox
 from ampbridge_torch.dropout import recomputing
 from ampbridge_torch.private.autograd import is_transforming
 
-_WORD = 2**32
-
 
 def mask(draw: Draw, replica: int, shape: Sequence[int], device: torch.device) -> torch.Tensor:
     """Return a boolean tensor that is true where an element is kept."""
     axes = draw.axes or range(len(shape))
     sizes = [shape[axis] for axis in axes]
-    settings = [draw.seed % _WORD, draw.seed // _WORD, replica, draw.site, draw.threshold]
+    settings = [draw.seed, replica, draw.site, draw.threshold]
     if is_transforming():  # `vmap` gives this empty tensor its axis if it is asked for different masks.
         kept = _operator(torch.rand(0, device=device), draw.step, sizes, settings, device)
     elif torch.compiler.is_compiling():
@@ -28,8 +26,8 @@ def mask(draw: Draw, replica: int, shape: Sequence[int], device: torch.device) -
 
 
 def _kept(step: torch.Tensor, shape: list[int], settings: list[int], device: torch.device) -> torch.Tensor:
-    low, high, replica, site, threshold = settings
-    seed, count = low + high * _WORD, math.prod(shape)
+    seed, replica, site, threshold = settings
+    count = math.prod(shape)
     if device.type == "cpu":  # NumPy is twice as fast.
         return torch.from_numpy(host_words(count, seed, replica, int(step), site) >= threshold).view(shape)
 
@@ -45,16 +43,24 @@ def _kept(step: torch.Tensor, shape: list[int], settings: list[int], device: tor
 
 @torch.library.custom_op("ampbridge::kept", mutates_args=())
 def _operator(
-    mapped: torch.Tensor | None, step: torch.Tensor, shape: list[int], settings: list[int], device: torch.device
+    mapped: torch.Tensor | None,
+    step: torch.Tensor,
+    shape: list[int],
+    settings: list[int],
+    device: torch.device,
 ) -> torch.Tensor:
     """One node of a graph, where Philox would be a hundred."""
     recomputing.notice_compiled_draw()
     return _kept(step, shape, settings, device)
 
 
-def _vmapped(info: Any, axes: Any, mapped: torch.Tensor, step: torch.Tensor, shape: list[int], *rest: Any) -> Any:
+def _vmapped(
+    info: Any, axes: Any, mapped: torch.Tensor, step: torch.Tensor, shape: list[int], *rest: Any
+) -> Any:
     return _operator(mapped, step, [info.batch_size, *shape], *rest), 0
 
 
-_operator.register_fake(lambda _, step, shape, __, device: torch.empty(shape, dtype=torch.bool, device=device))
+_operator.register_fake(
+    lambda _, step, shape, __, device: torch.empty(shape, dtype=torch.bool, device=device)
+)
 _operator.register_vmap(_vmapped)

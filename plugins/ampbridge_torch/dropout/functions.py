@@ -98,7 +98,9 @@ def attention(
         query, key, value = [x.to(dtype).to(wide) for x in (query, key, value)]
         if enable_gqa:
             key, value = [x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value)]
-        scores = (query * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)) @ key.transpose(-2, -1)
+        scores = (query * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)) @ key.transpose(
+            -2, -1
+        )
         if is_causal:
             later = torch.ones(scores.shape[-2:], dtype=torch.bool, device=device).triu(1)
             scores = scores.masked_fill(later, -math.inf)

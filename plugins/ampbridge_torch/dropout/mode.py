@@ -48,7 +48,7 @@ class Source:
         batch_first = [layer for layer in layers if layer.batch_first]
         is_mixed = len(batch_first) < len(layers)
         self.batch_first = {p: None for layer in batch_first if is_mixed for p in layer.parameters()}
-        """Attention always calls its function time first. In a model with both kinds, these weights tell which it is."""
+        """Attention calls its function time first in any case. In a model with both kinds, these tell them apart."""
 
     @contextlib.contextmanager
     def dropping(self, masks: Masks) -> Iterator[None]:
@@ -185,7 +185,9 @@ class _Refusal(DropoutMode):
         TorchFunctionMode.__init__(self)
         self.source, self.reason = source, reason
 
-    def draw(self, rate: float, shape: Sequence[int], device: torch.device, in_order: bool = False) -> NoReturn:
+    def draw(
+        self, rate: float, shape: Sequence[int], device: torch.device, in_order: bool = False
+    ) -> NoReturn:
         raise AmpError(self.reason)
 
     def note_time_first(self, length: int, batch: int) -> None:

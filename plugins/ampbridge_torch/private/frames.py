@@ -52,6 +52,11 @@ def _state_of(generator: Any) -> Any:
     return generator.gi_frame.f_locals["new_frame"]
 
 
+def is_checking_recurrent_input() -> bool:
+    """Whether a recurrent layer is comparing its input's type with its weights', as it does outside autocast."""
+    return any(frame.f_code is torch.nn.RNNBase.check_input.__code__ for frame in _frames())
+
+
 def packed_layout() -> tuple[torch.Tensor | None, bool]:
     """The `sorted_indices` of the packed sequence that a recurrent layer is running on, and its `batch_first`."""
     for frame in _frames():

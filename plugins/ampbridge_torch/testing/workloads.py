@@ -57,15 +57,25 @@ class Dropout(nn.Module):
         super().__init__()
         middle, channels = workload.state["conv1.weight"].shape[:2]
         last, settings = len(workload.state["conv2.weight"]), workload.settings
-        self.conv1, self.conv2 = nn.Conv2d(channels, middle, 3, padding=1), nn.Conv2d(middle, last, 3, stride=2)
-        self.of_map, self.of_channels = nn.Dropout(settings["map_rate"]), nn.Dropout2d(settings["channel_rate"])
+        self.conv1, self.conv2 = (
+            nn.Conv2d(channels, middle, 3, padding=1),
+            nn.Conv2d(middle, last, 3, stride=2),
+        )
+        self.of_map, self.of_channels = (
+            nn.Dropout(settings["map_rate"]),
+            nn.Dropout2d(settings["channel_rate"]),
+        )
         self.attention = nn.MultiheadAttention(
             last, int(settings["heads"]), settings["attention_rate"], batch_first=True
         )
         self.of_mean, self.head = nn.Dropout(settings["head_rate"]), _linear(workload.state, "head")
 
     def forward(self, images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        x = self.of_channels(self.conv2(self.of_map(torch.tanh(self.conv1(images))))).flatten(2).transpose(1, 2)
+        x = (
+            self.of_channels(self.conv2(self.of_map(torch.tanh(self.conv1(images)))))
+            .flatten(2)
+            .transpose(1, 2)
+        )
         x = x + self.attention(x, x, x, need_weights=False)[0]
         return F.cross_entropy(self.head(self.of_mean(x.mean(1))), labels)
 

@@ -70,7 +70,11 @@ CASES = [
     *(case(layer, ROWS, ROWS) for layer in OF_PAIRS),
     *(case(layer, VOLUMES) for layer in (nn.Conv3d(4, 2, 2), nn.AvgPool3d(3), nn.AdaptiveAvgPool3d(2))),
     case(nn.Upsample((4, 7, 6), mode="trilinear"), VOLUMES),
-    case(nn.Identity("antialias"), IMAGES, call=lambda _, x: F.interpolate(x, (3, 4), mode="bilinear", antialias=True)),
+    case(
+        nn.Identity("antialias"),
+        IMAGES,
+        call=lambda _, x: F.interpolate(x, (3, 4), mode="bilinear", antialias=True),
+    ),
     case(nn.MultiheadAttention(6, 2, batch_first=True), SEQUENCES, call=with_mask),
     case(nn.TransformerDecoderLayer(6, 2, 8, 0.0, layer_norm_eps=EPS), SEQUENCES, SEQUENCES),
     case(nn.Embedding(6, 3), ROWS, call=lambda layer, x: layer(CLASSES) * x[:, :3]),
@@ -84,7 +88,11 @@ CASES = [
     case(nn.MarginRankingLoss(0.7), (4,), (4,), SIGNS),
     case(nn.CosineEmbeddingLoss(0.1), ROWS, ROWS, SIGNS),
     case(nn.TripletMarginLoss(0.7), ROWS, ROWS, ROWS),
-    case(nn.CTCLoss(), SEQUENCES, call=lambda f, x: f(x.log_softmax(-1), CLASSES[:, None] % 4 + 1, [3] * 4, [1] * 4)),
+    case(
+        nn.CTCLoss(),
+        SEQUENCES,
+        call=lambda f, x: f(x.log_softmax(-1), CLASSES[:, None] % 4 + 1, [3] * 4, [1] * 4),
+    ),
 ]
 
 
@@ -172,4 +180,6 @@ def test_a_recurrent_layer_or_cell_rounds_as_one_projection(kind, dtype, level):
     assert torch.equal(found, expected)
     torch.testing.assert_close([given.grad for given in inputs], gradients[: len(inputs)], rtol=0, atol=1e-12)
     for parameter, gradient in zip(layer.parameters(), gradients[len(inputs) :], strict=True):
-        assert torch.equal(parameter.grad, gradient.float().to(half if level == "O2" else torch.float32).float())
+        assert torch.equal(
+            parameter.grad, gradient.float().to(half if level == "O2" else torch.float32).float()
+        )

@@ -48,7 +48,9 @@ def test_plain_and_channel_dropout(call, shape, of_mask):
     assert torch.equal(generator, torch.get_rng_state())
 
 
-@pytest.mark.parametrize(("kind", "of_mask"), [(nn.AlphaDropout, (4, 6, 5)), (nn.FeatureAlphaDropout, (4, 6, 1))])
+@pytest.mark.parametrize(
+    ("kind", "of_mask"), [(nn.AlphaDropout, (4, 6, 5)), (nn.FeatureAlphaDropout, (4, 6, 1))]
+)
 def test_alpha_dropout_has_torchs_values_at_the_seeded_places(kind, of_mask):
     x = torch.full((4, 6, 5), 2.0, dtype=torch.float64)
     dropped, kept = kind(0.25)(x).unique()
@@ -98,7 +100,9 @@ def test_a_feature_map_is_numbered_with_its_channels_last_and_keeps_its_strides(
 
 
 def test_a_sequence_is_numbered_with_its_batch_first():
-    model = nn.ModuleList([nn.GRU(4, 4), nn.MultiheadAttention(4, 2, batch_first=True), nn.MultiheadAttention(4, 2)])
+    model = nn.ModuleList(
+        [nn.GRU(4, 4), nn.MultiheadAttention(4, 2, batch_first=True), nn.MultiheadAttention(4, 2)]
+    )
     x, other = normal(2, 5, 4), normal(3, 6, 4)
     with seeded(model).autocast():
         model[0](x)
@@ -126,7 +130,9 @@ BLIND = torch.tensor([[True, False] * 3, [False] * 6, *[[True] * 6] * 3], device
 def test_fused_attention(settings, device):
     settings = {k: v.to(device) if k == "attn_mask" else v for k, v in settings.items()}
     heads = 2 if "enable_gqa" in settings else 4
-    q, k, v = (x.requires_grad_() for x in (normal(2, 4, 5, 3), normal(2, heads, 6, 3), normal(2, heads, 6, 7)))
+    q, k, v = (
+        x.requires_grad_() for x in (normal(2, 4, 5, 3), normal(2, heads, 6, 3), normal(2, heads, 6, 7))
+    )
     weights = F.scaled_dot_product_attention(q, k, torch.eye(6).double().expand(2, heads, 6, 6), **settings)
     expected = (weights * factors(weights.shape, 0.2)) @ v.repeat_interleave(4 // heads, 1)
     with seeded().autocast():
@@ -164,7 +170,9 @@ def layer_by_layer(stack, x, lengths, state):
     ways, finals, kind = 1 + stack.bidirectional, [], type(stack)
     settings = {"proj_size": stack.proj_size} if kind is nn.LSTM else {}
     for index in range(stack.num_layers):
-        layer = kind(x.shape[-1], stack.hidden_size, bias=stack.bias, bidirectional=ways == 2, **settings).double()
+        layer = kind(
+            x.shape[-1], stack.hidden_size, bias=stack.bias, bidirectional=ways == 2, **settings
+        ).double()
         layer.load_state_dict({n: getattr(stack, n.replace("l0", f"l{index}")) for n in layer.state_dict()})
         x = x * factors(x.shape, stack.dropout, site=index - 1) if index else x
         start = [part[index * ways : (index + 1) * ways] for part in state]

@@ -126,13 +126,17 @@ def test_a_recomputed_block_gets_its_masks_again(outer, inner, arithmetic):
     model = Blocks()
     expected = trained(model, arithmetic=arithmetic)
     np.testing.assert_equal(trained(recomputing(model, outer, inner), arithmetic=arithmetic), expected)
-    np.testing.assert_equal(trained(recomputing(model, outer, inner), in_one_block, arithmetic=arithmetic), expected)
+    np.testing.assert_equal(
+        trained(recomputing(model, outer, inner), in_one_block, arithmetic=arithmetic), expected
+    )
 
 
 def test_a_block_is_recomputed_for_the_models_own_derivative_and_after_later_passes():
     def gradient(segments):
         torch.manual_seed(0)
-        model = nn.Sequential(*[layer for _ in range(3) for layer in (nn.Linear(4, 4), nn.Dropout(), nn.Tanh())])
+        model = nn.Sequential(
+            *[layer for _ in range(3) for layer in (nn.Linear(4, 4), nn.Dropout(), nn.Tanh())]
+        )
         amp, x, losses = seeded(model), torch.randn(5, 4, requires_grad=True), []
         for _ in range(2):
             with amp.autocast():

@@ -15,7 +15,17 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from ampbridge_torch.autocast.registry import REGISTRY
-from ampbridge_torch.private import autograd, compiler, dispatcher, foreach, frames, marks, modes, modules, tensors
+from ampbridge_torch.private import (
+    autograd,
+    compiler,
+    dispatcher,
+    foreach,
+    frames,
+    marks,
+    modes,
+    modules,
+    tensors,
+)
 
 
 class Listening(TorchFunctionMode):

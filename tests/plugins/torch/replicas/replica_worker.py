@@ -210,7 +210,11 @@ ENGINES = {
     ),
     "fsdp": (
         sharded,
-        [fsdp_reduces_once_a_window_and_shards_its_state, fsdp_follows_freezing_and_unfreezing, fsdp_replicas_draw_their_own_seeded_masks],
+        [
+            fsdp_reduces_once_a_window_and_shards_its_state,
+            fsdp_follows_freezing_and_unfreezing,
+            fsdp_replicas_draw_their_own_seeded_masks,
+        ],
     ),
 }
 
