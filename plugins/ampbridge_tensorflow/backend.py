@@ -25,6 +25,7 @@ from ampbridge.backend import (
     Cell,
     CompiledFunction,
     KernelOffer,
+    Masks,
     MicroBatch,
     NativeOptimizer,
     Piece,
@@ -46,6 +47,8 @@ from ampbridge_tensorflow.autocast.context import AutocastContext
 from ampbridge_tensorflow.autocast.interception import PATCHES
 from ampbridge_tensorflow.autocast.layers import layer_patches, module_patches
 from ampbridge_tensorflow.autocast.rounding import map_floating
+from ampbridge_tensorflow.dropout import patches as dropout_patches
+from ampbridge_tensorflow.dropout import seeding
 from ampbridge_tensorflow.kernels import fused
 from ampbridge_tensorflow.model import Models
 from ampbridge_tensorflow.ops import TensorFlowOps
@@ -71,6 +74,7 @@ class TensorFlowBackend(Backend):
 
     replicas: TensorFlowReplicas | None
     changes_while_tracing = True
+    seeds_dropout = True
     memory_errors = (MemoryError, tf.errors.ResourceExhaustedError)
 
     def __init__(
@@ -185,7 +189,17 @@ class TensorFlowBackend(Backend):
     def autocast(self, casting: Casting) -> AbstractContextManager[None]:
         models = self._models
         context = AutocastContext(casting, models.tags, models.verdicts, models.islands)
-        return scope.opened(context, self._patches)
+        if seeding.thread.seeding is None:
+            return scope.opened(context, self._patches)
+        return scope.opened(context, self._patches | dict(dropout_patches.patches()))
+
+    @do_not_convert
+    def dropping(self, masks: Masks) -> AbstractContextManager[None]:
+        return seeding.dropping(masks)
+
+    @do_not_convert
+    def current_masks(self) -> Masks | None:
+        return None if seeding.thread.seeding is None else seeding.thread.seeding.masks
 
     @contextlib.contextmanager
     def outside(self) -> Iterator[None]:

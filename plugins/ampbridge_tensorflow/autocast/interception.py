@@ -15,6 +15,7 @@ from ampbridge_tensorflow.autocast.builtin import map_tensors
 from ampbridge_tensorflow.autocast.context import AutocastContext
 from ampbridge_tensorflow.autocast.rounding import is_floating
 from ampbridge_tensorflow.autocast.scope import call_in, under_autocast
+from ampbridge_tensorflow.dropout import seeding, sites
 from ampbridge_tensorflow.private import Function, Target, dispatch, functions, swapped, tapes, targets
 from ampbridge_tensorflow.private.variables import (
     DistributedVariable,
@@ -177,7 +178,7 @@ def _custom_gradient(
 ) -> Any:
     """Run the gradient function in the context of its forward pass. This also covers `tf.recompute_grad`."""
     # TensorFlow finds the variables between the function's inputs and outputs, so no cached copy is shared.
-    call_reopened, results = scope.reopener(context), []
+    call_reopened, replaying, results = scope.reopener(context), seeding.replayer(), []
 
     @functools.wraps(function)
     def forward(*args: Any, **kwargs: Any) -> tuple[Any, Function]:
@@ -186,7 +187,8 @@ def _custom_gradient(
         result, backward = call_reopened(function, *args, **kwargs)
 
         def differentiate(*upstream: Any, **variables: Any) -> Any:
-            gradients = call_reopened(backward, *upstream, **variables)
+            with replaying():
+                gradients = call_reopened(backward, *upstream, **variables)
             if not variables:
                 return _widened(context, gradients)
             pairs = zip(variables["variables"], gradients[1], strict=True)
@@ -274,7 +276,7 @@ def _choose(context: AutocastContext, choose: Function, branches: Sequence[Funct
         origins.append([lineage.origin_of(result) for result in tf.nest.flatten(results)])
         return results, [_unrounded(result) for result in tf.nest.flatten(results)]
 
-    results, unrounded = choose([functools.partial(twice, function) for function in branches])
+    results, unrounded = sites.choose(choose, [functools.partial(twice, function) for function in branches])
     for result, again, *found in zip(tf.nest.flatten(results), unrounded, *origins, strict=True):
         if is_floating(result) and any(found):
             lineage.start(result, again, has_data=any(origin and origin.has_data for origin in found))
@@ -304,7 +306,8 @@ def _case(
 def _while(
     context: AutocastContext, original: Function, cond: Any, body: Any, loop_vars: Any, **kwargs: Any
 ) -> Any:
-    return original(_branch(context, cond), _branch(context, body), _carried(context, loop_vars), **kwargs)
+    values = _carried(context, loop_vars)
+    return sites.loop(original, _branch(context, cond), _branch(context, body), values, **kwargs)
 
 
 @_replaces(targets.CHECK_BRANCHES)
@@ -334,7 +337,7 @@ def _run_replicas(
         return call_reopened(fn, *args, **kwargs)
 
     functions.hide_from_autograph(inside)
-    return original(extended, inside, *args, **kwargs)
+    return seeding.in_replicas(lambda function: original(extended, function, *args, **kwargs), inside)
 
 
 @_replaces(*targets.KERAS_LOSS_SCALING)

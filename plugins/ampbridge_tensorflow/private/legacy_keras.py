@@ -23,6 +23,29 @@ def layer_classes() -> tuple[type, ...]:
     return _classes("engine.base_layer", "Layer")
 
 
+def attention_classes() -> tuple[type, ...]:
+    """Return the classes of attention layers."""
+    return (
+        *_classes("layers.attention.base_dense_attention", "BaseDenseAttention"),
+        *_classes("layers.attention.multi_head_attention", "MultiHeadAttention"),
+    )
+
+
+def alpha_dropout_classes() -> tuple[type, ...]:
+    """Return the class of alpha dropout."""
+    return _classes("layers.regularization.alpha_dropout", "AlphaDropout")
+
+
+def generator_classes() -> tuple[type, ...]:
+    """Return the class whose method `dropout` all other layers drop with."""
+    return _classes("backend", "RandomGenerator")
+
+
+def in_training(compute: Any, otherwise: Any, training: Any) -> Any:
+    """Return `compute()` in training. The flag may be a tensor, or None for the global learning phase."""
+    return sys.modules["tf_keras.src.backend"].in_train_phase(compute, otherwise, training=training)
+
+
 def is_layer(value: object) -> bool:
     """Whether it is a layer or a model of tf-keras."""
     return isinstance(value, layer_classes())

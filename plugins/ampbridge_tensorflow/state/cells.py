@@ -47,7 +47,10 @@ class VariableCell(Cell):
         return tf.cast(tf.stop_gradient(value) if self.variable.trainable else value, self._dtype)
 
     def write(self, value: Tensor) -> None:
-        strategies.local(self.variable).assign(tf.cast(value, self.variable.dtype), read_value=False)
+        # The replicas agree on every counter, also one that an autocast block around `strategy.run` advances.
+        is_shared = self._dtype == "int32" and not strategies.in_replica()
+        for copy in strategies.copies_of(self.variable) if is_shared else (strategies.local(self.variable),):
+            copy.assign(tf.cast(value, self.variable.dtype), read_value=False)
 
     def numpy(self) -> Array:
         variable = strategies.local(self.variable)

@@ -66,6 +66,28 @@ class Conv(keras.Model):
         return ops.mean(_cross_entropy(labels, self.head(ops.mean(x, (1, 2)))))
 
 
+class Dropping(keras.Model):
+    """Convolutions and attention, with four kinds of dropout."""
+
+    def __init__(self, workload: Workload) -> None:
+        super().__init__()
+        state, settings = workload.state, workload.settings
+        heads, width = int(settings["heads"]), len(state["conv2.weight"])
+        self.conv1 = layers.Conv2D(len(state["conv1.weight"]), 3, padding="same", activation="tanh")
+        self.map_dropout = layers.Dropout(settings["map_rate"])
+        self.conv2 = layers.Conv2D(width, 3, strides=2)
+        self.channel_dropout = layers.SpatialDropout2D(settings["channel_rate"])
+        self.attention = layers.MultiHeadAttention(heads, width // heads, dropout=settings["attention_rate"])
+        self.head_dropout, self.head = layers.Dropout(settings["head_rate"]), _dense(state, "head")
+
+    def call(self, images: tf.Tensor, labels: tf.Tensor, training: bool = False) -> tf.Tensor:
+        x = self.map_dropout(self.conv1(ops.transpose(images, (0, 2, 3, 1))), training=training)
+        x = self.channel_dropout(self.conv2(x), training=training)
+        x = ops.reshape(x, (-1, x.shape[1] * x.shape[2], x.shape[3]))
+        x = ops.mean(x + self.attention(x, x, training=training), 1)
+        return ops.mean(_cross_entropy(labels, self.head(self.head_dropout(x, training=training))))
+
+
 class Encoder(keras.Layer):
     """One transformer layer of `Bert`."""
 
@@ -112,10 +134,10 @@ class Bert(keras.Model):
         return ops.sum(_cross_entropy(labels, logits) * masked) / ops.sum(masked) + sentences
 
 
-MODELS: dict[str, Any] = {"bert": Bert, "conv": Conv, "linear": Linear, "mlp": Mlp}
+MODELS: dict[str, Any] = {"bert": Bert, "conv": Conv, "dropout": Dropping, "linear": Linear, "mlp": Mlp}
 _RENAMED = {
     r"^encoders": "layers",
-    r"attention\.(\w+)_dense": r"\1",
+    r"(?<=\d\.)attention\.|_dense": "",
     r"decoder_bias": "decoder.bias",
     r"(kernel|embeddings|gamma)$": "weight",
     r"beta$": "bias",

@@ -54,6 +54,14 @@ ROUTES = [
         (target, lambda: compiled_model().test_step((tf.ones((1, 1)), tf.ones((1, 1)))))
         for target in targets.KERAS_LOSS_SCALING
     ),
+    (targets.DROPOUT, lambda: tf.nn.dropout(tf.ones(2), 0.5)),
+    (targets.KERAS_DROPOUT, lambda: keras.layers.Dropout(0.5)(tf.ones(2), training=True)),
+    (targets.KERAS_CELL_MASK, lambda: keras.layers.GRU(1, dropout=0.5)(tf.ones((1, 1, 1)))),
+    (targets.TRACE_TO_VECTORIZE, lambda: tf.vectorized_map(tf.tanh, tf.ones(2))),
+    *(
+        (target, lambda name=target[1]: getattr(keras.ops, name.lstrip("_"))(tf.ones(2)))
+        for target in targets.KERAS_SETTINGS
+    ),
     (targets.COND, traced(lambda x: tf.cond(x > 0, lambda: x, lambda: -x))),
     (targets.CASE, traced(lambda x: tf.switch_case(tf.cast(x, tf.int32), [lambda: x, lambda: -x]))),
     (targets.WHILE, traced(lambda x: tf.while_loop(lambda x: x < 3, lambda x: [x + 1], [x]))),
@@ -72,3 +80,12 @@ def test_every_function_by_which_keras_divides_a_loss_among_replicas_is_known():
     functions = {name: f for name, f in vars(keras_loss).items() if inspect.isfunction(f)}
     dividing = {name for name, f in functions.items() if "num_replicas" in inspect.getsource(f)}
     assert dividing == {name for _, name in targets.KERAS_LOSS_SCALING}
+
+
+def test_the_functions_with_a_setting_are_all_found_and_take_it_where_expected():
+    offered = [
+        name for name in ("elu", "layer_normalization", "rms_normalization") if hasattr(keras.ops, name)
+    ]
+    assert [name.lstrip("_") for _, name in targets.KERAS_SETTINGS] == offered
+    for target, (name, position) in targets.KERAS_SETTINGS.items():
+        assert list(inspect.signature(getattr(*target)).parameters)[position] == name

@@ -24,6 +24,7 @@ from ampbridge import AmpError, DynamicScale, MixedPrecision, Policy, optim
 from ampbridge.conformance.harness import assert_same_state
 from ampbridge_tensorflow import devices
 from ampbridge_tensorflow.testing.kit import TensorFlowKit
+from plugins.tensorflow.dropout import masks
 
 
 class ScopedKit(TensorFlowKit):
@@ -123,6 +124,27 @@ def xla_is_refused(harness, rank, folder):
         tf.function(
             lambda: run.amp.step(run.loss_fn, tf.zeros(()), tf.ones(1)), jit_compile=True, autograph=False
         )()
+
+
+def each_replica_has_its_own_dropout_masks(harness, rank, folder):
+    strategy = harness.kit.strategy
+    with strategy.scope():
+        model = masks.Gain((32,), keras.layers.Dropout(0.5))
+    amp = MixedPrecision(model, optim.SGD(1), masks.policy())
+    block = tf.recompute_grad(lambda x: model.parts[0](x, training=True))
+    local = range(rank, rank + len(strategy.extended.worker_devices))
+
+    def loss_fn(x):
+        return tf.reduce_sum(block(model.w * x))
+
+    with amp.autocast():
+        outputs = strategy.experimental_local_results(strategy.run(block, args=(tf.ones(32),)))
+    np.testing.assert_array_equal(outputs, [2 * masks.mask((32,), 1, 0, replica=r) for r in local])
+    expected = np.ones(32)
+    for step, way in enumerate(("outside", "compiled", "parts"), 2):
+        stepper(way, strategy, amp, loss_fn)(tf.ones(32))
+        expected -= sum(masks.mask((32,), step, 0, replica=replica) for replica in (0, 1))
+        np.testing.assert_array_equal(amp.master_weights()["w"], expected)
 
 
 # Two workers
@@ -307,7 +329,12 @@ def by_name(*scenarios):
     return {play.__name__: play for play in scenarios}
 
 
-BOTH = by_name(gradients_cross_once_a_window, gradients_are_reduced_in_half, xla_is_refused)
+BOTH = by_name(
+    gradients_cross_once_a_window,
+    gradients_are_reduced_in_half,
+    xla_is_refused,
+    each_replica_has_its_own_dropout_masks,
+)
 SCENARIOS = {
     "workers": shared.SCENARIOS
     | BOTH

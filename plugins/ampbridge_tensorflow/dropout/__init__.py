@@ -1,0 +1,1 @@
+"""Seeded dropout, as docs/spec.md defines it."""
