@@ -11,7 +11,7 @@ The methods here run with the context suspended, so the operations that they cal
 
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -95,6 +95,8 @@ class AutocastContext:
     or a loss that is made of smaller operations. A lookup is a built-in embedding."""
     jit: bool = False
     """Whether the enclosing `tf.function` asked for XLA, as Keras does for convolutions that need it."""
+    reader: Callable[[tf.Variable], tf.Tensor] | None = None
+    """Inside a layer that is one projection as a whole, what reads each floating-point variable."""
 
     def __post_init__(self) -> None:
         self.half = tf.as_dtype(self.casting.dtype)
@@ -157,6 +159,8 @@ class AutocastContext:
         tag = self._tag(variable)
         if not variable.dtype.is_floating:
             return self.widen(read_directly(variable))
+        if self.reader is not None:
+            return self.reader(variable)
         if tag is not None and tag.frozen_half:
             with tapes.not_recording():
                 stored = read_directly(variable)
@@ -216,7 +220,8 @@ class AutocastContext:
         # The gradients of a weight's uses, which a loop may have thousands of, are summed in float32.
         return halves.take(tensor, self.half, self.cache.epoch if _tag_of(tensor) is None else None)
 
-    def _operand(self, tensor: tf.Tensor) -> tf.Tensor:
+    def operand(self, tensor: tf.Tensor) -> tf.Tensor:
+        """Round a wide tensor as a projection takes it."""
         tag = _tag_of(tensor)
         if self.casting.exact:
             return rounding.rounded(tensor, self.half, tag is not None, is_weight=tag is not None)
@@ -251,13 +256,14 @@ class AutocastContext:
             lineage.extend(
                 result,
                 inputs,
-                lambda unrounded: self._uncast()._compute(signature, unrounded, attributes, run),
+                lambda unrounded: self.uncast()._compute(signature, unrounded, attributes, run),
                 is_product=name in operations.PRODUCTS,
                 selects=name in operations.GATHERS,
             )
         return result
 
-    def _uncast(self) -> "AutocastContext":
+    def uncast(self) -> "AutocastContext":
+        """Return a context of the same arithmetic in which no product rounds."""
         return dataclasses.replace(self, casting=Casting("float32", self.casting.exact))
 
     def _compute(
@@ -350,7 +356,7 @@ class AutocastContext:
         else:
             if products.shares_a_matrix(name, inputs, attributes):
                 run = products.as_one_product
-            unrounded = frozen.unkept(run, inputs, self.half)(map_floating(self._operand, inputs), attributes)
+            unrounded = frozen.unkept(run, inputs, self.half)(map_floating(self.operand, inputs), attributes)
             product = Rounded(map_floating(self.to_half, unrounded), lambda: unrounded)
         if kind != "matmul" and is_floating(product.output):
             self._latest = product
@@ -373,7 +379,7 @@ class AutocastContext:
             return halves.standing_for(native.compute(name, operands, attributes, run, self.half, unrounded))
         product = unrounded()
         product.set_shape(inputs[0].shape)
-        return self.to_half(run([product, self._operand(bias)], attributes))
+        return self.to_half(run([product, self.operand(bias)], attributes))
 
     def to_write(self, variable: tf.Variable, value: Any) -> Any:
         """Return what an assignment should write: the value as the master weights give it, in the variable's dtype.

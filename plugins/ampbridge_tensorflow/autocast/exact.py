@@ -3,10 +3,11 @@
 import functools
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from ampbridge import AmpError
+from ampbridge.backend import float32_setting
+from ampbridge_tensorflow.autocast import resizing
 from ampbridge_tensorflow.autocast.products import sizes_of
 from ampbridge_tensorflow.autocast.rounding import is_floating
 from ampbridge_tensorflow.private import Function
@@ -71,9 +72,8 @@ def _pooling(pool: Function, run: Function, inputs: list[Any], attributes: dict[
 
 
 def _setting(attributes: dict[str, Any], name: str, default: Any) -> Any:
-    """Return an attribute as a kernel would get it. In a graph, one that the caller left out is None."""
-    value = default if attributes.get(name) is None else attributes[name]
-    return float(np.float32(value)) if isinstance(default, float) else value
+    """Return an attribute. In a graph, one that the caller left out is None."""
+    return default if attributes.get(name) is None else attributes[name]
 
 
 def _batch_norm(results: int, run: Function, inputs: list[Any], attributes: dict[str, Any]) -> list[Any]:
@@ -85,11 +85,11 @@ def _batch_norm(results: int, run: Function, inputs: list[Any], attributes: dict
         mean, variance = tf.nn.moments(x, axes)
         count = tf.cast(tf.size(x) // tf.size(scale), tf.float64)
         batch = [mean, variance * count / tf.maximum(count - 1, 1)]
-        share = _setting(attributes, "exponential_avg_factor", 1.0)
+        share = float32_setting(_setting(attributes, "exponential_avg_factor", 1.0))
         mixed = (old * (1 - share) + new * share for old, new in zip(running, batch, strict=True))
         running = batch if share == 1 else list(mixed)
     terms = (tf.reshape(term, shape) for term in (mean, variance, offset, scale))
-    y = tf.nn.batch_normalization(x, *terms, _setting(attributes, "epsilon", 1e-4))
+    y = tf.nn.batch_normalization(x, *terms, float32_setting(_setting(attributes, "epsilon", 1e-4)))
     return [y, *map(tf.stop_gradient, [*running, mean, variance, variance])][:results]
 
 
@@ -99,11 +99,6 @@ def _local_response_norm(run: Function, inputs: list[Any], attributes: dict[str,
     total = tf.add_n([squares[..., i : i + sizes_of(x)[3]] for i in range(2 * radius + 1)])
     base = _setting(attributes, "bias", 1.0) + _setting(attributes, "alpha", 1.0) * total
     return x / base ** _setting(attributes, "beta", 0.5)
-
-
-def _resample(run: Function, inputs: list[Any], attributes: dict[str, Any]) -> tf.Tensor:
-    """The kernel computes in float32 whatever it is given, and its gradient takes nothing else."""
-    return run([tf.cast(x, tf.float32) if is_floating(x) else x for x in inputs], attributes)
 
 
 def _call_python(run: Function, inputs: list[Any], attributes: dict[str, Any]) -> Any:
@@ -119,7 +114,7 @@ REPLACEMENTS: dict[str, Function] = {
     "FusedBatchNormV2": functools.partial(_batch_norm, 5),
     "FusedBatchNormV3": functools.partial(_batch_norm, 6),
     "LRN": _local_response_norm,
-    "ScaleAndTranslate": _resample,
+    **resizing.REPLACEMENTS,
     **dict.fromkeys(("EagerPyFunc", "PyFunc", "PyFuncStateless"), _call_python),
 }
 """What stands in for each operation that fails in float64, as a function of (run, inputs, attributes)."""

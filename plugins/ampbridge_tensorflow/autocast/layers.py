@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, partial, wraps
 from typing import Any
 
 import keras
@@ -11,20 +11,19 @@ import numpy as np
 import tensorflow as tf
 
 from ampbridge.backend import HALF_TYPES, Casting, is_norm
-from ampbridge_tensorflow.autocast import builtin, halves, roles, scope
+from ampbridge_tensorflow.autocast import builtin, halves, recurrent, roles, scope
 from ampbridge_tensorflow.autocast.builtin import map_tensors
 from ampbridge_tensorflow.autocast.context import AutocastContext
 from ampbridge_tensorflow.autocast.patching import Patches
 from ampbridge_tensorflow.autocast.probing import probed
 from ampbridge_tensorflow.autocast.rounding import is_floating
 from ampbridge_tensorflow.autocast.scope import call_in, under_autocast
-from ampbridge_tensorflow.private import Function, Target, functions, keras_models, legacy_keras
+from ampbridge_tensorflow.private import Function, Target, functions, keras_models, legacy_keras, targets
 from ampbridge_tensorflow.structure import mixed_dtype
 
 _PROJECTION = re.compile(r"(Einsum)?Dense|(Depthwise|Separable)?Conv\dD(Transpose)?")
 _COMPOSITES: dict[Target, str | None] = {
     **{(tf.nn, name): "activation" for name in ("gelu", "silu", "swish")},
-    (tf.nn, "batch_normalization"): "norm",
     (keras.losses.Loss, "__call__"): None,
 }
 """The functions that are made of smaller operations, each with the kind by which a list names it."""
@@ -91,6 +90,8 @@ def _cast_layer(
         original = functions.with_autograph(original)
     if kind == "norm":
         return _as_one("norm", inner, original, layer, *args, **kwargs)
+    if inner.casting.exact and inner.is_half("linear") and recurrent.is_projection(layer):
+        return recurrent.call(inner, original, layer, args, kwargs)
     if inner.keeps_halves and verdict != "deny" and roles.is_lookup(layer, args):
         return builtin.look_up(inner, original, layer, args, kwargs)
     result = call_in(inner, original, layer, *args, **kwargs)
@@ -161,6 +162,27 @@ def _float32_setting(context: AutocastContext, value: Any) -> Any:
     return float(np.float32(value)) if context.casting.exact and isinstance(value, float) else value
 
 
+def _with_setting(name: str, position: int, original: Function) -> Function:
+    """Return a function that rounds this argument to float32 under `exact`."""
+
+    @wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if (context := scope.thread.context) is not None:
+            if name in kwargs:
+                kwargs[name] = _float32_setting(context, kwargs[name])
+            elif position < len(args):
+                args = (*args[:position], _float32_setting(context, args[position]), *args[position + 1 :])
+        return original(*args, **kwargs)
+
+    functions.hide_from_autograph(call)
+    return call
+
+
+def _batch_normalization(original: Function) -> Function:
+    """It is a composite that takes a setting."""
+    return _with_setting("variance_epsilon", 5, under_autocast(partial(_as_one, "norm"))(original))
+
+
 def _never_half(context: AutocastContext, dtype: tf.DType | None) -> tf.DType | None:
     return tf.float32 if dtype is not None and dtype.name in HALF_TYPES else dtype
 
@@ -187,9 +209,12 @@ def layer_patches(casting: Casting, layers: Iterable[tuple[str, object]]) -> Pat
         patches |= {(base, name): _compute_dtype for name in legacy_keras.COMPUTE_DTYPE_NAMES}
     if casting.exact:
         patches |= {(cls, name): _seen_as(name, _float32_setting) for cls, name in _SETTINGS}
+        patches |= {target: partial(_with_setting, *at) for target, at in targets.KERAS_SETTINGS.items()}
     if halves.are_kept(casting):
         patches[keras.Operation, "__call__"] = _call_operation
     if casting.has_lists or halves.are_kept(casting):
         patches |= module_patches(layers)
         patches |= {target: under_autocast(partial(_as_one, kind)) for target, kind in _COMPOSITES.items()}
+    if casting.exact or casting.has_lists or halves.are_kept(casting):
+        patches[tf.nn, "batch_normalization"] = _batch_normalization
     return patches

@@ -25,7 +25,7 @@ def factor(step, site):
 
 def looped(x, turns):
     def turn(i, total):
-        return i + 1, total + tf.cond(i % 2 == 0, lambda: drop(x), lambda: drop(drop(x)))
+        return i + 1, total + tf.cond(i % 2 < 1, lambda: drop(x), lambda: drop(drop(x)))
 
     total = tf.while_loop(lambda i, _: i < turns, turn, (0, drop(x)), maximum_iterations=4)[1]
     return total + drop(x)
