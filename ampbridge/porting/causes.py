@@ -16,8 +16,11 @@ SIDES = ("the original", "the port")
 def later_cause(found: Difference, seen: SideBySide, runs: Sequence[RunCursor]) -> str:
     """A clause, or nothing if the comparison's own cause is as good."""
     pairing = seen.pairing
+    if found.stage == "start":
+        return _second_bias(seen)
     if found.tensor not in runs[0].names:
-        return _unpaired(seen) if found.what == "the norm" else ""
+        left_out = "a tensor that the mapping leaves out gets a gradient, which counts in the norm"
+        return (_second_bias(seen) or left_out) if found.what == "the norm" else ""
     index = runs[0].names.index(found.tensor)
     pair = pairing.pairs[index]
     if found.stage == "update":
@@ -49,11 +52,11 @@ def later_cause(found: Difference, seen: SideBySide, runs: Sequence[RunCursor]) 
     )
 
 
-def _unpaired(seen: SideBySide) -> str:
+def _second_bias(seen: SideBySide) -> str:
     for side, pieces in zip(SIDES, (seen.pairing.unpaired_source, seen.pairing.unpaired_target), strict=True):
         for piece in filter(is_second_bias, pieces):
             return two_biases(piece.layer, side)
-    return "a tensor that the mapping leaves out gets a gradient, which counts in the norm"
+    return ""
 
 
 def _tie(pair: Pair, pairs: Sequence[Pair]) -> str:

@@ -113,7 +113,10 @@ def check_port(
                     side.subject.rewrite(values)
                 break
         result = concluded(comparator, found)
-        if found is not None and found.stage in ("forward", "gradient", "update"):
+        if found is not None and found.stage == "start":
+            found.cause = later_cause(found, seen, runs) or found.cause
+            found.why = found.why.partition("; ampbridge.copy_weights")[0]
+        elif found is not None and found.stage != "scale":
             _locate(found, sides, batch, seen.pairing, runs)
         _describe(result, sides, cargo.pairing)
         return PortCheck(result, confirmed(cargo.pairing, seen) if result.matches else cargo.pairing)

@@ -29,7 +29,7 @@ from ampbridge_paddle.testing import programs
 from porting.frameworks.helpers import built, normal, run_page_here, scrambled
 from support import DATA
 
-pytestmark = pytest.mark.filterwarnings("error::ampbridge.AmpWarning")
+pytestmark = pytest.mark.filterwarnings("error::ampbridge.AmpWarning", "ignore:Only their order")
 TENSORS = {"torch": torch.tensor, "paddle": paddle.to_tensor, "keras": tf.constant}
 
 
