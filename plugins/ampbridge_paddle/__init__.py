@@ -62,7 +62,7 @@ class PaddleWorkloads(Workloads):
     """Paddle's models for `ampbridge verify` and the conformance tests."""
 
     backend = "paddle"
-    names = ("bert", "conv", "linear", "mlp")
+    names = ("bert", "conv", "dropout", "linear", "mlp")
 
     def trainer(self, workload: Workload, mode: str, thorough: bool) -> AbstractContextManager[Trainer]:
         from ampbridge_paddle.testing.workloads import trainer

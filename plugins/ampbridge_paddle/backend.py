@@ -19,6 +19,7 @@ from ampbridge.backend import (
     Cell,
     CompiledFunction,
     KernelOffer,
+    Masks,
     MicroBatch,
     NativeOptimizer,
     Piece,
@@ -37,6 +38,8 @@ from ampbridge_paddle.autocast.context import AutocastContext
 from ampbridge_paddle.autocast.half_kernels import HalfKernelContext
 from ampbridge_paddle.compiling import CompiledStep, check_mode, current_mode
 from ampbridge_paddle.devices import has_half_kernels
+from ampbridge_paddle.dropout import stand_ins
+from ampbridge_paddle.dropout.masks import Source
 from ampbridge_paddle.kernels import chunked, fused, in_programs, numpy_kernels
 from ampbridge_paddle.model import Models, is_replicated, own_settings
 from ampbridge_paddle.ops import PaddleOps
@@ -45,7 +48,7 @@ from ampbridge_paddle.private import eager, ir, places, tracing
 from ampbridge_paddle.private import primitives as p
 from ampbridge_paddle.replicas import PaddleReplicas, find_wrappers
 from ampbridge_paddle.scopes import overriding
-from ampbridge_paddle.state import TensorCell, to_numpy
+from ampbridge_paddle.state import ProgramCell, TensorCell, to_numpy
 
 _WHOLE_STEP = object()
 """The `tape` of a forward pass that the core runs, after whose backward pass no code of the user's follows."""
@@ -53,6 +56,7 @@ _WHOLE_STEP = object()
 
 class PaddleBackend(Backend):
     replicas: PaddleReplicas | None
+    seeds_dropout = True
     _compiling = _is_recording = False
     _has_waited = False
     """Whether the host has read the gradients' norm. An accelerator is then idle, and more reads cost little."""
@@ -116,6 +120,8 @@ class PaddleBackend(Backend):
 
     def install(self) -> None:
         interception.search_modules()
+        if self._policy.seed is not None:
+            stand_ins.search_modules()
         for optimizer in self._optimizers:
             optimizer.replace_parameters()
         self._models.install()
@@ -147,7 +153,7 @@ class PaddleBackend(Backend):
             return TensorCell(p.full(shape, fill, dtype, self._place))
         # Paddle saves a variable under its name, and the core's name may hold any character.
         name = f"{self._prefix}.{name.partition('/')[0]}_{next(self._numbers)}"
-        return TensorCell(ir.create_state(name, shape, dtype, fill))
+        return ProgramCell(ir.create_state(name, shape, dtype, fill))
 
     def kernel_offers(self, optimizer: optim.Optimizer) -> Sequence[KernelOffer]:
         # Only a neutral optimizer asks, so this is where one learns of settings that it cannot follow.
@@ -231,6 +237,12 @@ class PaddleBackend(Backend):
             if paddle.in_dynamic_mode():
                 self._models.keep_buffer_types()
 
+    def dropping(self, masks: Masks) -> AbstractContextManager[None]:
+        return stand_ins.dropping(Source(masks, 0 if self.replicas is None else self.replicas.rank))
+
+    def current_masks(self) -> Masks | None:
+        return stand_ins.current_masks()
+
     def outside(self) -> AbstractContextManager[None]:
         if tracing.in_sot() or (tracing.in_to_static() and not self._compiling):
             raise AmpError("paddle.jit.to_static cannot trace a MixedPrecision. Use amp.compile(loss_fn).")
@@ -254,7 +266,8 @@ class PaddleBackend(Backend):
             return gradients.in_program(scaled, self._trainable)
         self._warn_of_hooks()
         self._has_waited = False
-        found = self._dygraph.backward(scaled, self._context(casting), retain_graph)
+        with contextlib.nullcontext() if self._policy.seed is None else stand_ins.backward_pass():
+            found = self._dygraph.backward(scaled, self._context(casting), retain_graph)
         if tape is not _WHOLE_STEP:
             # Noticing a change to `grad` means reading it, which only a CPU does without a device sync.
             self._dygraph.await_update(found, expose=self._on_cpu)

@@ -36,6 +36,7 @@ def _layers(models: Models) -> Iterator[tuple[str, Any, dict[str, float]]]:
     """
     projections: dict[int, tuple[str, dict[str, float]]] = {}
     inner: set[int] = set()
+    time_first: set[int] = set()
     for key, (path, *_) in models.paths.items():
         layer = models.layers[key]
         if isinstance(layer, nn.MultiHeadAttention):
@@ -44,8 +45,10 @@ def _layers(models: Models) -> Iterator[tuple[str, Any, dict[str, float]]]:
                 projections[id(getattr(layer, attribute, None))] = join_names(path, which), heads
         elif isinstance(layer, nn.LSTM | nn.GRU | nn.SimpleRNN):
             inner.update(map(id, layer.sublayers()))
+        elif isinstance(layer, nn.RNN | nn.BiRNN) and layer.time_major:
+            time_first.update(map(id, layer.children()))
         if key not in inner:
-            name, settings = projections.get(key, (path, {}))
+            name, settings = projections.get(key, (path, {"time_first": True} if key in time_first else {}))
             yield name, layer, settings
 
 
@@ -67,7 +70,7 @@ def pieces(models: Models) -> Sequence[Piece]:
         elif isinstance(layer, _NORMS):
             _norm(found, name, layer, weight, bias)
         elif isinstance(layer, (*_STACKS, *_CELLS)):
-            _recurrent(found, name, layer)
+            _recurrent(found, name, layer, settings)
         elif isinstance(layer, nn.Pad1D | nn.Pad2D | nn.Pad3D | nn.ZeroPad2D):
             found.pads()
     return found.pieces()
@@ -103,10 +106,10 @@ def _norm(found: Description, name: str, layer: Any, weight: Any, bias: Any) -> 
         found.norm(name, "group_norm", (scale, bias), epsilon=epsilon, groups=groups)
 
 
-def _recurrent(found: Description, name: str, layer: Any) -> None:
+def _recurrent(found: Description, name: str, layer: Any, of_owner: dict[str, float]) -> None:
     kind = next(kind for cls, kind in (*_STACKS.items(), *_CELLS.items()) if isinstance(layer, cls))
     cell = next(part for part in layer.sublayers(include_self=True) if isinstance(part, tuple(_CELLS)))
-    settings = {"activation": getattr(cell, "activation", "tanh"), "gate_activation": "sigmoid"}
+    settings = {"activation": getattr(cell, "activation", "tanh"), "gate_activation": "sigmoid", **of_owner}
     if cell is layer:
         found.gate_rows(name, kind, lambda leaf: getattr(layer, leaf, None), settings)
     else:

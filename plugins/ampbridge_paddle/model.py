@@ -39,6 +39,7 @@ _KEEP_STATISTICS = (
     nn.SpectralNorm,
 )
 """In these they stay statistics even after a loop has unfrozen all of a model's parameters."""
+_RECURRENT = nn.RNNCellBase, nn.RNN, nn.BiRNN, nn.LSTM, nn.GRU, nn.SimpleRNN
 _DTYPE_AND_SHAPE = operator.attrgetter("dtype", "shape")
 _INSTALLED: "weakref.WeakValueDictionary[int, Models]" = weakref.WeakValueDictionary()
 
@@ -103,6 +104,8 @@ class Models:
         self.ordinary = {key for key, verdict in self.verdicts.items() if verdict is None}
         """The layers whose call autocast need not see."""
         self.ordinary -= set(map(id, self.wrappers))
+        if policy.arithmetic == "exact":
+            self.ordinary -= {key for key, layer in self.layers.items() if isinstance(layer, _RECURRENT)}
 
         self.parameters: dict[Weight, Tensor] = {}
         self.weight_of: dict[object, Weight] = {}

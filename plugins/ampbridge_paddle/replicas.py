@@ -67,7 +67,7 @@ class PaddleReplicas(Replicas):
     def __init__(self, wrappers: Sequence[Any], policy: Policy, ops: Ops, place: Place) -> None:
         self._place = place
         self._wrappers, self._group, self._ops = wrappers, wrappers[0].group, ops
-        self.count, self.is_first = self._group.nranks, self._group.rank == 0
+        self.count, self.rank, self.is_first = self._group.nranks, self._group.rank, self._group.rank == 0
         self._reduce_dtype = policy.dtype if policy.reduce_in_half else "float32"
         if policy.reduce_in_half and self._group.backend.lower() != "nccl":
             raise SettingError(

@@ -81,6 +81,14 @@ class TensorCell(Cell):
         return held
 
 
+class ProgramCell(TensorCell):
+    """The run's own state in a program. A clone for testing of a legacy program does not write to it."""
+
+    def write(self, value: Tensor) -> None:
+        with ir.optimizer_role():
+            super().write(value)
+
+
 class ParameterCell(TensorCell):
     """A parameter, which has this `dtype` once the run is installed. Only a frozen one may stay half."""
 

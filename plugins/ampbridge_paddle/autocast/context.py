@@ -73,7 +73,7 @@ class AutocastContext(Operands):
         return None
 
     def within(self, **changes: Any) -> AbstractContextManager[None]:
-        """Change the `region` or the `layer_override` for the length of a block."""
+        """Change the `region`, the `layer_override` or the `substitutes` for the length of a block."""
         return overriding(self, **changes)
 
     # Operators
@@ -155,7 +155,7 @@ class AutocastContext(Operands):
                 return alias
         if name == "data":
             return function(*args)
-        is_sparing = self._spares and name in operations.PRODUCTS and self._is_half(name, args, kwargs)
+        is_sparing = self._spares and name in operations.PRODUCTS and self.is_half(name, args, kwargs)
         operands = map_arguments(p.map_tensors, self._factor if is_sparing else self.operand, args, kwargs)
         result = self.compute(name, function, *operands)
         if name in operations.LAYERS:
@@ -192,7 +192,7 @@ class AutocastContext(Operands):
             function = self._replacements[name]
         elif self._hides_overflow(name) and args:
             function = functools.partial(native.showing_overflow, name, function)
-        half = self._is_half(name, args, kwargs)
+        half = self.is_half(name, args, kwargs)
         if self.casting.exact and len(args) == 2 and p.is_floating(args[0]):
             number = exact.number_operand(name, *args)
             if number is not args[1] and name in operations.ARITHMETIC:
@@ -212,7 +212,7 @@ class AutocastContext(Operands):
     def _has_half_kernels(self) -> bool:
         return not self.casting.exact and has_half_kernels(self.casting.dtype, self.models.place)
 
-    def _is_half(self, name: str, args: Arguments, kwargs: Keywords) -> bool:
+    def is_half(self, name: str, args: Arguments, kwargs: Keywords) -> bool:
         kind, listed = operations.KINDS.get(name), self.region.listed_as_half(name)
         if listed is not None and self.layer_override != "deny":
             return listed
@@ -235,23 +235,23 @@ class AutocastContext(Operands):
             args, kwargs = p.map_floating(lambda t: p.cast(t, self.casting.dtype), (args, kwargs))
             return map_outputs(self.widen, function(*args, **kwargs))
         if not self._spares or name not in operations.PRODUCTS or not paddle.is_grad_enabled():
-            args, kwargs = p.map_floating(self._round_operand, (args, kwargs))
-            return map_outputs(self._round_result, function(*args, **kwargs))
+            args, kwargs = p.map_floating(self.round_operand, (args, kwargs))
+            return map_outputs(self.round_result, function(*args, **kwargs))
         spared = kept.Spared(self.keeper, functools.partial(round_quickly, dtype=self.casting.dtype))
 
         def rounding(tensor: Tensor) -> Tensor:
-            if (copy := self._round_operand(tensor)) is not tensor:
+            if (copy := self.round_operand(tensor)) is not tensor:
                 spared.add(copy, tensor)
             return copy
 
         args, kwargs = map_arguments(p.map_floating, rounding, args, kwargs)
-        result = map_outputs(lambda t: self._round_result(t, spared.restore), function(*args, **kwargs))
+        result = map_outputs(lambda t: self.round_result(t, spared.restore), function(*args, **kwargs))
         spared.release()
         return result
 
     def _frozen_operands(self, name: str, args: Arguments, kwargs: Keywords) -> Arguments | None:
         """Return a product's operands if Paddle would keep a wide copy of a frozen half matrix for it."""
-        if name not in operations.PLAIN_PRODUCTS or not paddle.in_dynamic_mode():
+        if name not in operations.PLAIN_PRODUCTS or not paddle.in_dynamic_mode() or self.substitutes:
             return None
         weight: Any = args[1] if len(args) > 1 else kwargs.get("weight", kwargs.get("y"))
         if not p.is_tensor(weight) or p.dtype_of(weight) not in HALF_TYPES or len(weight.shape) != 2:
@@ -265,16 +265,16 @@ class AutocastContext(Operands):
 
     def _frozen_product(self, name: str, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         x, bias = p.map_tensors(self.wide_operand, (x, bias))
-        half = self._is_half(name, (x, weight), {})
+        half = self.is_half(name, (x, weight), {})
         if half:
-            x, bias = p.map_floating(self._round_operand, (x, bias))
+            x, bias = p.map_floating(self.round_operand, (x, bias))
         dtype, wide = self.casting.dtype, p.dtype_of(x)
         rounds = half and p.dtype_of(weight) != dtype
         product = FrozenProduct.apply(
             x, lambda: round_value(weight, dtype, wide) if rounds else p.cast(weight, wide)
         )
         result = product if bias is None else p.add(product, p.cast(bias, wide))
-        return self._round_result(result) if half else hookable(result)
+        return self.round_result(result) if half else hookable(result)
 
     # Operators with rules of their own
 
@@ -304,7 +304,7 @@ class AutocastContext(Operands):
 
         The kernel updates statistics of its input's dtype in place, and the layer's may have another dtype.
         """
-        half = self._is_half("batch_norm", (), {})
+        half = self.is_half("batch_norm", (), {})
         x, (weight, bias) = self._normalised(args[0], half), p.map_tensors(self.wide_operand, args[3:5])
         own = [p.local(statistic) for statistic in args[1:3]]
         moving = [
@@ -317,7 +317,7 @@ class AutocastContext(Operands):
                 if copy is not statistic:
                     p.assign(statistic, round_value(p.detach(moved), "float32"))
         is_wide = p.dtype_of(result[0]) not in HALF_TYPES
-        return (self._round_result(result[0]) if half and is_wide else result[0]), *result[1:]
+        return (self.round_result(result[0]) if half and is_wide else result[0]), *result[1:]
 
     def _normalised(self, x: Tensor, half: bool) -> Tensor:
         """Return the input of batch norm as its kernel is to take it."""

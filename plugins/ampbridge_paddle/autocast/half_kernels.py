@@ -82,7 +82,7 @@ class HalfKernelContext(AutocastContext):
     def attention_operands(self, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
         """Return the query, key, value and mask in the dtype of attention's products."""
         args, kwargs = p.map_floating(self.operand, (args, kwargs))
-        if not self._is_half("flash_attn", (), {}) or not self._has_half_kernels():
+        if not self.is_half("flash_attn", (), {}) or not self._has_half_kernels():
             return map_arguments(p.map_floating, self.widen, args, kwargs)
         dtype = self.casting.dtype
         masks = p.floating_tensors((args[3:4], kwargs.get("attn_mask")))

@@ -3,9 +3,9 @@
 Outside autocast, and on other threads, the wrappers pass calls straight on to the original.
 """
 
+import contextlib
 import functools
 import inspect
-import threading
 import types
 from collections.abc import Generator
 from typing import Any
@@ -14,24 +14,17 @@ import paddle
 import paddle.nn.functional as F
 
 from ampbridge.backend import HALF_TYPES
-from ampbridge_paddle.autocast import legacy_ir, operations, regions, writes
+from ampbridge_paddle.autocast import legacy_ir, operations, recurrent, regions, writes
 from ampbridge_paddle.autocast.arguments import Function
 from ampbridge_paddle.autocast.context import AutocastContext
+from ampbridge_paddle.autocast.current import thread as _thread
 from ampbridge_paddle.autocast.half_kernels import HalfKernelContext
 from ampbridge_paddle.autocast.patching import Attribute, Patches
+from ampbridge_paddle.dropout import stand_ins
 from ampbridge_paddle.model import is_replicated
 from ampbridge_paddle.private import guards, operators, own_amp, partial_gradients, tracing
 from ampbridge_paddle.private import primitives as p
-from ampbridge_paddle.scopes import Scope
-
-
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.context: AutocastContext | None = None
-        self.open: tuple[AutocastContext, ...] = ()
-
-
-_thread = _Thread()
+from ampbridge_paddle.scopes import Scope, overriding
 
 
 def suspended() -> Scope:
@@ -162,11 +155,15 @@ def _layer_call(
     if is_replicated(layer):
         context.models.require_known(layer)
     verdict = context.models.verdicts.get(id(layer))
-    _thread.context = context
-    if verdict is None:
-        return original(layer, *args, **kwargs)
-    with context.within(layer_override=verdict):
-        return original(layer, *args, **kwargs)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with overriding(_thread, context=context):
+            return original(layer, *args, **kwargs)
+
+    with contextlib.nullcontext() if verdict is None else context.within(layer_override=verdict):
+        if context.casting.exact and recurrent.is_composed(layer) and context.is_half("rnn", (), {}):
+            return recurrent.as_projection(context, layer, run, args, kwargs)
+        return run(*args, **kwargs)
 
 
 def _in_float32(context: AutocastContext, original: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -188,7 +185,8 @@ def _attention(context: AutocastContext, original: Function, /, *args: Any, **kw
     if isinstance(context, HalfKernelContext):
         args, kwargs = context.attention_operands(args, kwargs)
     _thread.context = context
-    return original(*args, **kwargs)
+    with stand_ins.attending(original, args, kwargs):
+        return original(*args, **kwargs)
 
 
 def _on_masters(context: AutocastContext, original: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -253,11 +251,11 @@ def _recompute(
         _thread.context = context
         own = ("preserve_rng_state", "use_reentrant", "offload_indices")
         return function(*args, **{key: value for key, value in kwargs.items() if key not in own})
-    state = context.fork()
+    state, with_same_masks = context.fork(), stand_ins.repeating()
 
     @functools.wraps(function.forward if isinstance(function, paddle.nn.Layer) else function, updated=())
     def block(*args: Any, **kwargs: Any) -> Any:
-        with activated(state.fork()):
+        with with_same_masks(), activated(state.fork()):
             return function(*args, **kwargs)
 
     return original(block, *args, **kwargs)

@@ -1,6 +1,6 @@
 """What a tensor reads as inside an autocast block: its dtype, and for a parameter its working copy."""
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, Self
 
 import paddle
@@ -11,7 +11,7 @@ from ampbridge_paddle.autocast.arguments import NO_TENSORS
 from ampbridge_paddle.autocast.origins import Origins, View
 from ampbridge_paddle.autocast.rounding import hookable, rounded
 from ampbridge_paddle.autocast.weights import WeightTags, WorkingCopies, take_view
-from ampbridge_paddle.model import Models
+from ampbridge_paddle.model import Models, identity
 from ampbridge_paddle.private import operators
 from ampbridge_paddle.private import primitives as p
 
@@ -31,6 +31,8 @@ class Operands:
         self.origins: Origins = parent.origins if parent else Origins(models.is_parameter)
         self.keeper: kept.Keeper = parent.keeper if parent else kept.Keeper()
         self._copies = WorkingCopies(models, self.compute_dtype, self.tags, self.origins)
+        self.substitutes: Mapping[object, Tensor] = {}
+        """What some parameters read as for the moment, by their `identity`."""
         self._converted: Container[str] = HALF_TYPES
         """The dtypes in which an activation does not travel."""
 
@@ -64,6 +66,8 @@ class Operands:
             is_narrow = self.casting.exact and p.is_dense(tensor) and p.dtype_of(tensor) == "complex64"
             return p.cast(tensor, "complex128") if is_narrow else tensor
         if self.models.is_parameter(tensor):
+            if self.substitutes and identity(tensor) in self.substitutes:
+                return self.substitutes[identity(tensor)]
             # A recomputed block has a backward pass of its own, which frees the graph of any copy that it uses.
             return self._copies.of(tensor, self.casting, keep=not self.in_backward)
         view = self.origins.view_of(tensor)
@@ -117,10 +121,10 @@ class Operands:
     def _round(self, tensor: Tensor, round_gradient: bool = True) -> Tensor:
         return rounded(tensor, self.casting.dtype, self.compute_dtype, round_gradient)
 
-    def _round_result(self, tensor: Tensor, before_gradient: Callable[[], None] | None = None) -> Tensor:
+    def round_result(self, tensor: Tensor, before_gradient: Callable[[], None] | None = None) -> Tensor:
         return hookable(rounded(tensor, self.casting.dtype, self.compute_dtype, True, before_gradient))
 
-    def _round_operand(self, tensor: Tensor) -> Tensor:
+    def round_operand(self, tensor: Tensor) -> Tensor:
         if self.casting.exact:
             return self._round(tensor, round_gradient=self.is_weight(tensor))
         return tensor if self.tags.of(tensor) == self.casting.dtype else self._round(tensor)

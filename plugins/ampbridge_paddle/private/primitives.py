@@ -102,7 +102,7 @@ def append(
     return result
 
 
-def _elementwise(name: str, legacy_name: str = "", dtype: str | None = None) -> Callable[..., Tensor]:
+def elementwise(name: str, legacy_name: str = "", dtype: str | None = None) -> Callable[..., Tensor]:
     """Return an operator of one or two operands, which the legacy IR calls X and Y."""
     operator, kind = getattr(raw, name), legacy_name or name
     return lambda *x: (
@@ -110,12 +110,12 @@ def _elementwise(name: str, legacy_name: str = "", dtype: str | None = None) -> 
     )
 
 
-absolute, sqrt, exp, log, cos, copy = map(_elementwise, ("abs", "sqrt", "exp", "log", "cos", "assign"))
-logical_not, logical_and, logical_or = map(_elementwise, ("logical_not", "logical_and", "logical_or"))
-isfinite = _elementwise("isfinite", "isfinite_v2", "bool")
-greater_equal, not_equal = (_elementwise(name, dtype="bool") for name in ("greater_equal", "not_equal"))
-add, subtract = _elementwise("add", "elementwise_add"), _elementwise("subtract", "elementwise_sub")
-multiply, divide = _elementwise("multiply", "elementwise_mul"), _elementwise("divide", "elementwise_div")
+absolute, sqrt, exp, log, cos, copy = map(elementwise, ("abs", "sqrt", "exp", "log", "cos", "assign"))
+logical_not, logical_and, logical_or = map(elementwise, ("logical_not", "logical_and", "logical_or"))
+isfinite = elementwise("isfinite", "isfinite_v2", "bool")
+greater_equal, not_equal = (elementwise(name, dtype="bool") for name in ("greater_equal", "not_equal"))
+add, subtract = elementwise("add", "elementwise_add"), elementwise("subtract", "elementwise_sub")
+multiply, divide = elementwise("multiply", "elementwise_mul"), elementwise("divide", "elementwise_div")
 
 
 def full(shape: Sequence[int], value: float, dtype: str, place: Any = None) -> Tensor:
@@ -207,17 +207,17 @@ def where(condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
     """Select elementwise. The arguments that are not scalars must all have the same shape."""
     like = max((condition, yes, no), key=lambda x: len(x.shape))
     condition, yes, no = (
-        x if len(x.shape) == len(like.shape) else _broadcast(x, like) for x in (condition, yes, no)
+        x if len(x.shape) == len(like.shape) else broadcast(x, like) for x in (condition, yes, no)
     )
     if in_legacy_ir():
         return append("where", {"X": yes, "Y": no, "Condition": condition})
     return raw.where(condition, yes, no)
 
 
-def _broadcast(scalar: Tensor, like: Tensor) -> Tensor:
+def broadcast(x: Tensor, like: Tensor) -> Tensor:
     if in_legacy_ir():
-        return append("expand_as_v2", {"X": scalar, "Y": like}, target_shape=list(like.shape))
-    return raw.expand(scalar, like.shape if min(like.shape) >= 0 else raw.shape64(like))
+        return append("expand_as_v2", {"X": x, "Y": like}, target_shape=list(like.shape))
+    return raw.expand(x, like.shape if min(like.shape) >= 0 else raw.shape64(like))
 
 
 def reduce_sum(x: Tensor, axis: int | None = None) -> Tensor:

@@ -22,18 +22,24 @@ gelu = functools.partial(_append, "gelu", approximate=False)
 reduce_sum = functools.partial(_append, "reduce_sum", dim=[], reduce_all=True)
 
 
+def self_attention(attention: nn.MultiHeadAttention, x: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Run the built-in attention layer, with `@` in place of its calls of `paddle.matmul`."""
+
+    def heads(projected: Tensor, order: list[int]) -> Tensor:
+        split = paddle.reshape(projected, [0, 0, attention.num_heads, attention.head_dim])
+        return paddle.transpose(split, order)
+
+    queries = heads(attention.q_proj(x), [0, 2, 1, 3]) * attention.head_dim**-0.5
+    scores = queries @ heads(attention.k_proj(x), [0, 2, 3, 1])
+    weights = F.softmax(scores if mask is None else scores + mask)
+    weights = F.dropout(weights, attention.dropout, training=attention.training)
+    mixed = paddle.transpose(weights @ heads(attention.v_proj(x), [0, 2, 1, 3]), [0, 2, 1, 3])
+    return attention.out_proj(paddle.reshape(mixed, [0, 0, attention.embed_dim]))
+
+
 class EncoderLayer(nn.TransformerEncoderLayer):
-    """The built-in encoder layer without dropout, and with `@` in place of its calls of `paddle.matmul`."""
+    """The built-in encoder layer without dropout, and with `self_attention`."""
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
-        attention = self.self_attn
-
-        def heads(projected: Tensor, order: list[int]) -> Tensor:
-            split = paddle.reshape(projected, [0, 0, attention.num_heads, attention.head_dim])
-            return paddle.transpose(split, order)
-
-        queries = heads(attention.q_proj(x), [0, 2, 1, 3]) * attention.head_dim**-0.5
-        weights = F.softmax(queries @ heads(attention.k_proj(x), [0, 2, 3, 1]) + mask)
-        mixed = paddle.transpose(weights @ heads(attention.v_proj(x), [0, 2, 1, 3]), [0, 2, 1, 3])
-        x = self.norm1(x + attention.out_proj(paddle.reshape(mixed, [0, 0, attention.embed_dim])))
+        x = self.norm1(x + self_attention(self.self_attn, x, mask))
         return self.norm2(x + self.linear2(gelu(self.linear1(x))))

@@ -53,6 +53,26 @@ class Conv(nn.Layer):
         return F.cross_entropy(self.head(paddle.mean(F.relu(self.norm2(self.conv2(x))), [2, 3])), labels)
 
 
+class WithDropout(nn.Layer):
+    def __init__(self, workload: Workload) -> None:
+        super().__init__()
+        state, settings = workload.state, workload.settings
+        middle, channels = state["conv1.weight"].shape[:2]
+        width = len(state["conv2.weight"])
+        self.conv1, self.conv2 = nn.Conv2D(channels, middle, 3, padding=1), nn.Conv2D(middle, width, 3, 2)
+        self.attention = nn.MultiHeadAttention(width, int(settings["heads"]), settings["attention_rate"])
+        self.head = _linear(state, "head")
+        self.drop_map, self.drop_head = nn.Dropout(settings["map_rate"]), nn.Dropout(settings["head_rate"])
+        self.drop_channels = nn.Dropout2D(settings["channel_rate"])
+
+    def forward(self, images: Tensor, labels: Tensor) -> Tensor:
+        legacy = operators.in_legacy_ir()
+        x = self.drop_map((legacy_ops.tanh if legacy else paddle.tanh)(self.conv1(images)))
+        x = paddle.transpose(paddle.flatten(self.drop_channels(self.conv2(x)), 2), [0, 2, 1])
+        x = x + (legacy_ops.self_attention(self.attention, x) if legacy else self.attention(x))
+        return F.cross_entropy(self.head(self.drop_head(paddle.mean(x, 1))), labels)
+
+
 class Decoder(nn.Layer):
     """Scores words with the embedding's own table."""
 
@@ -98,12 +118,13 @@ class Bert(nn.Layer):
         return self.sum(each * masked) / self.sum(masked) + sentences
 
 
-MODELS: dict[str, Any] = {"bert": Bert, "conv": Conv, "linear": Linear, "mlp": Mlp}
+MODELS: dict[str, Any] = {"bert": Bert, "conv": Conv, "dropout": WithDropout, "linear": Linear, "mlp": Mlp}
 _RENAMED = {
-    "self_attn.q_proj": "query",
-    "self_attn.k_proj": "key",
-    "self_attn.v_proj": "value",
-    "self_attn.out_proj": "output",
+    "self_attn.": "",
+    "q_proj": "query",
+    "k_proj": "key",
+    "v_proj": "value",
+    "out_proj": "output",
     "linear1": "up",
     "linear2": "down",
     "._": ".",

@@ -15,6 +15,7 @@ from paddle import DataParallel, nn
 import ampbridge_paddle
 import replica_scenarios as shared
 from ampbridge import AmpError, MixedPrecision, Policy, SettingError, optim
+from ampbridge.backend import host_words
 from ampbridge_paddle.testing.kit import PaddleKit
 
 
@@ -147,6 +148,14 @@ def a_changed_model_stays_the_same_on_every_replica(harness, rank, folder):
     return [float(value.sum()) for value in amp.master_weights().values()]
 
 
+def each_replica_has_its_own_masks(harness, rank, folder):
+    model = DataParallel(nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.5)))
+    amp = MixedPrecision(model, optim.SGD(1e-3), Policy("bfloat16", seed=7))
+    for step, x in enumerate(inputs(2, rank), 1):
+        dropped = amp.step(lambda x: ((y := model(x)).mean(), y), x).extras.numpy()
+        np.testing.assert_array_equal(dropped.ravel() != 0, host_words(32, 7, rank, step, 0) >= 2**31)
+
+
 def the_survivor_gets_the_engines_error(harness, rank, folder):
     run = harness.dictated(Policy("float16", loss_scale=8))
     run.step(1)
@@ -163,6 +172,7 @@ OWN = (
     what_cannot_work_is_refused,
     fit_trains_replicas_and_saves_in_mid_window,
     a_changed_model_stays_the_same_on_every_replica,
+    each_replica_has_its_own_masks,
     the_survivor_gets_the_engines_error,
 )
 SCENARIOS = shared.SCENARIOS | {scenario.__name__: scenario for scenario in OWN}

@@ -1,0 +1,1 @@
+"""Seeded dropout: Paddle's stock dropout, with the masks that docs/spec.md defines."""
