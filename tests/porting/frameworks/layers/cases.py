@@ -37,6 +37,8 @@ class Case:
     """Whether the two are different functions as they are built here. The sweep then checks that they are."""
     mapping: dict | None = None
     long: bool = False
+    available: bool = True
+    """False where the installed release lacks the layer or an argument."""
 
     @property
     def id(self):
