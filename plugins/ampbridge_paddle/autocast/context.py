@@ -48,6 +48,8 @@ class AutocastContext(Operands):
         super().__init__(casting, models, parent)
         self.layer_override: Verdict = parent.layer_override if parent else None
         """The precision that `allow_layers` or `deny_layers` gives the innermost listed layer now running."""
+        self.widens_integers = False
+        """Whether a number over an integer tensor is in the compute dtype. Otherwise it is float32, as in torch."""
         self._has_rounded_sigmoid = False
         self._replacements = exact.REPLACEMENTS if casting.exact else native.REPLACEMENTS
         self._spares = parent is None and not casting.exact
@@ -73,7 +75,7 @@ class AutocastContext(Operands):
         return None
 
     def within(self, **changes: Any) -> AbstractContextManager[None]:
-        """Change the `region`, the `layer_override` or the `substitutes` for the length of a block."""
+        """Change attributes, such as the `region` or the `layer_override`, for the length of a block."""
         return overriding(self, **changes)
 
     # Operators
@@ -190,9 +192,13 @@ class AutocastContext(Operands):
             function = lambda x: hookable(kept.Relu.apply(x, self.keeper))  # noqa: E731
         elif name in self._replacements and args and p.is_floating(args[0]):
             function = self._replacements[name]
+        elif self.casting.exact and name in exact.MENDED and args and p.is_floating(args[0]) and not kwargs:
+            function = functools.partial(exact.MENDED[name], function)
         elif self._hides_overflow(name) and args:
             function = functools.partial(native.showing_overflow, name, function)
         half = self.is_half(name, args, kwargs)
+        if self.widens_integers and name == "__rtruediv__":
+            args = p.cast(args[0], self.compute_dtype), *args[1:]
         if self.casting.exact and len(args) == 2 and p.is_floating(args[0]):
             number = exact.number_operand(name, *args)
             if number is not args[1] and name in operations.ARITHMETIC:

@@ -1,5 +1,6 @@
 """The operators that `exact` arithmetic replaces. Each replacement takes the original's arguments."""
 
+import functools
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -7,8 +8,16 @@ from typing import Any
 import numpy as np
 
 from ampbridge.backend import Tensor
-from ampbridge_paddle.autocast import native, operations
+from ampbridge_paddle.autocast import exact_settings, exact_windows, operations
 from ampbridge_paddle.private import primitives as p
+from ampbridge_paddle.private.operators import raw
+from ampbridge_paddle.terms import Term
+
+
+def relu(x: Tensor) -> Tensor:
+    """It passes NaN on, as that of `native` does, and has no gradient at 0."""
+    return Term(x).unless(Term(x) <= 0, 0).tensor
+
 
 # Paddle's softmax, log-softmax and cross entropy clamp the shifted logits at -64.
 
@@ -74,9 +83,24 @@ def number_operand(name: str, x: Tensor, value: Any) -> Any:
 
 
 REPLACEMENTS: dict[str, Callable[..., Any]] = {
-    **native.REPLACEMENTS,
+    "relu": relu,
     "softmax": softmax,
     "log_softmax": log_softmax,
     "cross_entropy_with_softmax": cross_entropy_with_softmax,
     "scale": scale,
+}
+MENDED = exact_settings.MENDED | exact_windows.MENDED
+"""Replacements that take the operator itself first, and may call it."""
+
+
+def _in_place(compute: Callable[..., Tensor], x: Tensor, *settings: Any) -> Tensor:
+    return p.overwrite(x, _copy(compute(_copy(x), *settings)))
+
+
+IN_PLACE: dict[str, Callable[..., Any]] = {
+    "relu_": functools.partial(_in_place, relu),
+    **{
+        f"{name}_": functools.partial(_in_place, functools.partial(MENDED[name], getattr(raw, name)))
+        for name in ("leaky_relu", "elu", "hardtanh", "thresholded_relu")
+    },
 }

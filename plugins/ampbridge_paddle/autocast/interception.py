@@ -189,6 +189,12 @@ def _attention(context: AutocastContext, original: Function, /, *args: Any, **kw
         return original(*args, **kwargs)
 
 
+def _dividing_by_a_size(context: AutocastContext, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    _thread.context = context
+    with context.within(widens_integers=context.casting.exact):
+        return original(*args, **kwargs)
+
+
 def _on_masters(context: AutocastContext, original: Function, /, *args: Any, **kwargs: Any) -> Any:
     _thread.context = context
     with context.within(region=regions.island(context.run_casting)):
@@ -275,6 +281,7 @@ _FUNCTION_HANDLERS: dict[Function, Function] = {
     **{vars(paddle.amp)[name]: answer for name, answer in _QUESTIONS.items() if name in vars(paddle.amp)},
     **dict.fromkeys(operators.ATTENTION, _attention),
     F.embedding_renorm_: _on_masters,
+    F.multi_margin_loss: _dividing_by_a_size,
     paddle.nn.utils.parameters_to_vector: _uncast,
     paddle.nn.utils.vector_to_parameters: writes.from_vector,
     operators.CHECK_DTYPE: _check_dtype,

@@ -7,7 +7,7 @@ import functools
 from typing import Any
 
 from ampbridge.backend import Tensor
-from ampbridge_paddle.autocast import operations, writes
+from ampbridge_paddle.autocast import exact_windows, operations, writes
 from ampbridge_paddle.autocast.arguments import Function, Keywords
 from ampbridge_paddle.autocast.context import AutocastContext
 from ampbridge_paddle.helpers import listed
@@ -31,7 +31,34 @@ _SIGNATURES = {
     ),
 }
 """For operators whose arguments autocast reads: the inputs and attributes, then the outputs, in PIR's order."""
+_POOL = "X ksize strides paddings ceil_mode exclusive data_format pooling_type global_pooling adaptive padding_algorithm"
+_RESIZE = (
+    "X OutSize SizeTensor Scale data_layout out_d out_h out_w scale interp_method align_corners align_mode"
+)
+_EXACT_SIGNATURES = {
+    **_SIGNATURES,
+    **dict.fromkeys(("leaky_relu", "elu", "celu"), ("X alpha", "Out")),
+    **dict.fromkeys(("group_norm", "instance_norm"), ("X Scale Bias epsilon", "Y")),
+    **dict.fromkeys(("pool2d", "pool3d"), (_POOL, "Out")),
+    **dict.fromkeys(exact_windows.RESIZING, (_RESIZE, "Out")),
+    "lp_pool2d": (f"{_POOL} norm_type", "Out"),
+    "layer_norm": ("X Scale Bias epsilon begin_norm_axis", "Y"),
+    "selu": ("X scale alpha", "Out"),
+    "hardsigmoid": ("X slope offset", "Out"),
+    "hardtanh": ("X t_min t_max", "Out"),
+    "hardshrink": ("X threshold", "Out"),
+    "softshrink": ("X lambda", "Out"),
+    "softplus": ("X beta threshold", "Out"),
+    "thresholded_relu": ("X threshold value", "Out"),
+    "rrelu": ("X lower upper is_test", "Out"),
+    "huber_loss": ("X Y delta", "Out"),
+    "label_smooth": ("X PriorDist epsilon", "Out"),
+    "p_norm": ("X porder axis epsilon keepdim asvector", "Out"),
+    "pow": ("X factor", "Out"),
+}
+"""With those that `exact` mends."""
 _DEFAULTS = {"axis": -1, "use_softmax": True, "scale": 1.0, "bias": 0.0, "bias_after_scale": True}
+_DEFAULTS |= {"padding_algorithm": "EXPLICIT", "data_format": "NCHW", "data_layout": "NCHW"}
 _RESULTS = ["Out", "Output", "Y"]
 _IN_PLACE = {"MeanOut": "Mean", "VarianceOut": "Variance"}
 
@@ -71,12 +98,13 @@ def _dispatch(
     context: AutocastContext, name: str, kind: str, inputs: Keywords, outputs: Keywords, attrs: Keywords
 ) -> Any:
     """Call the operator `kind` through autocast, which knows it as `name`, and bind its results to `outputs`."""
-    if name in _SIGNATURES:
-        takes, gives = (text.split() for text in _SIGNATURES[name])
+    signatures = _EXACT_SIGNATURES if context.casting.exact else _SIGNATURES
+    if name in signatures:
+        takes, gives = (text.split() for text in signatures[name])
     else:
         takes, gives = list(inputs), [slot for slot in _RESULTS if slot in outputs][:1]
     # Where autocast may round the result, the operator writes to a variable of its own.
-    indirect = name in _SIGNATURES or name in operations.KINDS
+    indirect = name in signatures or name in operations.KINDS
     is_bound = False
 
     def unwrapped(value: Any) -> Any:

@@ -19,6 +19,7 @@ def relu_(x: Tensor) -> Tensor:
 
 
 REPLACEMENTS: dict[str, Callable[..., Any]] = {"relu": relu}
+IN_PLACE: dict[str, Callable[..., Any]] = {"relu_": relu_}
 
 HIDE_OVERFLOW = ("softmax", "log_softmax", "cross_entropy_with_softmax")
 """Their CPU kernels clamp the shifted logits, which gives a row with inf or NaN a finite result."""

@@ -130,6 +130,10 @@ LEGACY_NAMES = {
     "flatten_contiguous_range": "flatten",
     "expand_v2": "expand",
     "lookup_table_v2": "embedding",
+    "brelu": "hardtanh",
+    "hard_shrink": "hardshrink",
+    "hard_sigmoid": "hardsigmoid",
+    **{f"{kind}_interp_v2": f"{kind}_interp" for kind in ("linear", "bilinear", "trilinear", "bicubic")},
     "softmax_with_cross_entropy": "cross_entropy_with_softmax",
 }
 """The legacy IR's name for an operator, and its name in dygraph and PIR."""

@@ -9,7 +9,7 @@ import paddle
 
 from ampbridge import AmpError
 from ampbridge.backend import HALF_TYPES, Tensor, map_nested
-from ampbridge_paddle.autocast import native, operations, regions
+from ampbridge_paddle.autocast import exact, native, operations, regions
 from ampbridge_paddle.autocast.arguments import Arguments, Function, Keywords
 from ampbridge_paddle.autocast.context import AutocastContext
 from ampbridge_paddle.autocast.origins import Call
@@ -33,7 +33,8 @@ def dispatch(
         return context.call(name, function, args, kwargs)
     if not args or name == "share_data_":
         return function(*p.map_tensors(p.local, args), **kwargs)
-    return _write(context, Call(name, native.relu_ if name == "relu_" else function, args, kwargs, True))
+    function = (exact if context.casting.exact else native).IN_PLACE.get(name, function)
+    return _write(context, Call(name, function, args, kwargs, True))
 
 
 def may_write(name: str) -> bool:

@@ -1,9 +1,8 @@
 """Making a mask from Philox, and applying it. These run with autocast suspended."""
 
-import functools
 import math
+import operator
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ from ampbridge.backend import Draw, IntegerOps, Masks, Tensor, float32_setting, 
 from ampbridge_paddle.private import eager, ir, places, shapes, stock_dropout
 from ampbridge_paddle.private import primitives as p
 from ampbridge_paddle.private.operators import in_legacy_ir
+from ampbridge_paddle.terms import Term
 
 _SATURATION = 1.7580993408473766
 """Minus the value that SELU tends to, which alpha dropout puts in place of an element."""
@@ -26,45 +26,12 @@ class Source(NamedTuple):
     replica: int
 
 
-@dataclass(slots=True)
-class _Words:
-    """An int64 tensor with the operators that Philox needs. Paddle's own fail in the legacy IR."""
-
-    tensor: Tensor
-
-    def __mul__(self, other: "_Words") -> "_Words":
-        return _Words(p.multiply(self.tensor, other.tensor))
-
-    def __add__(self, other: "_Words") -> "_Words":
-        return _Words(p.add(self.tensor, other.tensor))
-
-    def __and__(self, other: "_Words") -> "_Words":
-        return _Words(shapes.bitwise_and(self.tensor, other.tensor))
-
-    def __xor__(self, other: "_Words") -> "_Words":
-        return _Words(shapes.bitwise_xor(self.tensor, other.tensor))
-
-
-def _integer(beside: Tensor, value: int) -> Tensor:
-    make = functools.partial(p.scalar_beside, beside, value, "int64")
-    return make() if paddle.in_dynamic_mode() else ir.shared((value, "int64"), make)
-
-
 def _words(count: shapes.Size, draw: Draw, replica: int, beside: Tensor) -> Tensor:
-    ops = IntegerOps(
-        lambda value: _Words(_integer(beside, value)),
-        lambda words, bits: _Words(shapes.shift_right(words.tensor, bits.tensor)),
-        lambda columns: shapes.interleave([column.tensor for column in columns]),
-    )
-    is_known = isinstance(count, int)
-    blocks = (
-        count // 4 + 1
-        if is_known
-        else shapes.shift_right(p.add(count, _integer(beside, 4)), _integer(beside, 2))
-    )
-    step = p.detach(p.cast(p.local(draw.step), "int64"))
-    counter = [shapes.count_to(blocks, beside), _integer(beside, replica), step, _integer(beside, draw.site)]
-    return shapes.head(philox(ops, [_Words(word) for word in counter], draw.seed), count)
+    step = Term(p.detach(p.cast(p.local(draw.step), "int64")))
+    ops = IntegerOps(step.like, operator.rshift, lambda words: shapes.interleave([w.tensor for w in words]))
+    blocks = count // 4 + 1 if isinstance(count, int) else ((Term(count) >> 2) + 1).tensor
+    counter = [Term(shapes.count_to(blocks, beside)), step.like(replica), step, step.like(draw.site)]
+    return shapes.head(philox(ops, counter, draw.seed), count)
 
 
 def _kept(x: Tensor, sizes: Sequence[shapes.Size], draw: Draw, replica: int) -> Tensor:
@@ -77,7 +44,7 @@ def _kept(x: Tensor, sizes: Sequence[shapes.Size], draw: Draw, replica: int) -> 
         return p.reshape(eager.from_array(kept.ravel(), places.of(x)), sizes)
     words = shapes.reshape(_words(shapes.product(sizes), draw, replica, x), filled)
     words = words if draw.axes is None else shapes.transpose(words, back)
-    return p.detach(p.greater_equal(words, _integer(x, draw.threshold)))
+    return p.detach((Term(words) >= draw.threshold).tensor)
 
 
 def _draw(

@@ -116,6 +116,8 @@ isfinite = elementwise("isfinite", "isfinite_v2", "bool")
 greater_equal, not_equal = (elementwise(name, dtype="bool") for name in ("greater_equal", "not_equal"))
 add, subtract = elementwise("add", "elementwise_add"), elementwise("subtract", "elementwise_sub")
 multiply, divide = elementwise("multiply", "elementwise_mul"), elementwise("divide", "elementwise_div")
+maximum, minimum = elementwise("maximum", "elementwise_max"), elementwise("minimum", "elementwise_min")
+floor, power = elementwise("floor"), elementwise("elementwise_pow")
 
 
 def full(shape: Sequence[int], value: float, dtype: str, place: Any = None) -> Tensor:
@@ -235,6 +237,12 @@ def reduce_max(x: Tensor, axis: int | None = None) -> Tensor:
     return raw.max(x, axes, bool(axes))
 
 
+def matmul(x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool = False) -> Tensor:
+    if in_legacy_ir():
+        return append("matmul_v2", {"X": x, "Y": y}, trans_x=transpose_x, trans_y=transpose_y)
+    return raw.matmul(x, y, transpose_x, transpose_y)
+
+
 def take_along(x: Tensor, index: Tensor, axis: int) -> Tensor:
     if in_legacy_ir():
         return append("take_along_axis", {"Input": x, "Index": index}, slot="Result", Axis=axis)
@@ -318,10 +326,6 @@ _CONTIGUOUS, _DETACH = paddle.Tensor.contiguous, paddle.Tensor.detach
 
 def empty(shape: Sequence[int], dtype: str, place: Any) -> Tensor:
     return raw.empty(shape, operators.DTYPES[dtype], place)
-
-
-def matmul(x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool = False) -> Tensor:
-    return raw.matmul(x, y, transpose_x, transpose_y)
 
 
 def as_matrix(x: Tensor) -> Tensor:

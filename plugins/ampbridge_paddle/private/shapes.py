@@ -20,8 +20,9 @@ def sizes_of(x: Tensor) -> list[Size]:
     return [part if size < 0 else size for size, part in zip(x.shape, parts, strict=True)]
 
 
-def as_tensor(size: Size) -> Tensor:
-    return p.full([1], size, "int64") if isinstance(size, int) else size
+def as_tensor(size: Size, beside: Tensor | None = None) -> Tensor:
+    place = beside.place if beside is not None and p.is_eager(beside) else None
+    return p.full([1], size, "int64", place) if isinstance(size, int) else size
 
 
 def product(sizes: Sequence[Size]) -> Size:

@@ -61,6 +61,7 @@ def scaled(gain, inputs, is_float):
 
 class InTorch(torch.nn.Module):
     tensor, total = staticmethod(torch.tensor), staticmethod(torch.sum)
+    leaf = staticmethod(lambda x: x.double().requires_grad_())
 
     def __init__(self, layer, x):
         super().__init__()
@@ -72,6 +73,7 @@ class InTorch(torch.nn.Module):
 
 class InPaddle(paddle.nn.Layer):
     tensor, total = staticmethod(paddle.to_tensor), staticmethod(paddle.sum)
+    leaf = staticmethod(lambda x: paddle.to_tensor(x.numpy().astype(float), stop_gradient=False))
 
     def __init__(self, layer, x):
         super().__init__()
@@ -119,6 +121,19 @@ class Side:
         y = (y.detach() if hasattr(y, "detach") else y).numpy()
         assert y.dtype == np.float64
         return np.moveaxis(y, -1, 1) if self._moves and y.ndim > 2 else y
+
+    def gradient(self, shape):
+        """That of the first input, in float64. Training rounds it, which hides most of an error."""
+        amp = MixedPrecision(self.model, optim.SGD(0.0), Policy("float32", arithmetic="exact", **self.seed))
+        factors, (x, *rest) = self.tensor(np.random.default_rng(1).normal(size=shape)), self.inputs
+        x = self.model.leaf(x)
+        with amp.autocast():
+            total = self.model.total(self.model(x, *rest) * factors)
+        amp.backward(total)
+        found = x.grad.numpy()
+        amp.update()
+        amp.export()
+        return np.moveaxis(found, -1, 1) if self._moves and found.ndim > 2 else found
 
     seed = {"seed": 7} if "seed" in Policy.__dataclass_fields__ else {}  # The release has none.
 

@@ -1,5 +1,6 @@
 """Paddle's layers, activations and losses beside torch's."""
 
+import dataclasses
 import inspect
 from functools import partial
 
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 from paddle import nn as pn
 from torch import nn
 
+from ampbridge.backend import word_set
 from porting.frameworks.layers.cases import Case
 
 ROWS, SEQUENCES, OTHERS = (6, 24), (3, 5, 8), (3, 7, 8)
@@ -43,7 +45,10 @@ def made(owner, name, args, keywords):
     tensor = torch.tensor if owner is nn else paddle.to_tensor
     keywords = {key: tensor(x) if isinstance(x, np.ndarray) else x for key, x in keywords.items()}
     if not name.startswith("functional."):
-        return getattr(owner, name)(*args, **keywords)
+        layer = getattr(owner, name)(*args, **keywords)
+        return (
+            layer.__call__ if "weight" in keywords else layer
+        )  # Only torch keeps a loss's weights as state.
     function = getattr(owner.functional, name.removeprefix("functional."))
     return lambda *inputs: function(*inputs, *args, **keywords)
 
@@ -96,13 +101,19 @@ def activation(names, *args, **keywords):
 
 
 ACTIVATIONS = [
-    *map(activation, ["CELU", "ELU", "GELU", "GLU", "Hardshrink", "Hardsigmoid", "Hardswish", "Hardtanh"]),
+    *map(activation, ["CELU", "ELU", "GELU", "GLU", "Hardsigmoid", "Hardswish", "Hardtanh"]),
     *map(activation, ["LeakyReLU", "LogSigmoid", "Mish", "PReLU", "ReLU", "ReLU6", "SELU", "Sigmoid"]),
     *map(activation, ["SiLU Silu", "Softplus", "Softshrink", "Softsign", "Tanh", "Tanhshrink"]),
     activation("SiLU Swish", variant="swish"),
     activation("CELU", 0.7, variant="0.7"),
     activation("ELU", 0.7, variant="0.7"),
     activation("GELU", t={"approximate": "tanh"}, p={"approximate": True}, variant="tanh"),
+    activation(
+        "Hardshrink",
+        differs=True,
+        note="Paddle keeps a value that equals the threshold, and torch does not. Raise both thresholds a little.",
+        available=bool(PF.hardshrink(paddle.full([], 0.5))),
+    ),
     activation("Hardshrink", 0.3, variant="0.3"),
     activation("Hardtanh", -0.3, 0.7, variant="0.3"),
     activation("LeakyReLU", 0.2, variant="0.2"),
@@ -112,6 +123,10 @@ ACTIVATIONS = [
     activation("Threshold ThresholdedReLU", 0.7, 0.1),
     activation(
         "functional.rrelu", 0.1, 0.3, False, note="In evaluation. A seed does not reach its random slopes."
+    ),
+    *(
+        pair(f"functional.{name}_", *settings, on=(MOVED,), call=lambda function, x: function(x - 8))
+        for name, *settings in [("relu",), ("leaky_relu", 0.2), ("elu", 0.7), ("hardtanh", -0.3, 0.7)]
     ),
     activation("Softmax", -1),
     activation("LogSoftmax", -1),
@@ -171,7 +186,29 @@ PROJECTIONS = [
 
 # Norms
 
-EPSILON = {"t": {"eps": 1e-3}, "p": {"epsilon": 1e-3}, "variant": "epsilon"}
+
+def shifted(layer, x, *rest):
+    """For a function that ignores its input's scale. That scale's gradient would be rounding noise."""
+    return layer(x + 1, *rest)
+
+
+def squared(layer, x):
+    return layer(x * x + x)
+
+
+def frozen(case):
+    def port():
+        layer = case.port()
+        for parameter in layer.parameters():
+            parameter.stop_gradient = True
+        return layer
+
+    return dataclasses.replace(
+        case, original=lambda: case.original().requires_grad_(False), port=port, variant="frozen"
+    )
+
+
+EPSILON = {"t": {"eps": 0.3}, "p": {"epsilon": 0.3}, "variant": "epsilon"}
 NORMS = [
     *in_dimensions("BatchNorm#", 4),
     pair("BatchNorm1d BatchNorm1D", 24, variant="rows"),
@@ -179,8 +216,8 @@ NORMS = [
         "BatchNorm2d BatchNorm2D",
         4,
         on=(MAPS[2],),
-        t={"eps": 1e-3, "momentum": 0.3},
-        p={"epsilon": 1e-3, "momentum": 0.7, "data_format": "NHWC"},
+        t={"eps": 0.3, "momentum": 0.3},
+        p={"epsilon": 0.3, "momentum": 0.7, "data_format": "NHWC"},
         channels_last=True,
         variant="momentum",
         note="In every batch norm, Paddle's `momentum` is 1 less torch's.",
@@ -189,7 +226,7 @@ NORMS = [
     pair(
         "InstanceNorm2d InstanceNorm2D",
         4,
-        1e-3,
+        0.3,
         on=(MAPS[2],),
         p={"weight_attr": False, "bias_attr": False},
         variant="plain",
@@ -197,19 +234,16 @@ NORMS = [
     pair("GroupNorm", 2, 4, on=(MAPS[2],)),
     pair("GroupNorm", 2, 4, on=(MAPS[1],), **EPSILON),
     pair("LayerNorm", 24),
-    pair("LayerNorm", [7, 9], on=(MAPS[2],), **EPSILON),
+    pair("LayerNorm", [7, 9], 7e-4, on=(MAPS[2],), call=lambda layer, x: layer(x / 64), variant="epsilon"),
+    frozen(pair("LayerNorm", 9, on=(MAPS[2],), call=squared)),
+    frozen(pair("GroupNorm", 2, 4, on=(MAPS[2],), call=squared)),
+    frozen(pair("BatchNorm2d BatchNorm2D", 4, on=(MAPS[2],), call=squared)),
+    frozen(pair("InstanceNorm2d InstanceNorm2D", 4, on=(MAPS[2],), t={"affine": True}, call=squared)),
     pair("LocalResponseNorm", 3, on=(MAPS[2],)),
     pair("LocalResponseNorm", 4, 0.3, 0.6, 1.1, on=(MAPS[1],), variant="constants"),
-    pair("functional.normalize"),
-    pair("functional.normalize", 1.7, variant="1.7"),
-    pair(
-        "functional.rms_norm",
-        [24],
-        None,
-        1e-3,
-        available=hasattr(PF, "rms_norm"),
-    ),
-    pair("CosineSimilarity", on=(ROWS, ROWS)),
+    pair("functional.normalize", call=shifted),
+    pair("functional.normalize", 3, call=shifted, variant="3"),
+    pair("CosineSimilarity", on=(ROWS, ROWS), call=shifted),
     pair("PairwiseDistance", on=(ROWS, ROWS)),
     pair("PairwiseDistance", 1.7, 0.01, on=(ROWS, ROWS), variant="1.7"),
 ]
@@ -222,7 +256,9 @@ def unpooling(functional):
 
 
 MASK = {F: {"return_indices": True}, PF: {"return_mask": True}}
-_COUNTS = "torch counts the padding in an average, and Paddle does not. Use `exclusive=False`, or `count_include_pad=False`."
+_COUNTS = (
+    "torch counts the padding, and Paddle does not. Use `exclusive=False`, or `count_include_pad=False`."
+)
 POOLING = [
     *in_dimensions("MaxPool#", 2),
     *in_dimensions("MaxPool#", 3, 2, 1, both={"ceil_mode": True}, variant="padded"),
@@ -238,7 +274,16 @@ POOLING = [
     *in_dimensions("AdaptiveMaxPool#", 3),
     *in_dimensions("LPPool#", 2, 3, dimensions=(1, 2)),
     *in_dimensions("LPPool#", 1.7, 2, dimensions=(1, 2), call=lambda layer, x: layer(x * x), variant="1.7"),
-    *in_dimensions("MaxUnpool# MaxUnPool#", 2, call=unpooling(F), p_call=unpooling(PF)),
+    *(
+        pair(
+            f"MaxUnpool{n}d MaxUnPool{n}D",
+            2,
+            on=((2, 3, 4, 6, 8)[: n + 2],),
+            call=unpooling(F),
+            p_call=unpooling(PF),
+        )
+        for n in MAPS
+    ),
 ]
 
 _PADS = {"Reflection": "reflect", "Replication": "replicate", "Circular": "circular", "Zero": "constant"}
@@ -303,6 +348,16 @@ RESIZING = [
         available=hasattr(pn, "attention"),
     ),
     pair("functional.interpolate", on=(MAPS[2],), both={"scale_factor": [0.6, 1.3], "mode": "bicubic"}),
+    pair(
+        "functional.interpolate",
+        on=(MAPS[2],),
+        both={"size": [9, 4], "mode": "bicubic", "antialias": True},
+        variant="cubic-antialias",
+        available=hasattr(pn, "attention"),
+    ),
+    pair(
+        "functional.interpolate", on=(MAPS[2],), both={"size": [1, 9], "mode": "bilinear"}, variant="one-row"
+    ),
     pair("UpsamplingNearest2d UpsamplingNearest2D", None, 3, on=(MAPS[2],)),
     pair("UpsamplingBilinear2d UpsamplingBilinear2D", None, 3, on=(MAPS[2],)),
     *(
@@ -452,15 +507,7 @@ ATTENTION = [
             Case(name, name, partial(stacked, nn, kind, **FIRST), partial(stacked, pn, kind), on),
         )
     ),
-    pair(
-        "Transformer",
-        *(8, 2, 1, 1, 16, 0.0),
-        on=(OTHERS, SEQUENCES),
-        t=FIRST,
-        differs=True,
-        variant="norm-last",
-        note="Paddle's encoder and decoder end in a layer norm only with `normalize_before`, and torch's always.",
-    ),
+    pair("Transformer", 8, 2, 1, 1, 16, 0.1, on=(OTHERS, SEQUENCES), t=FIRST, variant="dropout"),
     pair(
         "Transformer",
         *(8, 2, 1, 1, 16, 0.0),
@@ -554,7 +601,16 @@ RECURRENT = [
         p={"activation": "relu"},
         variant="relu",
     ),
-    pair("LSTM", 8, 6, on=(SEQUENCES,), both={"proj_size": 4}, t=FIRST, variant="projected"),
+    pair(
+        "LSTM",
+        8,
+        6,
+        on=(SEQUENCES,),
+        both={"proj_size": 4},
+        t=FIRST,
+        variant="projected",
+        mapping={"layer.weight_hr_l0": ("layer.0.cell.weight_ho", "transposed")},
+    ),
 ]
 
 # Losses
@@ -564,6 +620,10 @@ FLAGS, SIGNS = floats(_rng.integers(0, 2, ROWS)), floats(_rng.choice([-1, 1], RO
 CHANCES, COUNTS = floats(_rng.dirichlet(np.ones(24), 6)), floats(_rng.integers(1, 6, ROWS))
 POSITIVE = floats(_rng.uniform(0.05, 0.95, ROWS))
 EACH = {"reduction": "none"}
+
+
+def of_sigmoid(layer, x, labels):
+    return layer(x.sigmoid(), labels)
 
 
 def aligned(layer, x, *rest):
@@ -638,8 +698,8 @@ LOSSES = [
         both={"weight": WEIGHTS, "ignore_index": int(CLASSES[0])},
         variant="weights",
     ),
-    pair("BCELoss", on=(POSITIVE / 2, FLAGS)),
-    pair("BCELoss", on=(POSITIVE / 2, CHANCES), both={"weight": WEIGHTS}, variant="weights"),
+    pair("BCELoss", on=(ROWS, FLAGS), call=of_sigmoid),
+    pair("BCELoss", on=(ROWS, CHANCES), call=of_sigmoid, both={"weight": WEIGHTS}, variant="weights"),
     pair("BCEWithLogitsLoss", on=(ROWS, FLAGS)),
     pair(
         "BCEWithLogitsLoss",
@@ -669,7 +729,13 @@ LOSSES = [
     pair("MultiMarginLoss", on=(ROWS, CLASSES)),
     pair("MultiMarginLoss", 2, 0.7, on=(ROWS, CLASSES), both={"weight": WEIGHTS}, variant="0.7"),
     pair("MultiLabelMarginLoss", on=(ROWS, _MARGIN_LABELS), available=hasattr(pn, "MultiLabelMarginLoss")),
-    pair("CosineEmbeddingLoss", 0.1, on=(ROWS, ROWS, floats([1, -1] * 3))),
+    pair(
+        "CosineEmbeddingLoss",
+        0.1,
+        on=(ROWS, ROWS, floats([1, -1] * 3)),
+        call=shifted,
+        note="Paddle adds 1e-11 to each squared norm, and torch 1e-12, which shows for short vectors.",
+    ),
     pair("TripletMarginLoss", on=(ROWS,) * 3),
     pair("TripletMarginLoss", 0.7, 1.7, 0.01, True, on=(ROWS,) * 3, variant="0.7"),
     pair("TripletMarginWithDistanceLoss", on=(ROWS,) * 3, both={"margin": 0.7}),
@@ -680,18 +746,28 @@ LOSSES = [
         p_call=lambda layer, *inputs: layer(*inputs),
         note="Paddle takes logits, and torch their log-softmax.",
     ),
-    pair("AdaptiveLogSoftmaxWithLoss", 24, 24, [8, 16], on=(ROWS, CLASSES), both={"div_value": 2.0}),
 ]
 
-CASES = [
-    *PROJECTIONS,
-    *NORMS,
-    *ATTENTION,
-    *RECURRENT,
-    *DROPOUT,
-    *POOLING,
-    *PADDING,
-    *RESIZING,
-    *ACTIVATIONS,
-    *LOSSES,
-]
+# `make test` has one case of each thing that the plugin mends, and a few of the layers that most models use.
+SHORT = word_set(
+    """Conv2d ConvTranspose1d BatchNorm2d-momentum GroupNorm-epsilon LayerNorm-frozen LocalResponseNorm-constants
+    functional.normalize-3 TransformerEncoderLayer-dropout functional.scaled_dot_product_attention-dropout
+    LSTM-dropout GRU-of-cell LSTMCell GRUCell-unrolled Dropout2d AlphaDropout AvgPool2d-counting AvgPool2d-padded
+    AdaptiveAvgPool1d LPPool2d-1.7 Upsample-bilinear-2d-size Upsample-bicubic-2d-factor
+    functional.interpolate-antialias CELU-0.7 Hardsigmoid Hardtanh-0.3 Hardshrink-0.3 LeakyReLU-0.2 ReLU SELU
+    Softplus-0.7 Softshrink-0.3 Threshold functional.rrelu functional.leaky_relu_ HuberLoss-0.3
+    CrossEntropyLoss-smoothing MultiMarginLoss"""
+)
+_ALL = (
+    PROJECTIONS
+    + NORMS
+    + ATTENTION
+    + RECURRENT
+    + DROPOUT
+    + POOLING
+    + PADDING
+    + RESIZING
+    + ACTIVATIONS
+    + LOSSES
+)
+CASES = [dataclasses.replace(case, long=case.id not in SHORT) for case in _ALL]

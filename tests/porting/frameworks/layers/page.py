@@ -9,13 +9,13 @@ PORTS = {"Keras": keras_cases.CASES, "Paddle": paddle_cases.CASES}
 INTRODUCTION = """\
 # Built-in layers across frameworks
 
-Under [`exact` arithmetic](spec.md#exact-arithmetic), the layers, activations and losses below give the same bits in Keras
-and Paddle as in torch. [A test](../tests/porting/frameworks/layers) builds each one beside torch's, with the settings that
-its cases list, and copies the weights across. It then requires that:
+Under [`exact` arithmetic](spec.md#exact-arithmetic), the layers, activations and losses below give the same bits in
+Keras and Paddle as in torch. [A test](../tests/porting/frameworks/layers) builds each one beside torch's, in one or
+more settings, and copies the weights across. It then requires that:
 
 - their float64 outputs agree to 1e-11 of the largest one, which a float32 constant inside a layer would break;
-- three training steps give the same losses, gradient norms and weights, bit for bit. They run eagerly in float16 at O2 and
-  in bfloat16 at O1, and as a graph in float16 at O1.
+- three training steps give the same losses, gradient norms and weights, bit for bit. They run eagerly in float16 at
+  O2 and in bfloat16 at O1, and the port also runs as a graph in float16 at O1.
 
 Dropout is on, with [a seed](spec.md#dropout). `make test` runs a part of this, and `make test-full` the whole.
 This page is generated from the cases, by `PYTHONPATH=tests python -m porting.frameworks.layers.page`.

@@ -4,21 +4,29 @@ import numpy as np
 import pytest
 
 from ampbridge import copy_weights
-from porting.frameworks.layers import keras_cases, paddle_cases
+from porting.frameworks.layers import keras_cases, paddle_cases, page, release
 from porting.frameworks.layers.cases import InKeras, InPaddle, original_of, sides
 
 PORTS = {"keras": (InKeras, keras_cases.CASES), "paddle": (InPaddle, paddle_cases.CASES)}
 GRAPHS = {"keras": "graph", "paddle": "to_static"}
-LONG = pytest.mark.long
+LONG, LACKING = pytest.mark.long, pytest.mark.skip(reason="The installed release lacks it.")
+RELEASED = release.recorded()
 
 
 def cases(differs):
     return [
-        pytest.param(name, case, id=f"{name}-{case.id}", marks=[LONG] if case.long else [])
+        pytest.param(
+            name, case, id=f"{name}-{case.id}", marks=[LONG] * case.long + [LACKING] * (not case.available)
+        )
         for name, (_, listed) in PORTS.items()
         for case in listed
         if case.differs == differs
     ]
+
+
+def backwards(entry):
+    source, target = entry
+    return (target, source) if isinstance(target, str) else (target[0], (source, *target[1:]))
 
 
 def gap(a, b):
@@ -39,10 +47,12 @@ def test_a_shared_layer_gives_the_same_bits(name, case, dtype, level, in_graph):
     original, port = sides(case, PORTS[name][0])
     expected = original.forward()
     assert gap(expected, port.forward()) < 1e-11
-    mode = GRAPHS[name] if in_graph else None
-    assert port.train(expected.shape, dtype, level, mode) == original.train(expected.shape, dtype, level)
+    if level == "O2" and name == "paddle" and original.inputs[0].is_floating_point():
+        assert gap(original.gradient(expected.shape), port.gradient(expected.shape)) < 1e-11
+    steps = original.train(expected.shape, dtype, level)
+    assert port.train(expected.shape, dtype, level, GRAPHS[name] if in_graph else None) == steps
     copied = original_of(case).model
-    copy_weights(port.model, copied, case.mapping and {to: of for of, to in case.mapping.items()})
+    copy_weights(port.model, copied, case.mapping and dict(map(backwards, case.mapping.items())))
     for (key, ours), theirs in zip(
         original.model.state_dict().items(), copied.state_dict().values(), strict=True
     ):
@@ -54,3 +64,20 @@ def test_a_layer_that_the_docs_call_different_is_so(name, case):
     original, port = sides(case, PORTS[name][0])
     assert case.note
     assert gap(original.forward(), port.forward()) > 1e-7
+
+
+@pytest.mark.parametrize(("name", "case"), [case for case in cases(differs=False) if case.id in RELEASED])
+@pytest.mark.filterwarnings("ignore::ampbridge.AmpWarning")
+def test_a_layer_that_was_identical_in_the_release_keeps_its_bits(name, case):
+    assert release.steps_of(original_of(case)) == RELEASED[f"{name}-{case.id}"]
+
+
+def test_each_case_has_a_name_of_its_own():
+    names = [case.id for case in (*cases(differs=False), *cases(differs=True))]
+    assert len(set(names)) == len(names)
+    assert RELEASED.keys() <= set(names)
+    assert {f"paddle-{name}" for name in paddle_cases.SHORT} <= set(names)
+
+
+def test_the_page_of_layers_is_current():
+    assert page.PAGE.read_text() == page.text(), page.__doc__
