@@ -48,7 +48,7 @@ class TorchWorkloads(Workloads):
     """Supplies the torch models that `ampbridge verify` and the conformance tests train."""
 
     backend = "torch"
-    names = ("bert", "conv", "linear", "mlp")
+    names = ("bert", "conv", "dropout", "linear", "mlp")
 
     def trainer(self, workload: Workload, mode: str, thorough: bool) -> AbstractContextManager[Trainer]:
         from ampbridge_torch.testing.workloads import TorchTrainer

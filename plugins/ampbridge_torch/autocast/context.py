@@ -139,6 +139,9 @@ class AutocastContext(WeightAccess, TorchFunctionMode):
         if self.follows_weights and (torch.compiler.is_compiling() or self.casting.exact):
             args, kwargs = map_floating(self._redirect_view, (args, kwargs))
         if torch.compiler.is_compiling():
+            if name in ("cond", "while_loop"):
+                with self:  # Dynamo lets a subgraph enter a mode only if the graph around it has done so.
+                    pass
             if name in operations.HIGHER_ORDER:
                 return func(*[self._with_own_context(a) if callable(a) else a for a in args], **kwargs)
             if name == "unflatten":

@@ -1,5 +1,6 @@
 """`exact` arithmetic: float64 throughout, rounded at the projections. docs/spec.md has the rules."""
 
+import functools
 from typing import Any
 
 import torch
@@ -47,8 +48,7 @@ class ExactContext(AutocastContext):
         if name == "binary_cross_entropy":  # CUDA's autocast refuses it, whatever its operands' type.
             with torch.autocast(self.device_type, enabled=False):
                 return func(*map_floating(self.widen, args), **map_floating(self.widen, kwargs))
-        if name == "hardsigmoid":
-            func = _hardsigmoid
+        func = _REPLACED.get(name, func)
         if name in operations.FLOAT32_SETTINGS:
             args, kwargs = _with_float32_setting(args, kwargs, *operations.FLOAT32_SETTINGS[name])
         if name in ("batch_norm", "instance_norm") and func is getattr(F, name):
@@ -74,7 +74,7 @@ class ExactContext(AutocastContext):
         if name in operations.FLOAT32_SETTINGS:
             args, kwargs = _with_float32_setting((target, *rest), kwargs, *operations.FLOAT32_SETTINGS[name])
             rest = args[1:]
-        return super().write(name, func, target, rest, kwargs)
+        return super().write(name, _REPLACED.get(name, func), target, rest, kwargs)
 
     def _follow_scores(self, name: str, kind: str | None, args: Arguments, result: Any) -> None:
         """Follow attention scores from a float32 island to their softmax, which then reports float32.
@@ -117,9 +117,18 @@ class ExactContext(AutocastContext):
 
 
 def _hardsigmoid(input: torch.Tensor, inplace: bool = False) -> torch.Tensor:
-    """torch's own derivative is the float32 number nearest to a sixth."""
     result = F.relu6(input + 3) / 6
     return input.copy_(result) if inplace else result
+
+
+def _celu(input: torch.Tensor, alpha: float = 1.0, inplace: bool = False) -> torch.Tensor:
+    if not alpha:
+        return F.celu(input, alpha)  # for torch's error
+    return (torch.ops.aten.elu_ if inplace else torch.ops.aten.elu)(input, alpha, 1, 1 / alpha)
+
+
+_REPLACED = {"hardsigmoid": _hardsigmoid, "celu": _celu, "celu_": functools.partial(_celu, inplace=True)}
+"""torch's own derivatives of these have a float32 constant."""
 
 
 def _batch_norm(given: Keywords, widen: Any) -> torch.Tensor:

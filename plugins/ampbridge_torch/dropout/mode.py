@@ -99,7 +99,7 @@ class DropoutMode(TorchFunctionMode):
     ) -> tuple[torch.Tensor, float]:
         """Take the next site. Return which elements are kept, and their factor."""
         if torch.compiler.is_compiling():
-            masks = self.masks.fork()  # Otherwise each place in the pass would need a graph of its own.
+            masks = self.masks.fork()  # Otherwise the graph would return the list of all that it has drawn.
         else:
             masks = self.masks
             recomputing.notice_draw(self)
@@ -148,6 +148,9 @@ class DropoutMode(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _traced(self, name: str, func: Any, types: Any, args: Arguments, kwargs: Keywords) -> Any:
+        if name in _CHECKPOINTS or name in _CONTROL_FLOW:
+            with self:  # Dynamo lets a subgraph enter a mode only if the graph around it has done so.
+                pass
         if name in _CHECKPOINTS:
             return self._checkpoint(func, args, kwargs)
         if name in _CONTROL_FLOW:

@@ -38,7 +38,14 @@ ACTIVATIONS = [
     *(nn.SELU(), nn.GELU(), nn.GELU("tanh"), nn.SiLU(), nn.Mish(), nn.Sigmoid(), nn.LogSigmoid(), nn.Tanh()),
     *(nn.Hardsigmoid(), nn.Hardswish(), nn.Hardtanh(-0.3, 0.7), nn.Hardshrink(0.3), nn.Softshrink(0.3)),
     *(nn.Softplus(0.7), nn.Softsign(), nn.Tanhshrink(), nn.Threshold(0.1, 0.3), nn.GLU()),
-    *(nn.Softmax(-1), nn.Softmin(-1), nn.LogSoftmax(-1)),
+    *(
+        nn.CELU(0.3),
+        nn.CELU(0.3, inplace=True),
+        nn.Hardsigmoid(inplace=True),
+        nn.Softmax(-1),
+        nn.Softmin(-1),
+        nn.LogSoftmax(-1),
+    ),
 ]
 OF_IMAGES = [
     *(nn.Conv2d(4, 6, 3, padding=1, padding_mode="reflect", groups=2), nn.ConvTranspose2d(4, 3, 3, 2)),
@@ -118,13 +125,17 @@ def test_a_layer_and_its_derivative_hold_no_float32_step_or_constant(layer, inpu
         return joined(call(plain, x.double() + distance * direction.double(), *wide))
 
     with exact(layer).autocast():
-        given, moved = joined(call(layer, x, *rest)), joined(call(layer, x + distance * direction, *rest))
+        given, moved = (
+            joined(call(layer, x.clone(), *rest)),
+            joined(call(layer, x + distance * direction, *rest)),
+        )
     torch.testing.assert_close(given, expected(0), rtol=1e-11, atol=1e-11)
     # torch's own float64 derivative could have the constant too, so differences of values stand in for it.
     h, factors = 2.0**-14, torch.randn_like(given)
     slopes = (8 * (expected(h) - expected(-h)) - (expected(2 * h) - expected(-2 * h))) / (12 * h)
     slope = torch.autograd.grad(moved @ factors, distance)[0]
-    assert abs(slope - slopes @ factors) <= 1e-9 * (slopes * factors).norm()
+    noise = 2.0**-50 / h * (given * factors).norm()
+    assert abs(slope - slopes @ factors) <= 1e-10 * (slopes * factors).norm() + noise
 
 
 @pytest.mark.parametrize("function", [F.leaky_relu_, F.elu_])

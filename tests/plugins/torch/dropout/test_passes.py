@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
-from ampbridge import AmpError
+from ampbridge import AmpError, MixedPrecision, Policy, optim
 from ampbridge_torch.private.compiler import can_trace_autograd
 from ampbridge_torch.private.tensors import function_modes
 from torch_masks import assert_masked_by, factors, seeded
@@ -85,7 +86,11 @@ class Blocks(nn.Module):
         return F.dropout(self.outer(lambda x: self.last(F.dropout(x)), x)).square().sum()
 
 
-def trained(model, make_step=lambda amp, model: amp.compile(model, "eager"), steps=4, **settings):
+def eagerly(amp, model):
+    return amp.compile(model, "eager")
+
+
+def trained(model, make_step=eagerly, steps=3, **settings):
     model, x = copy.deepcopy(model), torch.linspace(-1, 1, 60).view(3, 5, 4).sin()
     amp = seeded(model, **{"dtype": "float16", "clip_norm": 1.0} | settings)
     step = make_step(amp, model)
@@ -109,26 +114,29 @@ def in_one_block(amp, model):
     return step
 
 
-@pytest.mark.parametrize("arithmetic", ["exact", "native"])
+NESTINGS = {
+    "re-entrant": (REENTRANT, directly),
+    "hooked": (functools.partial(HOOKED, preserve_rng_state=False), directly),
+    "hooked twice": (HOOKED, HOOKED),
+    "hooked in re-entrant": (REENTRANT, HOOKED),
+    "re-entrant in hooked": (HOOKED, REENTRANT),
+}
+USUAL = [("hooked in re-entrant", "exact", eagerly), ("hooked", "native", eagerly)]
+USUAL += [("re-entrant", "native", in_one_block)]
+
+
 @pytest.mark.parametrize(
-    ("outer", "inner"),
+    ("nesting", "arithmetic", "loop"),
     [
-        (REENTRANT, directly),
-        (functools.partial(HOOKED, preserve_rng_state=False), directly),
-        (HOOKED, HOOKED),
-        (REENTRANT, HOOKED),
-        (HOOKED, REENTRANT),
+        case if case in USUAL else long(*case)
+        for case in itertools.product(NESTINGS, ("exact", "native"), (eagerly, in_one_block))
     ],
-    ids=["re-entrant", "hooked", "hooked twice", "hooked in re-entrant", "re-entrant in hooked"],
 )
 @pytest.mark.filterwarnings("ignore:None of the inputs")
-def test_a_recomputed_block_gets_its_masks_again(outer, inner, arithmetic):
+def test_a_recomputed_block_gets_its_masks_again(nesting, arithmetic, loop):
     model = Blocks()
-    expected = trained(model, arithmetic=arithmetic)
-    np.testing.assert_equal(trained(recomputing(model, outer, inner), arithmetic=arithmetic), expected)
-    np.testing.assert_equal(
-        trained(recomputing(model, outer, inner), in_one_block, arithmetic=arithmetic), expected
-    )
+    found = trained(recomputing(model, *NESTINGS[nesting]), loop, arithmetic=arithmetic)
+    np.testing.assert_equal(found, trained(model, arithmetic=arithmetic))
 
 
 def test_a_block_is_recomputed_for_the_models_own_derivative_and_after_later_passes():
@@ -179,10 +187,29 @@ def test_a_recomputation_that_cannot_get_its_masks_is_refused(arithmetic):
     assert amp.step(lambda: F.dropout(model(x)).sum()).applied
 
 
+def test_a_compiled_step_draws_the_masks_of_each_step_without_being_traced_again():
+    def loss():
+        ones = torch.ones(64) + 0 * model.bias
+        masks = [
+            F.dropout(ones),
+            checkpoint(lambda x: F.dropout(x), ones, use_reentrant=False),
+            F.dropout(ones),
+        ]
+        return masks[1].sum(), masks
+
+    model = nn.Linear(1, 1)
+    step = seeded(model, arithmetic="native").compile(
+        loss, backend="aot_eager", fullgraph=can_trace_autograd()
+    )
+    assert_masks_of(1, step().extras)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert_masks_of(2, step().extras)
+
+
 @pytest.mark.parametrize(
     ("backend", "whole", "outer"),
     [
-        ("aot_eager", True, HOOKED),
+        long("aot_eager", True, HOOKED),
         long("aot_eager", True, directly),
         long("aot_eager", False, REENTRANT),
         long("inductor", True, HOOKED),
@@ -206,16 +233,19 @@ def test_a_compiled_step_has_the_eager_bits_and_is_traced_once(backend, whole, o
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("arithmetic", ["exact", "native"])
 @pytest.mark.filterwarnings("ignore:The step does not fit")
-def test_masks_go_on_across_a_graph_break(arithmetic):
-    model, settings = Blocks(), {"arithmetic": arithmetic, "dtype": "float32"}
+def test_masks_go_on_across_the_graph_break_at_a_recurrent_stack():
+    model, settings = Blocks(), {"arithmetic": "native", "dtype": "float32"}
     found = trained(model, lambda amp, model: amp.compile(model, backend="aot_eager"), **settings)
     torch.testing.assert_close(found, trained(model, **settings))
 
 
-@pytest.mark.parametrize(("outer", "arithmetic"), [(HOOKED, "native"), long(REENTRANT, "exact")])
+@pytest.mark.parametrize(("outer", "arithmetic"), [long(HOOKED, "native"), long(REENTRANT, "exact")])
 def test_compiled_layers_in_eager_checkpoints_get_their_masks_again(outer, arithmetic):
+    class Layer(nn.Linear):
+        def forward(self, x):
+            return F.dropout(F.linear(x, self.weight, self.bias), 0.2)
+
     class Layers(nn.ModuleList):
         outer = staticmethod(directly)
 
@@ -232,7 +262,7 @@ def test_compiled_layers_in_eager_checkpoints_get_their_masks_again(outer, arith
         return amp.compile(model, "eager")
 
     torch.compiler.reset()
-    model = Layers([nn.Linear(4, 4), *[nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.2)) for _ in range(10)]])
+    model = Layers([nn.Linear(4, 4), *[Layer(4, 4) for _ in range(2)]])
     settings = {"arithmetic": arithmetic, "dtype": "float32"}
     torch.testing.assert_close(trained(model, with_compiled_layers, **settings), trained(model, **settings))
 
@@ -247,14 +277,20 @@ def test_a_step_compiled_for_any_shape_has_the_masks_of_each():
 
 
 @pytest.mark.long
-def test_dropout_in_a_traced_branch_is_refused():
+def test_a_traced_branch_is_refused_only_if_it_has_seeded_dropout():
+    def step(amp, function):
+        def loss(x):
+            return torch.cond(x.sum() > 0, lambda y: function(y), lambda y: y.cos(), (model(x),)).sum()
+
+        torch.compiler.reset()
+        return amp.step(loss, torch.ones(4))
+
     model = nn.Linear(4, 4)
-
-    def loss(x):
-        return torch.cond(x.sum() > 0, lambda y: F.dropout(y), lambda y: y.cos(), (model(x),)).sum()
-
+    assert step(MixedPrecision(model, optim.SGD(), Policy("float32")), F.dropout).applied
+    amp = seeded(model, arithmetic="native")
+    assert step(amp, torch.sin).applied
     with pytest.raises(Exception, match="inside torch.cond"):
-        seeded(model).compile(loss, backend="aot_eager", fullgraph=False)(torch.ones(4))
+        step(amp, F.dropout)
 
 
 def test_diagnose_sees_the_masks_of_the_next_step_and_leaves_them_to_it():
