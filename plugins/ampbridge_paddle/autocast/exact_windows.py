@@ -27,15 +27,21 @@ class _Axis(NamedTuple):
     new: Term
 
 
+def _as_term(size: shapes.Size, beside: Tensor) -> Term:
+    return Term(shapes.as_tensor(size, beside)).cast("float64")
+
+
 def _along_axes(x: Tensor, like: Tensor, layout: str, weights: Callable[[_Axis], Term]) -> Tensor:
     """Return `x` with the spatial sizes of `like`."""
     rank, old_sizes, new_sizes = len(x.shape), shapes.sizes_of(x), shapes.sizes_of(like)
     for number in range(rank - 2):
         axis = number + (1 if layout.endswith("C") else 2)
         sizes = old_sizes[axis], new_sizes[axis]
-        ends = [Term(shapes.as_tensor(size, x)).cast("float64") for size in sizes]
+        old_size, new_size = (_as_term(size, x) for size in sizes)
         old, new = (p.cast(shapes.count_to(size, x), "float64") for size in sizes)
-        matrix = weights(_Axis(number, *ends, Term(p.reshape(old, [-1, 1])), Term(p.reshape(new, [1, -1]))))
+        matrix = weights(
+            _Axis(number, old_size, new_size, Term(p.reshape(old, [-1, 1])), Term(p.reshape(new, [1, -1])))
+        )
         order = list(range(rank))
         order[axis], order[-1] = order[-1], order[axis]
         x = shapes.transpose(p.matmul(shapes.transpose(x, order), p.detach(matrix.tensor)), order)
@@ -69,6 +75,11 @@ def _resize(smooths: bool, original: Function, x: Tensor, *settings: Any) -> Ten
     if given_factors is not None:
         vector = p.cast(p.reshape(given_factors, [-1]), "float64")
         factors = list(map(Term, p.split(vector, [1] * vector.shape[0])))
+    first, *rest = (
+        abs(_as_term(old, x) - _as_term(new, x))
+        for old, new in zip(*map(shapes.sizes_of, (x, like)), strict=True)
+    )
+    is_copy = sum(rest, first) <= 0  # The kernel then ignores the factors.
 
     def weights(axis: _Axis) -> Term:
         if aligns_corners:
@@ -77,6 +88,9 @@ def _resize(smooths: bool, original: Function, x: Tensor, *settings: Any) -> Ten
             stride = 1 / axis.old.like(factors[axis.number % len(factors)])
         else:
             stride = axis.old_size / axis.new_size
+        if len(x.shape) == 4 and not smooths:  # These kernels take a single row or column from the edge.
+            stride = stride.unless(axis.new_size <= 1, 0)
+        stride = stride.unless(is_copy, 1)
         if smooths:
             distance = (axis.old + 0.5 - (axis.new + 0.5) * stride) / stride.at_least(1)
             return _normalised(_cubic(distance, -0.5) if method == "bicubic" else _triangle(distance))

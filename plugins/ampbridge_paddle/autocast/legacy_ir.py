@@ -31,7 +31,9 @@ _SIGNATURES = {
     ),
 }
 """For operators whose arguments autocast reads: the inputs and attributes, then the outputs, in PIR's order."""
-_POOL = "X ksize strides paddings ceil_mode exclusive data_format pooling_type global_pooling adaptive padding_algorithm"
+_WINDOWS = (
+    "strides paddings ceil_mode exclusive data_format pooling_type global_pooling adaptive padding_algorithm"
+)
 _RESIZE = (
     "X OutSize SizeTensor Scale data_layout out_d out_h out_w scale interp_method align_corners align_mode"
 )
@@ -39,9 +41,9 @@ _EXACT_SIGNATURES = {
     **_SIGNATURES,
     **dict.fromkeys(("leaky_relu", "elu", "celu"), ("X alpha", "Out")),
     **dict.fromkeys(("group_norm", "instance_norm"), ("X Scale Bias epsilon", "Y")),
-    **dict.fromkeys(("pool2d", "pool3d"), (_POOL, "Out")),
+    **dict.fromkeys(("pool2d", "pool3d"), (f"X ksize {_WINDOWS}", "Out")),
     **dict.fromkeys(exact_windows.RESIZING, (_RESIZE, "Out")),
-    "lp_pool2d": (f"{_POOL} norm_type", "Out"),
+    "lp_pool2d": (f"x kernel_size {_WINDOWS} norm_type", "out"),
     "layer_norm": ("X Scale Bias epsilon begin_norm_axis", "Y"),
     "selu": ("X scale alpha", "Out"),
     "hardsigmoid": ("X slope offset", "Out"),
@@ -57,7 +59,7 @@ _EXACT_SIGNATURES = {
     "pow": ("X factor", "Out"),
 }
 """With those that `exact` mends."""
-_DEFAULTS = {"axis": -1, "use_softmax": True, "scale": 1.0, "bias": 0.0, "bias_after_scale": True}
+_DEFAULTS: Keywords = {"axis": -1, "use_softmax": True, "scale": 1.0, "bias": 0.0, "bias_after_scale": True}
 _DEFAULTS |= {"padding_algorithm": "EXPLICIT", "data_format": "NCHW", "data_layout": "NCHW"}
 _RESULTS = ["Out", "Output", "Y"]
 _IN_PLACE = {"MeanOut": "Mean", "VarianceOut": "Variance"}

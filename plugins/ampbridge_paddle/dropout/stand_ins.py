@@ -149,7 +149,8 @@ def _as_operator(
 
 def _dropout(context: AutocastContext, original: Function, /, *args: Any, **kwargs: Any) -> Any:
     given = _given(original, args, kwargs)
-    x, axis, in_place = given.get("input", given["x"]), given["axis"], given.get("inplace")
+    x: Tensor = given.get("input", given["x"])
+    axis, in_place = given["axis"], given.get("inplace")
     rate, rescales = _rate(given), given["mode"] == "upscale_in_train"
     if rate is None or not p.is_floating(x) or not (rescales or given["mode"] == "downscale_in_infer"):
         return original(*args, **kwargs)

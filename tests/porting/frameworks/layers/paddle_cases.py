@@ -356,7 +356,27 @@ RESIZING = [
         available=hasattr(pn, "attention"),
     ),
     pair(
-        "functional.interpolate", on=(MAPS[2],), both={"size": [1, 9], "mode": "bilinear"}, variant="one-row"
+        "functional.interpolate",
+        on=(MAPS[2],),
+        both={"size": [1, 9], "mode": "bilinear"},
+        variant="one-row",
+        differs=True,
+        note="Paddle resizes an image to one row or column by taking the first, and torch the middle. "
+        "They agree with `align_corners=True`.",
+    ),
+    pair(
+        "functional.interpolate",
+        on=(MAPS[2],),
+        both={"size": [1, 9], "mode": "bilinear", "align_corners": True},
+        variant="one-row-corners",
+    ),
+    pair(
+        "functional.interpolate",
+        on=(MAPS[2],),
+        both={"scale_factor": [1.05, 2], "mode": "bilinear"},
+        variant="one-size-kept",
+        differs=True,
+        note="They may differ where a `scale_factor` is too near 1 to change a size. Give `size` instead.",
     ),
     pair("UpsamplingNearest2d UpsamplingNearest2D", None, 3, on=(MAPS[2],)),
     pair("UpsamplingBilinear2d UpsamplingBilinear2D", None, 3, on=(MAPS[2],)),
