@@ -102,7 +102,7 @@ def append(
     return result
 
 
-def _elementwise(name: str, legacy_name: str = "", dtype: str | None = None) -> Callable[..., Tensor]:
+def elementwise(name: str, legacy_name: str = "", dtype: str | None = None) -> Callable[..., Tensor]:
     """Return an operator of one or two operands, which the legacy IR calls X and Y."""
     operator, kind = getattr(raw, name), legacy_name or name
     return lambda *x: (
@@ -110,12 +110,14 @@ def _elementwise(name: str, legacy_name: str = "", dtype: str | None = None) -> 
     )
 
 
-absolute, sqrt, exp, log, cos, copy = map(_elementwise, ("abs", "sqrt", "exp", "log", "cos", "assign"))
-logical_not, logical_and, logical_or = map(_elementwise, ("logical_not", "logical_and", "logical_or"))
-isfinite = _elementwise("isfinite", "isfinite_v2", "bool")
-greater_equal, not_equal = (_elementwise(name, dtype="bool") for name in ("greater_equal", "not_equal"))
-add, subtract = _elementwise("add", "elementwise_add"), _elementwise("subtract", "elementwise_sub")
-multiply, divide = _elementwise("multiply", "elementwise_mul"), _elementwise("divide", "elementwise_div")
+absolute, sqrt, exp, log, cos, copy = map(elementwise, ("abs", "sqrt", "exp", "log", "cos", "assign"))
+logical_not, logical_and, logical_or = map(elementwise, ("logical_not", "logical_and", "logical_or"))
+isfinite = elementwise("isfinite", "isfinite_v2", "bool")
+greater_equal, not_equal = (elementwise(name, dtype="bool") for name in ("greater_equal", "not_equal"))
+add, subtract = elementwise("add", "elementwise_add"), elementwise("subtract", "elementwise_sub")
+multiply, divide = elementwise("multiply", "elementwise_mul"), elementwise("divide", "elementwise_div")
+maximum, minimum = elementwise("maximum", "elementwise_max"), elementwise("minimum", "elementwise_min")
+floor, power = elementwise("floor"), elementwise("elementwise_pow")
 
 
 def full(shape: Sequence[int], value: float, dtype: str, place: Any = None) -> Tensor:
@@ -207,17 +209,17 @@ def where(condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
     """Select elementwise. The arguments that are not scalars must all have the same shape."""
     like = max((condition, yes, no), key=lambda x: len(x.shape))
     condition, yes, no = (
-        x if len(x.shape) == len(like.shape) else _broadcast(x, like) for x in (condition, yes, no)
+        x if len(x.shape) == len(like.shape) else broadcast(x, like) for x in (condition, yes, no)
     )
     if in_legacy_ir():
         return append("where", {"X": yes, "Y": no, "Condition": condition})
     return raw.where(condition, yes, no)
 
 
-def _broadcast(scalar: Tensor, like: Tensor) -> Tensor:
+def broadcast(x: Tensor, like: Tensor) -> Tensor:
     if in_legacy_ir():
-        return append("expand_as_v2", {"X": scalar, "Y": like}, target_shape=list(like.shape))
-    return raw.expand(scalar, like.shape if min(like.shape) >= 0 else raw.shape64(like))
+        return append("expand_as_v2", {"X": x, "Y": like}, target_shape=list(like.shape))
+    return raw.expand(x, like.shape if min(like.shape) >= 0 else raw.shape64(like))
 
 
 def reduce_sum(x: Tensor, axis: int | None = None) -> Tensor:
@@ -233,6 +235,12 @@ def reduce_max(x: Tensor, axis: int | None = None) -> Tensor:
     if in_legacy_ir():
         return append("reduce_max", {"X": x}, dim=axes, keep_dim=bool(axes), reduce_all=not axes)
     return raw.max(x, axes, bool(axes))
+
+
+def matmul(x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool = False) -> Tensor:
+    if in_legacy_ir():
+        return append("matmul_v2", {"X": x, "Y": y}, trans_x=transpose_x, trans_y=transpose_y)
+    return raw.matmul(x, y, transpose_x, transpose_y)
 
 
 def take_along(x: Tensor, index: Tensor, axis: int) -> Tensor:
@@ -318,10 +326,6 @@ _CONTIGUOUS, _DETACH = paddle.Tensor.contiguous, paddle.Tensor.detach
 
 def empty(shape: Sequence[int], dtype: str, place: Any) -> Tensor:
     return raw.empty(shape, operators.DTYPES[dtype], place)
-
-
-def matmul(x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool = False) -> Tensor:
-    return raw.matmul(x, y, transpose_x, transpose_y)
 
 
 def as_matrix(x: Tensor) -> Tensor:
