@@ -67,7 +67,7 @@ class TensorFlowWorkloads(Workloads):
     """TensorFlow's part in `ampbridge verify` and in the conformance tests."""
 
     backend = "tensorflow"
-    names = ("bert", "conv", "linear", "mlp")
+    names = ("bert", "conv", "dropout", "linear", "mlp")
 
     def trainer(self, workload: Workload, mode: str, thorough: bool) -> AbstractContextManager[Trainer]:
         from ampbridge_tensorflow.testing.workloads import trainer
