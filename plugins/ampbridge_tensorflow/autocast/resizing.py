@@ -81,10 +81,16 @@ def _area(run: Function, inputs: list[Any], attributes: dict[str, Any]) -> tf.Te
     return _resized(inputs[0], inputs[1], weights)
 
 
+def _in_float32(run: Function, inputs: list[Any], attributes: dict[str, Any]) -> tf.Tensor:
+    """Run a kernel that no other framework shares. Its gradient takes nothing but float32."""
+    narrow = [tf.cast(x, tf.float32) if is_floating(x) else x for x in inputs]
+    return tf.cast(run(narrow, attributes), tf.float64)
+
+
 def _filtered(run: Function, inputs: list[Any], attributes: dict[str, Any]) -> tf.Tensor:
     kernel = _FILTERS.get(tf.compat.as_str(attributes.get("kernel_type") or "lanczos3").lower())
-    if kernel is None:  # TensorFlow's gradient takes nothing but float32.
-        return run([tf.cast(x, tf.float32) if is_floating(x) else x for x in inputs], attributes)
+    if kernel is None:
+        return _in_float32(run, inputs, attributes)
     scale, shift = (tf.cast(value, tf.float64) for value in inputs[2:])
 
     def weights(axis: int, new: Any, old: Any, new_size: Any, old_size: Any) -> tf.Tensor:
@@ -99,6 +105,7 @@ def _filtered(run: Function, inputs: list[Any], attributes: dict[str, Any]) -> t
 
 REPLACEMENTS: dict[str, Function] = {
     "ResizeBilinear": _bilinear,
+    "ResizeBicubic": _in_float32,
     "ResizeArea": _area,
     "ScaleAndTranslate": _filtered,
 }

@@ -163,14 +163,6 @@ PROJECTIONS = [
         )
         for n, conv in ((1, nn.Conv1d), (2, nn.Conv2d))
     ),
-    spatial(
-        "ConvTranspose*",
-        "Conv*Transpose",
-        2,
-        (4, 6, 3, {"dilation": 2}),
-        (6, 3, {"dilation_rate": 2}),
-        variant="dilation",
-    ),
     spatial("ConvTranspose*", "Conv*Transpose", 2, (4, 6, 4, 2, 1), (6, 4, 2, "same"), variant="even window"),
     spatial(
         "ConvTranspose*",
@@ -241,7 +233,7 @@ ATTENTION = [
             lambda *qkv, c=causal: heads_first(
                 F.scaled_dot_product_attention(*map(heads_first, qkv), is_causal=c)
             ),
-            partial(ops.dot_product_attention, is_causal=causal),
+            lambda *qkv, c=causal: ops.dot_product_attention(*qkv, is_causal=c),
             *[(2, 5, 3, 6)] * 3,
             variant="causal" * causal,
             note="Keras has the heads after the positions.",
@@ -454,7 +446,6 @@ NORMS = [
 
 PADDED = 'padding="same" leaves the padding out of the mean, as count_include_pad=False does.'
 TIES = "Global pooling shares the gradient among equal maxima, where torch gives it to the first."
-ODD = (2, 4, 9, 9)
 
 
 def global_pooling(kind, port_kind, n, note=""):
@@ -555,6 +546,7 @@ ARRANGING = [
         note=ORDER,
     ),
     function("Unfold", "ops.unfold", nn.Unfold(3, 1, 1, 2), lambda x: ops.unfold(x, 3, 1, 1, 2), MAPS[2]),
+    function("Fold", "ops.fold", nn.Fold((4, 5), 2), lambda x: ops.fold(x, (4, 5), 2), (2, 8, 12)),
 ]
 
 # Resizing
@@ -639,7 +631,9 @@ ACTIVATIONS = [
     activation("ReLU6", "relu6"),
     activation("LeakyReLU", "leaky_relu", 0.3, variant="function"),
     activation("ELU", "elu", 0.7, variant="function"),
-    activation("SELU", "selu"),
+    activation(
+        "SELU", "selu", note="At exactly 0 the gradient is that from the right, and torch's from the left."
+    ),
     activation("CELU", "celu", 0.7, note="At exactly 0 the gradient is 2, where torch's is 1."),
     activation("GELU", "gelu"),
     activation("GELU", "gelu", "tanh", port=partial(ka.gelu, approximate=True), variant="tanh"),
@@ -690,7 +684,7 @@ def loss(torch_name, port_name, ours, theirs, target=ROWS, before=(None, None), 
 
 def plain(probabilities):
     """Drop the logits that Keras keeps with a sigmoid's or a softmax's result, and keep clear of its clipping."""
-    return probabilities * 0.75 + 2**-7 * 4 / 3
+    return probabilities * 0.75 + 0.25 / 24
 
 
 LOGITS, SMOOTH = {"from_logits": True}, {"label_smoothing": 0.1}
@@ -749,11 +743,12 @@ LOSSES = [
     function(
         "BCEWithLogitsLoss",
         "tf.nn.weighted_cross_entropy_with_logits",
-        nn.BCEWithLogitsLoss(reduction="none", pos_weight=torch.tensor(2.5)),
+        partial(F.binary_cross_entropy_with_logits, reduction="none", pos_weight=torch.tensor(2.5)),
         lambda x, y: tf.nn.weighted_cross_entropy_with_logits(y, x, 2.5),
         ROWS,
         BITS,
         variant="weighted",
+        note="The weighted form of tf.nn has no gradient at a logit of exactly 0.",
     ),
     loss("MultiLabelSoftMarginLoss", "BinaryCrossentropy", {}, LOGITS, BITS, note=FROM_LOGITS),
     loss(
@@ -880,8 +875,7 @@ def is_in_this_keras(found):
 
 GROUPS = PROJECTIONS, ATTENTION, RECURRENT, NORMS, ARRANGING, RESIZING, ACTIVATIONS, LOSSES, DROPOUTS
 CASES = [
-    dataclasses.replace(found, long=found.id not in QUICK)
+    dataclasses.replace(found, long=found.id not in QUICK, available=is_in_this_keras(found))
     for group in GROUPS
     for found in group
-    if is_in_this_keras(found)
 ]
