@@ -82,7 +82,7 @@ def _run(operator, name, operands):
     if name == "embedding_dense_backward" and operands["grad_output"].element_size() == 2:
         gradient = operands["grad_output"]  # CUDA's kernel adds in float32.
         return operator(**{**operands, "grad_output": gradient.float()}).to(gradient.dtype)
-    if name.startswith("remainder") and not isinstance(operands["other"], torch.Tensor):
+    if name.startswith(("remainder", "bitwise_")) and isinstance(operands.get("other"), int | float):
         # A number that torch has wrapped in a tensor arrives bare.
         return operator.overloadpacket(**operands)
     return operator(**operands)

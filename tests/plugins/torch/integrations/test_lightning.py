@@ -144,7 +144,7 @@ def test_seeded_masks_follow_the_micro_batches_through_validation_and_a_checkpoi
 
     policy, path = dataclasses.replace(POLICY, seed=SEED, accumulate=2), None
     for epochs in (1, 2):
-        fitter = trainer(policy, tmp_path / str(epochs), max_epochs=epochs)
+        fitter = trainer(policy, tmp_path / str(epochs), max_epochs=epochs, callbacks=[])
         fitter.fit(Dropping(), loader(DATA[:3]), loader(DATA[:1]), ckpt_path=path, weights_only=True)
         path = fitter.checkpoint_callback.best_model_path
     expected = [factors((64,), 0.5, step=step) for step in range(1, 7)]
