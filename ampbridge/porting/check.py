@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import itertools
 import os
+import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
@@ -248,7 +249,10 @@ def _locate(
 
 
 def _describe(result: Comparison, sides: Sequence[_Side], pairing: Pairing) -> None:
-    """Replace the notes on recordings with those on the pairing."""
+    """Call the runs by their names in the cause, and replace the notes on recordings with those on the pairing."""
+    if result.difference is not None:
+        both = r" in the original and \1 in the port"
+        result.difference.cause = re.sub(r" in A and (.+?) in B\b", both, result.difference.cause)
     result.notes = [note for note in result.notes if note.startswith("Weights that were not checked")]
     result.notes += [] if result.matches else differences(pairing, has_run=True, sides=SIDES)
     if moved := [

@@ -9,6 +9,7 @@ _CASTING = ("level", "allow_ops", "deny_ops", "allow_layers", "deny_layers", "pr
 _SCALE = ("loss_scale", "kind", "value", "init_scale", "growth_interval", "growth_factor", "backoff_factor")
 _SCALE_LIMITS = ("hysteresis", "min_scale", "max_scale")
 _UPDATE = ("clip_norm", "accumulate", "master_weights")
+_MOMENTUM = " (as the old value's share, which is 1 minus torch's momentum)"
 
 
 def differing_setting(found: Difference, a: RunCursor, b: RunCursor) -> str:
@@ -47,7 +48,7 @@ def _layer(found: Difference, a: RunCursor, b: RunCursor, is_statistic: bool) ->
             found.tensor is None and found.step == 1 and not found.cause
         )
         if is_here and (text := describe_differences(acting, y.behaviour)):
-            return f"{x.layer or 'the layer'} has {text}"
+            return f"{x.layer or 'the layer'} has {text}{_MOMENTUM * is_statistic}"
     return ""
 
 

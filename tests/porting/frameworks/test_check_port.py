@@ -106,7 +106,7 @@ MISTAKES = {
         {"norm": lambda: kl.BatchNormalization(epsilon=1e-5)},
         "update",
         "norm.mean",
-        "momentum 0.9 in A and 0.99",
+        "momentum 0.9 in the original and 0.99",
     ),
     "gelu": (
         {"gelu": lambda: kl.Activation(lambda x: keras.activations.gelu(x, True))},

@@ -304,8 +304,7 @@ def test_a_paddle_program(baseline, tmp_path):
 def test_the_guide_prints_what_it_says(tmp_path, capfd):
     run_page_here("docs/porting.md", tmp_path)
     printed = capfd.readouterr().out
-    quoted = re.findall(
-        r"^(?:First difference|Match):.*", (ROOT / "docs/porting.md").read_text(), re.MULTILINE
-    )
-    assert len(quoted) == 4
-    assert re.findall(r"^(?:First difference|Match):.*", printed, re.MULTILINE) == quoted
+    verdicts = re.compile(r"^(?:Likely cause|First difference|Match):.*", re.MULTILINE)
+    quoted = verdicts.findall((ROOT / "docs/porting.md").read_text())
+    assert len(quoted) == 5
+    assert verdicts.findall(printed) == quoted
