@@ -226,10 +226,11 @@ def _locate(
     seen = SideBySide(a.watch(batch, step), b.watch(batch, step), pairing, _TOLERANCE)
     locator = Locator(seen, SIDES, lambda index: a.watch(batch, step, index).kept)
     has_fault = seen.fault is not None and not seen.fault.is_doubtful
-    if found.stage == "update" or (
-        found.stage == "gradient" and not has_fault and seen.result_gap <= _TOLERANCE
-    ):
+    has_fault |= bool(seen.ours.results and seen.theirs.results) and seen.result_gap > _TOLERANCE
+    if found.stage == "update" or (found.stage == "gradient" and not has_fault):
         found.cause = later_cause(found, seen, runs) or found.cause
+        return
+    if not (seen.ours.calls and seen.theirs.calls):  # A backend shows no layers.
         return
     evidence = found.why.partition("; to find the layer")[0]
     if locator.gives_same_outputs:

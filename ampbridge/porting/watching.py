@@ -12,6 +12,7 @@ from ampbridge.backend.dropout import Masks
 from ampbridge.backend.layout import DataLayout
 from ampbridge.backend.probing import Side
 from ampbridge.porting.profiles import Profile, profile
+from ampbridge.spec.errors import SettingError
 from ampbridge.spec.policy import Policy
 from ampbridge.training.generators import put_back, save_generators
 
@@ -100,6 +101,14 @@ class Watched:
         return sorted(pieces, key=lambda p: len(self.calls) if (place := self.place_of(p)) is None else place)
 
 
+def _capturing(backend: Backend, watched: Watched) -> contextlib.AbstractContextManager[None]:
+    """A backend that shows no outputs is still compared by its results."""
+    try:
+        return backend.capture(watched.captured)
+    except SettingError:
+        return contextlib.nullcontext()
+
+
 def watch(
     backend: Backend,
     forward: Callable[[], Tensor],
@@ -118,7 +127,7 @@ def watch(
     try:
         with (
             backend.unrounded() if policy.dtype == "float32" else contextlib.nullcontext(),
-            backend.capture(watched.captured),
+            _capturing(backend, watched),
             backend.trial(None, watched) as trying,
             contextlib.nullcontext() if masks is None else trying.dropping(masks),
         ):

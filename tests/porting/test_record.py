@@ -3,6 +3,7 @@
 import gc
 import json
 import tracemalloc
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -176,14 +177,52 @@ def test_an_empty_recording_warns_and_is_refused(dictated, capsys):
 
 
 def test_tensors_without_a_partner_are_listed_and_can_be_paired(dictated, compare):
-    a, b = (dictated([np.ones((2, 2))], weights={name: np.ones((2, 2))}) for name in ("left", "right"))
+    starts = {"left": np.ones((2, 2)), "right": np.zeros((2, 2)), "twin": np.ones((2, 2))}
+    a, b, twin = (dictated([np.ones((2, 2))], weights={name: start}) for name, start in starts.items())
     found = compare(a, b)["first_difference"]
     assert (found["stage"], found["a"], found["b"]) == ("start", "left [2, 2]", "right [2, 2]")
-    assert compare(a, b, "--pair", "left=right")["match"]
-    assert compare(a, b, "--pair", "left = right")["match"]
-    without = compare(a, b, "--pair", "left=", "--pair", "=right")
+    for pair in ("left=right", "left = right"):
+        assert compare(a, b, "--pair", pair)["first_difference"]["tensor_in_b"] == "right"
+    assert compare(a, twin)["match"]
+    without = compare(a, twin, "--pair", "left=", "--pair", "=twin")
     assert without["match"]
-    assert "B: left out, and not compared: right." in without["notes"]
+    assert "B: left out, and not compared: twin." in without["notes"]
+
+
+@pytest.mark.parametrize(
+    ("other", "cause"),
+    [
+        ({"optimizer": optim.SGD(0.5, 0.9)}, "the learning rate is 0.25 in A and 0.5 in B"),
+        ({"optimizer": optim.SGD(0.25, 0.5)}, "the optimizer has momentum 0.9 in A and 0.5 in B"),
+        ({"optimizer": optim.Adam(0.25)}, "the optimizer is SGD in A and Adam in B"),
+        ({"policy": replace(EXACT, clip_norm=0.5)}, "the policy has clip_norm None in A and 0.5 in B"),
+        (
+            {"policy": replace(EXACT, loss_scale=DynamicScale(512))},
+            "the policy has init_scale 1024.0 in A and 512.0 in B",
+        ),
+    ],
+)
+def test_the_verdict_leads_with_the_setting_that_differs(dictated, compare, capsys, other, cause):
+    own = {"optimizer": optim.SGD(0.25, 0.9)}
+    found = compare(dictated([1, 1], **own), dictated([1, 1], **own | other))["first_difference"]
+    assert found["cause"] == cause
+    assert f"\n\nLikely cause: {cause}.\nFirst difference: " in capsys.readouterr().out
+
+
+def test_check_port_needs_no_more_of_a_backend_than_its_tensors(harness, mix_in):
+    from tinynet import Tensor
+
+    @mix_in
+    class WithTensors:
+        tensor_of = staticmethod(Tensor)
+
+    first, second = (harness.network(EXACT, optim.SGD(0.1)) for _ in range(2))
+    sides = [(run.amp.models[0], run.loss_fn) for run in (first, second)]
+    first.amp.export()
+    second.amp.export()
+    assert ampbridge.check_port(*sides, batches(2)).match
+    doubled = sides[1][0], lambda *batch: sides[1][1](*batch) * 2
+    assert ampbridge.check_port(sides[0], doubled, batches(2)).first_difference.stage == "forward"
 
 
 def test_a_recording_against_a_log(dictated, compare, tmp_path):

@@ -20,6 +20,11 @@ def verdict_lines(result: Comparison) -> list[str]:
     Returns:
         A headline, followed by the sentences that explain it. Control characters in names are escaped.
     """
+    cause = [] if result.difference is None else [f"Likely cause: {result.difference.likely_cause}."]
+    return [*map(printable, cause), *_evidence(result)]
+
+
+def _evidence(result: Comparison) -> list[str]:
     lines = _finding(result) + (_horizon_lines(result.horizon) if result.horizon else [])
     return list(map(printable, lines))
 
@@ -32,7 +37,6 @@ def _finding(result: Comparison) -> list[str]:
             place += "" if found.tensor_in_b in (None, found.tensor) else f" ({found.tensor_in_b} in B)"
         what = found.what[:1].upper() + found.what[1:]
         return [
-            f"Likely cause: {found.likely_cause}.",
             f"First difference: {place}",
             f"{what} is {format_value(found.a)} in A and {format_value(found.b)} in B.",
             f"It looks like {'rounding' if found.is_rounding else 'a defect'}: {found.why}.",
@@ -79,7 +83,9 @@ def comparison_json(result: Comparison) -> dict[str, Any]:
     return {
         "version": VERSION,
         "match": result.matches,
-        "summary": verdict_lines(result),
+        "summary": _evidence(
+            result
+        ),  # Programs read these lines by their places, so the cause is not among them.
         "standard": result.standard,
         "runs": [{"name": curve.name, "steps": len(curve.steps)} for curve in (result.a, result.b)],
         "first_difference": first,

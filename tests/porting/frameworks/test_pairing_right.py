@@ -1,7 +1,5 @@
 """Copying is right or loud: names, `example=`, mappings that split and join, and `compare` after such a copy."""
 
-import json
-
 import keras
 import numpy as np
 import paddle
@@ -14,7 +12,7 @@ from torch import nn as tn
 
 from ampbridge import AmpWarning, MixedPrecision, Policy, SettingError, copy_weights, optim, record
 from ampbridge.comparison.compare import compare_files
-from ampbridge.comparison.report.verdict import comparison_json
+from ampbridge.comparison.report.verdict import verdict_lines
 from porting.frameworks.helpers import built, normal, scrambled
 
 pytestmark = pytest.mark.filterwarnings("error::ampbridge.AmpWarning")
@@ -247,7 +245,7 @@ def compared(tmp_path, x, original, port, policy, port_x=None, lr=0.1):
                     tensor = (torch.tensor if isinstance(model, tn.Module) else paddle.to_tensor)(x)
                     amp.step(lambda model=model, tensor=tensor: (model(tensor) ** 2).mean())
         amp.export()
-    return json.loads(json.dumps(comparison_json(compare_files(str(tmp_path / "a"), str(tmp_path / "b")))))
+    return verdict_lines(compare_files(str(tmp_path / "a"), str(tmp_path / "b")))[0]
 
 
 @pytest.mark.parametrize("arithmetic", ["exact", "native"])
@@ -260,7 +258,7 @@ def test_compare_needs_no_pairs_after_a_copy_with_a_mapping(tmp_path, arithmetic
         port = pn.MultiHeadAttention(8, 2)
         copy_weights(original, port, mapping)
         result = compared(tmp_path, x, original, port, policy, lr=0.1)
-        assert result["match"], result["summary"]
+        assert result.startswith("Match")
 
 
 def test_compare_allows_for_a_feature_map_that_is_built_in_another_layout(tmp_path):
@@ -281,4 +279,4 @@ def test_compare_tells_fresh_norms_apart_and_leads_with_the_learning_rate(tmp_pa
         original, port = Residual(), keras_residual()
         copy_weights(original, port, example=(x,))
         result = compared(tmp_path, x, original, port, policy, np.moveaxis(x, 1, -1), lr)
-        assert result["summary"][0].startswith(first_line), result["summary"]
+        assert result.startswith(first_line)
