@@ -221,7 +221,7 @@ def test_check_port_needs_no_more_of_a_backend_than_its_tensors(harness, mix_in)
     first.amp.export()
     second.amp.export()
     assert ampbridge.check_port(*sides, batches(2)).match
-    doubled = sides[1][0], lambda *batch: sides[1][1](*batch) * 2
+    doubled = sides[1][0], lambda x, slope: sides[1][1](x, slope + slope)
     assert ampbridge.check_port(sides[0], doubled, batches(2)).first_difference.stage == "forward"
 
 
