@@ -4,8 +4,10 @@ import functools
 import re
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
+from ampbridge.backend import map_nested
 from ampbridge_tensorflow.autocast import scope
 from ampbridge_tensorflow.autocast.builtin import map_tensors
 from ampbridge_tensorflow.autocast.context import AutocastContext
@@ -28,6 +30,13 @@ def is_projection(layer: Any) -> bool:
     return all(map(is_projection, [layer.cell] if hasattr(layer, "cell") else getattr(layer, "cells", ())))
 
 
+def _as_tensor(context: AutocastContext, value: Any) -> Any:
+    """Convert an array or a variable. A tensor is left as it is, with its Keras mask."""
+    if isinstance(value, np.ndarray):
+        return tf.constant(value)
+    return value if isinstance(value, tf.Tensor) else context.widen(value)
+
+
 def call(context: AutocastContext, original: Function, layer: Any, args: Any, kwargs: Any) -> Any:
     """Call such a layer with its inputs, states and weights rounded, and round its results."""
     home = current_graph()
@@ -42,7 +51,8 @@ def call(context: AutocastContext, original: Function, layer: Any, args: Any, kw
         return operand
 
     def take(value: Any) -> Any:
-        return map_tensors(context.operand, context.widen(value))
+        tensors = map_nested(lambda x: _as_tensor(context, x), value)
+        return map_tensors(lambda x: context.operand(context.widen(x)), tensors)
 
     args, kwargs = take(args), {key: value if key == "mask" else take(value) for key, value in kwargs.items()}
     results = scope.call_in(context.uncast().entered(reader=read), original, layer, *args, **kwargs)

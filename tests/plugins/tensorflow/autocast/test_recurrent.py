@@ -25,6 +25,7 @@ def half(values):
         *(long(tf_keras, name, graph) for name in ("LSTM", "GRU", "SimpleRNN") for graph in (False, True)),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
 def test_only_its_operands_and_its_result_are_rounded(package, name, graph):
     """The reference is the same layer in float64, without autocast."""
     mask = tf.sequence_mask([4, 2, 3])
@@ -50,6 +51,16 @@ def test_a_stateful_layer_goes_on_as_if_given_its_last_state():
     plain.set_weights(stateful.get_weights())
     with run([stateful, plain], arithmetic="exact").autocast():
         np.testing.assert_array_equal(plain(X, initial_state=stateful(X)), stateful(X))
+
+
+def test_an_array_is_rounded_and_an_attached_mask_is_kept():
+    layer, x = keras.layers.GRU(6), np.random.default_rng(0).normal(size=X.shape)
+    masked = keras.layers.Masking()(np.pad(x, ((0, 0), (0, 2), (0, 0))))
+    layer(X)
+    with run(layer, arithmetic="exact").autocast():
+        expected = layer(tf.constant(half(x)))
+        np.testing.assert_array_equal(layer(x), expected)
+        np.testing.assert_array_equal(layer(masked), expected)
 
 
 def test_a_denied_layer_and_a_cell_of_ones_own_are_not_one_projection():

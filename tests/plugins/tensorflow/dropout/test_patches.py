@@ -163,6 +163,29 @@ def test_fit_draws_the_masks_and_a_resumed_run_goes_on(jit_compile):
     assert logs["val_loss"] == [16, 16]
 
 
+@pytest.mark.long
+def test_a_step_in_the_users_own_function_is_counted_unless_it_has_no_weight():
+    model = Gain(SHAPE)
+    amp = seeded(model)
+
+    def loss_fn():
+        dropped = half_of(model.w)
+        return tf.reduce_sum(dropped), dropped
+
+    step = tf.function(lambda weight: amp.step(loss_fn, weight=weight).extras)
+    for weight, number in ((1.0, 1), (0.0, 2), (1.0, 2), (1.0, 3)):
+        assert_array_equal(step(tf.constant(weight)), 2 * mask(SHAPE, number, 0))
+
+
+@pytest.mark.long
+def test_diagnosing_leaves_the_next_masks_as_they_were():
+    model = Gain(SHAPE)
+    amp = seeded(model, "float16")
+    amp.diagnose(lambda: tf.reduce_sum(half_of(model.w)))
+    with amp.autocast():
+        assert_array_equal(half_of(model.w), 2 * mask(SHAPE, 1, 0))
+
+
 def test_a_bare_v1_graph_is_refused():
     with (
         tf.Graph().as_default(),
