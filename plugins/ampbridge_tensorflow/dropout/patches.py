@@ -27,7 +27,7 @@ def _seeding_for(rate: Any) -> Seeding | None:
     current = seeding.thread.seeding
     if current is None or (scope.thread.context is None and scope.thread.policy is None):
         return None
-    if not (0 < rate <= 1 if isinstance(rate, numbers.Real) else tf.is_tensor(rate)):
+    if not (0 < float(rate) <= 1 if isinstance(rate, numbers.Real) else tf.is_tensor(rate)):
         return None
     if current.unsupported is not None:
         raise AmpError(
@@ -146,7 +146,7 @@ def patches() -> Patches:
     actions: dict[Target, Function] = {
         targets.DROPOUT: _tensorflow,
         targets.KERAS_DROPOUT: _keras,
-        targets.KERAS_CELL_MASK: _cell_mask,
+        **dict.fromkeys(targets.KERAS_CELL_MASKS, _cell_mask),
         targets.TRACE_TO_VECTORIZE: _vectorized,
         (keras.layers.RNN, "call"): _rnn,
         **{(cls, "dropout"): _legacy for cls in legacy_keras.generator_classes()},

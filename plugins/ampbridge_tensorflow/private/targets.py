@@ -65,7 +65,7 @@ VECTORIZE = (pfor.PFor, "convert")
 
 DROPOUT = (nn_ops, "_dropout")
 KERAS_DROPOUT = (keras_random, "dropout")
-KERAS_CELL_MASK = (DropoutRNNCell, "_create_dropout_mask")
+KERAS_CELL_MASKS = [(DropoutRNNCell, "get_dropout_mask"), (DropoutRNNCell, "get_recurrent_dropout_mask")]
 TRACE_TO_VECTORIZE = (pfor_loops, "_pfor_impl")
 
 RUN_REPLICAS = (distribute_lib.StrategyExtendedV1, "call_for_each_replica")

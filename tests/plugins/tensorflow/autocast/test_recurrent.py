@@ -9,6 +9,7 @@ import tf_keras
 from ampbridge.spec.ops import round_array
 from plugins.tensorflow.helpers import data, gradients, is_half, long, run
 
+pytestmark = pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
 X = data(3, 4, 5)
 
 
@@ -25,7 +26,6 @@ def half(values):
         *(long(tf_keras, name, graph) for name in ("LSTM", "GRU", "SimpleRNN") for graph in (False, True)),
     ],
 )
-@pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
 def test_only_its_operands_and_its_result_are_rounded(package, name, graph):
     """The reference is the same layer in float64, without autocast."""
     mask = tf.sequence_mask([4, 2, 3])

@@ -56,7 +56,7 @@ ROUTES = [
     ),
     (targets.DROPOUT, lambda: tf.nn.dropout(tf.ones(2), 0.5)),
     (targets.KERAS_DROPOUT, lambda: keras.layers.Dropout(0.5)(tf.ones(2), training=True)),
-    (targets.KERAS_CELL_MASK, lambda: keras.layers.GRU(1, dropout=0.5)(tf.ones((1, 1, 1)))),
+    *((target, lambda: keras.layers.GRU(1)(tf.ones((1, 1, 1)))) for target in targets.KERAS_CELL_MASKS),
     (targets.TRACE_TO_VECTORIZE, lambda: tf.vectorized_map(tf.tanh, tf.ones(2))),
     *(
         (target, lambda name=target[1]: getattr(keras.ops, name.lstrip("_"))(tf.ones(2)))
