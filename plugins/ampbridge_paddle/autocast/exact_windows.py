@@ -68,6 +68,7 @@ def _cubic(distance: Term, a: float) -> Term:
 
 def _resize(smooths: bool, original: Function, x: Tensor, *settings: Any) -> Tensor:
     _, _, given_factors, layout, _, _, _, numbers, method, aligns_corners, align_mode = settings
+    settings = p.map_floating(lambda t: p.cast(t, "float32"), settings)  # The kernel takes no other factors.
     like = original(p.detach(x), *settings)
     if 0 in x.shape or 0 in like.shape:
         return original(x, *settings)
