@@ -46,7 +46,7 @@ def plain_kinds():
     ("mode", "arithmetic"),
     [
         ("eager", "native"),
-        ("xla", "exact"),
+        long("xla", "exact"),
         ("v1", "native"),
         long("eager", "exact"),
         long("graph", "native"),

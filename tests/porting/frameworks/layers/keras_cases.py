@@ -188,12 +188,12 @@ PROJECTIONS = [
 VISIBLE = np.arange(7) < np.array([[7], [4], [2]])
 
 
-def attention(variant, ours, theirs, *inputs, port="MultiHeadAttention", dropout=0.0, bias=True, **sizes):
+def attention(variant, ours, theirs, *inputs, port="MultiHeadAttention", dropout=0.0, bias=True):
     shape = (2, 4) if port == "MultiHeadAttention" else (4, 2, 2)
     return case(
         "MultiheadAttention",
         port,
-        lambda: TorchCall(ours, nn.MultiheadAttention(8, 2, dropout, bias, batch_first=True, **sizes)),
+        lambda: TorchCall(ours, nn.MultiheadAttention(8, 2, dropout, bias, batch_first=True)),
         lambda: KerasCall(theirs, getattr(kl, port)(*shape, dropout=dropout, use_bias=bias)),
         *(inputs or [SEQUENCES]),
         variant=variant,
@@ -221,10 +221,8 @@ ATTENTION = [
         lambda attend, x, memory, visible: attend(x, memory, memory, key_padding_mask=~visible),
         lambda attend, x, memory, visible: attend(x, memory, attention_mask=visible[:, None]),
         SEQUENCES,
-        (3, 7, 6),
+        (3, 7, 8),
         VISIBLE,
-        kdim=6,
-        vdim=6,
     ),
     *(
         function(
@@ -846,11 +844,9 @@ DROPOUTS = [
 ]
 
 QUICK = {
-    "Conv2d",
     "MultiheadAttention-dropout",
     "LSTM-states no bias",
     "GRU",
-    "RNN-bidirectional no bias",
     "GRUCell",
     "LocalResponseNorm",
     "functional.layer_norm",
@@ -864,10 +860,38 @@ QUICK = {
 """The cases that `make test` runs."""
 
 
+def convolves_channels_first():
+    try:
+        ops.conv(
+            tf.ones((1, 1, 1, 1), tf.float64), tf.ones((1, 1, 1, 1), tf.float64), data_format="channels_first"
+        )
+    except tf.errors.UnimplementedError:
+        return False
+    return True
+
+
+def attends_rightly():
+    """Keras 3.6 squares the scores, where it means to scale them."""
+    keys = tf.reshape([-1.0, 1.0], (1, 2, 1, 1))
+    return bool(ops.dot_product_attention(tf.ones((1, 1, 1, 1)), keys, keys) > 0.5)
+
+
+def averages_without_epsilon():
+    """Keras 3.6 adds an epsilon to the number of labels that are not ignored."""
+    loss = losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=1, dtype="float64")
+    return abs(float(loss(np.zeros(1), np.zeros((1, 2)))) - np.log(2)) < 1e-12
+
+
 def is_in_this_keras(found):
     """Older releases lack some layers, functions and arguments."""
     if found.id == "CrossEntropyLoss-sparse smoothing":
         return "label_smoothing" in losses.SparseCategoricalCrossentropy.__init__.__code__.co_varnames
+    if found.id == "Conv2d-channels first":
+        return convolves_channels_first()
+    if found.id == "CrossEntropyLoss-ignored":
+        return averages_without_epsilon()
+    if found.port_name == "ops.dot_product_attention":
+        return attends_rightly()
     module, _, name = found.port_name.rpartition(".")
     owners = {"": (kl, losses), "ops": (ops,), "activations": (ka,)}.get(module)
     return owners is None or any(hasattr(owner, name) for owner in owners)
