@@ -25,7 +25,7 @@ def mask(draw: Draw, replica: int, shape: Sequence[int], device: torch.device) -
     return kept if draw.axes is None else kept.permute([draw.axes.index(axis) for axis in range(len(shape))])
 
 
-def _kept(step: torch.Tensor, shape: list[int], settings: list[int], device: torch.device) -> torch.Tensor:
+def _kept(step: torch.Tensor, shape: Sequence[int], settings: Sequence[int], device: torch.device) -> torch.Tensor:
     seed, replica, site, threshold = settings
     count = math.prod(shape)
     if device.type == "cpu":  # NumPy is twice as fast.
@@ -41,12 +41,15 @@ def _kept(step: torch.Tensor, shape: list[int], settings: list[int], device: tor
     return philox(ops, [blocks, replica, number, site], seed)[:count].view(shape)
 
 
-@torch.library.custom_op("ampbridge::kept", mutates_args=())
+_SCHEMA = "(Tensor? mapped, Tensor step, SymInt[] shape, SymInt[] settings, Device device) -> Tensor"
+
+
+@torch.library.custom_op("ampbridge::kept", mutates_args=(), schema=_SCHEMA)
 def _operator(
     mapped: torch.Tensor | None,
     step: torch.Tensor,
-    shape: list[int],
-    settings: list[int],
+    shape: Sequence[int],
+    settings: Sequence[int],
     device: torch.device,
 ) -> torch.Tensor:
     """One node of a graph, where Philox would be a hundred."""
@@ -55,7 +58,7 @@ def _operator(
 
 
 def _vmapped(
-    info: Any, axes: Any, mapped: torch.Tensor, step: torch.Tensor, shape: list[int], *rest: Any
+    info: Any, axes: Any, mapped: torch.Tensor, step: torch.Tensor, shape: Sequence[int], *rest: Any
 ) -> Any:
     return _operator(mapped, step, [info.batch_size, *shape], *rest), 0
 

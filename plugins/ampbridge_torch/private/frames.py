@@ -12,7 +12,6 @@ from torch.utils import checkpoint
 from ampbridge_torch.private.autograd import may_run_in_backward
 
 _CHECKPOINT = inspect.unwrap(checkpoint.checkpoint).__code__.co_filename
-_APPLY = torch.autograd.Function.apply.__func__.__code__
 _RECURRENT = torch.nn.LSTM.forward.__code__.co_filename
 
 
@@ -35,14 +34,15 @@ def open_checkpoints() -> tuple[list[tuple[Any, str]], bool]:
     blocks, is_torchs, has_others = [], False, False
     for frame in _frames():
         code = frame.f_code
-        if code is _APPLY:
-            has_others |= frame.f_locals["cls"] is not checkpoint.CheckpointFunction
-        elif code.co_filename == _CHECKPOINT:
-            is_torchs, variables = True, frame.f_locals
-            if code.co_name == "forward" and "ctx" in variables:
-                blocks.append((variables["ctx"], "run_function"))
-            elif inspect.isgenerator(variables.get("gen")):
-                blocks.append((_state_of(variables["gen"]), "recompute_fn"))
+        is_function = code.co_name == "forward" and code.co_varnames[:1] == ("ctx",)
+        if code.co_filename != _CHECKPOINT:
+            has_others |= is_function
+            continue
+        is_torchs = True
+        if is_function:
+            blocks.append((frame.f_locals["ctx"], "run_function"))
+        elif inspect.isgenerator(generator := frame.f_locals.get("gen")):
+            blocks.append((_state_of(generator), "recompute_fn"))
     return blocks, has_others or not is_torchs
 
 
