@@ -25,7 +25,9 @@ def mask(draw: Draw, replica: int, shape: Sequence[int], device: torch.device) -
     return kept if draw.axes is None else kept.permute([draw.axes.index(axis) for axis in range(len(shape))])
 
 
-def _kept(step: torch.Tensor, shape: Sequence[int], settings: Sequence[int], device: torch.device) -> torch.Tensor:
+def _kept(
+    step: torch.Tensor, shape: Sequence[int], settings: Sequence[int], device: torch.device
+) -> torch.Tensor:
     seed, replica, site, threshold = settings
     count = math.prod(shape)
     if device.type == "cpu":  # NumPy is twice as fast.

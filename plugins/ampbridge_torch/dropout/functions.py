@@ -35,7 +35,8 @@ class Sites(Protocol):
 
 def dropout(sites: Sites, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
     """Run one of `DROPOUTS`, from `torch.nn.functional` or as an operator."""
-    given = {**dict(zip(("input", "p", "training", "inplace"), args, strict=False)), **kwargs}
+    names = ("input", "p", "training", "inplace")
+    given = {**{names[position]: value for position, value in enumerate(args)}, **kwargs}
     x, rate, is_alpha = given["input"], given.get("p", 0.5), "alpha" in name
     trains = given.get("train", given.get("training", not is_alpha))
     if not (trains or trains is None) or not 0 < rate <= 1 or not (is_floating(x) or is_complex(x)):

@@ -289,7 +289,9 @@ def test_a_traced_branch_is_refused_only_if_it_has_seeded_dropout():
     assert step(MixedPrecision(model, optim.SGD(), Policy("float32")), F.dropout).applied
     amp = seeded(model, arithmetic="native")
     assert step(amp, torch.sin).applied
-    with pytest.raises(Exception, match="inside torch.cond"):
+    with pytest.raises(
+        Exception, match="inside torch.cond|Cond doesn't work"
+    ):  # Old releases hide the cause.
         step(amp, F.dropout)
 
 
