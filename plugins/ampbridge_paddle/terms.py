@@ -32,6 +32,7 @@ class Term:
     __truediv__, __rtruediv__ = _binary(p.divide), _binary(p.divide, swapped=True)
     __pow__ = _binary(p.power)
     __ge__, __le__ = _binary(p.greater_equal), _binary(p.greater_equal, swapped=True)
+    __lt__, __gt__ = _binary(p.less_than), _binary(p.less_than, swapped=True)
     __and__, __xor__ = _binary(shapes.bitwise_and), _binary(shapes.bitwise_xor)
     __rshift__ = _binary(shapes.shift_right)
     at_least, at_most = _binary(p.maximum), _binary(p.minimum)

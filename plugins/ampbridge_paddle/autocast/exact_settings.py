@@ -108,6 +108,15 @@ def _p_norm(original: Function, x: Tensor, *settings: Any) -> Tensor:
     return shapes.reshape(root(Term(total), order).tensor, left)
 
 
+def _clip(original: Function, x: Tensor, low: Any, high: Any) -> Tensor:
+    """A program holds the bounds in float32. One that was left out is the largest number of some dtype."""
+    if p.is_eager(x) or p.is_tensor(low) or p.is_tensor(high):
+        return original(x, low, high)
+    if all(abs(bound) > 1e38 or float32_setting(bound) == bound for bound in (low, high)):
+        return original(x, low, high)
+    return Term(x).unless(Term(x) < low, low).unless(Term(x) > high, high).tensor
+
+
 def _pow(original: Function, x: Tensor, exponent: Any) -> Tensor:
     if p.is_tensor(exponent) or isinstance(exponent, complex):
         return original(x, exponent)
@@ -133,5 +142,6 @@ MENDED: dict[str, Function] = {
     "huber_loss": _huber_loss,
     "label_smooth": _label_smooth,
     "p_norm": _p_norm,
+    "clip": _clip,
     "pow": _pow,
 }

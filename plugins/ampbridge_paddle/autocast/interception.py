@@ -250,6 +250,14 @@ def _loop(context: AutocastContext, original: Function, /, *args: Any, **kwargs:
     return original(**given)
 
 
+def _cell_loop(context: AutocastContext, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Unroll the time steps if PIR knows their number. With this loop, it fails or loses the weights' gradients."""
+    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    length = paddle.utils.flatten(given["inputs"])[0].shape[0 if given.get("time_major") else 1]
+    _thread.context = context
+    return (original if length < 0 or operators.in_legacy_ir() else operators.CELL_UNROLLED)(*args, **kwargs)
+
+
 def _recompute(
     context: AutocastContext, original: Function, function: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
@@ -278,6 +286,7 @@ _QUESTIONS: dict[str, Function] = {"is_autocast_enabled": _is_enabled, "get_auto
 """What a model may ask of `paddle.amp`, from Paddle 3.2 on."""
 _FUNCTION_HANDLERS: dict[Function, Function] = {
     paddle.static.nn.while_loop: _loop,
+    operators.CELL_LOOP: _cell_loop,
     **{vars(paddle.amp)[name]: answer for name, answer in _QUESTIONS.items() if name in vars(paddle.amp)},
     **dict.fromkeys(operators.ATTENTION, _attention),
     F.embedding_renorm_: _on_masters,

@@ -56,6 +56,7 @@ _EXACT_SIGNATURES = {
     "huber_loss": ("X Y delta", "Out"),
     "label_smooth": ("X PriorDist epsilon", "Out"),
     "p_norm": ("X porder axis epsilon keepdim asvector", "Out"),
+    "clip": ("X min max", "Out"),
     "pow": ("X factor", "Out"),
 }
 """With those that `exact` mends."""
@@ -87,8 +88,8 @@ def append_op(context: AutocastContext, original: Function, block: Any, *args: A
             context.origins.before_write(target)
             context.origins.same(target, None)
         return ir.append_op(kind, inputs, outputs, attrs)
-    if "ScaleTensor" in inputs:
-        name = "scale_by_tensor"
+    if "ScaleTensor" in inputs or (name == "clip" and len(inputs) > 1):
+        name += "_by_tensor"
     return _dispatch(context, name, kind, inputs, outputs, attrs)
 
 

@@ -29,7 +29,7 @@ def as_projection(
     context: AutocastContext, layer: Any, run: Callable[..., Any], args: Arguments, kwargs: Keywords
 ) -> Any:
     """Round the layer's inputs, weights and results, and nothing in between. `run` calls it under autocast."""
-    weights = {identity(weight): weight for weight in layer.parameters()}
+    weights = {identity(p.local(weight)): weight for weight in layer.parameters()}
     weights, args, kwargs = p.map_floating(
         lambda t: context.round_operand(context.operand(t)), (weights, args, kwargs)
     )

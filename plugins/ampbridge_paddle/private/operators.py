@@ -25,6 +25,8 @@ ATTENTION = (
     importlib.import_module("paddle.nn.functional.flash_attention").flash_attention,
 )
 """The functions that choose among the kernels for attention."""
+CELL_LOOP, CELL_UNROLLED = paddle.nn.layer.rnn._rnn_static_graph, paddle.nn.layer.rnn._rnn_dynamic_graph
+"""How `RNN` runs its cell in a program, and how in dygraph. They take the same arguments."""
 DIFFERENTIATE_PROGRAM = ir_backward.calc_gradient_helper
 RECOMPUTE = importlib.import_module("paddle.distributed.fleet.recompute.recompute").recompute
 CHECK_DTYPE = data_feeder.check_dtype

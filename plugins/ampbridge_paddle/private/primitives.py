@@ -117,6 +117,7 @@ greater_equal, not_equal = (elementwise(name, dtype="bool") for name in ("greate
 add, subtract = elementwise("add", "elementwise_add"), elementwise("subtract", "elementwise_sub")
 multiply, divide = elementwise("multiply", "elementwise_mul"), elementwise("divide", "elementwise_div")
 maximum, minimum = elementwise("maximum", "elementwise_max"), elementwise("minimum", "elementwise_min")
+less_than = elementwise("less_than", dtype="bool")
 floor, power = elementwise("floor"), elementwise("elementwise_pow")
 
 

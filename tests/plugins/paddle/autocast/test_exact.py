@@ -68,6 +68,8 @@ FUNCTIONS = {
     "thresholded_relu": given(F.thresholded_relu, 0.7, 0.1),
     "huber": lambda x: F.smooth_l1_loss(x, paddle.zeros_like(x), "none", 0.3),
     "label_smooth": given(F.label_smooth, epsilon=0.3),
+    "clip": given(paddle.clip, 0.3),
+    "clip-tensor": lambda x: paddle.clip(x, paddle.full([1], 0.5)),
     "pow": lambda x: paddle.pow(x * x, 0.3),
     "norm": given(paddle.linalg.vector_norm, 1.7, 1),
     "norm-whole": given(paddle.linalg.vector_norm, 3),
