@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from paddle import nn as pn
 from torch import nn
 
-from ampbridge.backend import word_set
 from porting.frameworks.layers.cases import Case
 
 ROWS, SEQUENCES, OTHERS = (6, 24), (3, 5, 8), (3, 7, 8)
@@ -769,7 +768,7 @@ LOSSES = [
 ]
 
 # `make test` has one case of each thing that the plugin mends, and a few of the layers that most models use.
-SHORT = word_set(
+SHORT = str.split(
     """Conv2d ConvTranspose1d BatchNorm2d-momentum GroupNorm-epsilon LayerNorm-frozen LocalResponseNorm-constants
     functional.normalize-3 TransformerEncoderLayer-dropout functional.scaled_dot_product_attention-dropout
     LSTM-dropout GRU-of-cell LSTMCell GRUCell-unrolled Dropout2d AlphaDropout AvgPool2d-counting AvgPool2d-padded

@@ -5,6 +5,7 @@ PYTHONPATH=RELEASE:RELEASE/plugins:tests python -P -m porting.frameworks.layers.
 With a prefix, such as `keras`, only the cases whose names begin with it are recorded anew.
 """
 
+import gc
 import json
 import sys
 import warnings
@@ -37,6 +38,7 @@ def main(prefix=""):
     if Side.seed:
         sys.exit(f"This is not the release. {__doc__}")
     warnings.simplefilter("ignore")
+    gc.freeze()
     found = {name: steps for name, steps in recorded().items() if not name.startswith(prefix)}
     for port, wrapper, cases in (("keras", InKeras, keras_cases), ("paddle", InPaddle, paddle_cases)):
         for case in cases.CASES:
