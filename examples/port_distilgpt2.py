@@ -80,4 +80,10 @@ text = (
 )
 tokens = np.array(AutoTokenizer.from_pretrained(NAME)(text)["input_ids"][: 20 * 2 * 17]).reshape(20, 2, 17)
 batches = [(rows[:, :-1], rows[:, 1:]) for rows in tokens]
-print(ampbridge.check_port((original, original_loss), (port, port_loss), batches, mapping=mapping))
+# The default policy matches too, except that bfloat16 keeps the float64 noise of gelu's far tail in some gradients.
+policy = ampbridge.Policy("float16", level="O2", loss_scale=256, clip_norm=1.0)
+print(
+    ampbridge.check_port(
+        (original, original_loss), (port, port_loss), batches, policy=policy, mapping=mapping
+    )
+)

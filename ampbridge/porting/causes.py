@@ -30,7 +30,7 @@ def later_cause(found: Difference, seen: SideBySide, runs: Sequence[RunCursor]) 
             if ours != theirs
             else ""
         )
-    if found.stage != "gradient" or found.what == "skipped":
+    if found.stage != "gradient" or found.what == "skipped" or found.is_rounding:
         return ""
     trains = [
         any(weight.trainable and weight.name == piece.source for weight in watched.backend.weights)

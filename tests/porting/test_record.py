@@ -225,6 +225,18 @@ def test_check_port_needs_no_more_of_a_backend_than_its_tensors(harness, mix_in)
     assert ampbridge.check_port(sides[0], doubled, batches(2)).first_difference.stage == "forward"
 
 
+def test_an_element_of_float64_noise_is_allowed_but_never_in_the_weights(dictated, compare):
+    def result(start, speck):
+        policy, weights = Policy("float32", arithmetic="exact"), {"w": np.array([1, start])}
+        return compare(*(dictated([np.array([1, x])], policy, weights) for x in (0, speck)))
+
+    assert result(1, 1e-20)["summary"][0].endswith(
+        "bit for bit, but for noise in gradients that are 0 in theory."
+    )
+    assert result(0, 1e-20)["first_difference"]["stage"] == "update"
+    assert not result(1, 1e-10)["match"]
+
+
 def test_a_recording_against_a_log(dictated, compare, tmp_path):
     (tmp_path / "log.csv").write_text("step,loss\n0,1\n1,0.9\n2,0.8\n")
     assert compare(dictated([1] * 3), tmp_path / "log.csv")["match"]

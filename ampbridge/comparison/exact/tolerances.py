@@ -22,13 +22,17 @@ class Tolerances:
     """
 
     def __init__(self, a: RunCursor, b: RunCursor) -> None:
-        self._a, self._b = a, b
+        self._a, self._b, self._has_specks = a, b, False
         self.noisy = np.zeros(len(a.pieces), bool)
         """Which gradients are mostly rounding noise, which an optimizer such as Adam turns into whole steps."""
 
     def describe(self) -> str:
         """Say what it means for two runs to agree within these tolerances."""
-        exception = ", but for noise in gradients that are 0 in theory" if self.noisy.any() else ""
+        exception = (
+            ", but for noise in gradients that are 0 in theory"
+            if self.noisy.any() or self._has_specks
+            else ""
+        )
         return f"bit for bit{exception}"
 
     def initial_weights(self, rounding: Array) -> Array:
@@ -52,7 +56,10 @@ class Tolerances:
         )  # A fused bias includes the key's.
         noise = tiny & (apart > 0)
         self.noisy |= noise
-        return np.where(noise, np.inf, 0)
+        # Some elements alone may be noise, as those of a neuron in gelu's far tail are. The weight is still checked.
+        is_specked = (apart > 0) & (apart < _FLOAT64_NOISE * a["norm"])
+        self._has_specks |= bool(is_specked.any())
+        return np.where(noise | is_specked, np.inf, 0)
 
     def gradient_norm(self) -> float:
         """Return the gap allowed in the global gradient norm."""
