@@ -73,11 +73,11 @@ class TensorFlow:
     def __init__(self):
         self.tf, self.keras = importlib.import_module("tensorflow"), importlib.import_module("keras")
         self.math, self.layers = self.keras.ops, self.keras.layers
-        self.relu, self.mean, self.seed = (
-            self.tf.nn.relu,
-            self.tf.reduce_mean,
-            self.keras.utils.set_random_seed,
-        )
+        self.relu, self.mean = self.tf.nn.relu, self.tf.reduce_mean
+
+    def seed(self, seed):
+        self.keras.utils.clear_session(free_memory=False)  # Keras 3.6 keeps its global generator otherwise.
+        self.keras.utils.set_random_seed(seed)
 
     def tensor(self, array):
         return self.tf.constant(np.asarray(array, np.float32))
