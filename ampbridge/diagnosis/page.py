@@ -15,7 +15,7 @@ body { max-width: 1300px } pre { white-space: pre-wrap; background: var(--line);
 thead th { position: sticky; top: 0; z-index: 1; background: var(--paper); vertical-align: bottom }
 td { padding-top: .1rem; padding-bottom: .1rem }
 tr.first td { background: color-mix(in srgb, var(--bad) 9%, transparent) }
-col.name { width: 37% } col.chart { width: 18% } td small { display: inline-block }
+col.name { width: 30% } col.chart { width: 17% } td small { display: inline-block }
  .figure { text-align: right; white-space: nowrap }
 td.chart, th.chart { padding-left: 1rem } .bad { color: var(--bad) }
 .track, .ticks { position: relative; height: 14px } .track i, .ticks i { position: absolute; font-style: normal }

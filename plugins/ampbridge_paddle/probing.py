@@ -95,7 +95,12 @@ def save_generators(place: places.Place) -> Callable[[], None]:
     states = {device: paddle.get_rng_state(device) for device in devices}
 
     def restore() -> None:
+        current = paddle.get_device()
         for device, state in states.items():
-            paddle.set_rng_state(state, device)
+            with contextlib.ExitStack() as stack:  # Paddle 3.0 fails on `set_rng_state(state, device)`.
+                if device != current:
+                    stack.callback(paddle.set_device, current)
+                    paddle.set_device(device)
+                paddle.set_rng_state(state)
 
     return restore
