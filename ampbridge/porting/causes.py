@@ -8,7 +8,7 @@ from ampbridge.layouts.differences import splits
 from ampbridge.layouts.pairs import Pair, share
 from ampbridge.porting.anchors import SideBySide
 from ampbridge.porting.carrying import is_second_bias
-from ampbridge.porting.locating import two_biases
+from ampbridge.porting.locating import named, two_biases
 
 SIDES = ("the original", "the port")
 
@@ -44,7 +44,7 @@ def later_cause(found: Difference, seen: SideBySide, runs: Sequence[RunCursor]) 
     rows = [piece.settings.get("padding_idx") for piece in (pair.source, pair.target)]
     if rows[0] != rows[1]:
         values = f"{rows[0]} in the original and {rows[1]} in the port"
-        return f"{pair.source.layer} has padding_idx {values}, and that row gets no gradient"
+        return f"{named(pair.source.layer)} has padding_idx {values}, and that row gets no gradient"
     return (
         _tie(pair, pairing.pairs)
         or ("times" in found.cause and found.cause)
@@ -70,8 +70,8 @@ def _tie(pair: Pair, pairs: Sequence[Pair]) -> str:
 
 
 def _backward(pair: Pair, later: Sequence[Pair]) -> str:
-    after = next((p.source.layer for p in later if p.source.layer != pair.source.layer), "the loss")
+    after = next((named(p.source.layer) for p in later if p.source.layer != pair.source.layer), "the loss")
     return (
-        f"the forward passes agree, but the backward pass differs in {pair.source.layer or 'the model'} or between "
+        f"the forward passes agree, but the backward pass differs in {named(pair.source.layer)} or between "
         f"it and {after}, so look for a custom gradient, a detach or a tied weight"
     )

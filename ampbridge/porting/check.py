@@ -26,7 +26,7 @@ from ampbridge.mixed_precision import MixedPrecision
 from ampbridge.porting.anchors import SideBySide
 from ampbridge.porting.causes import SIDES, later_cause
 from ampbridge.porting.example import confirmed, search
-from ampbridge.porting.locating import Locator
+from ampbridge.porting.locating import Locator, named
 from ampbridge.porting.recorder import record_views
 from ampbridge.porting.result import PortCheck
 from ampbridge.porting.subjects import Subject, as_arrays, runs_of
@@ -246,7 +246,7 @@ def _locate(
     if seen.fault is not None:
         ours, theirs = seen.fault.outputs
         statistic, found.a, found.b = ours.clearest(theirs)
-        found.what = f"the {statistic} of the output of {seen.fault.ours[0].name or 'the model'}"
+        found.what = f"the {statistic} of the output of {named(seen.fault.ours[0].name)}"
 
 
 def _describe(result: Comparison, sides: Sequence[_Side], pairing: Pairing) -> None:

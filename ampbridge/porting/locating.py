@@ -94,10 +94,10 @@ class Locator:
             apart += (
                 "" if ours.size == theirs.size else f", with the shape {self._each(ours.shape, theirs.shape)}"
             )
-            parts.append(f"the outputs of {_named(fault.ours[0].name)} {apart}")
+            parts.append(f"the outputs of {named(fault.ours[0].name)} {apart}")
         if self._last is not None:
             parts.append(
-                f"{'those' if fault else 'the outputs'} of {_named(self._last.ours[0].name)} still agree"
+                f"{'those' if fault else 'the outputs'} of {named(self._last.ours[0].name)} still agree"
             )
         for side, span in enumerate(self._spans):
             run = [call for call in span[self._last is not None :] if call.is_leaf][-_SHOWN_LAYERS:]
@@ -116,7 +116,7 @@ class Locator:
                 return self._order()
             if found:
                 values = (f"{name} {self._each(*map(shown_setting, both))}" for name, both in found.items())
-                return _at(pair, f"{_named(pair.source.layer)} has {', and '.join(values)}")
+                return _at(pair, f"{named(pair.source.layer)} has {', and '.join(values)}")
         return self._padding_row()
 
     def _padding_row(self) -> Cause | None:
@@ -124,7 +124,7 @@ class Locator:
             zeros = ["padding_output" in piece.settings for piece in (pair.source, pair.target)]
             if zeros[0] != zeros[1] and self._has_same_inputs:
                 text = f"gives zeros for its padding_idx in {self._sides[zeros[1]]}, and the row's values in the other"
-                return _at(pair, f"{_named(pair.source.layer)} {text}")
+                return _at(pair, f"{named(pair.source.layer)} {text}")
         return None
 
     def _mode(self) -> Cause | None:
@@ -135,7 +135,7 @@ class Locator:
             )
             if ours != theirs:
                 return _at(
-                    pair, f"{_named(pair.source.layer)} is in training mode only in {self._sides[theirs]}"
+                    pair, f"{named(pair.source.layer)} is in training mode only in {self._sides[theirs]}"
                 )
         return None
 
@@ -153,7 +153,7 @@ class Locator:
         place = (
             "in the loss or after the last layer"
             if self._ends[0] is None
-            else f"before {_named(self._ends[0].name)} returns"
+            else f"before {named(self._ends[0].name)} returns"
         )
         whole = [_sites(watched, None) for watched in self._passes]
         if bool(whole[0]) != bool(whole[1]) and (ours or theirs):
@@ -194,7 +194,7 @@ class Locator:
             )
             for one, span, call in zip(found, self._spans, (before, self._last.theirs[0]), strict=True)
         ]
-        return Cause(f"{_named(before.name)} is followed by {self._each(*kinds)}", *layers)
+        return Cause(f"{named(before.name)} is followed by {self._each(*kinds)}", *layers)
 
     def _twins(self) -> Cause | None:
         """A layer without weights on each side that makes something else of the same input."""
@@ -210,7 +210,7 @@ class Locator:
                 if self._seen.are_same(one.inputs, other.inputs):
                     texts = self._each(self._text(0, one), self._text(1, other))
                     return Cause(
-                        f"{_named(one.name)} gives other values for the same input: it is {texts}",
+                        f"{named(one.name)} gives other values for the same input: it is {texts}",
                         one.name,
                         other.name,
                     )
@@ -224,18 +224,18 @@ class Locator:
         if not couples or not all(x.is_reordered(y) for x, y in couples):
             return None
         return Cause(
-            f"{_named(ours.name)} gets the same values in another order, so check the reshape or transpose before it"
+            f"{named(ours.name)} gets the same values in another order, so check the reshape or transpose before it"
         )
 
     def _unexplained(self) -> str:
         end, last = self._ends[0], self._last.ours[0].name if self._last else None
         if end is None:
             return (
-                f"the models differ after {_named(last)}, their last layer with weights"
+                f"the models differ after {named(last)}, their last layer with weights"
                 if last
                 else "the models compute different things"
             )
-        name = _named(end.name)
+        name = named(end.name)
         is_projection = last is not None and names.leaf(last) in ("query", "key", "value")
         if self._is_attention(0) or self._is_attention(1) or is_projection:
             if (
@@ -248,19 +248,20 @@ class Locator:
             return f"{name} gives other outputs for the same values, so check its arguments and its input's layout"
         if last is None:
             return f"{name}, the first layer with weights, is given different inputs"
-        return f"an operation without weights differs, between {_named(last)} and {name}"
+        return f"an operation without weights differs, between {named(last)} and {name}"
 
 
 def two_biases(layer: str, side: str) -> str:
-    return f"{_named(layer)} has two biases in {side} and their sum in the other model, and the two train differently"
+    return f"{named(layer)} has two biases in {side} and their sum in the other model, and the two train differently"
 
 
 def _at(pair: Pair, text: str) -> Cause:
     return Cause(text, pair.source.layer, pair.target.layer)
 
 
-def _named(layer: str) -> str:
-    return layer[:200] or "the model"
+def named(layer: str) -> str:
+    """A layer's name for a sentence."""
+    return f"layer {layer}" if layer.isdigit() else layer[:200] or "the model"
 
 
 def _sites(watched: Watched, end: Call | None) -> Sequence[tuple[float, int]]:

@@ -8,7 +8,7 @@ import numpy as np
 from ampbridge.comparison.exact import curves
 from ampbridge.comparison.report import charts
 from ampbridge.comparison.report.charts import Axis, Series
-from ampbridge.comparison.report.verdict import verdict_lines
+from ampbridge.comparison.report.verdict import format_value, verdict_lines
 from ampbridge.comparison.result import Comparison
 from ampbridge.files.pages import document, escaped
 
@@ -66,8 +66,13 @@ def _section(comparison: Comparison) -> str:
     parts += [*(f"<p>{escaped(line)}</p>" for line in details), "</div>"]
     for letter, curve in (("A", comparison.a), ("B", comparison.b)):
         key = f'<span class="key {letter.lower()}"></span><b>{letter}</b>'
-        parts.append(f"<p>{key} {escaped(curve.name)}<small>{len(curve.steps):,} steps</small></p>")
-    if len(comparison.a.steps) and len(comparison.b.steps):
+        parts.append(
+            f"<p>{key} {escaped(curve.name)}<small>{len(curve.steps):,} step{'s' * (len(curve.steps) != 1)}</small></p>"
+        )
+    if len(comparison.a.steps) == len(comparison.b.steps) == 1:
+        ours, theirs = (format_value(float(curve.losses[0])) for curve in (comparison.a, comparison.b))
+        parts.append(_heading("Loss", f"{ours} in A and {theirs} in B"))
+    elif len(comparison.a.steps) and len(comparison.b.steps):
         parts += _charts(comparison)
     if comparison.tensors:
         parts.append(_tensors(comparison))

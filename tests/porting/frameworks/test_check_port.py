@@ -210,7 +210,7 @@ def test_a_custom_gradient_is_traced_to_its_place():
 
     found = check_port(squared(linears()), (port, loss), ROWS).first_difference
     assert (found.stage, found.tensor) == ("gradient", "0.bias")
-    assert "differs in 0 or between it and 2" in found.cause
+    assert "differs in layer 0 or between it and layer 2" in found.cause
 
 
 def test_heads_that_are_merged_in_the_wrong_order():
