@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from ampbridge.backend.layout import Piece
@@ -138,9 +139,20 @@ class Description:
             settings["padding"] = _padding(padding, reach, stride, transposed)
             settings["padding_mode"] = padding_mode
         kind = "conv_transpose" if transposed else "conv"
+        self._unflattens(first if transposed else second * groups, channels_last)
         self.add(layer, kind, "weight", weight, view, axes=axes if window_first else None, settings=settings)
         self.add(layer, kind, "bias", bias, None, settings=settings)
         self._image, self._padded = (second * groups if transposed else first, channels_last), False
+
+    def _unflattens(self, channels: int, last: bool) -> None:
+        """Mark the linear layer before a convolution, if its outputs seem to be reshaped to a feature map."""
+        before = next((piece for piece in reversed(self._pieces) if len(piece.shape) > 1), None)
+        if before is not None and before.kind == "linear" and channels > 1:
+            positions, rest = divmod(before.shape[1], channels)
+            fact = {"unflattened": "channels last" if last else "channels first"}
+            for place, piece in enumerate(self._pieces if positions >= 4 and not rest else ()):
+                if piece.layer == before.layer:
+                    self._pieces[place] = replace(piece, settings={**piece.settings, **fact})
 
     def pads(self) -> None:
         """Note a layer that pads for the next convolution, whose own padding is then not compared."""

@@ -78,6 +78,10 @@ class Probing:
         """Host. Return a function that puts the framework's random generators back as they are now."""
         return lambda: None
 
+    def set_gradients_aside(self) -> Callable[[], None]:
+        """Host. Return a function that gives the weights back the gradients that they hold now, for `check_port`."""
+        return lambda: None
+
     def values_of(self, value: object) -> Array | None:
         """Host. Return the elements of `value` if it is a dense tensor, with half types as float32, or else None."""
         return None

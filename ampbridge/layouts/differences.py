@@ -9,6 +9,7 @@ from ampbridge.layouts.views import changes_of, is_square, normalized_shape
 from ampbridge.spec.errors import AmpWarning
 
 _SHOWN_LAYERS = 4
+_REORDERS = "Between two models, copy_weights reorders the weight to suit if it is given a varied example=."
 _NOTES = {
     "momentum": " (as the old value's share: torch's momentum is 1 minus this)",
     "padding": " (`same` puts an odd row at the end)",
@@ -26,7 +27,7 @@ def differences(
     for pair in pairing.pairs:
         for name, ours in pair.source.behaviour.items():
             theirs = pair.target.settings.get(name, ours)
-            is_reordered = name == "flattened" and (has_run or _is_reordered(pairing, pair))
+            is_reordered = name in ("flattened", "unflattened") and (has_run or _is_reordered(pairing, pair))
             if not _same(ours, theirs) and not is_reordered:
                 found.setdefault((name, ours, theirs), {})[_layers(pair)] = None
     return [_sentence(*what, _few(list(layers)), sides) for what, layers in found.items()]
@@ -126,6 +127,11 @@ def _sentence(name: str, ours: object, theirs: object, layers: str, sides: tuple
         return (
             f"The layer {layers} seems to follow a Flatten of a convolution's output, which has its {values}. "
             "Unless one model permutes the axes before it flattens, the layer's inputs come in another order. "
-            "Pass example= to copy_weights, which then reorders the weight to suit."
+            f"{_REORDERS}"
+        )
+    if name == "unflattened":
+        return (
+            f"The outputs of the layer {layers} seem to be reshaped to a feature map, which has its {values}. "
+            f"Unless one model permutes the axes after it reshapes, they go to other places. {_REORDERS}"
         )
     return f"The setting {shown_setting(name)} differs at {layers}: {values}{_NOTES.get(name, '')}."

@@ -76,6 +76,7 @@ def _coarse(piece: Piece, layout: str) -> Piece:
 
 class _Reader:
     def __init__(self, shapes: Mapping[str, Shape], target: Sequence[Piece], layout: str) -> None:
+        shapes = {name: shape for name, shape in shapes.items() if not _is_alias(name, shapes)}
         self._shapes, self._layout = shapes, layout
         self._found = Description.of_shapes(shapes)
         bare = {names.full_name(piece) for piece in target if piece.kind == "other" and not is_vector(piece)}
@@ -149,6 +150,12 @@ class _Reader:
             axes = (rank - 1, rank - 2, *range(rank - 2)) if is_window_first else None
             found.add(layer, "conv", "weight", roles["weight"], weight, axes=axes)
             found.add(layer, "conv", "bias", roles.get("bias"), None)
+
+
+def _is_alias(name: str, shapes: Mapping[str, Shape]) -> bool:
+    """Paddle's recurrent layers list each tensor again, under its cell."""
+    found = re.fullmatch(r"(.*\.)?\d+\.cell(_fw|_bw)?\.(weight|bias)_[ih]h", name)
+    return found is not None and f"{found[1] or ''}weight_ih_l0" in shapes
 
 
 def _natural(name: str) -> list[str]:

@@ -6,13 +6,18 @@ import numpy as np
 
 from ampbridge.backend import Array
 from ampbridge.layouts.pairs import Pair, Pairing, listed
-from ampbridge.layouts.views import put
+from ampbridge.layouts.views import is_vector, put
 
 
 def unpaired(pairing: Pairing, source: str, target: str) -> str:
     """Both lists, and the cure."""
+    pieces, hints = (*pairing.unpaired_source, *pairing.unpaired_target), ""
+    if any(piece.kind == "gru_reset_before" for piece in pieces):
+        hints += " A Keras GRU with reset_after=False computes another formula than any other GRU."
+    if any(piece.kind == "other" and not is_vector(piece) for piece in pieces):
+        hints += " A matrix of a custom layer has no known layout, so it may need the mapping even under the same name."
     return (
-        f"some tensors have no partner.\n  Unpaired in {source}: {listed(pairing.unpaired_source)}\n"
+        f"some tensors have no partner.{hints}\n  Unpaired in {source}: {listed(pairing.unpaired_source)}\n"
         f"  Unpaired in {target}: {listed(pairing.unpaired_target)}\n"
         "Pair layers or tensors with mapping={'source name': 'target name'}. In place of the target's name, "
         "(name, 'transposed') transposes and None leaves out; {None: [names]} leaves the target's alone"

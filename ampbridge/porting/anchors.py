@@ -89,8 +89,17 @@ class SideBySide:
     @property
     def result_gap(self) -> float:
         """How far apart the results are, as a share of the largest. One pass may return more tensors."""
-        few, many = sorted((self.ours.results, self.theirs.results), key=len)
+        ours, theirs = self.ours.results, self.theirs.results
+        if sorted(self.ours.result_keys) == sorted(self.theirs.result_keys):
+            theirs = [theirs[self.theirs.result_keys.index(key)] for key in self.ours.result_keys]
+        if len(ours) == len(theirs):
+            return max(map(_element_gap, ours, theirs), default=np.inf)
+        few, many = sorted((ours, theirs), key=len)
         return max((min(_element_gap(one, other) for other in many) for one in few), default=np.inf)
+
+    @property
+    def results_agree(self) -> bool:
+        return self.result_gap <= self.tolerance
 
     def suspects(self) -> list[Pair]:
         """The pairs of the fault, and then those that ran since the last anchor that agrees and have none."""

@@ -25,10 +25,13 @@ def later_cause(found: Difference, seen: SideBySide, runs: Sequence[RunCursor]) 
     pair = pairing.pairs[index]
     if found.stage == "update":
         ours, theirs = pair.source.source in seen.ours.updated, pair.target.source in seen.theirs.updated
+        if ours != theirs:
+            return f"only {SIDES[theirs]} updates {found.tensor}, so check the training mode"
+        own = "a constraint, a learning rate or a decay of its own"
         return (
-            f"only {SIDES[theirs]} updates {found.tensor}, so check the training mode"
-            if ours != theirs
-            else ""
+            ""
+            if runs[0].is_statistic[index] or found.is_rounding
+            else f"one model gives {found.tensor} {own}"
         )
     if found.stage != "gradient" or found.what == "skipped" or found.is_rounding:
         return ""
@@ -47,6 +50,7 @@ def later_cause(found: Difference, seen: SideBySide, runs: Sequence[RunCursor]) 
         return f"{named(pair.source.layer)} has padding_idx {values}, and that row gets no gradient"
     return (
         _tie(pair, pairing.pairs)
+        or _starved_norm(seen)
         or ("times" in found.cause and found.cause)
         or _backward(pair, pairing.pairs[index + 1 :])
     )
@@ -56,6 +60,16 @@ def _second_bias(seen: SideBySide) -> str:
     for side, pieces in zip(SIDES, (seen.pairing.unpaired_source, seen.pairing.unpaired_target), strict=True):
         for piece in filter(is_second_bias, pieces):
             return two_biases(piece.layer, side)
+    return ""
+
+
+def _starved_norm(seen: SideBySide) -> str:
+    for piece in (pair.source for pair in seen.pairing.pairs if pair.source.kind == "batch_norm"):
+        if any(call.outputs[0].size <= 2 * piece.shape[0] for call in seen.ours.calls_of(piece.layer)):
+            text = (
+                "sees only two values in each channel, which leaves little but float64 noise in its gradient"
+            )
+            return f"{named(piece.layer)} {text}, so use a larger batch"
     return ""
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ampbridge.backend import Array, Piece
+from ampbridge.backend import HALF_TYPES, Array, Piece
 from ampbridge.comparison.compare import concluded
 from ampbridge.comparison.exact.comparator import Comparator
 from ampbridge.comparison.recordings.cursor import RunCursor, advance
@@ -25,10 +25,10 @@ from ampbridge.layouts.views import changes_of
 from ampbridge.mixed_precision import MixedPrecision
 from ampbridge.porting.anchors import SideBySide
 from ampbridge.porting.causes import SIDES, later_cause
-from ampbridge.porting.example import confirmed, search
-from ampbridge.porting.locating import Locator, named
+from ampbridge.porting.locating import Locator, is_in_stack, named
 from ampbridge.porting.recorder import record_views
 from ampbridge.porting.result import PortCheck
+from ampbridge.porting.search import Search
 from ampbridge.porting.subjects import Subject, as_arrays, runs_of
 from ampbridge.porting.watching import Watched, watch
 from ampbridge.spec import checks
@@ -87,16 +87,16 @@ def check_port(
         stack.callback(show_progress, "")
         sides = []
         for subject, (_, loss_fn), name in zip(subjects, (original, port), SIDES, strict=True):
+            stack.callback(subject.state.backend.set_gradients_aside())
             stack.enter_context(subject.kept())
             with _noting(name):
                 amp = MixedPrecision(list(subject.models), optimizer, policy)
             stack.callback(amp.export)
             sides.append(_Side(name, amp, loss_fn))
         show_progress("Checking the port: pairing the layers")
-        a, b = sides
-        seen, cargo = search(
-            a.subject, b.subject, mapping, a.watch(first), functools.partial(b.watch, first), _TOLERANCE
-        )
+        models = [(side.subject, functools.partial(side.watch, first)) for side in sides]
+        search = Search(models[0], models[1], mapping, _TOLERANCE)
+        seen, cargo = search.seen, search.cargo
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         views = [pair.source for pair in seen.pairing.pairs], [pair.target for pair in seen.pairing.pairs]
         runs = [
@@ -120,7 +120,7 @@ def check_port(
         elif found is not None and found.stage != "scale":
             _locate(found, sides, batch, seen.pairing, runs)
         _describe(result, sides, cargo.pairing)
-        return PortCheck(result, confirmed(cargo.pairing, seen) if result.matches else cargo.pairing)
+        return PortCheck(result, search.confirmed() if result.matches else cargo.pairing)
 
 
 # The arguments
@@ -141,7 +141,12 @@ def _subject(given: Any, side: str) -> Subject:
 def _policy(policy: Policy | None, subjects: Sequence[Subject]) -> Policy:
     if policy is None:
         is_float16 = any(w.stored.dtype == "float16" for s in subjects for w in s.state.backend.weights)
+        is_half = any(w.stored.dtype in HALF_TYPES for s in subjects for w in s.state.backend.weights)
         policy = Policy("float16" if is_float16 else "bfloat16", level="O2", loss_scale="none", clip_norm=1.0)
+        if not is_half and len({any(map(is_in_stack, subject.state.pieces())) for subject in subjects}) > 1:
+            policy = Policy(
+                "float32", clip_norm=1.0
+            )  # Half precision rounds between layers, but not inside a stack.
     if not isinstance(policy, Policy):
         raise SettingError(f"policy must be a Policy, such as Policy('float16'); got {checks.shown(policy)}.")
     gets_seed = policy.seed is None and all(subject.state.backend.seeds_dropout for subject in subjects)
@@ -230,9 +235,11 @@ def _locate(
     if found.stage == "update" or (found.stage == "gradient" and not has_fault):
         found.cause = later_cause(found, seen, runs) or found.cause
         return
-    if not (seen.ours.calls and seen.theirs.calls):  # A backend shows no layers.
+    evidence = found.why = found.why.partition("; to find the layer")[0]
+    if not (seen.ours.calls and seen.theirs.calls):
+        if seen.ours.calls or seen.theirs.calls:  # Otherwise the backend shows no layers.
+            found.cause = f"the loss function of {SIDES[bool(seen.ours.calls)]} never calls that model"
         return
-    evidence = found.why.partition("; to find the layer")[0]
     if locator.gives_same_outputs:
         is_multiple = "as a sum is to a mean" in evidence
         found.stage, found.tensor, found.tensor_in_b = "forward", None, None

@@ -73,10 +73,12 @@ def copy_weights(
         cautions = _cautions(cargo, across, _CURE)
     else:
         with taker.kept():
-            cargo = copy_by_example(giver, taker, mapping, example)
-        cautions = differences(cargo.pairing, has_run=True) + cargo.cautions
-        cautions += ambiguities(cargo.pairing, across_frameworks=across, has_run=True)
-        cautions += guesses(cargo.pairing, "The example does not run them. Name them in the mapping.")
+            cargo, is_varied = copy_by_example(giver, taker, mapping, example)
+        cautions = differences(cargo.pairing, has_run=is_varied) + cargo.cautions
+        cautions += ambiguities(cargo.pairing, across_frameworks=across, has_run=is_varied)
+        cautions += guesses(
+            cargo.pairing, "The example does not tell. Give a longer and more varied one, or a mapping."
+        )
     warn(cautions, stacklevel=2)
     if not across:
         counters = giver.state.counters()

@@ -1,21 +1,17 @@
-"""Finding the pairing under which two models compute the same on an example."""
+"""Copying so that two models compute the same on an example."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ampbridge.backend import HALF_TYPES, Array
+from ampbridge.backend import HALF_TYPES, Array, nested_items
 from ampbridge.backend.layout import DataLayout
-from ampbridge.layouts.pairing import mapped, pair_rest
-from ampbridge.layouts.pairs import Pair, Pairing
 from ampbridge.porting.anchors import SideBySide
 from ampbridge.porting.carrying import Cargo
 from ampbridge.porting.locating import Locator
-from ampbridge.porting.repairs import repairs
+from ampbridge.porting.search import Search
 from ampbridge.porting.subjects import Subject, as_arrays
 from ampbridge.porting.watching import Watched, watch
 from ampbridge.spec import checks
@@ -28,84 +24,37 @@ _TOLERANCE = 1e-5
 """The share of the largest output by which equivalent float32 models may differ."""
 
 
-def search(
-    source: Subject,
-    target: Subject,
-    mapping: Any,
-    ours: Watched,
-    run_target: Callable[[], Watched],
-    tolerance: float,
-) -> tuple[SideBySide, Cargo]:
-    """Pair in the order of running, then repair while that takes the first difference further on.
+def copy_by_example(source: Subject, target: Subject, mapping: Any, example: Any) -> tuple[Cargo, bool]:
+    """Write the weights under which the outputs agree, or raise. The caller puts the target back.
 
-    The target is left holding the best pairing's weights.
+    Also return whether the example was varied enough to show the layers' layouts.
     """
-    own = target.state.read(target.state.names())
-
-    def tried(pairing: Pairing) -> tuple[SideBySide, Cargo]:
-        cargo = Cargo(pairing, source.state.read, lambda names: {name: own[name].copy() for name in names})
-        target.rewrite(cargo.tensors)
-        return SideBySide(ours, run_target(), pairing, tolerance), cargo
-
-    def progress(seen: SideBySide) -> tuple[int, bool, bool]:
-        """A layer that really differs is still best paired with the one that is given the same input."""
-        fault = seen.fault
-        is_met = fault is None or (
-            not fault.is_attention and seen.are_same(fault.ours[0].inputs, fault.theirs[0].inputs)
-        )
-        return len(seen.agreed), seen.result_gap <= tolerance, is_met
-
-    pieces = ours.in_order(source.state.pieces()), run_target().in_order(target.state.pieces())
-    best, cargo = tried(pair_rest(mapped(*pieces, mapping)))
-    while best.fault is not None or best.result_gap > tolerance:
-        for pairing in repairs(best):
-            with contextlib.suppress(SettingError):  # It fills a tied tensor unequally.
-                seen, carried = tried(pairing)
-                if progress(seen) > progress(best):
-                    best, cargo = seen, carried
-                    break
-        else:
-            target.rewrite(cargo.tensors)
-            break
-    return best, cargo
-
-
-def confirmed(pairing: Pairing, seen: SideBySide) -> Pairing:
-    """The pairing without doubt about the layers that ran."""
-
-    def settled(pair: Pair) -> Pair:
-        has_run = seen.ours.place_of(pair.source) is not None or seen.theirs.place_of(pair.target) is not None
-        return replace(pair, by="example", is_guess=False) if has_run and pair.is_guess else pair
-
-    return replace(pairing, pairs=tuple(map(settled, pairing.pairs)))
-
-
-def copy_by_example(source: Subject, target: Subject, mapping: Any, example: Any) -> Cargo:
-    """Write the weights under which the outputs agree, or raise. The caller puts the target back after an error."""
     if len(source.models) > 1 or len(target.models) > 1:
         raise SettingError("example= needs one model on each side, since it calls them. Nothing was copied.")
     example = as_arrays(example if isinstance(example, Mapping | tuple | list) else (example,))
-    ours, tolerance = _run(source, example, "source"), _tolerance(source, target)
-    if not ours.results or not all(np.isfinite(result).any() for result in ours.results):
-        raise SettingError("The source gives no finite output for this example. Nothing was copied.")
+    run_source, tolerance = functools.partial(_run, source, example, "source"), _tolerance(source, target)
     attempts, errors = [], []
     for inputs in _layouts(example, source, target):
         run_target = functools.partial(_run, target, inputs, "target")
         try:
-            seen, cargo = search(source, target, mapping, ours, run_target, tolerance)
+            found = Search((source, run_source), (target, run_target), mapping, tolerance, seeks_doubts=True)
         except _CannotRun as error:
             errors.append(error)
             continue
-        if seen.result_gap <= tolerance:
-            cargo.pairing = confirmed(cargo.pairing, seen)
-            return cargo
-        attempts.append(seen)
+        if not found.seen.ours.results or not all(
+            np.isfinite(result).any() for result in found.seen.ours.results
+        ):
+            raise SettingError("The source gives no finite output for this example. Nothing was copied.")
+        if found.seen.results_agree:
+            arrays = [x for _, x in nested_items(example) if isinstance(x, np.ndarray)]
+            is_varied = not arrays or any(x.any() for x in arrays)
+            found.cargo.pairing = found.confirmed() if is_varied else found.cargo.pairing
+            return found.cargo, is_varied
+        attempts.append(found.seen)
     if not attempts:
-        raise errors[0]
+        raise SettingError(str(errors[0])) from errors[0].__cause__
     seen = max(attempts, key=lambda attempt: len(attempt.agreed))
-    locator = Locator(
-        seen, ("the source", "the target"), lambda index: _run(source, example, "source", index).kept
-    )
+    locator = Locator(seen, ("the source", "the target"), lambda index: run_source(index).kept)
     raise SettingError(checks.printable(_failure(seen, locator)))
 
 
@@ -141,6 +90,12 @@ def _layouts(example: Any, source: Subject, target: Subject) -> Iterator[Any]:
     """The example as it is, and then as a target would take it that has its channels or its time axis elsewhere."""
     ours, theirs = (DataLayout.of(subject.state.pieces()) for subject in (source, target))
     yield example
+    if (
+        isinstance(example, list | tuple)
+        and len(example) == 1
+        and isinstance(example[0], list | tuple | Mapping)
+    ):
+        yield example[0]  # Keras takes several inputs as one argument.
     if ours.channels_last != theirs.channels_last:
         yield _moved(example, (1, -1) if theirs.channels_last else (-1, 1))
     if ours.time_first != theirs.time_first:

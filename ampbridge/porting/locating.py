@@ -1,10 +1,12 @@
 """Naming the place where two forward passes part, and the likely cause."""
 
+import itertools
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ampbridge.backend import Array
+from ampbridge.backend import Array, Piece
 from ampbridge.backend.dropout import float32_setting
 from ampbridge.comparison.exact.settings import differing_settings
 from ampbridge.layouts import names
@@ -18,6 +20,11 @@ from ampbridge.porting.profiles import Profile
 from ampbridge.porting.watching import Call, Watched
 
 _SHOWN_LAYERS = 5
+_PROJECTIONS = ("query", "key", "value")
+_OTHER_MASKS = (
+    "drops other elements in each model, so call dropout in the same order, permute a feature map alike before it is "
+    "flattened, and use a batch whose lengths differ from the numbers of channels"
+)
 
 
 class Cause(NamedTuple):
@@ -78,9 +85,18 @@ class Locator:
         return self._seen.fault is None and self._has_same_inputs
 
     def cause(self) -> Cause:
-        finders = [self._settings, self._mode, self._biases, self._dropout, self._order]
+        finders = [self._settings, self._mode, self._biases, self._stack, self._dropout, self._order]
         if not self._has_same_inputs:
-            finders = [self._activation, self._dropout, self._twins, self._settings, self._mode, self._biases]
+            finders = [
+                self._activation,
+                self._dropout,
+                self._twins,
+                self._settings,
+                self._mode,
+                self._biases,
+                self._stack,
+                self._sequence,
+            ]
         found = next(filter(None, (find() for find in finders)), None) or Cause(self._unexplained())
         ours, theirs = (end.name if end else None for end in self._ends)
         return found if found.layer is not None else Cause(found.text, ours, theirs)
@@ -103,7 +119,9 @@ class Locator:
             run = [call for call in span[self._last is not None :] if call.is_leaf][-_SHOWN_LAYERS:]
             run += [end] if (end := self._ends[side]) and end.layer is not None else []
             if run:
-                parts.append(f"{self._sides[side]} then runs {', '.join(self._text(side, c) for c in run)}")
+                parts.append(
+                    f"{self._sides[side]} then runs {', '.join(text for text, _ in itertools.groupby(self._text(side, c) for c in run))}"
+                )
         return "; ".join(parts) or "the models have no paired layer whose output can be seen"
 
     # The causes
@@ -112,7 +130,11 @@ class Locator:
         for pair in self._seen.suspects():
             found = differing_settings(pair.source.behaviour, pair.target.behaviour)
             found.pop("momentum", None)
-            if found.pop("flattened", None) and not found and not changes_of(pair.source):
+            if (
+                (found.pop("flattened", None) or found.pop("unflattened", None))
+                and not found
+                and not changes_of(pair.source)
+            ):
                 return self._order()
             if found:
                 values = (f"{name} {self._each(*map(shown_setting, both))}" for name, both in found.items())
@@ -142,10 +164,37 @@ class Locator:
     def _biases(self) -> Cause | None:
         pairing = self._seen.pairing
         for side, unpaired in enumerate((pairing.unpaired_source, pairing.unpaired_target)):
-            layers = {piece.layer for piece in unpaired if is_second_bias(piece)}
+            trained = {weight.name for weight in self._passes[side].backend.weights if weight.trainable}
+            layers = {piece.layer for piece in unpaired if is_second_bias(piece) and piece.source in trained}
             for pair in self._seen.suspects():
                 if (pair.source, pair.target)[side].layer in layers:
                     return _at(pair, two_biases(pair.source.layer, self._sides[side]))
+        return None
+
+    def _stack(self) -> Cause | None:
+        for pair in self._seen.suspects():
+            if (is_ours := is_in_stack(pair.source)) != is_in_stack(pair.target) and self._seen.ours.rounds:
+                stack = f"{named(pair.source.layer)} is part of a stack only in {self._sides[not is_ours]}"
+                return _at(
+                    pair,
+                    f"{stack}, where nothing is rounded between the layers, so check under Policy('float32')",
+                )
+        return None
+
+    def _sequence(self) -> Cause | None:
+        """The second model gives the layer the output of one that the first model runs only later."""
+        end = self._ends[0]
+        for pair in self._seen.pairing.pairs if end is not None else ():
+            later, calls = (
+                self._seen.ours.place_of(pair.source),
+                self._seen.theirs.calls_of(pair.target.layer),
+            )
+            feeds = any(
+                c in self._spans[1] and self._seen.are_same(c.outputs, self._inputs[1]) for c in calls
+            )
+            if feeds and end is not None and later is not None and later > end.index:
+                places = self._each(f"after {named(end.name)}", "before it")
+                return _at(pair, f"{named(pair.source.layer)} runs {places}")
         return None
 
     def _dropout(self) -> Cause | None:
@@ -167,7 +216,10 @@ class Locator:
                     f"dropout number {site}, {place}, has the rate {self._each(f'{one[0]:.6g}', f'{other[0]:.6g}')}"
                 )
             if one[1] != other[1] and len(ours) == len(theirs):
-                return Cause(f"dropout number {site}, {place}, masks {self._each(one[1], other[1])} elements")
+                sizes = self._each(f"{one[1]} elements", other[1])
+                return Cause(
+                    f"a tensor's axes are mixed up, since the mask of dropout number {site} has {sizes}"
+                )
         return Cause(f"the number of times that dropout runs {place} is {self._each(len(ours), len(theirs))}")
 
     def _activation(self) -> Cause | None:
@@ -207,7 +259,10 @@ class Locator:
         ]
         for one in (call for call in ours if not self._seen.are_same(call.outputs, pools[1])):
             for other in (call for call in theirs if not self._seen.are_same(call.outputs, pools[0])):
-                if self._seen.are_same(one.inputs, other.inputs):
+                drops = {"Dropout" in type(call.layer).__name__ for call in (one, other)}
+                if drops == {True} and self._seen.are_same(one.inputs, other.inputs):
+                    return Cause(f"{named(one.name)} {_OTHER_MASKS}", one.name, other.name)
+                if drops == {False} and self._seen.are_same(one.inputs, other.inputs):
                     texts = self._each(self._text(0, one), self._text(1, other))
                     return Cause(
                         f"{named(one.name)} gives other values for the same input: it is {texts}",
@@ -236,19 +291,30 @@ class Locator:
                 else "the models compute different things"
             )
         name = named(end.name)
-        is_projection = last is not None and names.leaf(last) in ("query", "key", "value")
+        pairs = self._last.pairs if self._last else ()
+        is_projection = any(
+            names.leaf(p.layer) in _PROJECTIONS for pair in pairs for p in (pair.source, pair.target)
+        )
+        mapping = "the mapping, " if any(pair.by == "mapping" for pair in pairs) else ""
         if self._is_attention(0) or self._is_attention(1) or is_projection:
             if (
                 self._has_same_inputs
                 or is_projection
                 or len({p.source.layer for p in self._seen.suspects()}) > 1
             ):
-                return f"the attention at {name} differs, so check its mask, its scale and how it splits the heads"
+                return f"the attention at {name} differs, so check {mapping}its mask, its scale and how it splits the heads"
         elif self._has_same_inputs:
             return f"{name} gives other outputs for the same values, so check its arguments and its input's layout"
         if last is None:
             return f"{name}, the first layer with weights, is given different inputs"
         return f"an operation without weights differs, between {named(last)} and {name}"
+
+
+def is_in_stack(piece: Piece) -> bool:
+    """Whether it is in a recurrent layer that has another below it, within one built-in layer."""
+    return piece.kind in ("lstm", "gru", "rnn") and bool(
+        re.search(r"(^|\.)l[1-9]\d*(_reverse)?$", piece.layer)
+    )
 
 
 def two_biases(layer: str, side: str) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ampbridge.backend import Piece, Shape
+from ampbridge.layouts import names
 from ampbridge.layouts.pairs import Pair, Pairing, grouped
 from ampbridge.layouts.views import (
     changes_of,
@@ -17,6 +18,7 @@ from ampbridge.layouts.views import (
     with_channels_moved,
 )
 from ampbridge.porting.anchors import SideBySide
+from ampbridge.porting.profiles import Profile
 
 _MOST_OF_A_KIND = 8
 """Each costs a forward pass."""
@@ -68,30 +70,44 @@ def _exchanged(seen: SideBySide) -> Iterator[Pairing]:
             yield _dealt(seen.pairing, [own, other], [other, own])
 
 
+def _families(seen: SideBySide) -> list[list[list[Pair]]]:
+    """Guessed layers of one shape that share an input, as query, key and value do. The latest come first."""
+    end = seen.fault.ours[0].index if seen.fault else len(seen.ours.calls)
+    places = ((seen.ours.place_of(own[0].source), own) for own in _guessed(seen).values())
+    families: list[tuple[list[Profile], list[list[Pair]]]] = []
+    for place, own in sorted(
+        ((p, own) for p, own in places if p is not None and p <= end), key=lambda found: -found[0]
+    ):
+        first, inputs = own[0].source, seen.ours.calls[place].inputs
+        if (
+            "heads" in first.settings and names.leaf(first.layer) == "output"
+        ):  # Its call is the whole attention's.
+            continue
+        for shared, family in families[-_MOST_OF_A_KIND:]:
+            if _signature(family[0]) == _signature(own) and seen.are_same(inputs, shared):
+                family.append(own)
+                break
+        else:
+            families.append((inputs, [own]))
+    return [family for _, family in families if len(family) > 1]
+
+
 def _siblings(seen: SideBySide) -> Iterator[Pairing]:
-    """Layers that share an input, as query, key and value do, agree however they are paired. Only later ones tell."""
-    guessed = _guessed(seen)
-    families: list[list[list[Pair]]] = []
-    for anchor in reversed(seen.agreed[-_MOST_OF_A_KIND:]):
-        if (own := guessed.pop(anchor.pairs[0].source.layer, None)) is not None:
-            for family in families:
-                inputs = [x for call in seen.ours.calls_of(family[0][0].source.layer) for x in call.inputs]
-                if _signature(family[0]) == _signature(own) and seen.are_same(anchor.ours[0].inputs, inputs):
-                    family.append(own)
-                    break
-            else:
-                families.append([own])
-    # The projections inside torch's attention have no calls of their own.
-    suspects = (guessed[n] for n in dict.fromkeys(p.source.layer for p in seen.suspects()) if n in guessed)
-    unseen = (
-        own
-        for own in suspects
-        if not (seen.ours.calls_of(own[0].source.layer) and seen.theirs.calls_of(own[0].target.layer))
-    )
-    families += grouped(unseen, _signature).values()
-    for family in families:
+    """Such layers agree however they are paired. Only later ones tell."""
+    for family in _families(seen):
         for order in itertools.islice(itertools.permutations(family), 1, None):
             yield _dealt(seen.pairing, family, order)
+
+
+def rivals(seen: SideBySide) -> Iterator[tuple[set[str], Pairing]]:
+    """Pairings that a telling example rules out, each after the layers that are in doubt if it does not.
+
+    One family stands for all of its shape.
+    """
+    for alike in grouped(_families(seen), lambda family: _signature(family[0])).values():
+        layers = {own[0].source.layer for family in alike for own in family}
+        for one, other in itertools.islice(itertools.combinations(alike[0], 2), _MOST_OF_A_KIND):
+            yield layers, _dealt(seen.pairing, [one, other], [other, one])
 
 
 # Layouts

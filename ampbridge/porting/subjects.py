@@ -88,9 +88,9 @@ def _inspect(framework: Framework, models: Sequence[Any], caller: str) -> ModelS
         else:
             break
     else:
+        cure = " If it is being trained, you can also pass its MixedPrecision in its place."
         raise SettingError(
-            f"{caller} cannot use this model. {errors[1]} If it is being trained, you can also pass its "
-            "MixedPrecision in its place."
+            f"{caller} cannot use this model. {errors[1]}{cure * (caller == 'copy_weights')}"
         ) from errors[1]
     return (ModelState if policy.dtype == "float32" else _HalfModelState)(lambda: state)
 

@@ -36,17 +36,19 @@ class Watched:
     """The `Probe` of one pass, and then its record.
 
     Attributes:
+        rounds: Whether the pass is in half precision.
         calls: In the order in which they began.
-        results: The floating-point tensors that the pass returned.
+        results: The tensors that the pass returned. `result_keys` has the subscripts that lead to them.
         updated: The names of the buffers that it wrote to.
         kept: The whole first output of the call whose index is `keep`.
     """
 
-    def __init__(self, backend: Backend, masks: Masks | None, keep: int | None) -> None:
-        self.backend, self.is_open, self._keep = backend, True, keep
+    def __init__(self, backend: Backend, masks: Masks | None, keep: int | None, rounds: bool) -> None:
+        self.backend, self.is_open, self._keep, self.rounds = backend, True, keep, rounds
         self.drawn = [] if masks is None else masks.drawn
         self.calls: list[Call] = []
         self.results: list[Array] = []
+        self.result_keys: list[str] = []
         self.updated: set[str] = set()
         self.kept: Array | None = None
         self._running: Call | None = None
@@ -121,7 +123,10 @@ def watch(
     masks = None
     if policy.seed is not None:
         masks = Masks(None, policy.seed, backend.ops.constant(step, "int32"), DataLayout.of(backend.pieces()))
-    watched, restore_generators = Watched(backend, masks, keep), save_generators(backend)
+    watched, restore_generators = (
+        Watched(backend, masks, keep, policy.dtype != "float32"),
+        save_generators(backend),
+    )
     buffers = {b.cell: b.name for b in backend.buffers() if not (b.random or b.frozen)}
     values, restore_modes = {cell: cell.numpy() for cell in buffers}, backend.save_modes()
     try:
@@ -134,8 +139,10 @@ def watch(
             result: Any = trying.run_forward(lambda: (forward(), None), (), policy.casting)[0]
             watched.is_open = False
             watched.updated = {buffers[cell] for cell in put_back(values)}
-        arrays = (backend.values_of(leaf) for _, leaf in nested_items(result))
-        watched.results = [np.array(a, np.float64) for a in arrays if a is not None and a.size]
+        for key, leaf in nested_items(result):
+            if (array := backend.values_of(leaf)) is not None and array.size:
+                watched.results.append(np.array(array, np.float64))
+                watched.result_keys.append(key)
         return watched
     finally:
         restore_modes()

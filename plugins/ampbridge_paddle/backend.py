@@ -312,6 +312,9 @@ class PaddleBackend(Backend):
     def save_generators(self) -> Callable[[], None]:
         return probing.save_generators(self._place)
 
+    def set_gradients_aside(self) -> Callable[[], None]:
+        return probing.save_gradients(list(filter(p.is_eager, self._models.parameters.values())))
+
     values_of = staticmethod(probing.values_of)
 
     def _are_eager_float32(self, tensors: Sequence[Tensor]) -> bool:

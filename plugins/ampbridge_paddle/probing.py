@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import paddle
@@ -88,6 +88,17 @@ def keeping_buffers(layers: Iterable[Any]) -> Iterator[None]:
             eager.rebind_buffer(layer, name, buffer)
         for buffer, value in unsaved:
             eager.set_storage(buffer, value)
+
+
+def save_gradients(parameters: Sequence[Tensor]) -> Callable[[], None]:
+    held = zip(parameters, eager.read_gradients(parameters), strict=True)
+    copies = [(parameter, gradient.clone()) for parameter, gradient in held if gradient is not None]
+
+    def restore() -> None:
+        for parameter, gradient in copies:
+            eager.give_gradient(parameter, gradient)
+
+    return restore
 
 
 def save_generators(place: places.Place) -> Callable[[], None]:

@@ -286,6 +286,9 @@ class TorchBackend(TorchFastPaths):
         devices = {parameter.device for parameter in self._models.parameters.values()}
         return probing.save_all_generators(devices, self._models.modules)
 
+    def set_gradients_aside(self) -> Callable[[], None]:
+        return probing.save_gradients(self._models.parameters.values())
+
     values_of = staticmethod(probing.values_of)
 
     def _refuse_late_wrapper(self) -> None:

@@ -142,6 +142,16 @@ def _on_own_device(ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
     return ddp.module(*args, **kwargs)
 
 
+def save_gradients(parameters: Iterable[nn.Parameter]) -> Callable[[], None]:
+    held = {parameter: parameter.grad for parameter in parameters}
+
+    def restore() -> None:
+        for parameter, gradient in held.items():
+            parameter.grad = gradient
+
+    return restore
+
+
 def save_all_generators(devices: Iterable[torch.device], modules: Iterable[nn.Module]) -> Callable[[], None]:
     """Return a function that puts back the devices' generators, and those that the modules have as attributes."""
     own = [value for module in modules for value in vars(module).values() if type(value) is torch.Generator]

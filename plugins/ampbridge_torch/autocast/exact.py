@@ -138,7 +138,9 @@ def _batch_norm(given: Keywords, widen: Any) -> torch.Tensor:
     if given["running_mean"] is not None and given["running_var"] is not None:
         # The biased variance, as the other frameworks keep it.
         x, keep = wide["input"].detach(), float32_setting(1 - given.get("momentum", 0.1))
-        variance, mean = torch.var_mean(x, [0, *range(2, x.ndim)], correction=0)
+        # `var_mean` misses the exact mean of a few half values, which often lies on a tie of the rounding below.
+        axes = [0, *range(2, x.ndim)]
+        variance, mean = (x - x.mean(axes, keepdim=True)).square().mean(axes), x.mean(axes)
         for name, seen in (("running_var", variance), ("running_mean", mean)):
             given[name].copy_(rounded(wide[name] * keep + seen * (1 - keep), torch.float32, False))
     return F.batch_norm(**{**wide, "running_mean": None, "running_var": None})

@@ -237,6 +237,42 @@ def test_keras_has_one_bias_in_an_lstm():
     )
 
 
+def test_a_recurrent_stack_against_separate_layers():
+    original = scrambled(tn.GRU(3, 3, 2, batch_first=True))
+    port = built(*(kl.GRU(3, return_sequences=True) for _ in range(2)), shape=(2, 3))
+    sides = (original, lambda x: original(x)[0].sum()), (port, lambda x: tf.reduce_sum(port(x)))
+    batches = [RNG.normal(size=(2, 2, 3))]
+    assert check_port(*sides, batches).match
+    assert (
+        "Policy('float32')" in check_port(*sides, batches, policy=Policy("bfloat16")).first_difference.cause
+    )
+
+
+def test_the_running_mean_of_a_small_batch_in_many_channels():
+    torch.manual_seed(0)
+    original = tn.Sequential(tn.Linear(6, 2048), tn.BatchNorm1d(2048), tn.Linear(2048, 6))
+    port = pn.Sequential(pn.Linear(6, 2048), pn.BatchNorm1D(2048), pn.Linear(2048, 6))
+    assert check_port(squared(original), squared(port), ROWS).match
+
+
+def test_a_norm_that_runs_too_early():
+    original, port = (
+        scrambled(tn.Sequential(tn.Linear(6, 6), tn.LayerNorm(6))),
+        pn.Sequential(pn.LayerNorm(6), pn.Linear(6, 6)),
+    )
+    cause = check_port(squared(original), squared(port), ROWS).first_difference.cause
+    assert cause == "layer 1 runs after layer 0 in the original and before it in the port"
+
+
+def test_gradients_that_the_models_held_are_kept():
+    sides = squared(linears()), squared(paddle_linears())
+    for (_, loss), tensor in zip(sides, (torch.tensor, paddle.to_tensor), strict=True):
+        loss(*(tensor(x.astype("float32")) for x in ROWS[0])).backward()
+    before = [model[0].weight.grad.numpy().copy() for model, _ in sides]
+    assert check_port(*sides, ROWS).match
+    np.testing.assert_array_equal([model[0].weight.grad.numpy() for model, _ in sides], before)
+
+
 def test_a_padding_row_and_a_tie_that_only_the_original_has():
     def check(padding_idx, ties):
         original = tn.Sequential(tn.Embedding(5, 4, padding_idx), tn.Linear(4, 5, bias=False))

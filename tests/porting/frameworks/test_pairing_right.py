@@ -151,11 +151,54 @@ def test_a_failed_copy_names_the_first_layer_and_changes_nothing():
     assert [weight.tobytes() for weight in port.get_weights()] == before
 
 
+class Gated(tn.Module):
+    """Two heads, which it computes in either order, or their product through a last layer."""
+
+    def __init__(self, *names, backwards=False):
+        super().__init__()
+        self.backwards = backwards
+        for name in names:
+            self.add_module(name, tn.Linear(3, 3))
+
+    def forward(self, x):
+        first, second, *last = self.children()
+        a, b = (second(x), first(x))[::-1] if self.backwards else (first(x), second(x))
+        return last[0](a.sigmoid() * b) if last else (a, b)
+
+
+def test_outputs_are_compared_by_their_places():
+    original, port, x = Gated("mean", "spread"), Gated("a", "b", backwards=True), normal(2, 3)
+    copy_weights(original, port, example=x)
+    assert port.a.weight.equal(original.mean.weight)
+    with pytest.raises(SettingError, match="Nothing was copied"):
+        copy_weights(original, port, {"mean": "b", "spread": "a"}, example=x)
+
+
+def test_a_last_layer_of_zeros_hides_nothing():
+    original, port = Gated("gate", "up", "down"), Gated("a", "b", "c", backwards=True)
+    tn.init.zeros_(original.down.weight)
+    copy_weights(original, port, example=normal(2, 3))
+    assert port.a.weight.equal(original.gate.weight)
+    assert not original.down.weight.any()
+    assert not port.c.weight.any()
+
+
+def test_an_example_that_cannot_tell_is_no_proof():
+    with pytest.warns(AmpWarning, match="example does not tell"):
+        copy_weights(Attention("a", "b", "c", "d"), BuiltIn(), example=normal(2, 1, 8))
+    original = tn.Sequential(tn.Conv2d(3, 2, 1, bias=False), tn.Flatten(), tn.Linear(8, 1))
+    port = built(kl.Conv2D(2, 1, use_bias=False), kl.Flatten(), kl.Dense(1), shape=(2, 2, 3))
+    with pytest.warns(AmpWarning, match="follow a Flatten"):
+        copy_weights(original, port, example=np.zeros((1, 3, 2, 2)))
+
+
 def test_a_generator_builds_its_feature_map_in_its_own_layout():
     original = scrambled(
         tn.Sequential(tn.Linear(3, 18), tn.Unflatten(1, (2, 3, 3)), tn.ConvTranspose2d(2, 2, 2))
     )
     port, x = built(kl.Dense(18), kl.Reshape((3, 3, 2)), kl.Conv2DTranspose(2, 2)), normal(2, 3)
+    with pytest.warns(AmpWarning, match="reshaped to a feature map"):
+        copy_weights(original, port)
     copy_weights(original, port, example=(x,))
     assert_same(original, tf.transpose(port(x), (0, 3, 1, 2)), x)
 
@@ -265,9 +308,8 @@ def test_compare_allows_for_a_feature_map_that_is_built_in_another_layout(tmp_pa
     original = tn.Sequential(tn.Linear(3, 18), tn.Unflatten(1, (2, 3, 3)), tn.Conv2d(2, 2, 2))
     port, x = built(kl.Dense(18), kl.Reshape((3, 3, 2)), kl.Conv2D(2, 2)), normal(2, 3)
     copy_weights(original, port, example=(x,))
-    assert compared(tmp_path, x, original, port, Policy("bfloat16", level="O2", arithmetic="exact"), x)[
-        "match"
-    ]
+    policy = Policy("bfloat16", level="O2", arithmetic="exact")
+    assert compared(tmp_path, x, original, port, policy, x).startswith("Match")
 
 
 def test_compare_tells_fresh_norms_apart_and_leads_with_the_learning_rate(tmp_path):

@@ -70,6 +70,14 @@ def test_a_file_gives_what_its_model_gives(saved, tmp_path, how):
     assert values(port) == values(expected)
 
 
+def test_a_file_from_paddle_goes_into_torch(tmp_path):
+    original, port, expected = paddle_zoo(), torch_zoo(), torch_zoo()
+    save_arrays({name: tensor.numpy() for name, tensor in original.state_dict().items()}, tmp_path / "file")
+    copy_weights(tmp_path / "file", port, layout="paddle")
+    copy_weights(original, expected)
+    assert values(port) == values(expected)
+
+
 def test_shapes_can_show_the_layout(saved, tmp_path):
     original, x = scrambled(tn.Sequential(tn.Linear(3, 5), tn.Tanh(), tn.Linear(5, 5))), normal(2, 3)
     port, middle = (
