@@ -119,9 +119,8 @@ class Locator:
             run = [call for call in span[self._last is not None :] if call.is_leaf][-_SHOWN_LAYERS:]
             run += [end] if (end := self._ends[side]) and end.layer is not None else []
             if run:
-                parts.append(
-                    f"{self._sides[side]} then runs {', '.join(text for text, _ in itertools.groupby(self._text(side, c) for c in run))}"
-                )
+                texts = (text for text, _ in itertools.groupby(self._text(side, call) for call in run))
+                parts.append(f"{self._sides[side]} then runs {', '.join(texts)}")
         return "; ".join(parts) or "the models have no paired layer whose output can be seen"
 
     # The causes
@@ -302,7 +301,7 @@ class Locator:
                 or is_projection
                 or len({p.source.layer for p in self._seen.suspects()}) > 1
             ):
-                return f"the attention at {name} differs, so check {mapping}its mask, its scale and how it splits the heads"
+                return f"the attention at {name} differs, so check {mapping}its mask, its scale and its heads"
         elif self._has_same_inputs:
             return f"{name} gives other outputs for the same values, so check its arguments and its input's layout"
         if last is None:
