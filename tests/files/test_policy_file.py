@@ -124,6 +124,19 @@ def test_nothing_inside_a_string_or_a_comment_is_taken_for_a_key_or_a_value(tmp_
     assert load_policy(tmp_path / "p.toml") == Policy("float16", deny_layers=[name])
 
 
+@pytest.mark.parametrize("seed", [0, 2**63 - 1])
+@pytest.mark.parametrize("suffix", ["toml", "json"])
+def test_a_seed_is_kept_whole(tmp_path, seed, suffix):
+    save_policy(Policy("float16", seed=seed), tmp_path / f"policy.{suffix}")
+    assert load_policy(tmp_path / f"policy.{suffix}").seed == seed
+
+
+@pytest.mark.parametrize("seed", [-1, 2**63, 0.5, True, "x"])
+def test_a_bad_seed_is_refused(seed):
+    with pytest.raises(SettingError, match="seed"):
+        Policy("float16", seed=seed)
+
+
 def test_an_empty_json_file_lacks_its_dtype(tmp_path):
     (tmp_path / "p.json").touch()
     with pytest.raises(SettingError, match="lacks dtype"):

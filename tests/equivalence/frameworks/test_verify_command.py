@@ -100,6 +100,7 @@ def test_the_readme_shows_the_loss_that_bert_learns_down_to():
         (Case("conv", "bfloat16", "O1", "exact", 12), [*QUICK, ("paddle", "static")]),
         (Case("mlp", "float16", "O1", "native", 16), QUICK),
         pytest.param(Case("mlp", "bfloat16", "O2", "exact", 16), MODES, marks=pytest.mark.long),
+        pytest.param(Case("dropout", "float16", "O2", "exact", 20), MODES, marks=pytest.mark.long),
         (Case("mlp", "float32", "O1", "exact", 16), EAGER),
         (Case("conv", "float16", "O2", "exact", 20), EAGER),
         (

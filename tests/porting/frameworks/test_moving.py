@@ -104,7 +104,8 @@ def assert_relay_equals_one_run(make, batches, folder):
     [
         ("conv", "float16", "O1"),
         pytest.param("conv", "bfloat16", "O2", marks=pytest.mark.long),
-        ("bert", "float16", "O2"),
+        pytest.param("bert", "float16", "O2", marks=pytest.mark.long),
+        ("dropout", "float16", "O2"),
     ],
 )
 def test_a_workload_moves_through_all_three_frameworks(name, dtype, level, tmp_path):
