@@ -69,7 +69,8 @@ def check_port(
         Whether they `match`, and the `first_difference`. Print it for the verdict.
 
     Example:
-        >>> import numpy as np, torch
+        >>> import numpy as np
+        >>> import torch
         >>> from ampbridge import check_port
         >>> model, port = torch.nn.Linear(4, 2), torch.nn.Sequential(torch.nn.Linear(4, 2))
         >>> batches = [(np.full((8, 4), n, np.float32),) for n in range(3)]

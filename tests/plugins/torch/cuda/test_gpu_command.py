@@ -43,7 +43,7 @@ def test_it_runs_the_tests_and_compares_the_devices(machine):
     assert status == 0, output
     assert output.startswith("Simulated CUDA device, torch 2.")
     assert len(re.findall(r"^1 passed", output, re.M)) == 1
-    assert output.count("identical") == 8
+    assert output.count("identical") == 10
     assert "Left out for lack of lightning: tests/plugins/torch/integrations/test_lightning.py" in output
 
 
