@@ -1,5 +1,5 @@
 PYTHON ?= python3
-FRAMEWORKS = torch==2.13.0 tensorflow-cpu==2.22.0 paddlepaddle==3.3.1
+FRAMEWORKS = torch==2.13.0 tensorflow-cpu==2.22.0 paddlepaddle==3.3.1 jax==0.10.2 flax==0.12.8 optax==0.2.9
 
 .PHONY: verify test test-full test-gpu bench clean
 
@@ -30,7 +30,7 @@ clean:
 	$(PYTHON) -m venv .venv
 
 .venv/frameworks: pyproject.toml Makefile | .venv/bin/python
-	@echo "Installing PyTorch, TensorFlow and Paddle into .venv. This takes a few minutes, once."
+	@echo "Installing PyTorch, TensorFlow, Paddle and JAX into .venv. This takes a few minutes, once."
 	@.venv/bin/python tools/pip_install.py --quiet $(FRAMEWORKS) --editable . >.venv/install.log 2>&1 \
 		|| { cat .venv/install.log; exit 1; }
 	@touch $@

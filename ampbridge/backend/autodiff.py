@@ -12,6 +12,13 @@ from ampbridge.spec.ops import Tensor
 class Autodiff(ABC):
     """Autocast and differentiation."""
 
+    differentiates_values: bool = True
+    """Whether a loss that has been computed can still be differentiated.
+
+    If not, the backend overrides `run_forward`, and the core refuses `amp.backward` and `amp.update` with the cure.
+    The conformance tests that need those are then skipped.
+    """
+
     @abstractmethod
     def autocast(self, casting: Casting) -> AbstractContextManager[None]:
         """Traced. Return a context, for this thread only, that follows `casting`. Such contexts nest."""

@@ -92,6 +92,7 @@ class Plugins:
             try:
                 if framework.is_model(model):
                     return framework
+                failures += filter(None, [framework.advice_on(model)])
             except Exception as error:
                 failures.append(_why_it_failed(framework, error))
         kind = f"{type(model).__module__}.{type(model).__qualname__}"
@@ -125,6 +126,10 @@ def is_installed(framework: Framework) -> bool:
         return importlib.util.find_spec(framework.module) is not None
     except (ImportError, ValueError):
         return framework.module in sys.modules
+
+
+def lacking_modules(workloads: Workloads) -> list[str]:
+    return [name for name in workloads.needs if importlib.util.find_spec(name) is None]
 
 
 def refused_modes(framework: Framework) -> dict[str, str]:

@@ -42,6 +42,10 @@ class Framework(ABC):
     def is_model(self, candidate: object) -> bool:
         """Return whether `candidate` is a model of this framework."""
 
+    def advice_on(self, candidate: object) -> str | None:
+        """Return a sentence on how to train `candidate`, if it belongs to this framework and is not a model."""
+        return None
+
     @abstractmethod
     def is_optimizer(self, candidate: object) -> bool:
         """Return whether `candidate` is one of this framework's own optimizers."""
@@ -105,6 +109,8 @@ class Workloads(ABC):
     """The `Framework.name` that they run on."""
     names: Sequence[str]
     """The workloads that it has models for. Only `linear` is required."""
+    needs: Sequence[str] = ()
+    """The top-level modules, beside the framework's, that its models are made of."""
 
     @abstractmethod
     def trainer(self, workload: Workload, mode: str, thorough: bool) -> AbstractContextManager[Trainer]:

@@ -12,6 +12,19 @@ class ModelChanged(AmpError):
     """A change that the run follows if the backend has a `successor`. Only otherwise does the user see it."""
 
 
+class NoBackward(AmpError):
+    """The backend has declared that it cannot differentiate values."""
+
+
+def no_backward(action: str) -> AmpError:
+    """Return the error for `action`, a part of a step, in a framework that differentiates only functions."""
+    return NoBackward(
+        f"amp.{action}() has no meaning in this framework, which differentiates functions and not a loss that has "
+        "been computed. Use amp.step(loss_fn, *batch) in place of amp.backward and amp.update, and "
+        "edit_gradients= to read or change the gradients."
+    )
+
+
 def not_built(name: str, cure: str = "Run one batch through it first.") -> SettingError:
     """The parameter `name` has no values yet."""
     return SettingError(f"The model is not built: {name!r} has no values. {cure}")

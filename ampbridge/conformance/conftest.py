@@ -5,6 +5,7 @@ from collections.abc import Generator
 import pytest
 
 from ampbridge.backend.kit import NoChanges, NoOwnOptimizers
+from ampbridge.backend.refusals import NoBackward
 from ampbridge.conformance.harness import Harness
 
 
@@ -28,3 +29,5 @@ def pytest_pyfunc_call() -> Generator[None, object, object]:
         pytest.skip("the framework has no optimizers of its own")
     except NoChanges:
         pytest.skip("models cannot change in this mode")
+    except NoBackward:
+        pytest.skip("the framework differentiates functions, and has no amp.backward")

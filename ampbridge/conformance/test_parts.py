@@ -87,6 +87,18 @@ def test_parts_out_of_order_are_refused(eager, tmp_path):
     assert run["w"] == approx(0.9)
 
 
+def test_backward_works_or_is_refused_with_the_cure_as_the_backend_declares(eager):
+    run = eager.dictated(Policy("bfloat16"))
+    step = run.reporting(lambda *batch: (backward(run, *batch), run.amp.update())[1])
+    if run.amp.model_state.backend.differentiates_values:
+        assert step(0, [1]).applied
+    else:
+        with pytest.raises(AmpError, match=r"amp.backward.*amp.step\(loss_fn"):
+            step(0, [1])
+        assert run.step(1).applied
+    assert run["w"] == approx(0.9)
+
+
 def test_bad_arguments_to_step_change_nothing(eager):
     run = eager.dictated(Policy("float16", accumulate=2))
     before = run.amp.state_dict()

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ampbridge.backend.discovery import is_installed, plugins
+from ampbridge.backend.discovery import is_installed, lacking_modules, plugins
 from ampbridge.equivalence.text import tokenize
 from ampbridge.equivalence.worker import Job
 from ampbridge.equivalence.workloads import DEFAULT_STEPS, Case
@@ -135,6 +135,9 @@ def _backends(selection: Selection, notes: list[str]) -> list[str]:
             found.loaded(name)  # It raises, with the cause and the cure.
         if name not in found.workloads:
             raise PluginError(f"The plugin {name!r} has no models for verify: it lacks ampbridge_workloads.")
+        if lacking := lacking_modules(found.workloads[name]):
+            install = found.frameworks[name].install
+            raise PluginError(f"The models of {name!r} need {' and '.join(lacking)}. Install with: {install}")
     if selection.backends:
         return list(dict.fromkeys(selection.backends))
     notes += found.broken.values()
@@ -144,6 +147,8 @@ def _backends(selection: Selection, notes: list[str]) -> list[str]:
             notes.append(f"{name} is not installed ({framework.install}).")
         elif name not in found.workloads:
             notes.append(f"{name} has no models for verify.")
+        elif lacking := lacking_modules(found.workloads[name]):
+            notes.append(f"{name}'s models need {' and '.join(lacking)} ({framework.install}).")
         else:
             names.append(name)
     if not names:

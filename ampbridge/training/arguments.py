@@ -70,8 +70,14 @@ def require_function(loss_fn: object) -> None:
         )
 
 
+def _is_named_functions(value: Any) -> bool:
+    """An optimizer may be a named tuple of these two functions, as optax's are."""
+    return getattr(value, "_fields", None) == ("init", "update")
+
+
 def several(name: str, value: Any) -> list[Any]:
-    items = list(value) if isinstance(value, list | tuple) else [value]
+    is_list = isinstance(value, list | tuple) and not _is_named_functions(value)
+    items = list(value) if is_list else [value]
     if not items or len({id(item) for item in items}) < len(items):
         raise SettingError(f"The {name} list must hold at least one {name}, and none twice.")
     return items

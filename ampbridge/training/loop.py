@@ -117,7 +117,7 @@ class Loop:
             self._autocast_has_run = True
 
     def backward(self, loss: Tensor, tape: Any, weight: Any, scale: Any, retain_graph: bool) -> None:
-        self._require_trainable("backward")
+        self._require_parts("backward")
         run, passes = self._run, self.passes
         if run.pending is not None and weight is not None:
             raise SettingError("weight belongs to the micro-batch: give it with the first backward only.")
@@ -307,8 +307,13 @@ class Loop:
         if self._run.pending is not None:
             raise refusals.update_missing(action)
 
-    def require_pending(self, action: str) -> PendingBackward:
+    def _require_parts(self, action: str) -> None:
+        if not self._run.step.backend.differentiates_values:
+            raise refusals.no_backward(action)
         self._require_trainable(action)
+
+    def require_pending(self, action: str) -> PendingBackward:
+        self._require_parts(action)
         if self._run.pending is None:
             raise AmpError(
                 f"amp.{action}() needs amp.backward(loss) first. The framework's own backward pass does not "

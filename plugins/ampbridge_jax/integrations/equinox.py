@@ -1,0 +1,38 @@
+"""Equinox's layers under autocast."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import equinox
+
+from ampbridge_jax.autocast.layers import Hooks
+from ampbridge_jax.dropout import dropped
+from ampbridge_jax.pytrees import walk
+
+ALWAYS_HOOKED = (equinox.nn.Dropout,)
+
+
+def owns(layer: object) -> bool:
+    return isinstance(layer, equinox.Module)
+
+
+def is_recurrent(layer: object) -> bool:
+    return isinstance(layer, equinox.nn.GRUCell | equinox.nn.LSTMCell)
+
+
+def anchor(layer: Any) -> tuple[str, Sequence[Any]]:
+    """The path and the array of one of the layer's parameters."""
+    return next(((name, [leaf]) for name, leaf, _ in walk(layer) if equinox.is_inexact_array(leaf)), ("", ()))
+
+
+def patches(hooks: Hooks) -> AbstractContextManager[None]:
+    return nullcontext()
+
+
+def run(hooks: Hooks, layer: Any, method: Callable[..., Any], args: Any, keywords: Any) -> Any:
+    result = method(*args, **keywords)
+    if hooks.seeded and type(layer).__call__ is equinox.nn.Dropout.__call__:
+        x = args[0] if args else keywords["x"]
+        return result if result is x else dropped(x, result, layer.p)
+    return result

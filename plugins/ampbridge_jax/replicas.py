@@ -1,0 +1,55 @@
+"""Following JAX's own sharding. An array on a mesh is one array, so the step needs no `Replicas`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+from jax.experimental.shard_alike import shard_alike
+from jax.sharding import NamedSharding, PartitionSpec
+
+from ampbridge.backend import Tensor
+
+
+def is_on_mesh(array: Any) -> bool:
+    return isinstance(array, jax.Array) and not jax.typeof(array).sharding.mesh.empty
+
+
+def _is_concrete(array: Any) -> bool:
+    return isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
+
+
+def whole(array: Tensor) -> Tensor:
+    """The array with no explicit axis in its type, which joining it to others needs."""
+    sharding = jax.typeof(array).sharding
+    return jax.sharding.reshard(array, sharding.update(spec=PartitionSpec())) if any(sharding.spec) else array
+
+
+def home_of(arrays: Iterable[Any]) -> Any:
+    """The sharding that puts a whole copy wherever these arrays are bound to be, or None if they are free to move."""
+    home = None
+    for array in arrays:
+        if _is_concrete(array) and array.committed:
+            if isinstance(array.sharding, NamedSharding):
+                return NamedSharding(array.sharding.mesh, PartitionSpec())
+            home = array.sharding
+    return home
+
+
+def placed_like(new: Any, old: Any) -> Tensor:
+    """`new`, which may be a NumPy array, on the devices of `old`. In a trace only explicit axes can be followed."""
+    if _is_concrete(old) and not isinstance(new, jax.core.Tracer):
+        is_there = isinstance(new, jax.Array) and new.sharding == old.sharding
+        return new if is_there and new.committed >= old.committed else _put(new, old)
+    wanted = jax.typeof(old).sharding if is_on_mesh(old) else None
+    is_typed_so = wanted is None or tuple(jax.typeof(new).sharding.spec) == tuple(wanted.spec)
+    return jax.numpy.asarray(new) if is_typed_so else jax.sharding.reshard(new, wanted)
+
+
+def _put(new: Any, old: Any) -> Tensor:
+    return jax.device_put(new, old.sharding) if old.committed else jax.numpy.asarray(new)
+
+
+def pinned(new: Tensor, old: Tensor) -> Tensor:
+    """Traced. Have XLA shard a step's result as its input is, where it would otherwise choose anew each time."""
+    is_free = new is not old and is_on_mesh(old) and jax.typeof(old).sharding.mesh.auto_axes and old.ndim
+    return shard_alike(old, new)[1] if is_free and isinstance(old, jax.core.Tracer) else new

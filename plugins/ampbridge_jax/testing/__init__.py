@@ -1,0 +1,1 @@
+"""The models that `ampbridge verify` and the conformance tests train."""
