@@ -12,7 +12,7 @@ from ampbridge import SettingError
 from ampbridge.backend import StepFunction, StepResult, Tensor
 from ampbridge_jax.model import Models
 from ampbridge_jax.pytrees import Skeleton, nnx_types, parted
-from ampbridge_jax.replicas import home_of, pinned
+from ampbridge_jax.replicas import home_of, pinned, sharding_of
 from ampbridge_jax.state import Box, Slot, holding, is_array
 
 
@@ -90,12 +90,15 @@ class CompiledStep:
         revision: int,
     ) -> tuple[Any, ...]:
         cells, batch = self._cells(), skeleton.filled(arrays)
+        shardings = [sharding_of(cell.get()) for cell in cells.moving]
         guests = [(variable, variable.get_raw_value()) for variable in self._variables(batch)]
         with holding([*cells.moving, *cells.kept], [*moving, *kept]), self._tracing() as made:
             fields = parted(
                 self._step(self._loss_fn, batch, weight, scale), lambda x: isinstance(x, jax.Array)
             )
-            moved = [pinned(cell.get(), old) for cell, old in zip(cells.moving, moving, strict=True)]
+            moved = [
+                pinned(*pair) for pair in zip((cell.get() for cell in cells.moving), shardings, strict=True)
+            ]
             others = [
                 cell for cell, old in zip(cells.kept, kept, strict=True) if cell.get() is not old
             ] + made

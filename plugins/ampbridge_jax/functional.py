@@ -6,6 +6,7 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -18,7 +19,7 @@ from ampbridge_jax.backend import JaxBackend
 from ampbridge_jax.private import tracing
 from ampbridge_jax.private.primitives import with_x64
 from ampbridge_jax.pytrees import parted
-from ampbridge_jax.replicas import pinned, placed_like
+from ampbridge_jax.replicas import pinned, placed_like, sharding_of
 from ampbridge_jax.state import holding, is_key
 from ampbridge_jax.trees import Tree
 
@@ -67,29 +68,49 @@ class _Run:
             yield
 
 
+@dataclass(frozen=True)
+class _Static:
+    run: _Run
+    shardings: Mapping[str, Any] = field(compare=False)
+    """Those that the arrays had when they were last concrete. A tracer does not tell its own."""
+
+
 @jax.tree_util.register_pytree_with_keys_class
 class State:
     """All that a `Functional` carries from step to step, as a pytree of arrays. `Functional.init` makes the first.
 
     Args:
         arrays: The weights, the model's state, the optimizer's state, the loss scale and the counters, by name.
-        run: What the arrays mean. It is static.
+        static: What the arrays mean.
     """
 
-    def __init__(self, arrays: Mapping[str, Tensor], run: _Run) -> None:
-        self.arrays, self._run = arrays, run
+    def __init__(self, arrays: Mapping[str, Tensor], static: _Static) -> None:
+        self.arrays, self._static = arrays, static
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Tensor]], _Run]:
-        """Return the arrays with their keys, and the static rest."""
-        return [(jax.tree_util.DictKey(key), self.arrays[key]) for key in self._run.cells], self._run
+    def _shardings(self) -> Mapping[str, Any]:
+        first = next(iter(self.arrays.values()))
+        if isinstance(first, jax.core.Tracer):
+            return self._static.shardings
+        return {key: sharding_of(array) for key, array in self.arrays.items()} if sharding_of(first) else {}
+
+    def tree_flatten(self) -> tuple[list[Tensor], _Static]:
+        """Return the arrays, and the static rest."""
+        run, shardings = self._static.run, self._shardings()
+        static = _Static(run, shardings) if shardings else self._static
+        return list(map(self.arrays.__getitem__, run.cells)), static
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Tensor]], _Static]:
+        """Return the arrays after their names, and the static rest."""
+        arrays, static = self.tree_flatten()
+        return list(zip(map(jax.tree_util.DictKey, static.run.cells), arrays, strict=True)), static
 
     @classmethod
-    def tree_unflatten(cls, run: _Run, arrays: Sequence[Tensor]) -> "State":
-        """Return the state of `run` that has these `arrays`."""
-        return cls(dict(zip(run.cells, arrays, strict=True)), run)
+    def tree_unflatten(cls, static: _Static, arrays: Sequence[Tensor]) -> "State":
+        """Return the state that has these `arrays` and this `static` rest."""
+        return cls(dict(zip(static.run.cells, arrays, strict=True)), static)
 
     def __repr__(self) -> str:
-        return f"State({len(self._run.backend.weights)} weights, {len(self.arrays)} arrays)"
+        return f"State({len(self._static.run.backend.weights)} weights, {len(self.arrays)} arrays)"
 
 
 class Functional:
@@ -153,7 +174,7 @@ class Functional:
             run = _Run(
                 self, tree, MixedPrecision(tree, optimizers, self.policy, **self._settings), optimizers
             )
-        state, self._has_state = State(run.arrays(), run), True
+        state, self._has_state = State(run.arrays(), _Static(run, {})), True
         run.empty()
         return state
 
@@ -162,9 +183,9 @@ class Functional:
             raise SettingError(
                 f"The first argument must be the state that init made; got a {type(state).__name__}."
             )
-        if state._run.owner is not self:
+        if state._static.run.owner is not self:
             raise SettingError("This state comes from another Functional. Move it with save and load.")
-        return state._run
+        return state._static.run
 
     def _purely(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """`exact` needs 64-bit types, which the user's `jit` would compile without."""
@@ -210,10 +231,11 @@ class Functional:
                 report = run.amp.step(
                     forward, *batch, weight=weight, scale=scale, optimizer=chosen, **keywords
                 )
-                return {key: pinned(array, arrays[key]) for key, array in run.arrays().items()}, report
+                return {key: pinned(array, shardings.get(key)) for key, array in run.arrays().items()}, report
 
+        shardings = state._shardings()
         arrays, report = self._purely(pure, state.arrays, batch, keywords, weight, scale)
-        return State(arrays, run), report
+        return State(arrays, _Static(run, shardings)), report
 
     def _own_optimizer(self, run: _Run, optimizer: Any) -> Any:
         """The run has copies of the neutral optimizers. It refuses any other itself."""
@@ -253,10 +275,11 @@ class Functional:
         def pure(arrays: Mapping[str, Tensor]) -> Any:
             with run.lent(arrays), run.backend.traced():
                 report = run.amp.flush()
-                return {key: pinned(array, arrays[key]) for key, array in run.arrays().items()}, report
+                return {key: pinned(array, shardings.get(key)) for key, array in run.arrays().items()}, report
 
+        shardings = state._shardings()
         arrays, report = self._purely(pure, state.arrays)
-        return State(arrays, run), report
+        return State(arrays, _Static(run, shardings)), report
 
     def params(self, state: State, *, averaged: bool = False) -> Any:
         """Read the parameters.
@@ -344,7 +367,7 @@ class Functional:
             arrays |= {
                 key: placed_like(jnp.asarray(lr, arrays[key].dtype).reshape(()), arrays[key]) for key in keys
             }
-        return State(arrays, run)
+        return State(arrays, state._static)
 
     @contextlib.contextmanager
     def _on_host(self, state: State, action: str) -> Iterator[_Run]:
@@ -407,4 +430,4 @@ class Functional:
         """
         with self._on_host(state, "load") as run:
             run.amp.load(path, mapping=mapping)
-            return State(run.arrays(), run)
+            return State(run.arrays(), _Static(run, {}))

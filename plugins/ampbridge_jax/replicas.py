@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
-from jax.experimental.shard_alike import shard_alike
 from jax.sharding import NamedSharding, PartitionSpec
 
 from ampbridge.backend import Tensor
@@ -49,7 +48,16 @@ def _put(new: Any, old: Any) -> Tensor:
     return jax.device_put(new, old.sharding) if old.committed else jax.numpy.asarray(new)
 
 
-def pinned(new: Tensor, old: Tensor) -> Tensor:
-    """Traced. Have XLA shard a step's result as its input is, where it would otherwise choose anew each time."""
-    is_free = new is not old and is_on_mesh(old) and jax.typeof(old).sharding.mesh.auto_axes and old.ndim
-    return shard_alike(old, new)[1] if is_free and isinstance(old, jax.core.Tracer) else new
+def sharding_of(array: Any) -> Any:
+    """The sharding of an array on a mesh, if XLA is free to choose another for what is computed from it."""
+    sharding = array.sharding if _is_concrete(array) else None
+    return sharding if isinstance(sharding, NamedSharding) and sharding.mesh.auto_axes else None
+
+
+def pinned(array: Tensor, sharding: Any) -> Tensor:
+    """Traced. Shard a step's result as its input was, or the next step would be compiled again."""
+    if sharding is None or not isinstance(array, jax.core.Tracer) or not is_on_mesh(array):
+        return array
+    mesh = sharding.mesh
+    kept = [tuple(n for n in jax.tree.leaves(axes) if n in mesh.auto_axes) or None for axes in sharding.spec]
+    return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, PartitionSpec(*kept)))

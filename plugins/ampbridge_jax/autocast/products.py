@@ -52,7 +52,7 @@ def half_product(
 
 
 def _kept(x: Tensor) -> Tensor:
-    """On a CPU, XLA computes bfloat16 in float32 and drops the roundings, of the gradient too, unless asked for them."""
+    """On a CPU, XLA computes bfloat16 in float32. It keeps this rounding, and that of the gradient, and no other."""
     return jax.lax.reduce_precision(x, 8, 7) if x.dtype == jax.numpy.bfloat16 and is_cpu() else x
 
 

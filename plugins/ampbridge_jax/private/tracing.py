@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
-with core.take_current_trace(), core.take_current_trace() as _EAGER:
+with jax.core.eval_context(), core.take_current_trace() as _EAGER:
     pass
 
 
