@@ -37,7 +37,7 @@ from ampbridge.backend import (
 )
 from ampbridge_jax import kernels, layout, probing
 from ampbridge_jax.autocast import blocks, layers
-from ampbridge_jax.autocast.blocks import Blocks, setting
+from ampbridge_jax.autocast.blocks import Blocks
 from ampbridge_jax.autocast.values import FLOAT32, cast
 from ampbridge_jax.compiling import Cells, CompiledStep
 from ampbridge_jax.devices import is_cpu
@@ -48,6 +48,7 @@ from ampbridge_jax.private import tracing
 from ampbridge_jax.replicas import home_of, is_on_mesh, placed_like
 from ampbridge_jax.report import JaxReport
 from ampbridge_jax.state import Box, Slot, to_numpy
+from ampbridge_jax.undo import save_modes, setting, surely
 
 
 class _Thread(threading.local):
@@ -177,16 +178,10 @@ class JaxBackend(Backend):
     def pieces(self) -> Sequence[Piece]:
         return layout.pieces(self.models)
 
-    @contextlib.contextmanager
-    def _watching(self, **duty: Any) -> Iterator[None]:
-        before = self.blocks.observer
-        watcher = probing.Watcher(self.models.layer_objects())
+    def _watching(self, **duty: Any) -> AbstractContextManager[None]:
+        before, watcher = self.blocks.observer, probing.Watcher(self.models.layer_objects())
         vars(watcher).update(vars(before) if before else {}, **duty)
-        try:
-            self.blocks.observer = watcher
-            yield
-        finally:
-            self.blocks.observer = before
+        return setting(self.blocks, observer=watcher)
 
     def capture(self, keep: Callable[[str, Array], None]) -> AbstractContextManager[None]:
         return self._watching(keep=keep)
@@ -217,20 +212,15 @@ class JaxBackend(Backend):
             tracing.using(tracing.beneath_relays()) if self.tracing() else tracing.using(),
             setting(THREAD, in_users_trace=is_users, has_x64=has_x64()),
             setting(layers.THREAD, hooks=None),
-            jax.enable_x64(True) if self._exact else nullcontext(),
+            surely(jax.enable_x64(True)) if self._exact else nullcontext(),
         ):
             yield
         if THREAD.has_x64 is None:
             for refresh in blocks.THREAD.refreshers:
                 refresh()
 
-    @contextlib.contextmanager
-    def unrounded(self) -> Iterator[None]:
-        before, self._is_unrounded = self._is_unrounded, True
-        try:
-            yield
-        finally:
-            self._is_unrounded = before
+    def unrounded(self) -> AbstractContextManager[None]:
+        return setting(self, _is_unrounded=True)
 
     def run_forward(
         self, loss_fn: Callable[..., tuple[Tensor, Any]], batch: tuple[Any, ...], casting: Casting
@@ -270,12 +260,8 @@ class JaxBackend(Backend):
 
     @contextlib.contextmanager
     def trial(self, policy: Policy | None, probe: Probe) -> Iterator[Self]:
-        before, self.blocks.plan = self.blocks.plan, Plan(self.models, policy)
-        try:
-            with self._watching(probe=probe):
-                yield self
-        finally:
-            self.blocks.plan = before
+        with setting(self.blocks, plan=Plan(self.models, policy)), self._watching(probe=probe):
+            yield self
 
     values_of = staticmethod(probing.values_of)
 
@@ -311,7 +297,7 @@ class JaxBackend(Backend):
         """Once steps are compiled, reading would keep the host from running ahead of the device."""
         return None if self.tracing() or self._is_compiled or not is_cpu() else bool(flag)
 
-    save_modes = staticmethod(blocks.save_modes)
+    save_modes = staticmethod(save_modes)
 
     def _refuse_users_trace(self, what: str) -> None:
         if THREAD.in_users_trace and not self.tracing():

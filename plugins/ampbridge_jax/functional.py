@@ -22,6 +22,7 @@ from ampbridge_jax.pytrees import parted
 from ampbridge_jax.replicas import pinned, placed_like, sharding_of
 from ampbridge_jax.state import holding, is_key
 from ampbridge_jax.trees import Tree
+from ampbridge_jax.undo import surely
 
 
 class _Run:
@@ -64,7 +65,10 @@ class _Run:
                     f"The state's {key!r} is {found[1]} of shape {found[0]}, and init made it {dtype} of shape "
                     f"{shape}. To train a changed model, call init again. For a stack of states, use jax.vmap."
                 )
-        with self._lock, holding(list(self.cells.values()), [jnp.asarray(arrays[key]) for key in self.cells]):
+        with (
+            surely(self._lock),
+            holding(list(self.cells.values()), [jnp.asarray(arrays[key]) for key in self.cells]),
+        ):
             yield
 
 
@@ -350,7 +354,8 @@ class Functional:
         """
         from ampbridge_jax.optimizers import RATE
 
-        run, arrays = self._run_of(state), dict(state.arrays)
+        self._run_of(state)
+        arrays = dict(state.arrays)
         places = [p for p, own in enumerate(self._optimizers) if optimizer is None or own is optimizer]
         if not places:
             raise SettingError("optimizer must be one of those that Functional was given.")

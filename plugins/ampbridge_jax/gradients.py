@@ -19,6 +19,7 @@ from ampbridge_jax.inventory import Inventory
 from ampbridge_jax.model import Models, inventories_of, slot
 from ampbridge_jax.pytrees import nnx_types, parted
 from ampbridge_jax.state import Slot, holding
+from ampbridge_jax.undo import surely
 
 _FLOAT32_TRACE = (
     "This model cannot be traced in float64 ({}), so under `exact` it is traced in float32 and computed in float64. "
@@ -153,7 +154,7 @@ class ForwardPass:
                 shown += [self._input(block, cell.get()) for cell in cells[len(shown) :]]
             stack.enter_context(holding(cells, shown))
             blocks.mark_buffers(block)
-            stack.enter_context(jax.enable_x64(self._has_x64 or block.shows_float64))
+            stack.enter_context(surely(jax.enable_x64(self._has_x64 or block.shows_float64)))
             for manager in (models.forward_pass(), self._guests.forward_pass(), blocks.hooked(block)):
                 stack.enter_context(manager)
             result = loss_fn(*batch)

@@ -17,6 +17,7 @@ from ampbridge_jax.inventory import Found, Inventory
 from ampbridge_jax.private import nnx as private
 from ampbridge_jax.pytrees import children
 from ampbridge_jax.state import Slot, is_array, is_key
+from ampbridge_jax.undo import undone_by
 
 
 class VariableSlot(Slot):
@@ -171,21 +172,26 @@ def _forward_pass(graph: _Graph) -> Iterator[None]:
     others = [
         (variable, variable.get_raw_value()) for key, variable in graph.variables.items() if key not in held
     ]
-    try:
-        with private.writable([*modules.values(), *graph.variables.values()]):
-            yield
-        for name, module in modules.items():
-            for key, value in vars(module).items():
-                if key not in attributes[name] or attributes[name][key] is None:
-                    _refuse_new(join_names(name, key), value)
-    finally:
+
+    def put_back() -> None:
         for variable, value in others:
             private.put(variable, value)
         for name, module in modules.items():
             own, before = vars(module), attributes[name]
-            kept = {key: value for key, value in own.items() if _outlives(module, key, value, graph)}
-            own.clear()
-            own.update(before | kept)
+            own.update(
+                before | {key: value for key, value in own.items() if _outlives(module, key, value, graph)}
+            )
+            for key in [
+                key for key in own if key not in before and not _outlives(module, key, own[key], graph)
+            ]:
+                del own[key]
+
+    with undone_by(put_back), private.writable([*modules.values(), *graph.variables.values()]):
+        yield
+        for name, module in modules.items():
+            for key, value in vars(module).items():
+                if attributes[name].get(key) is None:
+                    _refuse_new(join_names(name, key), value)
 
 
 def _has_arrays(value: Any) -> bool:

@@ -24,6 +24,7 @@ from ampbridge_jax.pytrees import nnx_types, parted, path_name, walk
 from ampbridge_jax.replicas import home_of, placed_like
 from ampbridge_jax.state import Box, Slot, is_array
 from ampbridge_jax.trees import Tree
+from ampbridge_jax.undo import surely
 
 RATE = "hyperparams.learning_rate"
 """How the name of a learning rate ends in the state of `optax.inject_hyperparams`."""
@@ -101,8 +102,7 @@ class OptaxOptimizer(NativeOptimizer):
 
     def _as_user(self) -> contextlib.AbstractContextManager[Any]:
         """64-bit mode would change optax's results."""
-        context: contextlib.AbstractContextManager[Any] = jax.enable_x64(self._has_x64)
-        return context
+        return surely(jax.enable_x64(self._has_x64))
 
     def _tree(self, value_of: Callable[[Weight], Any]) -> Any:
         return jax.tree.map(lambda name: value_of(self._by_name[name]), self._template)

@@ -14,6 +14,7 @@ from ampbridge.backend import Array, Cell, Shape, Tensor
 from ampbridge_jax.autocast.values import HALVES
 from ampbridge_jax.private.tracing import concrete
 from ampbridge_jax.replicas import placed_like
+from ampbridge_jax.undo import undone_by
 
 
 def is_array(value: object) -> bool:
@@ -101,10 +102,11 @@ class Box(Slot):
 def holding(cells: Sequence[Slot], arrays: Sequence[Any]) -> Iterator[None]:
     """A context in which the cells hold these arrays. Whatever happens, they get their own back."""
     before = [cell.get() for cell in cells]
-    try:
-        for cell, array in zip(cells, arrays, strict=True):
+
+    def give(given: Sequence[Any]) -> None:
+        for cell, array in zip(cells, given, strict=True):
             cell.put(array)
+
+    with undone_by(lambda: give(before)):
+        give(arrays)
         yield
-    finally:
-        for cell, array in zip(cells, before, strict=True):
-            cell.put(array)

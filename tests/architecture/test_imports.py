@@ -9,7 +9,7 @@ from support import ROOT
 
 LAYERS = ["spec", "backend", "layouts", "files", "training", "diagnosis", "mixed_precision"]
 LAYERS += ["comparison", "porting", "equivalence", "conformance", "cli"]
-FRAMEWORKS = {"torch", "tensorflow", "keras", "paddle"}
+FRAMEWORKS = {"torch", "tensorflow", "keras", "paddle", "jax", "flax", "optax", "equinox"}
 PLUGINS = sorted(path.name for path in (ROOT / "plugins").glob("ampbridge_*"))
 FILES = {
     ".".join(path.relative_to(base).with_suffix("").parts).removesuffix(".__init__"): path

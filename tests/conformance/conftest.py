@@ -8,18 +8,24 @@ from ampbridge.conformance.harness import Harness
 from ampbridge.conformance.plugin import offered_modes
 from support import THOROUGH
 
-GRAPHS = [("tensorflow", "v1"), ("tensorflow", "xla"), ("paddle", "pir"), ("torch", "compile")]
+GRAPHS = [
+    ("tensorflow", "v1"),
+    ("tensorflow", "xla"),
+    ("paddle", "pir"),
+    ("torch", "compile"),
+    ("jax", "jit"),
+]
 SLOW_IN = {
-    "test_no_growth_over_2000_steps": "tensorflow paddle torch",
-    "test_a_long_window_is_summed_in_float32": "tensorflow paddle simulated",
-    "test_the_average_follows_a_half_weight_in_float32": "tensorflow paddle simulated",
-    "test_each_dialect": "tensorflow paddle simulated",
-    "test_mindspore_bert_with_momentum_from_2_to_the_32": "tensorflow",
-    "test_onnx_runtimes_eight_micro_batches": "tensorflow",
-    "test_a_new_process_resumes_in_mid_window": "tensorflow",
+    "test_no_growth_over_2000_steps": "tensorflow paddle torch jax",
+    "test_a_long_window_is_summed_in_float32": "tensorflow paddle simulated jax",
+    "test_the_average_follows_a_half_weight_in_float32": "tensorflow paddle simulated jax",
+    "test_each_dialect": "tensorflow paddle simulated jax",
+    "test_mindspore_bert_with_momentum_from_2_to_the_32": "tensorflow jax",
+    "test_onnx_runtimes_eight_micro_batches": "tensorflow jax",
+    "test_a_new_process_resumes_in_mid_window": "tensorflow jax",
     "test_a_fault_at_any_line": "adamw simulated",
-    "test_200_layers_with_many_overflows_take_few_passes": "tensorflow simulated",
-    "test_nvidias_recipe_in_a_static_graph": "xla compile pir",
+    "test_200_layers_with_many_overflows_take_few_passes": "tensorflow simulated jax",
+    "test_nvidias_recipe_in_a_static_graph": "xla compile pir jit",
 }
 """Tests that take hundreds of steps or trace a BERT, and where only `make test-full` runs them."""
 

@@ -87,6 +87,8 @@ def test_a_fault_at_any_line(ampbridge_eager_rig: Harness, loop, kind, strike):
     harness, kit, data = ampbridge_eager_rig, ampbridge_eager_rig.kit, batches(5)
     run = harness.network(POLICY, optim.AdamW(0.01) if kind == "neutral" else harness.native(kind, 0.01))
     amp, lines = run.amp, [Lines()]
+    if loop == "parts" and not amp.model_state.backend.differentiates_values:
+        pytest.skip("the framework has no amp.backward")
 
     def attempt(*batch):
         with kit.recording() if loop == "parts" else contextlib.nullcontext() as tape, lines[0]:

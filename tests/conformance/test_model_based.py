@@ -93,7 +93,7 @@ class User(RuleBasedStateMachine):
 
     @rule(slopes=st.lists(SLOPES, min_size=1, max_size=3), overflow=st.integers(0, 4), parts=st.booleans())
     def steps(self, slopes, overflow, parts):
-        run = self.session()
+        run, has_parts = self.session(), self.amp.model_state.backend.differentiates_values
 
         def in_parts(*batch):
             with self.kit.recording() as tape, self.amp.autocast():
@@ -103,7 +103,7 @@ class User(RuleBasedStateMachine):
 
         for index, slope in enumerate(slopes):
             batch = self.batch(slope, overflow == 4 and index == 0)
-            report = (run.reporting(in_parts) if parts else run.run)(*batch)
+            report = (run.reporting(in_parts) if parts and has_parts else run.run)(*batch)
             gradients = {n: g for n, g in zip(self.weights, batch[1:], strict=True) if n not in self.frozen}
             self.plain.step(gradients, bool(batch[0]))
             assert report.scale == self.plain.scale

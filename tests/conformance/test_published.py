@@ -19,6 +19,9 @@ SEEDS = {"torch": "manual_seed", "tensorflow": "keras.utils.set_random_seed", "p
 def bert(harness, backend):
     """The model with the framework's own starting weights, and its loss function."""
     framework = importlib.import_module(backend)
+    if backend == "jax":  # Its model has no starting weights but the workload's.
+        model = importlib.import_module("ampbridge_jax.testing.workloads").build(WORKLOAD)
+        return model, model
     attrgetter(SEEDS[backend])(framework)(0)
     model = importlib.import_module(f"ampbridge_{backend}.testing.workloads").MODELS["bert"](WORKLOAD)
     if backend == "tensorflow":

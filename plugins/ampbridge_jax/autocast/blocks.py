@@ -21,6 +21,7 @@ from ampbridge_jax.autocast.values import FLOAT64, FLOATS, Parameter, Statistic,
 from ampbridge_jax.model import Models, Plan, inventories_of, slot
 from ampbridge_jax.private import tracing
 from ampbridge_jax.pytrees import nnx_types
+from ampbridge_jax.undo import setting, surely
 
 _HOOKED = jax.make_user_context()
 """It is part of the key of JAX's caches, so a function that was traced without the layers' marks is traced again."""
@@ -35,28 +36,6 @@ class _Thread(threading.local):
 
 
 THREAD = _Thread()
-
-
-@contextlib.contextmanager
-def setting(thread: threading.local, **values: Any) -> Iterator[None]:
-    before = {name: getattr(thread, name) for name in values}
-    try:
-        vars(thread).update(values)
-        yield
-    finally:
-        vars(thread).update(before)
-
-
-def save_modes() -> Callable[[], None]:
-    restore_trace, threads = tracing.save_current(), [(t, dict(vars(t))) for t in (THREAD, layers.THREAD)]
-
-    def restore() -> None:
-        restore_trace()
-        for thread, values in threads:
-            vars(thread).clear()
-            vars(thread).update(values)
-
-    return restore
 
 
 def stored_as(array: Tensor, dtype: Any) -> Tensor:
@@ -96,13 +75,13 @@ class Blocks:
         casting, is_seeded = block.interpreter.rules.casting, THREAD.masks is not None
         is_observed = self.observer is not None
         if not (casting.exact or casting.has_lists or is_seeded or is_observed or may_be_copied):
-            with setting(layers.THREAD, hooks=None), _HOOKED(None):
+            with setting(layers.THREAD, hooks=None), surely(_HOOKED(None)):
                 yield
             return
         adopt = functools.partial(self._adopt, block)
         hooks = layers.Hooks(self._models.layer_objects(), casting.exact, is_seeded, is_observed, adopt)
         key = object() if is_observed else (self._token, casting.exact, is_seeded)
-        with hooks.installed(), setting(layers.THREAD, hooks=hooks), _HOOKED(key):
+        with hooks.installed(), setting(layers.THREAD, hooks=hooks), surely(_HOOKED(key)):
             yield
 
     def value_of(self, block: Block, weight: Weight, array: Tensor) -> Value:

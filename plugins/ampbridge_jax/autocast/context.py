@@ -19,6 +19,7 @@ from ampbridge_jax.autocast.operations import Operation
 from ampbridge_jax.autocast.rules import Rules
 from ampbridge_jax.autocast.values import Value, cast, dtype_of, literal
 from ampbridge_jax.private import equations, tracing
+from ampbridge_jax.undo import surely
 
 _HANDLERS: dict[str, Handler] = {
     "jit": control.jit,
@@ -68,7 +69,7 @@ class Block(tracing.Relay):
     def entered(self) -> Iterator[None]:
         try:
             with (
-                jax.enable_x64(True) if self.shows_float64 else contextlib.nullcontext(),
+                surely(jax.enable_x64(True)) if self.shows_float64 else contextlib.nullcontext(),
                 tracing.using(self),
             ):
                 yield

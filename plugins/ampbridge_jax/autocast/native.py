@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 
 from ampbridge.backend import FORMATS, Casting, Tensor
@@ -119,7 +120,9 @@ class NativeRules(Rules):
         """The result is half if the operands are, apart from biases, working copies and constants in its range."""
         name, bias = operation.name, bias_place(operation, values)
         floats = {place: value for place, value in enumerate(values) if operation.dtypes[place] in FLOATS}
-        joining = {place for place, value in floats.items() if place == bias or self._joins(value, is_asked)}
+        joining = {
+            place for place, value in floats.items() if place == bias or self._joins(name, value, is_asked)
+        }
         is_half = {value.dtype for place, value in floats.items() if place not in joining} == {self.half}
         is_safe = name in FOLLOWERS and (is_asked or not _is_hazard(name, values))
         if not is_half or not (is_safe or kind == "activation"):
@@ -137,8 +140,10 @@ class NativeRules(Rules):
             Value(cast(x, self.half) if x.dtype == FLOAT32 else x) for x in _as_written(operation, values)
         ]
 
-    def _joins(self, value: Value, is_asked: bool) -> bool:
+    def _joins(self, name: str, value: Value, is_asked: bool) -> bool:
         if isinstance(value.tag, Constant):
+            if name in ARITHMETIC and np.size(value.array) > 1 and not is_asked:  # It may be an accumulator.
+                return False
             size, limits = abs(value.tag.number), FORMATS[self.casting.dtype]
             return not 0 < size < math.inf or limits.smallest_normal <= size <= limits.largest
         return isinstance(value.tag, Parameter) and (value.tag.is_rounded or is_asked)

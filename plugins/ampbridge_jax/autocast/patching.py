@@ -2,29 +2,34 @@
 
 import contextlib
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
-_LOCK = threading.Lock()
-_USERS = Counter[tuple[object, str]]()
+from ampbridge_jax.undo import surely, undone_by
+
+_LOCK = threading.RLock()
+_USERS: dict[tuple[object, str], set[object]] = {}
 _ORIGINALS: dict[tuple[object, str], Any] = {}
 
 
 @contextlib.contextmanager
 def patched(owner: object, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
     """`wrap` takes the original. What it returns must do the same as that in a thread that is not in a block."""
-    key = owner, name
-    with _LOCK:
-        if key not in _ORIGINALS:
-            _ORIGINALS[key] = vars(owner)[name]
-            setattr(owner, name, wrap(_ORIGINALS[key]))
-        _USERS[key] += 1
-    try:
-        yield
-    finally:
-        with _LOCK:
-            _USERS[key] -= 1
-            if not _USERS[key]:
+    key, user = (owner, name), object()
+
+    def leave() -> None:
+        with surely(_LOCK):
+            users = _USERS.get(key, set()) - {user}
+            if not users and key in _ORIGINALS:
+                setattr(owner, name, _ORIGINALS[key])
+                del _ORIGINALS[key]
+            _USERS[key] = users
+            if not users:
                 del _USERS[key]
-                setattr(owner, name, _ORIGINALS.pop(key))
+
+    with undone_by(leave):
+        with surely(_LOCK):
+            _USERS.setdefault(key, set()).add(user)
+            if key not in _ORIGINALS:
+                setattr(owner, name, wrap(_ORIGINALS.setdefault(key, vars(owner)[name])))
+        yield

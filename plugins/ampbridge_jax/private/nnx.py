@@ -12,6 +12,8 @@ from typing import Any
 from flax import nnx
 from flax.nnx import tracers
 
+from ampbridge_jax.undo import undone_by
+
 BOOKKEEPING = ("_pytree__state", "_pytree__nodes")
 """The attributes that NNX keeps on each object for itself."""
 
@@ -37,13 +39,14 @@ def writable(objects: Sequence[Any]) -> Iterator[None]:
     """A context in which these variables and modules may be written under the current trace."""
     holders = [item if isinstance(item, nnx.Variable) else item._pytree__state for item in objects]
     before, now = [holder._trace_state for holder in holders], tracers.TraceState()
-    try:
-        for holder in holders:
-            object.__setattr__(holder, "_trace_state", now)
-        yield
-    finally:
-        for holder, state in zip(holders, before, strict=True):
+
+    def give(states: Sequence[Any]) -> None:
+        for holder, state in zip(holders, states, strict=True):
             object.__setattr__(holder, "_trace_state", state)
+
+    with undone_by(lambda: give(before)):
+        give([now] * len(holders))
+        yield
 
 
 def twin(layer: Any, **attributes: Any) -> Any:

@@ -3,14 +3,16 @@
 Private: the methods of `jax.core.Trace`, and the stores by which `custom_vjp` learns what its function returned.
 """
 
-import contextlib
 import functools
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
-from jax.extend import core
+from jax.extend import core, linear_util
+
+from ampbridge_jax.undo import surely
 
 with jax.core.eval_context(), core.take_current_trace() as _EAGER:
     pass
@@ -74,9 +76,9 @@ class Relay(jax.core.Trace):
     ) -> list[Any]:
         results, _ = self._traced(primitive, functions, operands, params)
         # The caller expects that either the function or its rule has run, and here both may have.
-        for own, rules in zip(reversed(functions[0].stores), reversed(functions[1].stores), strict=False):
-            if own and rules:
-                own.reset()
+        if any(map(_is_filled, functions[1].stores)):
+            for store in filter(_is_filled, functions[0].stores):
+                store.reset()
         return results
 
     def process_shard_map(self, primitive: Any, function: Any, operands: Sequence[Any], **params: Any) -> Any:
@@ -94,6 +96,13 @@ class Relay(jax.core.Trace):
         return self.parent.cur_qdd(value)
 
 
+def _is_filled(store: Any) -> bool:
+    try:
+        return store is not None and hasattr(store, "val")
+    except linear_util.StoreException:  # Reading an empty one raises this.
+        return False
+
+
 def current() -> Any:
     with core.take_current_trace() as trace:
         return trace
@@ -109,16 +118,8 @@ def is_eager() -> bool:
     return beneath_relays() is _EAGER
 
 
-@contextlib.contextmanager
-def using(trace: Any = _EAGER) -> Iterator[None]:
-    with core.set_current_trace(trace):
-        yield
-
-
-def save_current() -> Callable[[], None]:
-    """Return a function that makes the present trace the current one again."""
-    trace = current()
-    return lambda: core.set_current_trace(trace).__enter__()
+def using(trace: Any = _EAGER) -> AbstractContextManager[None]:
+    return surely(core.set_current_trace(trace))
 
 
 def concrete(array: Any) -> Any:

@@ -1,0 +1,141 @@
+"""What `native` runs in which type between the products."""
+
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import ampbridge_jax
+from ampbridge import MixedPrecision, Policy, optim
+from ampbridge_jax import Functional, Tree
+
+X = jnp.asarray(np.random.default_rng(0).normal(size=(4, 8)), jnp.float32)
+EYE = {"w": jnp.eye(8)}
+
+
+def applied(function, x=X, params=EYE, **settings):
+    amp = Functional(optim.SGD(), Policy("float16", **settings))
+    return np.asarray(jax.jit(lambda state, x: amp.apply(state, function, x))(amp.init(params), x))
+
+
+def half(x):
+    return np.asarray(x).astype("float16").astype("f")
+
+
+def is_half(x):
+    return np.array_equal(x, half(x))
+
+
+HAZARDS = {
+    "square": lambda y: (y * y).mean(),
+    "power": lambda y: (y**2).mean(),
+    "variance": lambda y: y.var(),
+    "exp": lambda y: jnp.exp(y / 40).sum(),
+    "mask": lambda y: jax.nn.softmax(jnp.where(jnp.arange(4)[:, None] > 0, y / 300, -1e9)),
+    "added mask": lambda y: jax.nn.softmax(y / 300 + (jnp.arange(4)[:, None] == 0) * -1e30),
+    "epsilon": lambda y: lax.rsqrt(y * 0 + 1e-12),
+    "quotient": lambda y: y / (y * 1e-4 * 1e-2 + 1e-4),
+    "running sum": lambda y: jnp.cumsum(jnp.tile(jnp.abs(y), 64), axis=1),
+    "gelu": jax.nn.gelu,
+}
+
+
+@pytest.mark.parametrize("name", HAZARDS)
+def test_what_float16_cannot_hold_is_computed_in_float32(name):
+    x = jnp.asarray(half(jnp.abs(X) * 300 + 1))
+    np.testing.assert_allclose(
+        applied(lambda p, x: HAZARDS[name](x @ p["w"]), x), HAZARDS[name](x), rtol=2e-2
+    )
+
+
+def test_activations_stay_half_between_products_and_a_softmax_does_not():
+    assert is_half(applied(lambda p, x: jax.nn.gelu(x @ p["w"]) * 0.3 + jnp.tanh(x @ p["w"])))
+    assert not is_half(applied(lambda p, x: jax.nn.softmax(x @ p["w"])))
+    assert not is_half(applied(lambda p, x: x @ p["w"] + x))
+
+
+@pytest.mark.parametrize(
+    ("kind", "function"),
+    [
+        ("softmax", jax.nn.softmax),
+        ("norm", jax.nn.standardize),
+        ("activation", jax.nn.silu),
+        ("elementwise", lambda x: x * x[::-1]),
+    ],
+)
+def test_each_kind_of_operation_can_be_allowed_and_denied(kind, function):
+    allowed = applied(lambda p, x: function(x) + 0 * x, allow_ops=kind)
+    denied = applied(lambda p, x: function(x @ p["w"]) + 0 * x, deny_ops=kind)
+    assert is_half(allowed)
+    assert not is_half(denied)
+    np.testing.assert_allclose(denied, function(half(X)), rtol=1e-5, atol=1e-6)
+    np.testing.assert_allclose(allowed, denied, rtol=3e-3, atol=1e-3)
+
+
+def test_linear_and_matmul_are_told_apart():
+    def both(p, x):
+        return jnp.stack([x @ p["w"].T, x @ jnp.eye(8)])
+
+    assert [is_half(y) for y in applied(both, deny_ops="linear")] == [False, True]
+    assert [is_half(y) for y in applied(both, deny_ops="matmul")] == [True, False]
+
+
+def test_a_pytree_has_layers_by_its_keys_and_norms_by_their_names():
+    params = {name: {"w": jnp.eye(8) * 1.0001} for name in ("body", "head", "ln_f")}
+
+    def each(p, x):
+        return jnp.stack([x @ p["body"]["w"], x @ p["head"]["w"], x * p["ln_f"]["w"][jnp.zeros((), int), 0]])
+
+    body, head, norm = applied(each, params=params, level="O2", deny_layers="head")
+    np.testing.assert_array_equal(body, half(X))
+    np.testing.assert_allclose([head, norm], [X * 1.0001] * 2, rtol=1e-6)
+
+
+def test_float32_islands():
+    def island(p, x):
+        with ampbridge_jax.float32():
+            return x @ p["w"]
+
+    positions = jnp.arange(2040.0, 2056)
+    np.testing.assert_array_equal(applied(island), X)
+    np.testing.assert_array_equal(applied(lambda p, x: jax.jit(island)(p, x), arithmetic="exact"), X)
+    np.testing.assert_array_equal(jax.jit(jax.grad(lambda x: island(EYE, x).sum()))(X), np.ones((4, 8)))
+    np.testing.assert_array_equal(applied(lambda p, x: jnp.matmul(x, jnp.eye(8), precision="highest")), X)
+    np.testing.assert_array_equal(
+        applied(lambda p, x: jnp.einsum("i,j->ij", x, jnp.ones(1)), positions)[:, 0], positions
+    )
+
+
+def test_the_models_own_casts_are_kept():
+    output = applied(lambda p, x: (x @ p["w"]).astype(jnp.bfloat16))
+    np.testing.assert_array_equal(output, half(X).astype(jnp.bfloat16), strict=True)
+
+
+def test_a_block_is_for_one_thread_and_blocks_nest():
+    tree, other, seen = Tree(EYE), Tree(EYE), []
+    amp, full = (
+        MixedPrecision(t, optim.SGD(), Policy(dtype)) for t, dtype in ((tree, "float16"), (other, "float32"))
+    )
+    with amp.autocast():
+        thread = threading.Thread(target=lambda: seen.append(X @ tree.params["w"]))
+        thread.start()
+        thread.join()
+        with full.autocast():
+            seen.append(X @ tree.params["w"])
+        seen.append(X @ tree.params["w"])
+    assert [is_half(y) for y in seen] == [False, False, True]
+
+
+@pytest.mark.parametrize("arithmetic", ["native", "exact"])
+def test_a_step_inside_a_block_is_seen_by_the_rest_of_it(arithmetic):
+    tree = Tree(EYE)
+    amp = MixedPrecision(
+        tree, optim.SGD(1), Policy("float16", loss_scale=1, deny_ops="matmul", arithmetic=arithmetic)
+    )
+    with amp.autocast():
+        amp.step(lambda: jnp.trace(tree.params["w"]) / 2)
+        output = X @ tree.params["w"]
+    np.testing.assert_array_equal(output, half(X) / 2)
