@@ -66,7 +66,7 @@ class _Name(str):
 class OptaxOptimizer(NativeOptimizer):
     """`earlier` is its adapter from before the models changed, and `last_loss` gives the micro-batch's loss."""
 
-    kind = "optax"
+    kind = "optax.GradientTransformation"
 
     def __init__(
         self,
