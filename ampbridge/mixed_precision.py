@@ -19,6 +19,7 @@ from ampbridge.spec.errors import AmpError, AmpWarning, SettingError
 from ampbridge.spec.policy import Policy
 from ampbridge.training import arguments, checkpoint
 from ampbridge.training.compiled import CompiledLoss
+from ampbridge.training.fp8_layers import Fp8Layers, fp8_layers
 from ampbridge.training.loop import Loop
 from ampbridge.training.model_state import ModelState
 from ampbridge.training.passes import Observer
@@ -50,7 +51,7 @@ class MixedPrecision:
     It does the work of `torch.autocast` and `GradScaler` together, and also accumulates and clips gradients.
 
     Args:
-        model: A built model of PyTorch, TensorFlow or Paddle, or a list of them.
+        model: A built model of PyTorch, TensorFlow, Paddle or Flax NNX, or a list of them.
         optimizer: One from `ampbridge.optim` or one of the framework's own, or a list of them.
         policy: The precision, the loss scaling and the other settings.
         scheduler: A learning-rate schedule, which advances with each applied update. With several optimizers,
@@ -304,6 +305,15 @@ class MixedPrecision:
             yield
         finally:
             self._loop.passes.observer, self._step.shows_gradients = None, False
+
+    def fp8_layers(self) -> Fp8Layers:
+        """List the layers that `Policy(fp8=...)` quantizes, and say why each other one stays out.
+
+        Returns:
+            A list of `(layer, is_fp8, reason)`, which prints as a table.
+        """
+        self._loop.catch_up()
+        return fp8_layers(self._backend, self.policy.casting)
 
     def check(self) -> None:
         """Raise the aborts and warnings recorded so far. Call it where a graph's reports are only fetched."""

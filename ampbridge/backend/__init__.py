@@ -7,11 +7,13 @@ from ampbridge.backend.dropout import Draw, Masks, Position, float32_setting
 from ampbridge.backend.execution import Record
 from ampbridge.backend.helpers import gather_text, map_nested, nested_items, word_set, word_table
 from ampbridge.backend.hooks import Framework, Workloads, hookimpl
+from ampbridge.backend.host import HostOps
 from ampbridge.backend.interface import Backend
 from ampbridge.backend.kernels import Kernel, KernelOffer, KernelUpdate
 from ampbridge.backend.kit import Kit, NoChanges
 from ampbridge.backend.layout import Piece
 from ampbridge.backend.loading import cells_loader, check_arrays
+from ampbridge.backend.low_precision import DrawKey, Draws, LowPrecision
 from ampbridge.backend.optimizers import Gradients, NativeOptimizer
 from ampbridge.backend.probing import Probe, Side
 from ampbridge.backend.records import CompiledFunction, Fields, MicroBatch, StepFunction, StepResult
@@ -23,8 +25,11 @@ from ampbridge.backend.workload import Trainer, Workload
 from ampbridge.spec.arithmetic import Arithmetic, ExactArithmetic
 from ampbridge.spec.casting import Casting, Verdict
 from ampbridge.spec.formats import FORMATS, HALF_TYPES
+from ampbridge.spec.fp8 import Fp8Ops, Quantizer
 from ampbridge.spec.ops import Array, Ops, Shape, Tensor, round_array
+from ampbridge.spec.optim import change_of
 from ampbridge.spec.philox import IntegerOps, host_words, philox
+from ampbridge.spec.rounding import kahan, stochastic
 from ampbridge.spec.scale import ScaleRule
 
 __all__ = [
@@ -40,17 +45,22 @@ __all__ = [
     "CompiledFunction",
     "Description",
     "Draw",
+    "DrawKey",
+    "Draws",
     "ExactArithmetic",
     "Fields",
     "Fold",
+    "Fp8Ops",
     "Framework",
     "Gradients",
+    "HostOps",
     "IntegerOps",
     "Kernel",
     "KernelOffer",
     "KernelUpdate",
     "Kit",
     "LayerRecord",
+    "LowPrecision",
     "Masks",
     "MicroBatch",
     "NativeOptimizer",
@@ -60,6 +70,7 @@ __all__ = [
     "Piece",
     "Position",
     "Probe",
+    "Quantizer",
     "Reader",
     "Record",
     "Replicas",
@@ -80,6 +91,7 @@ __all__ = [
     "Workloads",
     "bucketed",
     "cells_loader",
+    "change_of",
     "check_arrays",
     "float32_setting",
     "gather_text",
@@ -87,11 +99,13 @@ __all__ = [
     "host_words",
     "is_norm",
     "join_names",
+    "kahan",
     "map_nested",
     "nested_items",
     "philox",
     "refusals",
     "round_array",
+    "stochastic",
     "word_set",
     "word_table",
 ]

@@ -87,6 +87,7 @@ class WeightPlan:
         needs_master: Whether it needs a separate float32 master weight.
         half: Whether the forward pass sees it rounded.
         norm_or_bias: Whether it belongs to a normalisation layer, or is a bias.
+        verdict: What the policy's lists say of its layer.
     """
 
     parameter: ParameterRecord
@@ -94,11 +95,12 @@ class WeightPlan:
     needs_master: bool
     half: bool
     norm_or_bias: bool
+    verdict: Verdict = None
 
     def weight(self, stored: Cell, master: Cell | None = None) -> Weight:
         """Return the weight, given the parameter's cell `stored`, and a `master` if it needs one."""
         name, trainable, settings = self.parameter.name, self.parameter.trainable, self.parameter.settings
-        return Weight(name, stored, master, self.half, trainable, self.norm_or_bias, settings)
+        return Weight(name, stored, master, self.half, trainable, self.norm_or_bias, settings, self.verdict)
 
 
 class Classifier:
@@ -148,7 +150,10 @@ class Classifier:
 
         A shared layer that is not listed itself follows the last place where it appears.
         """
-        return next(filter(None, map(self._listed.get, _ancestry(layer.paths[-1]))), None)
+        listed = [verdict for verdict in map(self._listed.get, _ancestry(layer.paths[-1])) if verdict]
+        nearest = next((verdict for verdict in listed if verdict != "half"), None)
+        # A layer that is kept out of FP8 never leaves float32 for that.
+        return "half" if "half" in listed[:1] and nearest != "deny" else nearest
 
     def plan(self, parameter: ParameterRecord) -> WeightPlan:
         """Return how `parameter` is to be held, or refuse its type with a SettingError."""
@@ -158,7 +163,7 @@ class Classifier:
         norm_or_bias = norm or "bias" in parameter.name.rpartition(".")[2]
         if may_be_half and not parameter.trainable:  # The base under adapters: it is used as it is.
             half = self._casting.half_weights and dtype == policy.dtype
-            return WeightPlan(parameter, dtype, False, half, norm_or_bias)
+            return WeightPlan(parameter, dtype, False, half, norm_or_bias, self.verdict(parameter.layer))
         if dtype != "float32" and not (may_be_half and self._casting.half_weights and dtype == policy.dtype):
             cure = f"use Policy({dtype!r}, level='O2'), or " if may_be_half else ""
             raise SettingError(
@@ -174,7 +179,7 @@ class Classifier:
         elif storage == "preferred" and half and parameter.trainable and not policy.master_weights:
             dtype = policy.dtype
         needs_master = dtype in HALF_TYPES and parameter.trainable and policy.master_weights
-        return WeightPlan(parameter, dtype, needs_master, half, norm_or_bias)
+        return WeightPlan(parameter, dtype, needs_master, half, norm_or_bias, self.verdict(parameter.layer))
 
 
 def _ancestry(path: str) -> list[str]:

@@ -5,7 +5,7 @@ whichever framework the user works in.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import MappingProxyType
 
@@ -37,6 +37,9 @@ class Framework(ABC):
     """The mode that `MixedPrecision.compile` takes when it is given none, if that is always the same."""
     oldest_releases: Mapping[str, str] = MappingProxyType({})
     """The oldest release that the plugin supports of each module that it needs, as in `{"torch": "2.6"}`."""
+
+    features: Collection[str] = ()
+    """Which of `kahan`, `stochastic`, `moments` and `fp8` its backends serve. The core refuses the others by name."""
 
     @abstractmethod
     def is_model(self, candidate: object) -> bool:

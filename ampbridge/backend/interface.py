@@ -10,6 +10,7 @@ from ampbridge.backend.dropout import SeededDropout
 from ampbridge.backend.execution import Execution
 from ampbridge.backend.kernels import FastPaths
 from ampbridge.backend.layout import Piece
+from ampbridge.backend.low_precision import Rounding
 from ampbridge.backend.model import ModelAccess
 from ampbridge.backend.probing import Probe
 from ampbridge.backend.replicas import Replicas
@@ -87,7 +88,7 @@ class Probing:
         return None
 
 
-class Backend(Layout, Probing, SeededDropout, ModelAccess, Autodiff, Execution, FastPaths):
+class Backend(Layout, Probing, SeededDropout, Rounding, ModelAccess, Autodiff, Execution, FastPaths):
     """One run's view of its models. Making one only inspects them, and `install` is the first change.
 
     A backend supplies tensors, gradients and casting, and never decides when to skip or rescale. Methods

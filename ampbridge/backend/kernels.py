@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from ampbridge.backend.low_precision import LowPrecision
 from ampbridge.backend.optimizers import Gradients
 from ampbridge.backend.state import Cell, Weight
 from ampbridge.backend.storage import Storage, StorageKind
@@ -25,6 +26,7 @@ class KernelUpdate:
         reconcile: Gives a weight's float32 value from its master and its half parameter, which the user
             may have written to.
         storage: The rule that all these weights are stored by.
+        low_precision: If given, the results are rounded as it says. Only an offer that asks for such jobs gets them.
     """
 
     gradients: Gradients
@@ -35,6 +37,7 @@ class KernelUpdate:
     gate: Tensor | None
     reconcile: Callable[[Tensor, Tensor], Tensor]
     storage: Storage = field(default_factory=lambda: Storage("float32"))
+    low_precision: LowPrecision | None = None
 
 
 Kernel: TypeAlias = Callable[[KernelUpdate], Sequence[Weight]]
@@ -54,12 +57,14 @@ class KernelOffer:
         formulas: The optimizer classes whose formula it computes. A subclass with a formula of its own does
             not get it. None means that it runs any optimizer's `formula`.
         exact: Whether it gives the formula's own bits, so that `arithmetic="exact"` may use it too.
+        low_precision: Whether it serves the jobs that have a `KernelUpdate.low_precision`, and those alone.
     """
 
     kernel: Kernel
     storages: Collection[StorageKind]
     formulas: Collection[type[Optimizer]] | None = None
     exact: bool = False
+    low_precision: bool = False
 
     def serves(self, optimizer: Optimizer, *, exact: bool) -> bool:
         """Return whether the kernel computes `optimizer`'s formula, with its very bits if `exact`."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
+from ampbridge.spec.casting import Verdict
 from ampbridge.spec.ops import Array, Shape, Tensor
 
 
@@ -74,6 +75,7 @@ class Weight:
             are kept.
         norm_or_bias: Whether `spare_norms_and_biases` exempts it from weight decay.
         settings: Its own learning rate, penalty and constraint.
+        verdict: What the policy's lists say of its layer.
     """
 
     name: str
@@ -83,6 +85,7 @@ class Weight:
     trainable: bool
     norm_or_bias: bool
     settings: WeightSettings = WeightSettings()
+    verdict: Verdict = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -23,6 +23,7 @@ _LISTS = {
     "dtype": f"{', '.join(FORMATS)}; default: float16",
     "level": "O1, O2 (default)",
     "arithmetic": "exact (default), native",
+    "variant": "kahan, stochastic, tensorwise, rowwise, mx; default: none",
 }
 
 

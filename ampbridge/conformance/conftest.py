@@ -7,6 +7,7 @@ import pytest
 from ampbridge.backend.kit import NoChanges, NoOwnOptimizers
 from ampbridge.backend.refusals import NoBackward
 from ampbridge.conformance.harness import Harness
+from ampbridge.training.features import NotDeclared
 
 
 @pytest.fixture
@@ -29,5 +30,7 @@ def pytest_pyfunc_call() -> Generator[None, object, object]:
         pytest.skip("the framework has no optimizers of its own")
     except NoChanges:
         pytest.skip("models cannot change in this mode")
+    except NotDeclared as error:
+        pytest.skip(str(error))
     except NoBackward:
         pytest.skip("the framework differentiates functions, and has no amp.backward")

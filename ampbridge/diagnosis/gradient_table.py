@@ -89,7 +89,9 @@ def measure_gradients(step: Step, loss_fn: Callable[..., Any], batch: tuple[Any,
     def work() -> Fields:
         statistics = [(cell, ops.pack([cell.read()])) for cell in step.state.rolled_back().values()]
         with backend.unrounded():
-            reference = gradients(dataclasses.replace(policy.casting, dtype="float32", half_weights=False))
+            reference = gradients(
+                dataclasses.replace(policy.casting, dtype="float32", half_weights=False, fp8=None)
+            )
         mixed = gradients(policy.casting)
         for cell, value in statistics:
             cell.write(ops.unpack(value, [cell.shape])[0])

@@ -2,17 +2,18 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ampbridge.backend.discovery import is_installed, lacking_modules, plugins
 from ampbridge.equivalence.text import tokenize
 from ampbridge.equivalence.worker import Job
-from ampbridge.equivalence.workloads import DEFAULT_STEPS, Case
+from ampbridge.equivalence.workloads import DEFAULT_STEPS, VARIANTS, Case, make_workload
 from ampbridge.files.text import read_text
 from ampbridge.spec import checks
 from ampbridge.spec.errors import PluginError, SettingError
 from ampbridge.spec.formats import FORMATS, dtype_name
 from ampbridge.spec.policy import ARITHMETICS, LEVELS
+from ampbridge.training.features import needed
 
 TEXT_BYTES = 2**22
 """How much of a user's text is trained on."""
@@ -32,6 +33,7 @@ class Selection:
         steps: The number of steps, in place of each workload's default.
         text: The path of a text for `bert` to train on.
         full: Whether to run the whole matrix, with optimising compilers.
+        variants: The roundings without masters and the FP8 recipes to run, in place of the plain policy.
     """
 
     backends: Sequence[str] = ()
@@ -43,6 +45,7 @@ class Selection:
     steps: int | None = None
     text: str | None = None
     full: bool = False
+    variants: Sequence[str] = ()
 
 
 @dataclass
@@ -91,7 +94,18 @@ def make_plan(selection: Selection) -> Plan:
                     f"There is nothing to compare: {workload} would run in {able[0] if able else 'no mode'} "
                     "alone. Select two modes or more, or install another framework."
                 )
-    own = {name: [case for case in cases if case.workload in offered[name]] for name in offered}
+    for case in [case for case in cases if case.variant]:
+        lacking = [name for name in offered if case.workload in offered[name] and not _serves(name, case)]
+        notes += [
+            note for name in lacking if (note := f"{name} does not support {case.variant}.") not in notes
+        ]
+        if sum(_serves(backend, case) for backend, _ in pairs) < 2:
+            if selection.variants:
+                raise SettingError(
+                    f"There is nothing to compare: fewer than two modes support {case.variant}."
+                )
+            cases.remove(case)
+    own = {name: [case for case in cases if _serves(name, case)] for name in offered}
     jobs = [Job(name, mode, own[name], text, selection.full) for name, mode in pairs if own[name]]
     if idle := set(selection.backends) - {job.backend for job in jobs}:
         raise SettingError(f"The backend {min(idle)!r} has no model for the selected workloads.")
@@ -112,12 +126,34 @@ def _cases(selection: Selection) -> list[Case]:
         chosen("level", [word.upper() for word in selection.levels], LEVELS, ["O2"]),
         chosen("arithmetic", selection.arithmetics, ARITHMETICS, ["exact"]),
     )
-    return [
+    plain = [
         Case(workload, dtype, level, arithmetic, selection.steps or DEFAULT_STEPS[workload])
         for workload, dtype, level, arithmetic in matrix
         # Only a half type makes the levels differ.
         if FORMATS[dtype].is_half or level != "O1" or selection.levels or not selection.full
     ]
+    variants = chosen("variant", selection.variants, VARIANTS, [])
+    able = [c for c in plain if FORMATS[c.dtype].is_half and (c.level, c.arithmetic) == ("O2", "exact")]
+    if selection.variants and not able:
+        raise SettingError("--variant needs a half dtype, the level O2 and the arithmetic exact.")
+    if not selection.variants:  # These two have all that a variant touches, and keep the whole matrix short.
+        able = [
+            case for case in able if (case.workload, case.dtype) in (("bert", "bfloat16"), ("mlp", "float16"))
+        ]
+    varied = [
+        replace(c, variant=variant, steps=selection.steps or min(c.steps, 20))
+        for c in able
+        for variant in variants
+    ]
+    return varied if selection.variants else plain + varied
+
+
+def _serves(backend: str, case: Case) -> bool:
+    workload, found = make_workload(replace(case, steps=1)) if case.variant else None, plugins()
+    features = () if workload is None else needed(workload.policy, [workload.optimizer])
+    return case.workload in found.workloads[backend].names and all(
+        f in found.frameworks[backend].features for f in features
+    )
 
 
 def _users_text(path: str, cases: Sequence[Case]) -> str:

@@ -10,6 +10,8 @@ import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
+from ampbridge.equivalence import low_precision
+
 Array = npt.NDArray[Any]
 F32 = np.float32
 _TYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float32": F32}
@@ -22,7 +24,7 @@ def _single(x: Any) -> Any:
 
 
 class Reference:
-    """Trains a workload under `exact` arithmetic. `weights` holds the master weights, which change in place.
+    """Trains a workload under `exact` arithmetic. `weights` holds the master weights.
 
     Args:
         workload: The `linear` or the `mlp` workload.
@@ -35,6 +37,9 @@ class Reference:
         self.weights = {name: array.copy() for name, array in workload.state.items()}
         self._first = {name: np.zeros_like(array) for name, array in self.weights.items()}
         self._second = dict(self._first)
+        self._owed, self._sites = dict(self._first), low_precision.sites(self.weights)
+        if not self._policy.master_weights:
+            self.weights = {name: self._round(array).astype(F32) for name, array in self.weights.items()}
         self._accumulated: list[dict[str, Array]] = []
         self._updates = self._growth_tracker = 0
 
@@ -49,6 +54,13 @@ class Reference:
             return np.asarray(x, np.float64)
         return np.asarray(_single(x).astype(self._half), np.float64)
 
+    def _product(self, a: Array, b: Array, gradient: int | None = None) -> Array:
+        """`a @ b`. `gradient` is the place of the operand that is the output's gradient, if one is."""
+        if self._policy.fp8 is None:
+            return np.asarray(a @ b)
+        left = low_precision.quantized(a, 1, self._policy.fp8, is_gradient=gradient == 0)
+        return np.asarray(left @ low_precision.quantized(b, 0, self._policy.fp8, is_gradient=gradient == 1))
+
     def _gradients(self, batch: tuple[Array, ...]) -> tuple[float, dict[str, Array]]:
         """Return the loss, and the gradients of the scaled loss."""
         names = ["linear"] if self._is_linear else ["first", "second", "head"]
@@ -56,7 +68,7 @@ class Reference:
         x, inputs, slopes = batch[0].astype(np.float64), [], []
         for name, kernel in zip(names, kernels, strict=True):
             inputs.append(self._round(x))
-            x = self._round(inputs[-1] @ kernel + self._round(self.weights[f"{name}.bias"]))
+            x = self._round(self._product(inputs[-1], kernel) + self._round(self.weights[f"{name}.bias"]))
             if name == "first":
                 x = np.maximum(x, 0)
                 slopes.append(1.0 * (x > 0))
@@ -73,9 +85,9 @@ class Reference:
         gradients = {}
         for name, kernel, seen, slope in reversed(list(zip(names, kernels, inputs, slopes, strict=True))):
             back = self._round(np.where(slope == 0, 0, back * slope))
-            gradients[f"{name}.weight"] = self._round(seen.T @ back).astype(F32)
+            gradients[f"{name}.weight"] = self._round(self._product(seen.T, back, 1)).astype(F32)
             gradients[f"{name}.bias"] = self._round(back.sum(0)).astype(F32)
-            back = back @ kernel.T
+            back = self._product(back, kernel.T, 0)
         return float(F32(loss)), gradients
 
     def step(self, batch: tuple[Array, ...]) -> tuple[float, bool, float]:
@@ -110,7 +122,7 @@ class Reference:
     def _nesterov(self, name: str, g: Array) -> None:
         momentum = F32(self._optimizer.momentum)
         self._first[name] = self._first[name] * momentum + g
-        self.weights[name] -= (g + self._first[name] * momentum) * F32(self._optimizer.lr)
+        self._subtract(name, (g + self._first[name] * momentum) * F32(self._optimizer.lr))
 
     def _adamw(self, name: str, g: Array) -> None:
         settings, w = self._optimizer, self.weights[name]
@@ -118,4 +130,26 @@ class Reference:
         m = self._first[name] = self._first[name] * F32(beta1) + g * F32(1 - beta1)
         v = self._second[name] = self._second[name] * F32(beta2) + g * g * F32(1 - beta2)
         spread = np.sqrt(v) / np.sqrt(F32(1 - beta2**self._updates)) + F32(settings.eps)
-        w -= m / spread * (lr / F32(1 - beta1**self._updates)) + w * (lr * F32(settings.weight_decay))
+        self._subtract(
+            name, m / spread * (lr / F32(1 - beta1**self._updates)) + w * (lr * F32(settings.weight_decay))
+        )
+        if settings.moments == "bfloat16":
+            self._first[name] = m.astype(ml_dtypes.bfloat16).astype(F32)
+            self._second[name] = low_precision.stochastic(v, self._words(name) >> 16, ml_dtypes.bfloat16)
+
+    def _words(self, name: str) -> Array:
+        shape, seed = self.weights[name].shape, self._policy.seed or 0
+        return low_precision.words(shape, seed, self._updates, self._sites[name])
+
+    def _subtract(self, name: str, change: Array) -> None:
+        w, rounding = self.weights[name], self._policy.rounding
+        if rounding == "kahan":
+            self.weights[name], self._owed[name] = low_precision.kahan(
+                w, self._owed[name], change, self._half
+            )
+        elif rounding == "stochastic":
+            self.weights[name] = low_precision.stochastic(w - change, self._words(name) & 0xFFFF, self._half)
+        else:
+            self.weights[name] = (
+                w - change if self._policy.master_weights else self._round(w - change).astype(F32)
+            )

@@ -90,4 +90,6 @@ def verdicts_json(verdicts: Sequence[Verdict]) -> dict[str, Any]:
 def _entry(verdict: Verdict) -> dict[str, Any]:
     facts = vars(verdict) | vars(verdict.run) | vars(verdict.run.case)
     facts["seconds"] = round(facts["seconds"], 2)
-    return {key: json_value(facts[key]) for key in (*_WHAT_RAN, *_RESULTS)}
+    return {
+        key: json_value(facts[key]) for key in (*_WHAT_RAN, *["variant"] * bool(facts["variant"]), *_RESULTS)
+    }

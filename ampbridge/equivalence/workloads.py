@@ -8,10 +8,12 @@ import numpy as np
 from ampbridge.backend import Array, Workload
 from ampbridge.equivalence import text
 from ampbridge.spec.formats import FORMATS
+from ampbridge.spec.fp8 import RECIPES
 from ampbridge.spec.optim import SGD, AdamW
 from ampbridge.spec.policy import Policy
 from ampbridge.spec.scale import DynamicScale
 
+VARIANTS = ("kahan", "stochastic", *RECIPES)
 DEFAULT_STEPS = {"bert": 100, "conv": 40, "dropout": 20, "linear": 4, "mlp": 40}
 
 
@@ -25,6 +27,8 @@ class Case:
         level: The policy's level, `O1` or `O2`.
         arithmetic: `exact` or `native`.
         steps: How many steps to train.
+        variant: Empty, or a rounding without masters (`kahan`, `stochastic`), or a recipe for FP8 (`tensorwise`,
+            `rowwise`, `mx`). Under `stochastic`, AdamW has bfloat16 moments too.
     """
 
     workload: str
@@ -32,13 +36,22 @@ class Case:
     level: str
     arithmetic: str
     steps: int
+    variant: str = ""
 
     def __str__(self) -> str:
-        return f"{self.workload} {self.dtype} {self.level} {self.arithmetic}"
+        return f"{self.workload} {self.dtype} {self.level} {self.arithmetic} {self.variant}".rstrip()
 
     def policy(self, **settings: Any) -> Policy:
         """Return this case's policy, with any further settings."""
+        if self.variant in RECIPES:
+            settings["fp8"] = self.variant
+        elif self.variant:
+            settings |= {"rounding": self.variant, "master_weights": False}
         return Policy(self.dtype, level=self.level, arithmetic=self.arithmetic, **settings)
+
+    def adamw(self, lr: float, **settings: Any) -> AdamW:
+        """Return this case's AdamW, with the learning rate `lr` and any further `settings`."""
+        return AdamW(lr, moments="bfloat16" if self.variant == "stochastic" else "float32", **settings)
 
     def loss_scale(self) -> DynamicScale | str:
         """Return a loss scale rule that overflows, backs off and grows within a short run."""
@@ -97,7 +110,7 @@ def _bert(case: Case, rng: np.random.Generator, source: str | None) -> Workload:
     sentences = text.tokenize(source)
     batches = [text.batch(sentences, 8, rng) for _ in range(case.steps)]
     policy = case.policy(loss_scale=case.loss_scale(), clip_norm=1.0)
-    adamw = AdamW(3e-3, eps=1e-6, spare_norms_and_biases=True)
+    adamw = case.adamw(3e-3, eps=1e-6, spare_norms_and_biases=True)
     return Workload("bert", {"layers": layers, "heads": 2, "epsilon": 1e-5}, state, batches, policy, adamw)
 
 
@@ -147,7 +160,7 @@ def _linear(case: Case, rng: np.random.Generator, source: str | None) -> Workloa
     """Build the case of Paddle's own master-weight test."""
     state = {"linear.weight": np.full((100, 100), 0.5, np.float32), "linear.bias": np.ones(100, np.float32)}
     x = np.random.RandomState(1).random((100, 100)).astype(np.float16).astype(np.float32)
-    return Workload("linear", {}, state, [(x,)] * case.steps, case.policy(), AdamW(0.01))
+    return Workload("linear", {}, state, [(x,)] * case.steps, case.policy(), case.adamw(0.01))
 
 
 def make_workload(case: Case, source: str | None = None) -> Workload:

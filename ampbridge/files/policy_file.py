@@ -22,7 +22,9 @@ from ampbridge.spec.scale import ScaleRule
 VERSION = 1
 SIZE_LIMIT = 2**20
 
-_TEXT_SETTINGS = ("dtype", "level", "allow_layers", "deny_layers", "dialect")
+_TEXT_SETTINGS = ("dtype", "level", "allow_layers", "deny_layers", "half_layers", "dialect")
+_NEWER = ("rounding", "half_layers")
+"""These are written only if they are set, so that a release that lacks them reads every other policy."""
 _CHOICES = ("kind", "preset", "forgive_on")
 _NUMBER = r"[-+]?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _POWER = r"(\d{1,9}(?:\.\d{1,9})?) *(?:\*\*|\^) *(?:\(([-+]?\d{1,4})\)|([-+]?\d{1,4}))"
@@ -110,6 +112,8 @@ def policy_table(settings: Policy | ScaleRule) -> dict[str, Any]:
     table: dict[str, Any] = {"kind": settings.kind} if isinstance(settings, ScaleRule) else {}
     for field in dataclasses.fields(settings):
         value = getattr(settings, field.name)
+        if field.name in _NEWER and value == field.default:
+            continue
         if isinstance(value, ScaleRule):
             table[field.name] = policy_table(value)
         elif value is not None:

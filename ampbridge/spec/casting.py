@@ -19,7 +19,8 @@ norm: layer, batch, group, instance and RMS normalisation. softmax: softmax and 
 activation: relu, gelu, silu, tanh and sigmoid. elementwise: + - * / of two floating tensors.
 """
 
-Verdict: TypeAlias = Literal["allow", "deny"] | None
+Verdict: TypeAlias = Literal["allow", "deny", "half"] | None
+"""`half` keeps a layer out of FP8, and says nothing else."""
 Precision: TypeAlias = Literal["half", "full", "inputs"]
 
 
@@ -28,7 +29,8 @@ class Casting:
     """The part of a policy that autocast follows. `Policy.casting` makes it.
 
     Args:
-        dtype: As in `Policy`, like `allow_ops`, `deny_ops`, `allow_layers`, `deny_layers` and `promote`.
+        dtype: As in `Policy`, like `allow_ops`, `deny_ops`, `allow_layers`, `deny_layers`, `promote`, `fp8`
+            and `half_layers`.
         exact: Whether the policy's arithmetic is `exact`.
         half_weights: Whether weights have half working copies, as at O2.
     """
@@ -41,11 +43,13 @@ class Casting:
     allow_layers: tuple[str, ...] = ()
     deny_layers: tuple[str, ...] = ()
     promote: bool = True
+    fp8: str | None = None
+    half_layers: tuple[str, ...] = ()
 
     @property
     def has_lists(self) -> bool:
         """Whether the policy overrides the default precision of any operation or layer."""
-        lists = self.allow_ops + self.deny_ops + self.allow_layers + self.deny_layers
+        lists = self.allow_ops + self.deny_ops + self.allow_layers + self.deny_layers + self.half_layers
         return bool(lists) or not self.promote
 
     def precision(self, kind: str, layer: Verdict = None) -> Precision:
@@ -59,13 +63,25 @@ class Casting:
             `half` if its operands and result are rounded, and `full` for float32, or float64 under `exact`.
             `inputs` means the type of its operands, and the wider one where they are mixed.
         """
-        if self.dtype == "float32" or layer == "deny" or (layer is None and kind in self.deny_ops):
+        if self.dtype == "float32" or layer == "deny" or (layer != "allow" and kind in self.deny_ops):
             return "full"
         if self.exact:
             return "half" if kind in PROJECTIONS else "full"
         if kind in PRODUCTS or kind in self.allow_ops or layer == "allow":
             return "half"
         return "half" if not self.promote and kind in ("activation", "elementwise") else "inputs"
+
+    def quantizes(self, kind: str, layer: Verdict = None) -> bool:
+        """Tell whether a product's operands are quantized to FP8. `kind` and `layer` are as in `precision`.
+
+        A recurrent layer's products are not, although their kind is `linear`.
+        """
+        return (
+            self.fp8 is not None
+            and kind == "linear"
+            and layer != "half"
+            and self.precision(kind, layer) == "half"
+        )
 
     def rounds_weight(self, *, in_norm: bool, layer: Verdict) -> bool:
         """Tell whether a weight has a half working copy.
@@ -83,12 +99,15 @@ class Casting:
         """Return what the lists say of a layer that is known by any of these `names`. Deny wins."""
         if any(matching(pattern, names) for pattern in self.deny_layers):
             return "deny"
+        if any(matching(pattern, names) for pattern in self.half_layers):
+            return "half"
         return "allow" if any(matching(pattern, names) for pattern in self.allow_layers) else None
 
     def check_layers(self, names: Collection[str]) -> None:
         """Raise a SettingError if a listed pattern matches none of the layers' `names`."""
         require_matches("allow_layers", self.allow_layers, names)
         require_matches("deny_layers", self.deny_layers, names)
+        require_matches("half_layers", self.half_layers, names)
 
 
 def matching(pattern: str, names: Iterable[str]) -> list[str]:

@@ -105,6 +105,10 @@ class Ops(ABC):
         """Return float32 zeros of this `shape`. Only a run with replicas asks for them."""
         return self.unpack(self.constant([0.0] * math.prod(shape), "float32"), [shape])[0]
 
+    def transpose(self, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+        """Return `x` with its axes in the order `axes`. Only stochastic rounding asks for it."""
+        raise NotImplementedError
+
     def narrow(self, x: Tensor) -> Tensor:
         """Return float64 `x` rounded to float32, with subnormals flushed. No compiler may drop it."""
         tiny = self.abs(x) < self.constant(FLOAT32_TINY, "float64")

@@ -67,6 +67,9 @@ class Optimizer(ABC):
         spare_norms_and_biases: Whether to exempt normalisation layers and biases from weight decay.
     """
 
+    moments: str = "float32"
+    """The type that the slots are stored in. Only `Adam` and `AdamW` have another."""
+
     def __init__(
         self,
         lr: float,
@@ -151,6 +154,29 @@ class Optimizer(ABC):
         """
 
 
+def change_of(optimizer: Optimizer, f: Arithmetic, lr: Tensor, weight_decay: float, count: Tensor) -> Formula:
+    """Build a function that gives what `optimizer.formula` subtracts from the weight, in place of the new weight.
+
+    Args:
+        optimizer: A neutral optimizer. If it has a formula of its own, the result is the difference of two weights.
+        f: As in `Optimizer.formula`, like `lr`, `weight_decay` and `count`.
+
+    Returns:
+        A function from `(weight, gradient, slots)` to `(change, new slots)`.
+    """
+    if isinstance(optimizer, SGD | Adam) and type(optimizer).formula in (SGD.formula, Adam.formula):
+        return optimizer._change(f, lr, weight_decay, count)
+    return _subtracting(f, optimizer.formula(f, lr, weight_decay, count))
+
+
+def _subtracting(f: Arithmetic, inner: Formula) -> Formula:
+    def update(w: Tensor, g: Tensor, slots: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
+        result, slots = inner(w, g, slots)
+        return f.sub(w, result), slots
+
+    return update
+
+
 class SGD(Optimizer):
     """Stochastic gradient descent, with optional momentum.
 
@@ -200,6 +226,9 @@ class SGD(Optimizer):
         return "SGD"
 
     def formula(self, f: Arithmetic, lr: Tensor, weight_decay: float, count: Tensor) -> Formula:
+        return _subtracting(f, self._change(f, lr, weight_decay, count))
+
+    def _change(self, f: Arithmetic, lr: Tensor, weight_decay: float, count: Tensor) -> Formula:
         def update(w: Tensor, g: Tensor, slots: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
             if weight_decay:
                 g = f.add(g, f.mul(w, f.number(weight_decay)))
@@ -208,7 +237,7 @@ class SGD(Optimizer):
                 velocity = f.add(f.mul(slots[0], momentum), g)
                 g = f.add(g, f.mul(velocity, momentum)) if self.nesterov else velocity
                 slots = (velocity,)
-            return f.sub(w, f.mul(g, lr)), slots
+            return f.mul(g, lr), slots
 
         return update
 
@@ -253,6 +282,8 @@ class Adam(Optimizer):
         groups: Parameter groups with their own learning rate or weight decay.
         spare_norms_and_biases: Whether to exempt normalisation layers and biases from weight decay. None
             means True for `bert` and False for the others.
+        moments: `float32`, or `bfloat16` for half the memory. The second moment is then rounded stochastically, so
+            that it still decays, and the first beta may be at most 0.99.
 
     Example:
         >>> Adam(lr=1e-3).eps, Adam(lr=1e-3, variant="keras").eps
@@ -272,6 +303,7 @@ class Adam(Optimizer):
         params: Sequence[str] | None = None,
         groups: Sequence[Group] = (),
         spare_norms_and_biases: bool | None = None,
+        moments: str = "float32",
     ) -> None:
         self.variant = checks.choice("variant", variant, _VARIANTS)
         defaults = _VARIANTS[variant]
@@ -281,6 +313,12 @@ class Adam(Optimizer):
         self.eps = checks.number("eps", defaults.eps if eps is None else eps, least=checks.FLOAT32_TINY)
         if weight_decay is None:
             weight_decay = defaults.adamw_decay if self._is_adamw else 0.0
+        if checks.choice("moments", moments, ("float32", "bfloat16")) != "float32":
+            self.moments = moments
+            if self.betas[0] > 0.99:
+                raise SettingError(
+                    "A bfloat16 first moment would stop decaying at a beta above 0.99. Use float32."
+                )
         spare = variant == "bert" if spare_norms_and_biases is None else spare_norms_and_biases
         super().__init__(lr, weight_decay, params, groups, spare)
 
@@ -290,7 +328,8 @@ class Adam(Optimizer):
 
     @property
     def kind(self) -> str:
-        return f"{'AdamW' if self._is_adamw else 'Adam'} ({self.variant})"
+        small = "" if self.moments == "float32" else f", {self.moments} moments"
+        return f"{'AdamW' if self._is_adamw else 'Adam'} ({self.variant}{small})"
 
     @property
     def decoupled(self) -> bool:
@@ -298,6 +337,9 @@ class Adam(Optimizer):
         return self._is_adamw or _VARIANTS[self.variant].always_decoupled
 
     def formula(self, f: Arithmetic, lr: Tensor, weight_decay: float, count: Tensor) -> Formula:
+        return _subtracting(f, self._change(f, lr, weight_decay, count))
+
+    def _change(self, f: Arithmetic, lr: Tensor, weight_decay: float, count: Tensor) -> Formula:
         ops, correction = f.ops, _VARIANTS[self.variant].correction
         step_size, root_c2 = lr, None
         if correction != "none":
@@ -316,7 +358,7 @@ class Adam(Optimizer):
             change = f.mul(f.div(m, f.add(root_v, f.number(self.eps))), step_size)
             if weight_decay and self.decoupled:
                 change = f.add(change, f.mul(w, decay_per_step))
-            return f.sub(w, change), (m, v)
+            return change, (m, v)
 
         return update
 
@@ -325,7 +367,7 @@ class AdamW(Adam):
     """Adam with decoupled weight decay in every variant.
 
     Args:
-        lr, betas, eps, variant, params, groups, spare_norms_and_biases: As for `Adam`.
+        lr, betas, eps, variant, params, groups, spare_norms_and_biases, moments: As for `Adam`.
         weight_decay: The weight decay coefficient. None means the variant's default: 0.004 for `keras`,
             0 for `fairseq` and 0.01 for the others.
 

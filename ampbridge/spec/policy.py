@@ -10,6 +10,8 @@ from ampbridge.spec.casting import OPERATIONS, Casting
 from ampbridge.spec.clipping import CLIP_RULES
 from ampbridge.spec.errors import SettingError
 from ampbridge.spec.formats import FORMATS, dtype_name
+from ampbridge.spec.fp8 import RECIPES
+from ampbridge.spec.rounding import ROUNDINGS
 from ampbridge.spec.scale import DynamicScale, ScaleRule, StaticScale
 
 LEVELS = ("O1", "O2")
@@ -50,7 +52,13 @@ class Policy:
         stuck_after: After this many skipped steps in a row, training counts as stuck.
         on_stuck: Whether to `warn` or to `raise` then.
         seed: If given, dropout draws its masks from one generator with this key, and they are the same in every
-            framework. Without it, dropout is the framework's own.
+            framework. Without it, dropout is the framework's own. It is also the key of stochastic rounding, whose
+            default is 0.
+        rounding: How an update reaches a weight with `master_weights=False`. `nearest` loses small updates. `kahan`
+            keeps what is lost in a second half tensor, and `stochastic` rounds up or down at random, without bias.
+        fp8: Quantize the operands of linear layers to FP8, with a scale for each tensor (`tensorwise`), each row
+            (`rowwise`), or each 32 values (`mx`).
+        half_layers: Layers to keep out of FP8 and in the half type, named as in `allow_layers`.
 
     Example:
         >>> policy = Policy("fp16", level="O2", accumulate=4, clip_norm=1.0)
@@ -78,6 +86,9 @@ class Policy:
     stuck_after: int = 50
     on_stuck: str = "warn"
     seed: int | None = None
+    rounding: str = "nearest"
+    fp8: str | None = None
+    half_layers: Sequence[str] = ()
 
     def __new__(cls, *args: Any, **settings: Any) -> "Policy":
         checks.known_keys("Policy", settings, [field.name for field in fields(cls)])
@@ -103,6 +114,9 @@ class Policy:
             reduce_in_half=checks.flag("reduce_in_half", self.reduce_in_half),
             stuck_after=checks.integer("stuck_after", self.stuck_after, least=1),
             on_stuck=checks.choice("on_stuck", _word(self.on_stuck), ("warn", "raise")),
+            rounding=checks.choice("rounding", _word(self.rounding), ROUNDINGS),
+            fp8=None if self.fp8 is None else checks.choice("fp8", _word(self.fp8), RECIPES),
+            half_layers=checks.words("half_layers", self.half_layers),
         )
         if self.clip_norm is not None:
             checks.settle(self, clip_norm=checks.number("clip_norm", self.clip_norm, above=0))
@@ -111,6 +125,7 @@ class Policy:
         if self.seed is not None:
             checks.settle(self, seed=checks.integer("seed", self.seed, least=0, below=2**63))
         self._refuse_contradictions()
+        self._refuse_idle_low_precision()
 
     def _refuse_contradictions(self) -> None:
         if not self.master_weights and self.level != "O2":
@@ -125,6 +140,26 @@ class Policy:
             raise SettingError(
                 "arithmetic='exact' rounds at projections only, so it cannot follow allow_ops or "
                 "promote=False. Drop them, or use arithmetic='native'."
+            )
+
+    def _refuse_idle_low_precision(self) -> None:
+        is_half = FORMATS[self.dtype].is_half
+        if self.rounding != "nearest" and (self.master_weights or not is_half):
+            raise SettingError(
+                f"rounding={self.rounding!r} is for half weights without masters. Give it with a half dtype, "
+                "level='O2' and master_weights=False."
+            )
+        if self.fp8 is not None and not is_half:
+            raise SettingError("fp8 needs dtype bfloat16 or float16, for the results of its products.")
+        if self.fp8 is not None and "linear" in self.deny_ops and not self.allow_layers:
+            raise SettingError(
+                "fp8 is for linear layers, and deny_ops keeps all of them in float32. Drop one."
+            )
+        if self.half_layers and self.fp8 is None:
+            raise SettingError("half_layers keeps layers out of FP8, and this policy has no fp8.")
+        if both := set(self.half_layers) & {*self.allow_layers, *self.deny_layers}:
+            raise SettingError(
+                f"{min(both)!r} is in half_layers and in another list of layers; keep it in one."
             )
 
     @property
@@ -152,6 +187,8 @@ class Policy:
             allow_layers=tuple(self.allow_layers),
             deny_layers=tuple(self.deny_layers),
             promote=self.promote,
+            fp8=self.fp8,
+            half_layers=tuple(self.half_layers),
         )
 
 

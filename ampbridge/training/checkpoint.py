@@ -74,6 +74,7 @@ def collect(step: Step, framework: str, *, frozen: bool) -> dict[str, Any]:
     newer = {
         "counters": [key for key in counters if key in arrays] or None,
         "left_out": digests or None,
+        "rounding": None if step.policy.rounding == "nearest" else step.policy.rounding,
         "window_optimizer": accumulator.optimizer if accumulator is not None and mid_window else None,
     }
     newer = {key: value for key, value in newer.items() if value is not None}
@@ -201,6 +202,9 @@ def _check_settings(step: Step, header: Mapping[str, Any]) -> None:
             raise CheckpointError(
                 f"it was saved with {name}={checks.shown(theirs)}, and this run has {ours!r}"
             )
+    theirs, ours = header.get("rounding", "nearest"), step.policy.rounding
+    if (theirs == "kahan") != (ours == "kahan"):  # The other two have no state.
+        raise CheckpointError(f"it was saved with rounding={checks.shown(theirs)}, and this run has {ours!r}")
     if len(header["optimizers"]) != len(step.updaters):
         raise CheckpointError("its header lacks the state of an optimizer")
     if header.get("open_window") not in (None, step.accumulator and step.policy.accumulate):

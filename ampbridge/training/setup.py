@@ -12,6 +12,7 @@ from ampbridge.spec.errors import SettingError
 from ampbridge.spec.optim import Optimizer
 from ampbridge.spec.policy import Policy
 from ampbridge.spec.schedules import Schedule
+from ampbridge.training.features import require_features
 from ampbridge.training.state import RunState
 from ampbridge.training.step import GradientEditor, Step
 from ampbridge.training.sync import require_agreement
@@ -34,6 +35,7 @@ class Setup:
         schedulers = list(scheduler) if isinstance(scheduler, list | tuple) else [scheduler] * len(optimizers)
         if len(schedulers) != len(optimizers):
             raise SettingError("scheduler must list one scheduler, or None, for each optimizer.")
+        require_features(framework, policy, optimizers)
         self.framework, self.policy, self._editor = framework, policy, editor
         self._optimizers, self._schedulers = optimizers, schedulers
 
@@ -71,7 +73,9 @@ class Setup:
     def selects_by_name(self) -> bool:
         """Whether the policy or a neutral optimizer has patterns for layers or weights."""
         has_patterns = any(isinstance(o, Optimizer) and (o.params or o.groups) for o in self._optimizers)
-        return bool(has_patterns or self.policy.allow_layers or self.policy.deny_layers)
+        return bool(
+            has_patterns or self.policy.allow_layers or self.policy.deny_layers or self.policy.half_layers
+        )
 
     def unmatched_groups(self, state: RunState) -> set[str]:
         """The patterns in the neutral optimizers' groups that select no weight."""

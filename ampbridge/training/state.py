@@ -41,6 +41,8 @@ class RunState:
         """By group. They save and load their own state, which cannot move between frameworks."""
         self.generators: dict[str, Cell] = {}
         """The run's own cells that a forward pass advances, as it does the state of a model's generator."""
+        self.compensations: dict[Weight, Cell] = {}
+        """Under Kahan rounding: what the updates of each weight, by any optimizer, have lost so far."""
         self._entries: dict[str, StateEntry] = {}
         self._shapes: dict[Weight, Shape] = {w: w.stored.full_shape for w in self.trainable}
         self._earlier = earlier
@@ -65,6 +67,7 @@ class RunState:
         fill: float = 0,
         *,
         label: str | None = None,
+        half: str | None = None,
         **facts: Any,
     ) -> Cell:
         """Make a cell and register it, in the place of any earlier one under the same key.
@@ -76,6 +79,7 @@ class RunState:
             fill: Its first value.
             label: The name that the backend is given, if not the key. Paddle names a program's variables
                 after it, and users may have saved those.
+            half: The half type that all its values are of, if it belongs to a weight and there is one.
             **facts: The other fields of `StateEntry`.
 
         Returns:
@@ -87,6 +91,8 @@ class RunState:
         elif facts.get("per_replica") and self.apart is not None:
             whole = shape.stored.full_shape if isinstance(shape, Weight) else shape
             cell = self.apart.own_cell(label, whole, dtype)
+        elif isinstance(shape, Weight) and half is not None:
+            cell = backend.half_cell_like(label, shape, half)
         elif isinstance(shape, Weight):
             cell = backend.cell_like(label, shape)
         else:

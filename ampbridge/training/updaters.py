@@ -1,5 +1,6 @@
 """Optimizers bound to a run's weights: the neutral ones with their state, and the frameworks' own."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,9 +24,10 @@ from ampbridge.backend import (
 from ampbridge.spec import checks
 from ampbridge.spec.casting import matching
 from ampbridge.spec.errors import CheckpointError, SettingError
-from ampbridge.spec.optim import SGD, Optimizer
+from ampbridge.spec.optim import SGD, Formula, Optimizer, change_of
 from ampbridge.spec.schedules import Schedule, WarmupCosine, WarmupPolynomial
 from ampbridge.training.masters import Bucket, buckets
+from ampbridge.training.rounder import Rounder
 from ampbridge.training.state import RunState
 
 
@@ -145,10 +147,12 @@ class NeutralUpdater(Updater):
             )
 
         self._lr = add("lr", (), fill=self._rule.lr, saved="never")  # The header keeps it, as a float64.
+        half = None if self._rule.moments == "float32" else self._rule.moments
         self._slots = [
-            {w: add(f"{slot}/{w.name}", w, transfer="like_gradient") for w in self.weights}
+            {w: add(f"{slot}/{w.name}", w, half=half, transfer="like_gradient") for w in self.weights}
             for slot in self._rule.slots
         ]
+        self._rounder = Rounder(self._state, self._rule, self.weights, index)
         self._rule.follow_lr(self._set_lr)
 
     def settings(self) -> str:
@@ -185,15 +189,18 @@ class NeutralUpdater(Updater):
         gate: Tensor | None,
     ) -> None:
         """Offer the weights to each kernel that serves their storage, and run the formula on the rest."""
-        f, ops, masters, backend = self._f, self._f.ops, self._state.masters, self._state.backend
+        f, masters, backend = self._f, self._state.masters, self._state.backend
         alone = [Bucket(backend, [w]) for w in weights if w in self._alone] if self._alone else []
         weights = [w for w in weights if w not in self._alone] if alone else weights
         for offer in self._offers:
             for kind in offer.storages:
+                if offer.low_precision != self._rounder.serves(kind):
+                    continue
                 if served := masters.stored_as(kind, weights):
                     gradients, storage = update.of(served, f), masters.storage[served[0]]
+                    low = self._rounder.job(kind, update.updates) if offer.low_precision else None
                     job = KernelUpdate(
-                        gradients, self._slots, lr, decay, count, gate, masters.reconcile, storage
+                        gradients, self._slots, lr, decay, count, gate, masters.reconcile, storage, low
                     )
                     left = set(offer.kernel(job))
                     is_done = not left and len(served) == len(weights)
@@ -202,23 +209,35 @@ class NeutralUpdater(Updater):
                     )
         if not weights and not alone:
             return
-        formula = self._rule.formula(f, lr, decay, count)
+        build = functools.partial(change_of, self._rule) if self._rounder.needs_change else self._rule.formula
+        formula = build(f, lr, decay, count)
         for bucket in [*buckets(backend, weights), *alone]:
-            cells = [[slot[w] for w in bucket.weights] for slot in self._slots]
-            gradient = f.take(bucket.gather([update.gradients[w] for w in bucket.weights]))
-            old, old_slots = masters.read(bucket), [bucket.read(column) for column in cells]
-            gradient, own = f.mul(gradient, update.multiplier), bucket.weights[0].settings
-            if own.penalty is not None:
-                gradient = _penalised(f, gradient, old, *own.penalty)
-            new, new_slots = formula(old, gradient, old_slots)
-            if own.constraint is not None:
-                new = f.take(own.constraint(new))
-            if gate is not None:
-                new = ops.where(gate, new, old)
-                new_slots = [ops.where(gate, a, b) for a, b in zip(new_slots, old_slots, strict=True)]
-            masters.write(bucket, new)
-            for column, value in zip(cells, new_slots, strict=True):
-                bucket.write(column, value)
+            self._update_bucket(bucket, formula, update, gate)
+
+    def _update_bucket(self, bucket: Bucket, formula: Formula, update: Update, gate: Tensor | None) -> None:
+        f, ops, masters, rounder = self._f, self._f.ops, self._state.masters, self._rounder
+        cells = [[slot[w] for w in bucket.weights] for slot in self._slots]
+        gradient = f.take(bucket.gather([update.gradients[w] for w in bucket.weights]))
+        is_low = rounder.serves(masters.storage[bucket.weights[0]].kind)
+        cells += rounder.compensations_of(bucket)
+        old, old_slots = masters.read(bucket), [bucket.read(column) for column in cells]
+        old_slots = [ops.cast(slot, "float32") for slot in old_slots] if is_low else old_slots
+        gradient, own = f.mul(gradient, update.multiplier), bucket.weights[0].settings
+        if own.penalty is not None:
+            gradient = _penalised(f, gradient, old, *own.penalty)
+        result, new_slots = formula(old, gradient, old_slots[: len(self._slots)])
+        new, change = (f.sub(old, result), result) if rounder.needs_change else (result, None)
+        if own.constraint is not None:
+            new = f.take(own.constraint(new))
+            change = None if change is None else f.sub(old, new)
+        if is_low:
+            new, new_slots = rounder.rounded(bucket, update.updates, (old, new, change), new_slots, old_slots)
+        if gate is not None:
+            new = ops.where(gate, new, old)
+            new_slots = [ops.where(gate, a, b) for a, b in zip(new_slots, old_slots, strict=True)]
+        masters.write(bucket, new)
+        for column, value in zip(cells, new_slots, strict=True):
+            bucket.write(column, value)
 
     def state(self) -> tuple[dict[str, Array], Any]:
         return {}, {"lr": self._rule.lr}

@@ -39,6 +39,7 @@ class Jax(Framework):
     install = "pip install jax flax optax"
     modes = ("eager", "jit")
     usual_mode = "jit"
+    features = ("kahan", "stochastic", "moments", "fp8")
     oldest_releases = MappingProxyType({"jax": "0.10"})
 
     def is_model(self, candidate: object) -> bool:

@@ -20,6 +20,8 @@ from ampbridge.backend import (
     Casting,
     Cell,
     CompiledFunction,
+    DrawKey,
+    Draws,
     KernelOffer,
     Masks,
     NativeOptimizer,
@@ -35,7 +37,7 @@ from ampbridge.backend import (
     Weight,
     refusals,
 )
-from ampbridge_jax import kernels, layout, probing
+from ampbridge_jax import draws, kernels, layout, probing
 from ampbridge_jax.autocast import blocks, layers
 from ampbridge_jax.autocast.blocks import Blocks
 from ampbridge_jax.autocast.values import FLOAT32, cast
@@ -166,6 +168,15 @@ class JaxBackend(Backend):
     def cell_like(self, name: str, weight: Weight) -> Cell:
         like = slot(weight.stored).get()
         return Box(placed_like(jnp.zeros_like(like, FLOAT32), like))
+
+    def half_cell_like(self, name: str, weight: Weight, dtype: str) -> Cell:
+        like = slot(weight.stored).get()
+        return Box(placed_like(jnp.zeros_like(like, jnp.dtype(dtype)), like))
+
+    philox_draws = staticmethod(draws.philox_draws)
+
+    def quick_draws(self, key: DrawKey, site: int, weight: Weight) -> Draws:
+        return draws.quick_draws(key, site, weight.stored.shape)
 
     def buffers(self) -> Sequence[Buffer]:
         return self.models.buffers

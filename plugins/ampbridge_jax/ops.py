@@ -74,6 +74,9 @@ class JaxOps(Ops):
     def max(self, x: Tensor) -> Tensor:
         return jnp.max(x) if x.size else jnp.zeros((), x.dtype)
 
+    def transpose(self, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+        return jnp.transpose(x, axes)
+
     def zeros(self, shape: Shape) -> Tensor:
         return jnp.zeros(shape, jnp.float32)
 

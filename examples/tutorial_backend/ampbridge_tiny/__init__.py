@@ -13,6 +13,7 @@ class Tiny(Framework):
     module = "tinynet"
     install = "pip install ./examples/tutorial_backend"
     modes = ("eager", "select")
+    features = ("kahan",)  # It needs nothing of a backend.
 
     def is_model(self, candidate: object) -> bool:
         import tinynet

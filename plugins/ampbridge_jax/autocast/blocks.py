@@ -74,7 +74,9 @@ class Blocks:
     def hooked(self, block: Block, *, may_be_copied: bool = False) -> Iterator[None]:
         casting, is_seeded = block.interpreter.rules.casting, THREAD.masks is not None
         is_observed = self.observer is not None
-        if not (casting.exact or casting.has_lists or is_seeded or is_observed or may_be_copied):
+        if not (
+            casting.exact or casting.has_lists or casting.fp8 or is_seeded or is_observed or may_be_copied
+        ):
             with setting(layers.THREAD, hooks=None), surely(_HOOKED(None)):
                 yield
             return

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ampbridge.backend import Side, Tensor, float32_setting
+from ampbridge_jax.autocast.fp8 import fp8_product, is_quantized
 from ampbridge_jax.autocast.operations import AS_WRITTEN, RESHAPES, SCATTERS, VIEWS, Operation, Summary
 from ampbridge_jax.autocast.rounding import rounded
 from ampbridge_jax.autocast.rules import Rules, Scope, bias_place, verdict_on
@@ -78,7 +79,12 @@ class ExactRules(Rules):
         for place, value in enumerate(values[:2]):
             is_weight = isinstance(value.tag, Parameter) or (kind == "conv" and place == 1)
             operands[place] = self._weight(value) if is_weight else self._round(value.array, gradient=False)
-        (result,) = operation.bind(operands, **settings)
+        is_fp8 = is_quantized(self.casting, operation, values, scope)
+        result = (
+            fp8_product(operation, operands, self.casting)
+            if is_fp8
+            else operation.bind(operands, **settings)[0]
+        )
         return Value(self._round(result), Projection(operation.features(values, result)), lambda: result)
 
     def other(self, operation: Operation, values: Sequence[Value], scope: Scope) -> list[Value]:

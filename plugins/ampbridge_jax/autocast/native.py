@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from ampbridge.backend import FORMATS, Casting, Tensor
+from ampbridge_jax.autocast.fp8 import fp8_product, is_quantized
 from ampbridge_jax.autocast.operations import (
     ACTIVATIONS,
     ARITHMETIC,
@@ -72,6 +73,9 @@ class NativeRules(Rules):
             return Value(
                 *operation.bind([*operands, *rest], preferred_element_type=wide, precision=precision)
             )
+        if is_quantized(self.casting, operation, values, scope):
+            result = fp8_product(operation, [cast(value.array, self.half) for value in values], self.casting)
+            return Value(result, Projection(operation.features(values, result)))
         asks_for_float32 = (
             operation.dtypes[0] in HALVES and operation.params["preferred_element_type"] == FLOAT32
         )

@@ -27,6 +27,45 @@ def linear(name: str, function: Callable[..., Any], transposed: Callable[..., di
     return primitive
 
 
+def matrix_product(name: str, function: Callable[..., Any]) -> Any:
+    """A product of two matrices that sums over their `axes`. Its transposes name the operand that is a `gradient`."""
+    primitive = core.Primitive(name)
+    compiled = functools.cache(lambda **params: jax.jit(functools.partial(function, **params)))
+    primitive.def_impl(lambda a, b, **params: compiled(**params)(a, b))
+    primitive.def_abstract_eval(
+        lambda a, b, axes, **_: jax.make_jaxpr(functools.partial(jax.numpy.tensordot, axes=axes))(
+            a, b
+        ).out_avals[0]
+    )
+
+    def to_first(given: Any, _: Any, b: Any, *, axes: tuple[int, int], **params: Any) -> Any:
+        found = primitive.bind(given, b, **{**params, "axes": (1, 1 - axes[1]), "gradient": 0})
+        return found if axes[0] else found.T
+
+    def to_second(given: Any, a: Any, _: Any, *, axes: tuple[int, int], **params: Any) -> Any:
+        found = primitive.bind(a, given, **{**params, "axes": (1 - axes[0], 0), "gradient": 1})
+        return found.T if axes[1] else found
+
+    def batched(
+        _: Any, operands: Sequence[Any], axes: Sequence[int | None], /, **params: Any
+    ) -> tuple[Any, Any]:
+        rows = {
+            place: jax.numpy.moveaxis(operands[place], axis, 0)
+            for place, axis in enumerate(axes)
+            if axis is not None
+        }
+
+        def one(row: dict[int, Any]) -> Any:
+            return primitive.bind(*(row.get(place, x) for place, x in enumerate(operands)), **params)
+
+        return (jax.lax.map(one, rows), 0) if rows else (one({}), None)
+
+    ad.defbilinear(primitive, to_first, to_second)
+    batching.fancy_primitive_batchers[primitive] = batched
+    mlir.register_lowering(primitive, mlir.lower_fun(function, multiple_results=False))
+    return primitive
+
+
 def marker(name: str) -> Any:
     """A primitive that returns its operands, with any batch axis first, and carries a `note`."""
     primitive = core.Primitive(name)
