@@ -1,6 +1,7 @@
 """The order of a diagnosis: float32 first, then the run's own policy, then the search for a cure."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from ampbridge.diagnosis.batch import BadValue, bad_values
 from ampbridge.diagnosis.cures import Search, lower_scale
 from ampbridge.diagnosis.faults import Examiner, Fault, not_finite
 from ampbridge.diagnosis.layers import layer_ranges
+from ampbridge.diagnosis.quantization import QuantizingTrace, listable, with_fp8, without_fp8
 from ampbridge.diagnosis.result import Diagnosis
 from ampbridge.diagnosis.trace import Trace
 from ampbridge.diagnosis.trials import Trials
@@ -38,11 +40,39 @@ def diagnose(
     assert scale is not None
     bad = list(bad_values(backend, loss_fn, batch, keywords))
     with Trials(step, with_keywords(loss_fn, tuple(keywords)), (*batch, *keywords.values())) as trials:
-        reference = trials.run(Policy("float32"), 1.0, may_fail=any(not b.may_be_mask for b in bad))
+        first = (
+            Trace(Policy("float32"), 1.0)
+            if step.policy.fp8 is None
+            else QuantizingTrace(backend, step.policy)
+        )
+        reference = trials.fill(first, may_fail=any(not b.may_be_mask for b in bad))
         if not reference.is_finite:
             return _fails_in_float32(trials, reference, bad, step.policy, float(scale))
         notes = [verdicts.harmless(b) for b in bad if not b.may_be_mask]
-        return _in_half(step, trials, reference, notes, float(scale))
+        if not isinstance(reference, QuantizingTrace):
+            return _in_half(step, step.policy, trials, reference, notes, float(scale))
+        trials.reserved = 1
+        found = _in_half(step, without_fp8(step.policy), trials, reference, notes, float(scale))
+        return _in_fp8(step.policy, trials, reference, found)
+
+
+def _in_fp8(policy: Policy, trials: Trials, reference: QuantizingTrace, in_half: Diagnosis) -> Diagnosis:
+    """Add what FP8 does to the diagnosis without it, and try the policy that follows from both."""
+    errors, trials.reserved = reference.errors(), 0
+    far = list(dict.fromkeys(listable(row.layer, reference.layers) for row in errors if row.is_far))
+    cause, layer = (in_half.cause, in_half.layer) if in_half.cause or not far else ("rounding", far[0])
+    proposed = with_fp8(in_half.policy or without_fp8(policy), policy, far)
+    scale = in_half.scale if in_half.policy is None else float(proposed.scale_rule.initial_state()["scale"])
+    tried = trials.attempt(proposed, scale) if in_half.policy or not in_half.cause else None
+    is_cured = tried is not None and tried.is_finite
+    if tried is not None and not is_cured and cause is None:
+        fault = not_finite(tried, reference)
+        cause, layer = "overflow", fault and fault.call.layer
+    lines = verdicts.fp8(in_half.cause is None, in_half.verdict, errors, proposed, far, tried)
+    cure = proposed if is_cured and cause else None
+    return replace(
+        in_half, cause=cause, layer=layer, policy=cure, verdict=lines, passes=trials.passes, fp8=errors
+    )
 
 
 def _fails_in_float32(
@@ -66,9 +96,11 @@ def _fails_in_float32(
     return Diagnosis("model", fault.call.layer, None, lines, layers, policy.dtype, scale, trials.passes)
 
 
-def _in_half(step: Step, trials: Trials, reference: Trace, notes: list[str], scale: float) -> Diagnosis:
+def _in_half(
+    step: Step, policy: Policy, trials: Trials, reference: Trace, notes: list[str], scale: float
+) -> Diagnosis:
     examiner = Examiner(trials, reference)
-    trace = trials.run(step.policy, scale)
+    trace = trials.run(policy, scale)
     fault = examiner.first_fault(trace)
     if _is_scale_too_high(fault) and (settled := _settled(step, trials, examiner, trace)):
         trace, fault = settled
@@ -77,7 +109,7 @@ def _in_half(step: Step, trials: Trials, reference: Trace, notes: list[str], sca
         return _concluded(trials, examiner, trace, fault, notes)
     with dropout.switched_off(reference.layers.values()):
         examiner = Examiner(trials, trials.run(reference.policy, 1.0))
-        trace = trials.run(step.policy, trace.scale)
+        trace = trials.run(policy, trace.scale)
         notes = [*notes, verdicts.WITHOUT_DROPOUT]
         return _concluded(trials, examiner, trace, examiner.first_fault(trace), notes)
 
@@ -126,7 +158,7 @@ def _settled(
         return None
     least = max(trace.scale * _MOST_BACKOFF, rule.min_scale or 0, rule.abort_scale or 0, 1)
     while trace.scale > least:
-        trace = trials.run(step.policy, max(lower_scale(trace, examiner.reference), least))
+        trace = trials.run(trace.policy, max(lower_scale(trace, examiner.reference), least))
         if not _is_scale_too_high(fault := examiner.first_fault(trace)):
             return trace, fault
     return None

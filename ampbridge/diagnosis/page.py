@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from ampbridge.diagnosis.layers import LayerRanges, Range
+from ampbridge.diagnosis.quantization import Quantization
 from ampbridge.diagnosis.verdicts import CODE, share
 from ampbridge.files.pages import document, escaped
 from ampbridge.spec.formats import FORMATS
@@ -64,6 +65,7 @@ def render(
     dtype: str,
     scale: float,
     is_healthy: bool,
+    fp8: Sequence[Quantization] = (),
 ) -> str:
     axis, (headline, *details) = _Axis(layers, dtype), verdict
     parts = [f'<div class="verdict{"" if is_healthy else " differs"}"><h2>{escaped(headline)}</h2>']
@@ -74,7 +76,25 @@ def render(
     if any(row.layer == at_fault for row in layers):
         parts.append('<p><a href="#fault">Go to that layer</a></p>')
     parts += ["</div>", _legend(axis, dtype, scale), _table(axis, layers, at_fault)]
+    parts += [_fp8_table(fp8)] if fp8 else []
     return document("ampbridge diagnosis", "\n".join(parts), _STYLE + axis.style())
+
+
+def error_cells(row: Quantization) -> list[str]:
+    return ["" if error is None else share(error) for error in (row.weight, row.output, row.gradients)]
+
+
+def _fp8_table(errors: Sequence[Quantization]) -> str:
+    head = "".join(f'<th class="figure">{title}</th>' for title in ("Weight", "Output", "Gradients"))
+    rows = []
+    for row in errors:
+        cells = "".join(f'<td class="figure">{cell}</td>' for cell in error_cells(row))
+        opening = '<tr class="first">' if row.is_far else "<tr>"
+        rows.append(f"{opening}<td>{escaped(row.layer or '(model)')}</td>{cells}</tr>")
+    return (
+        "<h3>FP8<small>each layer's own error, as a share of the norm</small></h3>"
+        f'<div class="scroll"><table><thead><tr><th>Layer</th>{head}</tr></thead>{"".join(rows)}</table></div>'
+    )
 
 
 def _legend(axis: _Axis, dtype: str, scale: float) -> str:

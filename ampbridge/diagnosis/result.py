@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ampbridge.diagnosis import page
 from ampbridge.diagnosis.faults import Cause
 from ampbridge.diagnosis.layers import LayerRanges, Range
+from ampbridge.diagnosis.quantization import Quantization
 from ampbridge.diagnosis.verdicts import share
 from ampbridge.files.text import write_text
 from ampbridge.spec.checks import printable
@@ -29,6 +30,7 @@ class Diagnosis:
         dtype: The type that the run computes in.
         scale: The loss scale that the gradients in `layers` are multiplied by.
         passes: How many times the loss function was called.
+        fp8: Under `Policy(fp8=...)`, each quantized layer's error in its `weight`, its `output` and its `gradients`.
     """
 
     cause: Cause | None
@@ -39,6 +41,7 @@ class Diagnosis:
     dtype: str
     scale: float
     passes: int
+    fp8: Sequence[Quantization] = ()
 
     def html(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained page, with each layer's ranges beside the limits of the half type.
@@ -48,7 +51,8 @@ class Diagnosis:
         """
         is_healthy = self.cause is None
         write_text(
-            path, page.render(self.verdict, self.layers, self.layer, self.dtype, self.scale, is_healthy)
+            path,
+            page.render(self.verdict, self.layers, self.layer, self.dtype, self.scale, is_healthy, self.fp8),
         )
 
     def __repr__(self) -> str:
@@ -64,7 +68,23 @@ class Diagnosis:
             for mark, name, *figures in rows
         ]
         lines = [*map(printable, self.verdict), *(["", *table] if rows[1:] else [])]
-        return "\n".join(line.rstrip() for line in lines)
+        return "\n".join(line.rstrip() for line in [*lines, *self._quantized()])
+
+    def _quantized(self) -> list[str]:
+        """The layers that FP8 moves most, in the model's order."""
+        worst = sorted(self.fp8, key=lambda row: (row.is_far, row.output or row.weight))[-_ROWS:]
+        rows = [
+            (row.is_far, printable(row.layer or "(model)"), page.error_cells(row))
+            for row in self.fp8
+            if row in worst
+        ]
+        rows.insert(0, (False, "FP8's error in", ["weight", "output", "gradients"]))
+        width = max(len(name) for _, name, _ in rows)
+        table = [
+            f"{'>' * far:1} {name:{width}}" + "".join(f"{cell:>11}" for cell in cells)
+            for far, name, cells in rows
+        ]
+        return ["", *table] if self.fp8 else []
 
     def _shown(self) -> Sequence[LayerRanges]:
         """The layers around the one at fault, or else those that are nearest to an overflow."""

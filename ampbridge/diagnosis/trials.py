@@ -25,7 +25,7 @@ class Trials:
     def __init__(self, step: Step, loss_fn: Callable[..., Any], batch: tuple[Any, ...]) -> None:
         backend = self._backend = step.backend
         self._step, self._forward, self._batch = step, with_extras(loss_fn), batch
-        self.passes = 0
+        self.passes = self.reserved = 0
         # A loss function may write to weights too. Only a frozen half base, which may be huge, is not copied.
         weights = [w for w in backend.weights if w.trainable or w.stored.dtype not in HALF_TYPES]
         self.weights = {w.name: w.stored.numpy() for w in weights}
@@ -47,7 +47,7 @@ class Trials:
 
     @property
     def left(self) -> int:
-        return MOST_PASSES - self.passes
+        return MOST_PASSES - self.passes - self.reserved
 
     def run(
         self, policy: Policy, scale: float, *, other_draws: bool = False, may_fail: bool = False
@@ -58,6 +58,11 @@ class Trials:
         """
         with self._trial(trace := Trace(policy, scale)) as backend:
             return self._run(backend, trace, other_draws, may_fail)
+
+    def fill(self, trace: Trace, *, may_fail: bool) -> Trace:
+        """As `run`, for a trace that the caller has made."""
+        with self._trial(trace) as backend:
+            return self._run(backend, trace, False, may_fail)
 
     def attempt(self, policy: Policy, scale: float) -> Trace | None:
         """As `run`, but None if no pass is left or if these models cannot be trained under the policy."""

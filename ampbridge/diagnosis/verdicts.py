@@ -11,6 +11,7 @@ from ampbridge.diagnosis import headroom
 from ampbridge.diagnosis.batch import BadValue
 from ampbridge.diagnosis.faults import FAR_OUTPUT, Fault, Horizon
 from ampbridge.diagnosis.layers import LayerRanges
+from ampbridge.diagnosis.quantization import FAR_GRADIENT, Quantization
 from ampbridge.diagnosis.trace import LOSS, Trace
 from ampbridge.spec.formats import FORMATS
 from ampbridge.spec.policy import Policy
@@ -96,6 +97,40 @@ def healthy(
                 "That builds up over many layers, as it does with batch norm, and no one layer causes it."
             )
     return lines
+
+
+def fp8(
+    is_healthy: bool,
+    in_half: Sequence[str],
+    errors: Sequence[Quantization],
+    proposed: Policy,
+    kept_out: Sequence[str],
+    tried: Trace | None,
+) -> list[str]:
+    """The verdict on a run with FP8. `in_half` is the one without it, which `is_healthy` or not."""
+    worst = max(errors, key=lambda row: row.weight if row.output is None else row.output, default=None)
+    if kept_out:
+        names = ", ".join(map(named, kept_out[:4])) + f" and {len(kept_out) - 4} more" * (len(kept_out) > 4)
+        own = [
+            f"FP8 is too coarse for {names}: it moves an output by more than {share(FAR_OUTPUT)}, or a gradient by "
+            f"more than {share(FAR_GRADIENT)}. Keep them in {proposed.dtype}:",
+            CODE + as_code(proposed),
+        ]
+    elif worst is not None:
+        error = worst.weight if worst.output is None else worst.output
+        own = [f"No layer needs to stay out of FP8. It moves {named(worst.layer)} most, by {share(error)}."]
+    else:
+        own = ["No layer of this model runs in FP8. amp.fp8_layers() says why."]
+    if tried is not None and not tried.is_finite:
+        own.insert(
+            0,
+            "With FP8 this batch overflows, and without it it does not. Lower the loss scale, or use bfloat16.",
+        )
+    before = [
+        f"Without FP8: {in_half[0]}",
+        *(CODE + as_code(proposed) if line.startswith(CODE) else line for line in in_half[1:]),
+    ]
+    return [*own, *before] if is_healthy else [*before, *own]
 
 
 def _figure(value: float) -> str:

@@ -36,6 +36,7 @@ from ampbridge.spec.errors import SettingError
 from ampbridge.spec.optim import SGD, Optimizer
 from ampbridge.spec.policy import Policy
 from ampbridge.training.arguments import with_extras
+from ampbridge.training.draws import sites_of
 
 _TOLERANCE = 1e-11
 """What two float64 forward passes may differ by, as a share of the largest value."""
@@ -98,6 +99,7 @@ def check_port(
         models = [(side.subject, functools.partial(side.watch, first)) for side in sides]
         search = Search(models[0], models[1], mapping, _TOLERANCE)
         seen, cargo = search.seen, search.cargo
+        _require_same_draws(policy, optimizer, sides, seen.pairing)
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         views = [pair.source for pair in seen.pairing.pairs], [pair.target for pair in seen.pairing.pairs]
         runs = [
@@ -175,6 +177,29 @@ def _batches(batches: Any) -> Iterator[Any]:
         yield (batch,) if is_array else batch
     if batch is None:
         raise SettingError(f"There is no batch to train on. {form}.")
+
+
+def _require_same_draws(
+    policy: Policy, optimizer: Optimizer, sides: Sequence["_Side"], pairing: Pairing
+) -> None:
+    """A tensor's draws follow from its place among those of its shape, so a port may differ there and be right."""
+    if policy.rounding != "stochastic" and optimizer.moments == "float32":
+        return
+    backends = [side.subject.state.backend for side in sides]
+    ours, theirs = (
+        {(p.source, p.part): site for parts in sites_of(b.weights, b.pieces()).values() for p, site in parts}
+        for b in backends
+    )
+    for pair in pairing.pairs:
+        is_changed = changes_of(pair.source) or changes_of(pair.target)
+        if is_changed or ours.get((pair.source.source, pair.source.part)) != theirs.get(
+            (pair.target.source, pair.target.part)
+        ):
+            raise SettingError(
+                f"Stochastic rounding would draw other numbers for {label(pair.source)} than for its counterpart, "
+                "since the models define their layers in another order or lay them out differently. Check the port "
+                "with float32 moments and another rounding."
+            )
 
 
 # The runs
