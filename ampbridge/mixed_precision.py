@@ -50,7 +50,7 @@ class MixedPrecision:
     It does the work of `torch.autocast` and `GradScaler` together, and also accumulates and clips gradients.
 
     Args:
-        model: A built model of PyTorch, TensorFlow or Paddle, or a list of them.
+        model: A built model of PyTorch, TensorFlow, Paddle or Flax NNX, or a list of them.
         optimizer: One from `ampbridge.optim` or one of the framework's own, or a list of them.
         policy: The precision, the loss scaling and the other settings.
         scheduler: A learning-rate schedule, which advances with each applied update. With several optimizers,
