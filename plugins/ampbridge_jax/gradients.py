@@ -17,6 +17,7 @@ from ampbridge_jax.autocast.context import Block
 from ampbridge_jax.autocast.values import FLOAT32, FLOAT64, FLOATS, Parameter, cast
 from ampbridge_jax.inventory import Inventory
 from ampbridge_jax.model import Models, inventories_of, slot
+from ampbridge_jax.private import tracing
 from ampbridge_jax.pytrees import nnx_types, parted
 from ampbridge_jax.state import Slot, holding
 from ampbridge_jax.undo import surely
@@ -63,6 +64,8 @@ class ForwardPass:
     ) -> None:
         """`has_x64` says whether the user has turned 64-bit types on for themselves."""
         self._models, self._blocks, self._casting, self._has_x64 = models, blocks, casting, has_x64
+        # A jitted function that closes over the model must not come from a cache with other weights in it.
+        self._cache_key = "an eager step" if tracing.is_eager() else object()
         self._batch = parted(batch, is_leaf=is_nnx_object)
         guests = [leaf for leaf in jax.tree.leaves(batch, is_nnx_object) if is_nnx_object(leaf)]
         self._guests = inventories_of(guests)[0] if guests else Inventory()
@@ -78,7 +81,7 @@ class ForwardPass:
         if not self._casting.exact:
             return self._run(loss_fn, moving, unrounded)
         masks = THREAD.masks
-        start = masks and masks.position
+        start = None if masks is None else masks.position
         with jax.enable_x64(True):
             try:
                 return self._run(loss_fn, moving, unrounded)
@@ -155,7 +158,11 @@ class ForwardPass:
             stack.enter_context(holding(cells, shown))
             blocks.mark_buffers(block)
             stack.enter_context(surely(jax.enable_x64(self._has_x64 or block.shows_float64)))
-            for manager in (models.forward_pass(), self._guests.forward_pass(), blocks.hooked(block)):
+            for manager in (
+                models.forward_pass(),
+                self._guests.forward_pass(),
+                blocks.hooked(block, self._cache_key),
+            ):
                 stack.enter_context(manager)
             result = loss_fn(*batch)
             now = [cell.get() for cell in cells]

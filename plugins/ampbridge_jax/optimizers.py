@@ -213,8 +213,8 @@ class OptaxOptimizer(NativeOptimizer):
             for weight, change in zip(self._members, jax.tree.leaves(changes), strict=True):
                 new = _value(weight) + (change if factor is None else change * factor)
                 write(slot(weight.master or weight.stored), new, weight)
-            for (name, weight), array in zip(self._holders.items(), parted(state).arrays, strict=True):
-                write(self._cells[name], array, weight)
+            for (name, holder), array in zip(self._holders.items(), parted(state).arrays, strict=True):
+                write(self._cells[name], array, holder)
             if self._owner is not None:
                 write(self._cells["step"], self._cells["step"].get() + 1, None)
 

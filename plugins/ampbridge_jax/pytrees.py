@@ -10,7 +10,7 @@ from ampbridge.backend import join_names
 from ampbridge_jax.state import is_array
 
 
-def nnx_types(*names: str) -> tuple[type, ...]:
+def nnx_types(*names: str) -> Any:
     """These classes of Flax NNX, or none if the program has not imported it."""
     nnx = sys.modules.get("flax.nnx")
     return () if nnx is None else tuple(getattr(nnx, name) for name in names)

@@ -51,5 +51,5 @@ class JaxReport(Report):
         values = self.reader.to_numpy(flags)
         if values is None:
             return flags
-        ever = values.reshape(-1, len(self.reader.names)).any(axis=0)
-        return tuple(name for name, is_bad in zip(self.reader.names, ever, strict=True) if is_bad)
+        ever: Any = values.reshape(-1, len(self.reader.names)).any(axis=0)
+        return tuple(name for name, is_bad in zip(self.reader.names, ever.tolist(), strict=True) if is_bad)

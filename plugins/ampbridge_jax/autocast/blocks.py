@@ -71,16 +71,17 @@ class Blocks:
             yield block
 
     @contextlib.contextmanager
-    def hooked(self, block: Block, *, may_be_copied: bool = False) -> Iterator[None]:
+    def hooked(self, block: Block, key: object = None, *, may_be_copied: bool = False) -> Iterator[None]:
+        """What was traced under another `key` is traced again."""
         casting, is_seeded = block.interpreter.rules.casting, THREAD.masks is not None
         is_observed = self.observer is not None
         if not (casting.exact or casting.has_lists or is_seeded or is_observed or may_be_copied):
-            with setting(layers.THREAD, hooks=None), surely(_HOOKED(None)):
+            with setting(layers.THREAD, hooks=None), surely(_HOOKED(key)):
                 yield
             return
         adopt = functools.partial(self._adopt, block)
         hooks = layers.Hooks(self._models.layer_objects(), casting.exact, is_seeded, is_observed, adopt)
-        key = object() if is_observed else (self._token, casting.exact, is_seeded)
+        key = object() if is_observed else (key, self._token, casting.exact, is_seeded)
         with hooks.installed(), setting(layers.THREAD, hooks=hooks), surely(_HOOKED(key)):
             yield
 

@@ -212,13 +212,11 @@ def scan(interpreter: Interpreter, operation: Operation, values: Sequence[Value]
         _carried(interpreter, equations.opened(jaxpr)[0].outvars[:count]),
     )
 
-    def turn(
-        carry: list[Tensor], inputs: tuple[list[Tensor], Tensor | None]
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        results = body.values([*arrays[:first], *carry, *inputs[0]], inputs[1] * each if each else 0)
-        results = [
-            None if place in same and place >= count else rules.settled(v).array
-            for place, v in enumerate(results)
+    def turn(carry: list[Tensor], inputs: tuple[list[Tensor], Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        found = body.values([*arrays[:first], *carry, *inputs[0]], inputs[1] * each if each else 0)
+        results: list[Tensor] = [
+            None if place in same and place >= count else rules.settled(value).array
+            for place, value in enumerate(found)
         ]
         # A carry stays half only if every turn leaves it so. Otherwise the scan is traced again with a wider one.
         wider = [p for p in range(count) if carry[p].dtype not in (results[p].dtype, full[p])]

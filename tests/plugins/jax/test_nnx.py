@@ -88,6 +88,15 @@ def test_the_model_and_its_rngs_may_be_arguments(mode):
     assert_alike(own, other)
 
 
+def test_a_jitted_closure_that_ran_before_does_not_freeze_the_weights():
+    model = nnx.Linear(8, 8, rngs=nnx.Rngs(0))
+    closure = jax.jit(lambda x: loss_of(model, x))
+    first = float(closure(X))
+    step = MixedPrecision(model, optim.SGD(0.1), FLOAT32).compile(closure)
+    assert float(step(X).loss) == pytest.approx(first)
+    assert float(step(X).loss) < 0.95 * first
+
+
 def test_a_skipped_step_puts_statistics_back_and_lets_dropout_go_on():
     model = Net()
     step = MixedPrecision(model, optim.SGD(0.1), Policy("float16")).compile(lambda x: loss_of(model, x))
