@@ -5,9 +5,12 @@ only the Python functions that made it tell what it is.
 """
 
 import functools
+import inspect
 from collections.abc import Sequence
 from pathlib import PurePath
 from types import CodeType
+
+import jax
 
 from ampbridge.backend import word_table
 
@@ -36,6 +39,8 @@ ATTENTION_MODULES = {"nnx": "flax.nnx.nn.attention", "linen": "flax.linen.attent
 @functools.cache
 def _functions_in(file: str) -> dict[str, str]:
     path = PurePath(file).as_posix()
+    if file == inspect.unwrap(jax.nn.softmax).__code__.co_filename:  # It has moved between releases.
+        path = "jax/_src/nn/functions.py"
     return next((kinds for ending, kinds in _KINDS.items() if path.endswith(ending)), {})
 
 
