@@ -30,6 +30,7 @@ class Paddle(Framework):
     module = "paddle"
     install = "pip install paddlepaddle"
     modes = ("dygraph", "static", "pir", "to_static")
+    features = ("kahan", "stochastic", "moments", "fp8")
     oldest_releases = MappingProxyType({"paddle": "3.0"})
 
     def is_model(self, candidate: object) -> bool:

@@ -18,6 +18,8 @@ from ampbridge.backend import (
     Casting,
     Cell,
     CompiledFunction,
+    DrawKey,
+    Draws,
     KernelOffer,
     Masks,
     MicroBatch,
@@ -32,7 +34,7 @@ from ampbridge.backend import (
     map_nested,
     refusals,
 )
-from ampbridge_paddle import gradients, layout, probing, scopes
+from ampbridge_paddle import draws, gradients, layout, probing, scopes
 from ampbridge_paddle.autocast import interception
 from ampbridge_paddle.autocast.context import AutocastContext
 from ampbridge_paddle.autocast.half_kernels import HalfKernelContext
@@ -40,7 +42,7 @@ from ampbridge_paddle.compiling import CompiledStep, check_mode, current_mode
 from ampbridge_paddle.devices import has_half_kernels
 from ampbridge_paddle.dropout import stand_ins
 from ampbridge_paddle.dropout.masks import Source
-from ampbridge_paddle.kernels import chunked, fused, in_programs, numpy_kernels
+from ampbridge_paddle.kernels import chunked, fused, in_programs, low_precision, numpy_kernels
 from ampbridge_paddle.model import Models, is_replicated, own_settings
 from ampbridge_paddle.ops import PaddleOps
 from ampbridge_paddle.optimizers import PaddleOptimizer
@@ -148,7 +150,12 @@ class PaddleBackend(Backend):
             optimizer.sync_scheduler()
 
     def cell(self, name: str, shape: Shape, dtype: str, fill: float = 0) -> Cell:
-        dtype = "float32" if dtype in HALF_TYPES else dtype
+        return self._cell(name, shape, "float32" if dtype in HALF_TYPES else dtype, fill)
+
+    def half_cell_like(self, name: str, weight: Weight, dtype: str) -> Cell:
+        return self._cell(name, weight.stored.shape, dtype, 0)
+
+    def _cell(self, name: str, shape: Shape, dtype: str, fill: float) -> Cell:
         if not self._models.in_program:
             return TensorCell(p.full(shape, fill, dtype, self._place))
         # Paddle saves a variable under its name, and the core's name may hold any character.
@@ -163,12 +170,22 @@ class PaddleBackend(Backend):
                     f"The weight {weight.name!r} has a regularizer or a learning rate that only Paddle's own "
                     "optimizers can follow. Use one of those, or L1Decay or L2Decay and a plain number."
                 )
-        for_large = chunked.offers(optimizer, self.weights, self.ops, self._exact) if self._on_cpu else []
+        for_large = (chunked.offers, low_precision.offers) if self._on_cpu else ()
         return [
-            *for_large,
+            *(
+                offer
+                for offers in for_large
+                for offer in offers(optimizer, self.weights, self.ops, self._exact)
+            ),
             *fused.offers(optimizer, self._place),
             *in_programs.offers(optimizer, self.ops, self._place),
         ]
+
+    def philox_draws(self, key: DrawKey, sites: Sequence[tuple[int, int]]) -> Draws:
+        return draws.philox_draws(key, sites, self._place)
+
+    def quick_draws(self, key: DrawKey, site: int, weight: Weight) -> Draws | None:
+        return draws.quick_draws(key, site, weight.stored.shape, self._place)
 
     def clear_all(self, cells: Sequence[Cell]) -> None:
         if paddle.in_dynamic_mode():

@@ -13,7 +13,7 @@ from ampbridge_paddle.autocast.context import AutocastContext
 from ampbridge_paddle.autocast.patching import Attribute, Patches
 from ampbridge_paddle.kernels import numpy_kernels
 from ampbridge_paddle.model import Models, installed
-from ampbridge_paddle.private import eager, ir, optimizers
+from ampbridge_paddle.private import eager, ir, operators, optimizers, product_gradients
 from ampbridge_paddle.private import primitives as p
 from ampbridge_paddle.scopes import Scope
 
@@ -21,7 +21,11 @@ from ampbridge_paddle.scopes import Scope
 def in_program(scaled: Tensor, parameters: list[Tensor]) -> list[Tensor | None]:
     """Append the backward pass to the program, and return each parameter's gradient or None."""
     live = [index for index, parameter in enumerate(parameters) if not parameter.stop_gradient]
-    found = ir.gradients(scaled, [p.local(parameters[index]) for index in live]) if live else []
+    with interception.product_rules_in_place(), product_gradients.for_the_step():
+        found = ir.gradients(scaled, [p.local(parameters[index]) for index in live]) if live else []
+    if operators.in_legacy_ir():
+        with ir.optimizer_role():
+            product_gradients.apply_in_legacy_ir()
     rounding.mend_gradients()
     with ir.optimizer_role():
         by_index = {index: p.detach(g) for index, g in zip(live, found, strict=True) if g is not None}

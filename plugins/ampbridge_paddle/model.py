@@ -19,6 +19,7 @@ from ampbridge.backend import (
     LayerRecord,
     ParameterRecord,
     Tensor,
+    Verdict,
     Weight,
     WeightSettings,
     join_names,
@@ -103,7 +104,7 @@ class Models:
         self.verdicts = {key: self._classifier.verdict(record) for key, record in records.items()}
         self.ordinary = {key for key, verdict in self.verdicts.items() if verdict is None}
         """The layers whose call autocast need not see."""
-        self.ordinary -= set(map(id, self.wrappers))
+        self.ordinary -= set(map(id, self.wrappers) if policy.fp8 is None else self.layers)
         if policy.arithmetic == "exact":
             self.ordinary -= {key for key, layer in self.layers.items() if isinstance(layer, _RECURRENT)}
 
@@ -128,6 +129,7 @@ class Models:
         self.place = self._find_place()
         self._ours = self._keys(self.parameters)
         self._rounded = self._keys(weight for weight in self.parameters if weight.half)
+        self._listed = {key: w.verdict for w in self.parameters if w.verdict for key in self._keys([w])}
         is_float32 = {id(t): w for w, t in self.parameters.items() if w.stored.dtype == "float32"}
         self.unrounded = {key for key, weight in is_float32.items() if not weight.half}
         """The ids of the eager parameters that read as they are."""
@@ -239,6 +241,10 @@ class Models:
 
     def is_rounded(self, parameter: Tensor) -> bool:
         return identity(parameter) in self._rounded
+
+    def verdict_on(self, parameter: Tensor) -> Verdict:
+        """Return what the policy's lists say of the layer that a parameter belongs to."""
+        return self._listed.get(identity(parameter))
 
     def owns(self, value: object) -> bool:
         """Return whether it is one of the run's eager parameters."""

@@ -13,6 +13,7 @@ from ampbridge_paddle.kernels.numpy_kernels import TINY, is_large
 from ampbridge_paddle.private import ir, operators
 from ampbridge_paddle.private import primitives as p
 from ampbridge_paddle.private.places import Place
+from ampbridge_paddle.private.shapes import transpose
 
 Value = float | tuple[float, ...]
 
@@ -37,6 +38,7 @@ class PaddleOps(Ops):
     log = staticmethod(p.log)
     cos = staticmethod(p.cos)
     sum = staticmethod(p.reduce_sum)
+    transpose = staticmethod(transpose)
 
     def __init__(self, place: Place) -> None:
         self._place = place

@@ -22,6 +22,7 @@ from ampbridge_paddle.autocast.arguments import (
     map_arguments,
     map_outputs,
 )
+from ampbridge_paddle.autocast.fp8 import linear
 from ampbridge_paddle.autocast.operands import Operands
 from ampbridge_paddle.autocast.origins import Call
 from ampbridge_paddle.autocast.products import Product
@@ -47,7 +48,9 @@ class AutocastContext(Operands):
     def __init__(self, casting: Casting, models: Models, parent: Self | None = None) -> None:
         super().__init__(casting, models, parent)
         self.layer_override: Verdict = parent.layer_override if parent else None
-        """The precision that `allow_layers` or `deny_layers` gives the innermost listed layer now running."""
+        """What the policy's lists say of the innermost listed layer now running."""
+        self.in_cell: bool = parent.in_cell if parent else False
+        """Whether the innermost layer now running is a built-in recurrent cell, which FP8 leaves out."""
         self.widens_integers = False
         """Whether a number over an integer tensor is in the compute dtype. Otherwise it is float32, as in torch."""
         self._has_rounded_sigmoid = False
@@ -64,6 +67,7 @@ class AutocastContext(Operands):
         self.is_in_step = False
         """Whether the backward pass follows at once, with no code of the user's outside the block."""
         self._emulates_simply = self._spares and casting.dtype != "float32" and not casting.deny_ops
+        self._emulates_simply &= casting.fp8 is None
         self._ruled = frozenset[str]() if casting.dtype == "float32" else _RULED_IN_HALF
 
     def fork(self) -> Self:
@@ -159,7 +163,7 @@ class AutocastContext(Operands):
             return function(*args)
         is_sparing = self._spares and name in operations.PRODUCTS and self.is_half(name, args, kwargs)
         operands = map_arguments(p.map_tensors, self._factor if is_sparing else self.operand, args, kwargs)
-        result = self.compute(name, function, *operands)
+        result = self.compute(name, self.in_fp8(call, *operands) or function, *operands)
         if name in operations.LAYERS:
             return result
         if not paddle.in_dynamic_mode():
@@ -170,6 +174,26 @@ class AutocastContext(Operands):
         if name not in operations.RANDOM and (linked := self.origins.linked(call)):
             self.origins.note(linked, result)
         return result
+
+    def in_fp8(self, call: Call, args: Arguments, kwargs: Keywords) -> Function | None:
+        """Return the stand-in for a call that is to be quantized. The arguments are those that `compute` gets."""
+        name, recipe = call.name, self.casting.fp8
+        if recipe is None or name not in linear.NAMES or self.in_cell or not self.is_half(name, args, kwargs):
+            return None
+        given, seen = (p.floating_tensors(pair) for pair in ((call.args, call.kwargs), (args, kwargs)))
+        weights = [p.local(own) for own, operand in zip(given, seen, strict=True) if self.is_weight(operand)]
+        # A product outside a weight's own layer follows that layer's verdict too.
+        behind = (
+            view.parameter if (view := self.origins.view_of(w)) else w for w in weights if len(w.shape) > 1
+        )
+        verdict = self.layer_override or next(filter(None, map(self.models.verdict_on, behind)), None)
+        if not weights or not self.casting.quantizes("linear", verdict):
+            return None
+        place = linear.find(name, args, kwargs, self.is_weight)
+        return None if place is None else self._outside_own_amp(linear.in_fp8(name, place, recipe))
+
+    def _outside_own_amp(self, function: Function) -> Function:
+        return lambda *args, **kwargs: self._without_own_amp(function, args, kwargs)
 
     def _factor(self, tensor: Tensor) -> Tensor:
         """Return the operand of a half product, which may be a weight that it is to round."""
@@ -276,9 +300,13 @@ class AutocastContext(Operands):
             x, bias = p.map_floating(self.round_operand, (x, bias))
         dtype, wide = self.casting.dtype, p.dtype_of(x)
         rounds = half and p.dtype_of(weight) != dtype
-        product = FrozenProduct.apply(
-            x, lambda: round_value(weight, dtype, wide) if rounds else p.cast(weight, wide)
-        )
+        operands = x, weight
+        if quantized := self.in_fp8(Call(name, p.matmul, operands, {}), operands, {}):
+            product = quantized(x, round_value(weight, dtype) if rounds else weight)
+        else:
+            product = FrozenProduct.apply(
+                x, lambda: round_value(weight, dtype, wide) if rounds else p.cast(weight, wide)
+            )
         result = product if bias is None else p.add(product, p.cast(bias, wide))
         return self.round_result(result) if half else hookable(result)
 

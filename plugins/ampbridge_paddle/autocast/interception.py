@@ -22,7 +22,7 @@ from ampbridge_paddle.autocast.half_kernels import HalfKernelContext
 from ampbridge_paddle.autocast.patching import Attribute, Patches
 from ampbridge_paddle.dropout import stand_ins
 from ampbridge_paddle.model import is_replicated
-from ampbridge_paddle.private import guards, operators, own_amp, partial_gradients, tracing
+from ampbridge_paddle.private import guards, operators, own_amp, partial_gradients, product_gradients, tracing
 from ampbridge_paddle.private import primitives as p
 from ampbridge_paddle.scopes import Scope, overriding
 
@@ -54,6 +54,7 @@ def activated(context: AutocastContext | None) -> Scope:
             _PATCHES.applied().__enter__()  # It ends with the scope around it.
             if not paddle.in_dynamic_mode():
                 _PROGRAM_PATCHES.applied().__enter__()
+                product_rules_in_place().__enter__()
         _follow_with_own_amp(context)
 
     return Scope(begin, lambda: vars(_thread).update(before))
@@ -155,9 +156,11 @@ def _layer_call(
     if is_replicated(layer):
         context.models.require_known(layer)
     verdict = context.models.verdicts.get(id(layer))
+    if verdict == "half" and context.layer_override == "deny":  # Staying out of FP8 never ends float32.
+        verdict = None
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        with overriding(_thread, context=context):
+        with overriding(_thread, context=context), overriding(context, in_cell=recurrent.is_cell(layer)):
             return original(layer, *args, **kwargs)
 
     with contextlib.nullcontext() if verdict is None else context.within(layer_override=verdict):
@@ -360,7 +363,9 @@ _REDIRECTION = guards.redirection(_auto_cast)
 _FUNCTIONS = _functions()
 _PATCHES = Patches(_FUNCTIONS, _attributes)
 _PROGRAM_PATCHES = Patches({}, functools.partial(_methods, paddle.pir.Value, paddle.static.Variable))
+_RULES = Attribute(*product_gradients.ENTRY, product_gradients.ORIGINAL, product_gradients.by_rules)
 wrappers_in_place = _PATCHES.applied
+product_rules_in_place = Patches({}, lambda: [_RULES]).applied
 
 
 def search_modules() -> None:

@@ -6,10 +6,11 @@ In the legacy IR the caller creates the output variables, and passes them with n
 import functools
 from typing import Any
 
-from ampbridge.backend import Tensor
+from ampbridge.backend import Tensor, word_table
 from ampbridge_paddle.autocast import exact_windows, operations, writes
 from ampbridge_paddle.autocast.arguments import Function, Keywords
 from ampbridge_paddle.autocast.context import AutocastContext
+from ampbridge_paddle.autocast.fp8 import linear
 from ampbridge_paddle.helpers import listed
 from ampbridge_paddle.private import ir
 from ampbridge_paddle.private import primitives as p
@@ -62,6 +63,10 @@ _EXACT_SIGNATURES = {
 """With those that `exact` mends."""
 _DEFAULTS: Keywords = {"axis": -1, "use_softmax": True, "scale": 1.0, "bias": 0.0, "bias_after_scale": True}
 _DEFAULTS |= {"padding_algorithm": "EXPLICIT", "data_format": "NCHW", "data_layout": "NCHW"}
+_PRODUCT_SETTINGS = word_table(
+    transpose_x="trans_x transpose_X", transpose_y="trans_y transpose_Y", alpha="alpha Alpha", beta="Beta"
+)
+"""The attributes of products that FP8 reads, with their names in PIR."""
 _RESULTS = ["Out", "Output", "Y"]
 _IN_PLACE = {"MeanOut": "Mean", "VarianceOut": "Variance"}
 
@@ -106,6 +111,11 @@ def _dispatch(
         takes, gives = (text.split() for text in signatures[name])
     else:
         takes, gives = list(inputs), [slot for slot in _RESULTS if slot in outputs][:1]
+    named: Keywords = {}
+    if context.casting.fp8 is not None and name in linear.NAMES:
+        name = "matmul_with_flatten" if kind == "mul" else name
+        takes.sort(key=lambda slot: (slot != "Input", slot != "X"))
+        named = {_PRODUCT_SETTINGS[key]: value for key, value in attrs.items() if key in _PRODUCT_SETTINGS}
     # Where autocast may round the result, the operator writes to a variable of its own.
     indirect = name in signatures or name in operations.KINDS
     is_bound = False
@@ -113,7 +123,7 @@ def _dispatch(
     def unwrapped(value: Any) -> Any:
         return value[0] if isinstance(value, list | tuple) and len(value) == 1 else value
 
-    def operator(*values: Any) -> Any:
+    def operator(*values: Any, **_: Any) -> Any:
         given = dict(zip(takes, values, strict=True))
         made = dict(outputs)
         if is_bound:  # It is being run again, for a write to a weight.
@@ -134,7 +144,7 @@ def _dispatch(
         return results[0] if len(results) == 1 else results
 
     known = {**_DEFAULTS, **attrs, **{slot: unwrapped(value) for slot, value in inputs.items()}}
-    result = context.call(name, operator, tuple(known.get(slot) for slot in takes), {})
+    result = context.call(name, operator, tuple(known.get(slot) for slot in takes), named)
     is_bound = True
     for slot, values in zip(gives, [result] if len(gives) == 1 else result, strict=True):
         if slot not in _IN_PLACE:

@@ -17,6 +17,10 @@ from ampbridge_paddle.private import primitives as p
 _CELLS = frozenset(cls.forward for cls in (nn.SimpleRNNCell, nn.LSTMCell, nn.GRUCell))
 
 
+def is_cell(layer: Any) -> bool:
+    return isinstance(layer, nn.SimpleRNNCell | nn.LSTMCell | nn.GRUCell)
+
+
 def is_composed(layer: Any) -> bool:
     """Return whether a layer is built in, with all its cells, and Paddle does not run it as one operator."""
     if isinstance(layer, nn.LSTM | nn.GRU | nn.SimpleRNN):

@@ -33,6 +33,8 @@ def dispatch(
         return context.call(name, function, args, kwargs)
     if not args or name == "share_data_":
         return function(*p.map_tensors(p.local, args), **kwargs)
+    if name == "addmm_" and context.in_fp8(Call("addmm", function, args, kwargs), args, kwargs):
+        return _write_out(context, args[0], context.call("addmm", operators.raw.addmm, args, kwargs))
     function = (exact if context.casting.exact else native).IN_PLACE.get(name, function)
     return _write(context, Call(name, function, args, kwargs, True))
 

@@ -25,7 +25,7 @@ _CHUNK_OPS: Any = types.SimpleNamespace(cast=np.asarray, round_half=numpy_kernel
 """The operations that the rules for float32 and rounded storage are written in."""
 
 
-class _NumpyArithmetic(Arithmetic):
+class NumpyArithmetic(Arithmetic):
     """The `native` or `exact` arithmetic on NumPy arrays. It also accepts Paddle scalars as operands."""
 
     def __init__(self, ops: Ops, exact: bool) -> None:
@@ -54,13 +54,13 @@ class _NumpyArithmetic(Arithmetic):
 
 
 def offers(rule: optim.Optimizer, weights: Sequence[Weight], ops: Ops, exact: bool) -> list[KernelOffer]:
-    """Return the kernels, best first. A formula of the user's own may need more than `_NumpyArithmetic` has."""
+    """Return the kernels, best first. A formula of the user's own may need more than `NumpyArithmetic` has."""
 
     def from_size(least: int) -> list[Weight]:
         return [w for w in weights if w.trainable and math.prod(w.stored.shape) >= least]
 
     def by_formula(least: int, storage: Any) -> KernelOffer:
-        kernel = functools.partial(_by_formula, rule, _NumpyArithmetic(ops, exact), from_size(least))
+        kernel = functools.partial(_by_formula, rule, NumpyArithmetic(ops, exact), from_size(least))
         return KernelOffer(kernel, [storage], [optim.SGD, optim.Adam], exact=True)
 
     return [
@@ -70,21 +70,21 @@ def offers(rule: optim.Optimizer, weights: Sequence[Weight], ops: Ops, exact: bo
     ]
 
 
-def _state_of(update: KernelUpdate, large: Sequence[Weight]) -> dict[Weight, list[Tensor]]:
+def state_of(update: KernelUpdate, large: Sequence[Weight]) -> dict[Weight, list[Tensor]]:
     return fused.state_of(update, eager.CPU, [w for w in large if w in update.gradients.scaled])
 
 
 @np.errstate(all="ignore")
 def _by_formula(
-    rule: optim.Optimizer, f: _NumpyArithmetic, large: Sequence[Weight], update: KernelUpdate
+    rule: optim.Optimizer, f: NumpyArithmetic, large: Sequence[Weight], update: KernelUpdate
 ) -> list[Weight]:
-    if not (state := _state_of(update, large)):
+    if not (state := state_of(update, large)):
         return list(update.gradients)
     formula, storage = rule.formula(f, update.lr, update.weight_decay, update.count), update.storage
     multiplier = np.float32(update.gradients.multiplier.item())
     for weight, tensors in state.items():
         views = map(numpy_kernels.view, tensors)
-        for g, w, *slots in numpy_kernels.chunks(_gradient(update, weight), *views):
+        for g, w, *slots in numpy_kernels.chunks(gradient_of(update, weight), *views):
             new, new_slots = formula(storage.decode(_CHUNK_OPS, [w]), f.mul(f.take(g), multiplier), slots)
             (w[:],) = storage.encode(_CHUNK_OPS, new)
             for slot, value in zip(slots, new_slots, strict=True):
@@ -92,13 +92,13 @@ def _by_formula(
     return [w for w in update.gradients if w not in state]
 
 
-def _gradient(update: KernelUpdate, weight: Weight) -> Array:
+def gradient_of(update: KernelUpdate, weight: Weight) -> Array:
     return numpy_kernels.read(p.cast(update.gradients.scaled[weight], "float32"))
 
 
 @np.errstate(all="ignore")
 def _adam(rule: Any, large: Sequence[Weight], update: KernelUpdate) -> list[Weight]:
-    if not fused.takes_betas(rule) or not (state := _state_of(update, large)):
+    if not fused.takes_betas(rule) or not (state := state_of(update, large)):
         return list(update.gradients)
     lr, decay = update.lr.item(), update.weight_decay
     size, epsilon = fused.adam_settings(rule, lr, update.count.item())
@@ -107,7 +107,7 @@ def _adam(rule: Any, large: Sequence[Weight], update: KernelUpdate) -> list[Weig
     multiplier = np.float32(update.gradients.multiplier.item())
     scratch = p.empty([_ADAM_CHUNK_SIZE], "float32", eager.CPU)
     for weight, tensors in state.items():
-        gradients = numpy_kernels.chunks(_gradient(update, weight), length=_ADAM_CHUNK_SIZE)
+        gradients = numpy_kernels.chunks(gradient_of(update, weight), length=_ADAM_CHUNK_SIZE)
         chunks = (eager.chunks_of(tensor, _ADAM_CHUNK_SIZE) for tensor in tensors)
         for (scaled,), w, m, v in zip(gradients, *chunks, strict=True):
             g = eager.slice_of(scratch, 0, len(scaled))

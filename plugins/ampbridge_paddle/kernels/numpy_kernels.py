@@ -29,7 +29,7 @@ _PROBE = np.random.default_rng(0).uniform(1, 2, CHUNK_SIZE).astype(np.float32) /
 
 
 def is_viewable(tensor: Tensor) -> bool:
-    """Return whether `view` accepts this tensor."""
+    """Return whether this is a float32 or float64 tensor that `view` accepts."""
     return (
         p.is_eager(tensor)
         and eager.is_built(tensor)
@@ -51,14 +51,15 @@ class _Memory:
         self.__array_interface__ = {
             "version": 3,
             "shape": (math.prod(tensor.shape),),
-            "typestr": _TYPE_CODES[dtype],
+            "typestr": _TYPE_CODES.get(dtype, "<u2"),
             "data": (tensor.data_ptr(), False),
         }
 
 
 def view(tensor: Tensor) -> Array:
     """Return a tensor's memory as a vector. It is valid only while the tensor keeps that memory."""
-    return np.asarray(_Memory(tensor, p.dtype_of(tensor)))
+    memory = np.asarray(_Memory(tensor, dtype := p.dtype_of(tensor)))
+    return memory if dtype in _TYPE_CODES else memory.view(FORMATS[dtype].dtype)
 
 
 def read(tensor: Tensor) -> Array:

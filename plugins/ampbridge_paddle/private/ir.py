@@ -27,6 +27,11 @@ class _Inserting(threading.local):
 _inserting = _Inserting()
 
 
+def inserting_at(index: int) -> AbstractContextManager[None]:
+    """Put new operators of the legacy IR at this place in their block, for the length of a `with` block."""
+    return overriding(_inserting, index=index)
+
+
 def _is_legacy(tensor: Tensor) -> bool:
     return framework.Variable in type(tensor).__mro__
 
@@ -176,7 +181,7 @@ def before_float16_gradients(prepare: Callable[[Tensor], Tensor]) -> None:
                 and type_name(op.attr("out_dtype")) == "float16"
             ):
                 name = op.input("X")[0]
-                with overriding(program, current_block_idx=block.idx), overriding(_inserting, index=index):
+                with overriding(program, current_block_idx=block.idx), inserting_at(index):
                     op._rename_input(name, prepare(block._var_recursive(name)).name)
 
 

@@ -118,7 +118,7 @@ add, subtract = elementwise("add", "elementwise_add"), elementwise("subtract", "
 multiply, divide = elementwise("multiply", "elementwise_mul"), elementwise("divide", "elementwise_div")
 maximum, minimum = elementwise("maximum", "elementwise_max"), elementwise("minimum", "elementwise_min")
 less_than = elementwise("less_than", dtype="bool")
-floor, power = elementwise("floor"), elementwise("elementwise_pow")
+floor, sign, power = map(elementwise, ("floor", "sign", "elementwise_pow"))
 
 
 def full(shape: Sequence[int], value: float, dtype: str, place: Any = None) -> Tensor:

@@ -46,13 +46,21 @@ def count_to(end: Size, beside: Tensor) -> Tensor:
     return result
 
 
-def head(vector: Tensor, count: Size) -> Tensor:
+def head(x: Tensor, count: Size, axis: int = 0) -> Tensor:
     is_known = isinstance(count, int)
     if not in_legacy_ir():
-        return raw.slice(vector, [0], [0], [count] if is_known else count, [1 if is_known else -1], [])
-    inputs = {"Input": vector} if is_known else {"Input": vector, "EndsTensor": count}
+        return raw.slice(x, [axis], [0], [count] if is_known else count, [1 if is_known else -1], [])
+    inputs = {"Input": x} if is_known else {"Input": x, "EndsTensor": count}
     ends, flags = ([count], [1]) if is_known else ([-1], [-1])
-    return p.append("slice", inputs, axes=[0], starts=[0], ends=ends, infer_flags=flags, decrease_axis=[])
+    return p.append("slice", inputs, axes=[axis], starts=[0], ends=ends, infer_flags=flags, decrease_axis=[])
+
+
+def padded(x: Tensor, count: int, axis: int) -> Tensor:
+    """Append this many zeros along an axis."""
+    amounts = [amount for own in range(len(x.shape)) for amount in (0, count * (own == axis))]
+    if in_legacy_ir():
+        return p.append("pad", {"X": x}, paddings=amounts, pad_value=0.0)
+    return raw.pad(x, amounts, 0.0)
 
 
 def reshape(x: Tensor, sizes: Sequence[Size]) -> Tensor:

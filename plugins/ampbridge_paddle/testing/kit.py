@@ -105,7 +105,10 @@ class PaddleKit(Kit):
         if self.mode in programs.PROGRAM_MODES:
             static = paddle.static
             static.Executor().run(static.default_startup_program())
-            self._guards.enter_context(static.program_guard(static.default_main_program(), static.Program()))
+            main, startup = static.default_main_program(), static.Program()
+            if self.mode == "pir":  # Making a parameter replaces the main program's table by the startup's.
+                startup.set_parameters_from(main)
+            self._guards.enter_context(static.program_guard(main, startup))
 
     def function(self, build: Callable[..., Mapping[str, Any]]) -> Callable[..., dict[str, Any]]:
         return programs.function(build)
