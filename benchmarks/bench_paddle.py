@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -129,6 +130,52 @@ def step() -> Iterator[Row]:
     yield Row("step, exact", "float32", times["exact"], times["float32"], 4)
 
 
+def fp8() -> Iterator[Row]:
+    """One BERT-base layer on 512 tokens, in CPU time."""
+    paddle.seed(0)
+    x, target = paddle.randn([4, 128, 768]), paddle.randn([4, 128, 768])
+
+    def contender(mode: str, recipe: str | None) -> Contender:
+        model = nn.TransformerEncoderLayer(768, 12, 3072, 0.0, "gelu")
+        amp = MixedPrecision(model, optim.AdamW(LR), Policy("bfloat16", fp8=recipe))
+        step = amp.compile(lambda x, target: nn.functional.mse_loss(model(x), target), mode)
+        return Contender(lambda: float(step(x, target).loss))
+
+    for mode in ("dygraph", "to_static"):
+        runs = {str(recipe): contender(mode, recipe) for recipe in (None, "tensorwise", "rowwise", "mx")}
+        times = interleaved(runs, 3, warm_up=1, clock=time.process_time)
+        for recipe in list(runs)[1:]:
+            yield Row(f"{mode} step, fp8 {recipe}", "bfloat16", times[recipe], times["None"], 2)
+
+
+def _without_masters(model: Any, gradients: Sequence[Any], rounding: str | None) -> Contender:
+    """With bfloat16 moments. Without a `rounding`, it has masters and float32 moments."""
+    settings = {"master_weights": False, "rounding": rounding} if rounding else {}
+    optimizer = optim.AdamW(LR, moments="bfloat16" if rounding else "float32")
+    amp = MixedPrecision(model, optimizer, Policy("bfloat16", level="O2", clip_norm=1, **settings))
+    return Contender(amp.update, lambda: amp.backward(loss_of(model, gradients)))
+
+
+def rounding() -> Iterator[Row]:
+    """Updates without masters: their CPU time, and their bytes per parameter by Paddle's own count."""
+    start, gradients = data(bert_shapes(768, 2, 8000))
+    count, runs, held = sum(array.size for array in start), {}, {}
+    for name in (None, "kahan", "stochastic"):
+        before = paddle.base.core.host_memory_stat_current_value("Allocated", 0)
+        runs[str(name)] = run = _without_masters(parameter_list(start), gradients, name)
+        run.prepare()
+        held[str(name)] = (paddle.base.core.host_memory_stat_current_value("Allocated", 0) - before) / count
+        run.run()
+    times = interleaved(runs, 3, warm_up=0, clock=time.process_time)
+    for name in ("kahan", "stochastic"):
+        yield Row(f"update, 21M parameters, {name}", "with masters", times[name], times["None"])
+        yield Row(f"held, {name}", "with masters", [held[name]], [held["None"]], 1, "B")
+        if Path("/proc/self/clear_refs").exists():
+            runs[name].prepare()
+            peak = peak_of(runs[name].run) / count
+            yield Row(f"update's temporaries, {name}", "the model in float32", [peak], [4], 1, "B")
+
+
 def _tiny_layers(count: int) -> tuple[Any, Callable[[], Any]]:
     """A model so small that Python sets the pace."""
     paddle.seed(0)
@@ -244,4 +291,12 @@ def scaling() -> Iterator[Row]:
         yield Row(f"first to_static step, {dtype} {level}, 100 tensors", "10 tensors", tenfold, once, 10)
 
 
-PARTS = {"update": update, "step": step, "host": host, "memory": memory, "scaling": scaling}
+PARTS = {
+    "update": update,
+    "step": step,
+    "fp8": fp8,
+    "rounding": rounding,
+    "host": host,
+    "memory": memory,
+    "scaling": scaling,
+}

@@ -103,6 +103,12 @@ def shared(key: Hashable, make: Callable[[], Tensor]) -> Tensor:
     return constants[key]
 
 
+def sharing_briefly() -> AbstractContextManager[None]:
+    """Forget the constants that a block makes when it ends. Paddle deletes a backward pass's unused operators."""
+    program = paddle.static.default_main_program()
+    return overriding(program, _ampbridge_constants=dict(vars(program).get("_ampbridge_constants", {})))
+
+
 def state_name(tensor: Tensor) -> str | None:
     """Return the name under which a scope holds a program's tensor, or None if it is not persistable."""
     if _is_legacy(tensor):

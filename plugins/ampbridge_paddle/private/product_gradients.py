@@ -68,7 +68,8 @@ def by_rules(op: Any, inputs: Any, outputs: Any, gradients: Any, stopped: Any) -
     if rule is not None:
         wanted = [not flag for (flag,) in stopped]
         step = Backward(gradients[0][0], wanted, lambda x: copies.get(x.id, x), _thread.is_last)
-        return [[found] for found in rule(step)]
+        with ir.sharing_briefly():
+            return [[found] for found in rule(step)]
     found = ORIGINAL(op, inputs, outputs, gradients, stopped)
     if op.name() == "cf.tuple_push":
         copies.update((value.id, copy) for (value,), (copy,) in zip(inputs[1:], found[1:], strict=True))

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 import sys
+import zlib
 from unittest import mock
 
 import numpy as np
@@ -156,6 +157,21 @@ def each_replica_has_its_own_masks(harness, rank, folder):
         np.testing.assert_array_equal(dropped.ravel() != 0, host_words(32, 7, rank, step, 0) >= 2**31)
 
 
+def replicas_round_alike(harness, rank, folder):
+    found = []
+    for rounding in ("kahan", "stochastic"):
+        model = DataParallel(stack())
+        settings = {"accumulate": 2, "clip_norm": 1, "ema_decay": 0.5, "fp8": "rowwise"}
+        policy = Policy("bfloat16", level="O2", master_weights=False, rounding=rounding, **settings)
+        amp = MixedPrecision(model, optim.AdamW(1e-5, moments="bfloat16"), policy)
+        start = amp.master_weights()
+        for x in inputs(4, rank):
+            amp.step(lambda x, model=model: model(x).square().mean(), x)
+        assert (amp.master_weights()["2.weight"] != start["2.weight"]).any()
+        found += [zlib.crc32(value.tobytes()) for value in amp.master_weights().values()]
+    return found
+
+
 def the_survivor_gets_the_engines_error(harness, rank, folder):
     run = harness.dictated(Policy("float16", loss_scale=8))
     run.step(1)
@@ -173,6 +189,7 @@ OWN = (
     fit_trains_replicas_and_saves_in_mid_window,
     a_changed_model_stays_the_same_on_every_replica,
     each_replica_has_its_own_masks,
+    replicas_round_alike,
     the_survivor_gets_the_engines_error,
 )
 SCENARIOS = shared.SCENARIOS | {scenario.__name__: scenario for scenario in OWN}

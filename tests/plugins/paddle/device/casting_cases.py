@@ -15,6 +15,7 @@ from ampbridge_paddle.private import own_amp
 from ampbridge_paddle.private import primitives as p
 from ampbridge_paddle.testing import programs
 from plugins.paddle.autocast import test_builtin_layers as builtin
+from plugins.paddle.autocast import test_fp8 as fp8
 from plugins.paddle.autocast import test_regions as regions
 from plugins.paddle.autocast import test_writes as writes
 from plugins.paddle.device.simulated import allocated, counted
@@ -317,3 +318,23 @@ def test_exact_has_the_cpus_bits(graph):
         return run.moved()
 
     np.testing.assert_array_equal(moved("simulated:0"), moved("cpu"))
+
+
+@pytest.mark.parametrize(
+    ("mode", "name", "recipe", "level"),
+    [
+        ("dygraph", "linear", "tensorwise", "O1"),
+        ("dygraph", "recomputed", "mx", "O2"),
+        *(long_unless(False, "dygraph", name, "rowwise", "O2") for name in fp8.FORMS),
+        *(
+            long_unless(False, m, "operator", r, "O2")
+            for m in ("static", "pir", "to_static")
+            for r in fp8.RECIPES
+        ),
+    ],
+)
+def test_fp8_is_emulated_in_float32(mode, name, recipe, level):
+    with counted() as counts:
+        found = fp8.stepped(mode, fp8.FORMS[name], recipe, level=level)
+    fp8.assert_rounded(found, fp8.products(recipe))
+    assert counts.launches["matmul:float32"] >= 3 and not counts.launches["matmul:bfloat16"]

@@ -8,7 +8,8 @@ from paddle import nn
 from ampbridge import MixedPrecision, Policy, optim
 from plugins.paddle.device.simulated import DEVICE, counted
 from plugins.paddle.kernels.test_kernels import OPTIMIZERS, loss_with_gradients
-from plugins.paddle.support import normal, parameter_list
+from plugins.paddle.kernels.test_low_precision import run_of
+from plugins.paddle.support import long_unless, normal, parameter_list
 
 
 @pytest.fixture
@@ -92,3 +93,15 @@ def test_the_place_is_the_models(default_device, device, default, how, own):
     assert {str(t.place) for t in (*model.parameters(), reports[1].scale)} == {f"Place({device})"}
     assert counts.launches["matmul:float16"] == (0 if device == "cpu" else 2)
     assert paddle.get_device() == default
+
+
+@pytest.mark.parametrize("name", ["stochastic", long_unless(False, "kahan")])
+def test_updates_without_masters_have_the_bits_of_a_cpu(default_device, name):
+    found = []
+    for device in ("cpu", DEVICE):
+        default_device(device)
+        model, amp = run_of(name, [normal(257, 259), normal(5), normal(3, 2)])
+        amp.step(lambda model=model: sum(w.sum() for w in model))
+        found.append(amp.state_dict())
+    for key in found[0].keys() - {"header"}:
+        np.testing.assert_array_equal(found[1][key], found[0][key], err_msg=key)
