@@ -27,6 +27,7 @@ from ampbridge.backend import (
 )
 from ampbridge_paddle.private import eager, ir, optimizers, places, tracing
 from ampbridge_paddle.private import primitives as p
+from ampbridge_paddle.private.stock_dropout import ATTENTION_LAYERS
 from ampbridge_paddle.state import BufferCell, ParameterCell, TensorCell
 
 _STATISTICS = ("_mean", "_variance", "weight_u", "weight_v")
@@ -130,6 +131,9 @@ class Models:
         self._ours = self._keys(self.parameters)
         self._rounded = self._keys(weight for weight in self.parameters if weight.half)
         self._listed = {key: w.verdict for w in self.parameters if w.verdict for key in self._keys([w])}
+        attention = (layer for layer in self.layers.values() if isinstance(layer, tuple(ATTENTION_LAYERS)))
+        packed = (eager.own_parameters(layer).get("in_proj_weight") for layer in attention)
+        self._packed = self._keys(self.weight_of[identity(t)] for t in packed if t is not None)
         is_float32 = {id(t): w for w, t in self.parameters.items() if w.stored.dtype == "float32"}
         self.unrounded = {key for key, weight in is_float32.items() if not weight.half}
         """The ids of the eager parameters that read as they are."""
@@ -245,6 +249,10 @@ class Models:
     def verdict_on(self, parameter: Tensor) -> Verdict:
         """Return what the policy's lists say of the layer that a parameter belongs to."""
         return self._listed.get(identity(parameter))
+
+    def is_packed(self, parameter: Tensor) -> bool:
+        """Return whether it holds the projections of the query, the key and the value, one below the other."""
+        return identity(parameter) in self._packed
 
     def owns(self, value: object) -> bool:
         """Return whether it is one of the run's eager parameters."""

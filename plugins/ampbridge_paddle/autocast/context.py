@@ -182,17 +182,17 @@ class AutocastContext(Operands):
             return None
         given, seen = (p.floating_tensors(pair) for pair in ((call.args, call.kwargs), (args, kwargs)))
         weights = [p.local(own) for own, operand in zip(given, seen, strict=True) if self.is_weight(operand)]
+        weights = [weight for weight in weights if len(weight.shape) > 1]
         # A product outside a weight's own layer follows that layer's verdict too.
-        behind = (
-            view.parameter if (view := self.origins.view_of(w)) else w for w in weights if len(w.shape) > 1
-        )
+        behind = [view.parameter if (view := self.origins.view_of(w)) else w for w in weights]
         verdict = self.layer_override or next(filter(None, map(self.models.verdict_on, behind)), None)
         if not weights or not self.casting.quantizes("linear", verdict):
             return None
         place = linear.find(name, args, kwargs, self.is_weight)
-        return None if place is None else self._outside_own_amp(linear.in_fp8(name, place, recipe))
-
-    def _outside_own_amp(self, function: Function) -> Function:
+        if place is None:
+            return None
+        is_packed = self.models.is_packed(behind[0]) and list(weights[0].shape) == list(behind[0].shape)[::-1]
+        function = linear.in_fp8(name, place, recipe, 3 if is_packed else 1)
         return lambda *args, **kwargs: self._without_own_amp(function, args, kwargs)
 
     def _factor(self, tensor: Tensor) -> Tensor:

@@ -260,10 +260,10 @@ def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
     return result
 
 
-def concat(vectors: Sequence[Tensor]) -> Tensor:
+def concat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
     if in_legacy_ir():
-        return append("concat", {"X": list(vectors)}, dtype_of(vectors[0]), axis=0)
-    return raw.concat(list(vectors), 0)
+        return append("concat", {"X": list(tensors)}, dtype_of(tensors[0]), axis=axis)
+    return raw.concat(list(tensors), axis)
 
 
 def stack(scalars: Sequence[Tensor]) -> Tensor:

@@ -71,8 +71,8 @@ def by_rules(op: Any, inputs: Any, outputs: Any, gradients: Any, stopped: Any) -
         with ir.sharing_briefly():
             return [[found] for found in rule(step)]
     found = ORIGINAL(op, inputs, outputs, gradients, stopped)
-    if op.name() == "cf.tuple_push":
-        copies.update((value.id, copy) for (value,), (copy,) in zip(inputs[1:], found[1:], strict=True))
+    if op.name() == "cf.tuple_push" and _notes("rules"):
+        copies.update((value[0].id, copy[0]) for value, copy in zip(inputs[1:], found[1:], strict=True))
     return found
 
 

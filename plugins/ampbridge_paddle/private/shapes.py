@@ -55,6 +55,11 @@ def head(x: Tensor, count: Size, axis: int = 0) -> Tensor:
     return p.append("slice", inputs, axes=[axis], starts=[0], ends=ends, infer_flags=flags, decrease_axis=[])
 
 
+def section(x: Tensor, start: int, end: int, axis: int) -> Tensor:
+    """Slice along an axis, in dygraph or PIR."""
+    return raw.slice(x, [axis], [start], [end], [1], [])
+
+
 def padded(x: Tensor, count: int, axis: int) -> Tensor:
     """Append this many zeros along an axis."""
     amounts = [amount for own in range(len(x.shape)) for amount in (0, count * (own == axis))]

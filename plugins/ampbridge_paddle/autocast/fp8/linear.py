@@ -131,7 +131,19 @@ def _scaled(x: Tensor, factor: float) -> Tensor:
     return x if factor == 1 else p.multiply(x, p.scalar_beside(x, factor, p.dtype_of(x)))
 
 
-def _in_fp8(name: str, place: int, recipe: str, /, *args: Any, **kwargs: Any) -> Tensor:
+def _part_by_part(left: Factor, right: Factor, width: int, parts: int, recipe: str) -> Tensor:
+    """Multiply with each of a packed weight's `parts`, which together have this `width`."""
+
+    def part(index: int) -> Tensor:
+        return shapes.section(
+            right.matrix(), index * width // parts, (index + 1) * width // parts, 1 - right.summed
+        )
+
+    factors = (right._replace(matrix=functools.partial(part, index)) for index in range(parts))
+    return p.concat([product([left, factor], recipe) for factor in factors], 1)
+
+
+def _in_fp8(name: str, place: int, recipe: str, parts: int, /, *args: Any, **kwargs: Any) -> Tensor:
     whole = _contraction(name, args, kwargs)
     assert whole is not None
     x, weight = whole.operands[1 - place], whole.operands[place]
@@ -143,7 +155,11 @@ def _in_fp8(name: str, place: int, recipe: str, /, *args: Any, **kwargs: Any) ->
     x = p.copy(x) if p.is_eager(x) and dtype in HALF_TYPES else x  # The model may write to it later.
     (left, rows), (right, columns) = _factor(x, of_x, summed, wide), _factor(weight, of_weight, summed, wide)
     sizes = rows | columns
-    result, labels = shapes.reshape(product([left, right], recipe), list(sizes.values())), list(sizes)
+    width = shapes.product(list(columns.values()))
+    result = (
+        product([left, right], recipe) if parts == 1 else _part_by_part(left, right, width, parts, recipe)
+    )
+    result, labels = shapes.reshape(result, list(sizes.values())), list(sizes)
     dropped = [label for label in labels if label not in output]
     for label in dropped:
         result = p.reduce_sum(result, labels.index(label))
@@ -157,6 +173,6 @@ def _in_fp8(name: str, place: int, recipe: str, /, *args: Any, **kwargs: Any) ->
     return p.cast(result, dtype)
 
 
-def in_fp8(name: str, place: int, recipe: str) -> Callable[..., Tensor]:
+def in_fp8(name: str, place: int, recipe: str, parts: int) -> Callable[..., Tensor]:
     """Return the stand-in for a call in which `find` found a weight. It takes operands that are rounded already."""
-    return functools.partial(_in_fp8, name, place, recipe)
+    return functools.partial(_in_fp8, name, place, recipe, parts)

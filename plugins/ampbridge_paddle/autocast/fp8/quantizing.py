@@ -1,4 +1,4 @@
-"""The core's `Quantizer.emulated` in fewer passes over the matrix. The values are the same, but a zero may lose its sign.
+"""The core's `Quantizer.emulated` in fewer passes. The values are the same, but a zero may lose its sign.
 
 Only float32 arithmetic is used: a program has no bit cast, and not every device can cast to FP8. No value needs
 clamping, since none is scaled more than a rounding error beyond the format's largest.
@@ -58,8 +58,9 @@ def quantized(x: Tensor, axis: int, recipe: str, is_gradient: bool) -> Tensor:
 
 
 def by_operators(x: Tensor, axis: int, recipe: str, is_gradient: bool) -> Tensor:
+    beside = Term(x)
     ops: Any = types.SimpleNamespace(
-        constant=lambda value, dtype, like=Term(x).like: like(value),
+        constant=lambda value, dtype: beside.like(value),
         where=lambda condition, yes, no: no.unless(condition, yes),
         abs=lambda amax: amax,
         at_least=Term.at_least,

@@ -15,7 +15,7 @@ from ampbridge_paddle.autocast.fp8 import quantizing
 from ampbridge_paddle.state import to_numpy
 from ampbridge_paddle.terms import Term
 from ampbridge_paddle.testing import legacy_ops, programs
-from plugins.paddle.support import MODES, Run, allocated, long_unless, normal
+from plugins.paddle.support import MODES, Run, allocated, long_unless, needs, normal
 
 RECIPES = ("tensorwise", "rowwise", "mx")
 arithmetics = pytest.mark.parametrize("arithmetic", ["native", "exact"])
@@ -265,6 +265,22 @@ def test_a_frozen_weight_is_quantized(dtype, arithmetic):
     amp = run_of(model, arithmetic=arithmetic)
     y = amp.step(loss_of("dygraph", model), paddle.to_tensor(X), paddle.to_tensor(SLOPE)).extras
     assert_rounded([to_numpy(y), gradients(amp)[0]], products("mx")[:2])
+
+
+@needs("compat.nn.MultiheadAttention")
+@pytest.mark.parametrize("mode", ["dygraph", long_unless(False, "to_static")])
+def test_a_packed_projection_is_quantized_as_three_layers_are(mode):
+    def trained(inputs):
+        model = paddle.compat.nn.MultiheadAttention(36, 2, batch_first=True)
+
+        def loss_fn(x):
+            return model(*inputs(x))[0].square().mean()
+
+        run = Run(mode, model, loss_fn, Policy("bfloat16", fp8="tensorwise", arithmetic="exact"))
+        return run.step(normal(2, 5, 36))["loss"], run.moved()
+
+    # For inputs that are not one tensor, the layer itself takes its weight apart.
+    np.testing.assert_equal(trained(lambda x: (x, x, x)), trained(lambda x: (x, x + 0, x + 0)))
 
 
 def output(model, x, **settings):

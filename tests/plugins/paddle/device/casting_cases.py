@@ -337,4 +337,5 @@ def test_fp8_is_emulated_in_float32(mode, name, recipe, level):
     with counted() as counts:
         found = fp8.stepped(mode, fp8.FORMS[name], recipe, level=level)
     fp8.assert_rounded(found, fp8.products(recipe))
-    assert counts.launches["matmul:float32"] >= 3 and not counts.launches["matmul:bfloat16"]
+    assert counts.launches["matmul:float32"] >= 3
+    assert not counts.launches["matmul:bfloat16"]

@@ -90,6 +90,18 @@ def test_fit_equals_a_hand_written_loop(kind, passed, settings, batches):
     assert not np.array_equal(amp.master_weights()["0.weight"], network()[0].weight)
 
 
+def test_fit_takes_fp8_and_a_rounding():
+    settings = {"level": "O2", "master_weights": False, "rounding": "kahan", "fp8": "rowwise"}
+    model, _ = prepared(**settings)
+    model.fit(TRAIN, epochs=2, **FIT)
+    weights = model.amp.master_weights()
+    np.testing.assert_equal(weights, plain_loop("neutral", 2, **settings)[1].master_weights())
+    assert (
+        weights["0.weight"]
+        != plain_loop("neutral", 2, **settings | {"fp8": None})[1].master_weights()["0.weight"]
+    ).any()
+
+
 def test_it_learns_logs_evaluates_and_predicts(capsys):
     model, _ = prepared()
     model.fit(TRAIN, epochs=8, **{**FIT, "verbose": 2})
