@@ -362,3 +362,15 @@ def test_the_backward_pass_holds_no_more_than_without_fp8():
     for fp8 in ("mx", None):
         Run("dygraph", model, loss_fn, Policy("bfloat16", fp8=fp8)).step(x)
     assert held[0] <= 1.05 * held[1]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("mode", programs.PROGRAM_MODES)
+def test_a_gradient_that_is_appended_outside_autocast_passes_straight_through(mode):
+    with programs.entered(mode):
+        amp = run_of(model := Layer(F.linear), "rowwise")
+        x, slope = static.data("x", X.shape), static.data("slope", SLOPE.shape)
+        with amp.autocast():
+            loss, _ = loss_of(mode, model)(x, slope)
+        found = static.Executor().run(feed={"x": X, "slope": SLOPE}, fetch_list=static.gradients(loss, model.shift))
+        assert_rounded(found, [SLOPE @ quantized(W, 0, "rowwise").T])
