@@ -38,7 +38,6 @@ class PaddleOps(Ops):
     log = staticmethod(p.log)
     cos = staticmethod(p.cos)
     sum = staticmethod(p.reduce_sum)
-    transpose = staticmethod(transpose)
 
     def __init__(self, place: Place) -> None:
         self._place = place
@@ -74,6 +73,9 @@ class PaddleOps(Ops):
                 else p.copy(chosen)
             )
         return p.where(condition, yes, no)
+
+    def transpose(self, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+        return transpose(x, axes)
 
     def max(self, x: Tensor) -> Tensor:
         return p.reduce_max(x) if math.prod(x.shape) else p.scalar_beside(x, 0, p.dtype_of(x))

@@ -40,7 +40,7 @@ class _ChunkOps(HostOps):
 def offers(rule: optim.Optimizer, weights: Sequence[Weight], ops: Ops, exact: bool) -> list[KernelOffer]:
     large = [w for w in weights if w.trainable and math.prod(w.stored.shape) >= numpy_kernels.MIN_SIZE]
     kernel = functools.partial(_update, rule, ops, exact, large)
-    formulas = [optim.SGD, optim.Adam]
+    formulas: list[type[optim.Optimizer]] = [optim.SGD, optim.Adam]
     return [KernelOffer(kernel, ["float32", "rounded"], formulas, exact=True, low_precision=True)]
 
 

@@ -53,8 +53,8 @@ def test_quick_draws_are_uniform_and_unrelated():
     ]
     found += [np.roll(found[0], 1), np.roll(found[0], 1024)]
     assert np.abs(np.mean(found, 1) - 0.5).max() < 5 * (12 * 2**18) ** -0.5
-    # Neighbours share a word, so a correlation has as many independent terms as there are rows or columns.
     assert np.abs(np.corrcoef(found[:6]) - np.eye(6)).max() < 5 * 2**-9
+    # Neighbours share a word, so a correlation has as many independent terms as there are rows or columns.
     assert np.abs(np.corrcoef(found[0], found[6:])[0, 1:]).max() < 5 * 2**-4
 
 
