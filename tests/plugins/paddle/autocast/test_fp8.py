@@ -293,6 +293,8 @@ OUTSIDE = {
     "convolution": lambda: nn.Conv1D(20, 4, 1),
     "stack": lambda: nn.GRU(36, 8),
     "cell": lambda: nn.RNN(nn.LSTMCell(36, 8)),
+    "a computed weight": lambda: nn.utils.weight_norm(nn.Linear(36, 8)),
+    "bilinear": lambda: Layer(lambda x, w: F.bilinear(x[0], x[0, :, :17], w.reshape([2, 36, 17]))),
     "two activations": lambda: Layer(lambda x, w: x @ swapped(x)),
     "a matrix for each sample": lambda: Layer(lambda x, w: x @ w.reshape([2, 36, 17])),
     "a vector": lambda: Layer(lambda x, w: x @ w[:, 0]),
@@ -304,6 +306,21 @@ OUTSIDE = {
 def test_what_is_no_linear_layer_stays_out(name, arithmetic):
     model = OUTSIDE[name]()
     np.testing.assert_array_equal(*(output(model, X, fp8=fp8, arithmetic=arithmetic) for fp8 in ("mx", None)))
+
+
+class OwnCell(nn.SimpleRNNCell):
+    def __init__(self):
+        super().__init__(36, 36)
+        self.first = nn.Linear(36, 36)
+
+    def forward(self, x):
+        return super().forward(self.first(x))
+
+
+def test_a_linear_layer_inside_a_cell_is_quantized():
+    model = OwnCell()
+    assert (output(model, X[0], fp8="mx") != output(model, X[0])).any()
+    np.testing.assert_array_equal(output(model, X[0], fp8="mx", half_layers="first"), output(model, X[0]))
 
 
 class Outer(nn.Layer):
@@ -345,6 +362,19 @@ def test_a_weight_that_cannot_be_reached_is_refused(form):
     np.testing.assert_array_equal(output(model, X, fp8="mx", half_layers="0"), output(model, X))
 
 
+def test_fc_is_quantized_in_pir_and_refused_in_the_legacy_ir():
+    def through_fc():
+        with run_of(Layer(F.linear)).autocast():
+            return static.nn.fc(static.data("x", X[0].shape), 34, weight_attr=nn.initializer.Assign(W))
+
+    with programs.entered("static"), pytest.raises(AmpError, match="cannot reach"):
+        through_fc()
+    with programs.entered("pir"):
+        y, executor = through_fc(), static.Executor()
+        executor.run(static.default_startup_program())
+        assert_rounded(executor.run(feed={"x": X[0]}, fetch_list=[y]), products("mx", X[0], SLOPE[0])[:1])
+
+
 def test_a_product_that_does_not_fit_gets_paddles_own_error():
     with pytest.raises(ValueError, match="(?i)dim|width"):
         output(Layer(lambda x, w: x @ w.T), X, fp8="mx")
@@ -372,5 +402,7 @@ def test_a_gradient_that_is_appended_outside_autocast_passes_straight_through(mo
         x, slope = static.data("x", X.shape), static.data("slope", SLOPE.shape)
         with amp.autocast():
             loss, _ = loss_of(mode, model)(x, slope)
-        found = static.Executor().run(feed={"x": X, "slope": SLOPE}, fetch_list=static.gradients(loss, model.shift))
+        found = static.Executor().run(
+            feed={"x": X, "slope": SLOPE}, fetch_list=static.gradients(loss, model.shift)
+        )
         assert_rounded(found, [SLOPE @ quantized(W, 0, "rowwise").T])
