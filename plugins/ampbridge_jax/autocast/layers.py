@@ -25,7 +25,7 @@ THREAD = _Thread()
 
 def libraries() -> list[Any]:
     """The module of `integrations` for each layer library that the program has imported."""
-    names = [name for module, name in _LIBRARIES.items() if module in sys.modules]
+    names = [name for module, name in _LIBRARIES.items() if sys.modules.get(module)]
     return [importlib.import_module(f"ampbridge_jax.integrations.{name}") for name in names]
 
 
