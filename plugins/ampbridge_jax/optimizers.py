@@ -20,7 +20,7 @@ from ampbridge.backend import (
 )
 from ampbridge_jax.autocast.values import FLOAT32, cast
 from ampbridge_jax.model import Models, slot
-from ampbridge_jax.pytrees import nnx_types, parted, path_name, walk
+from ampbridge_jax.pytrees import nnx_types, parted, walk
 from ampbridge_jax.replicas import home_of, placed_like
 from ampbridge_jax.state import Box, Slot, is_array
 from ampbridge_jax.trees import Tree
@@ -119,12 +119,12 @@ class OptaxOptimizer(NativeOptimizer):
         fresh = self._fresh()
         self._skeleton, arrays = parted(fresh).skeleton, _arrays_by_name(fresh)
         home = home_of(_value(weight) for weight in self._members)
-        self._cells: dict[str, Slot] = {name: Box(_at_home(x, home)) for name, x in arrays.items()}
-        paths = {
-            path_name(path): self._by_name[name] for path, name in jax.tree.leaves_with_path(self._template)
-        }
+        paths = {path: self._by_name[name] for path, name, is_leaf in walk(self._template) if is_leaf}
         self._holders = {name: _holder(name, paths) for name in arrays}
         """The weight that each array of the state belongs to, if any."""
+        self._cells: dict[str, Slot] = {
+            name: Box(_at_home(x, home, self._holders[name])) for name, x in arrays.items()
+        }
         self._replacement: Any = None
         if earlier is not None:
             for name, old in earlier._cells.items():
@@ -249,9 +249,11 @@ def _arrays_by_name(state: Any) -> dict[str, Tensor]:
     return {name: jnp.asarray(leaf) for name, leaf, is_leaf in walk(state) if is_leaf and is_array(leaf)}
 
 
-def _at_home(array: Tensor, home: Any) -> Tensor:
+def _at_home(array: Tensor, home: Any, holder: Weight | None) -> Tensor:
     """A copy, since a transformation may keep the very weights in its state, and each array may be donated once."""
     array = jnp.array(array, array.dtype)
+    if holder is not None and array.shape == holder.stored.shape:
+        return placed_like(array, slot(holder.stored).get())
     return array if home is None or array.committed else jax.device_put(array, home)
 
 
