@@ -20,7 +20,8 @@ def half_product(
     result_type, types, rest = FLOAT32 if keeps_sum else half, [x.dtype for x in operands], operands[2:]
 
     def plain(a: Tensor, b: Tensor) -> Tensor:
-        both = [_kept(cast(a, half)), _kept(cast(b, half)), *rest]
+        both = [_kept(cast(a, half)), _kept(cast(b, half))]
+        both = [*(map(_for_float32_sum, both) if keeps_sum else both), *rest]
         return _kept(operation.bind(both, preferred_element_type=result_type, precision=None)[0])
 
     if rest or not any(is_wide):
@@ -56,6 +57,11 @@ def _kept(x: Tensor) -> Tensor:
     return jax.lax.reduce_precision(x, 8, 7) if x.dtype == jax.numpy.bfloat16 and is_cpu() else x
 
 
+def _for_float32_sum(x: Tensor) -> Tensor:
+    """For some shapes, XLA has no CPU kernel that takes bfloat16 and gives float32."""
+    return cast(x, FLOAT32) if x.dtype == jax.numpy.bfloat16 and is_cpu() else x
+
+
 def _with_float32_sum(function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
     """Run a transposed product with a float32 result. XLA reduces across devices in the type of that result."""
     jaxpr, names, constants = equations.opened(jax.make_jaxpr(function)(*operands))
@@ -65,8 +71,10 @@ def _with_float32_sum(function: Callable[..., Tensor], *operands: Tensor) -> Ten
         arrays = [
             variable.val if hasattr(variable, "val") else known[variable] for variable in equation.invars
         ]
+        if name in PRODUCTS:
+            params = {**params, "preferred_element_type": FLOAT32}
+            arrays = [_for_float32_sum(_kept(x)) for x in arrays]
         if name not in ("convert_element_type", "reduce_precision"):
-            params = {**params, "preferred_element_type": FLOAT32} if name in PRODUCTS else params
             arrays = equations.bind(equation.primitive, params, arrays)
         known.update(zip(equation.outvars, arrays, strict=True))
     return cast(known[jaxpr.outvars[0]], FLOAT32)
