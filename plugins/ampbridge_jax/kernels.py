@@ -10,26 +10,30 @@ from jax import lax
 from ampbridge.backend import Tensor
 
 _SHIFT = 2.0**90
-_LEAST_PLAIN = 2.0**-60
-"""Below this a sum of squares may have lost those of its terms that underflowed."""
+_LEAST_PLAIN, _MOST_PLAIN = 2.0**-30, 2.0**60
+"""A norm outside these may have lost squares that underflowed, or have overflowed."""
+_LONGEST_ROW = 8192
+"""A CPU adds up a row of several sums in order, which would cost a longer one too many digits."""
 
 
-def _squares(tensors: Sequence[Tensor], factors: Sequence[Tensor | None]) -> Tensor:
-    scaled = [x.astype(jnp.float32) * (1 if f is None else f) for x, f in zip(tensors, factors, strict=True)]
-    return jnp.stack([jnp.sum(x * x) for x in scaled])
+@functools.partial(jax.jit, inline=True)
+def _sums_of_squares(x: Tensor) -> list[Tensor]:
+    """Those of `x` as it is, made smaller and made larger. One reduction of all three reads `x` once."""
+    squares = [jnp.square(x.astype(jnp.float32) * factor) for factor in (1, 1 / _SHIFT, _SHIFT)]
+    if rows := [(size, axis) for axis, size in enumerate(x.shape) if size <= _LONGEST_ROW]:
+        squares = lax.reduce(squares, [0.0] * 3, lambda a, b: list(map(lax.add, a, b)), [max(rows)[1]])
+    return [jnp.sum(part) for part in squares]
 
 
 @functools.partial(jax.jit, inline=True)
 def global_norm(tensors: Sequence[Tensor], divisor: Tensor) -> tuple[Tensor, Tensor]:
-    """The norm of `tensors / divisor`, and which of them have no finite norm of their own."""
-    plain = _squares(tensors, [None] * len(tensors))
-    is_large, is_small = ~(plain < 2.0**120), plain < _LEAST_PLAIN
+    """The norm of `tensors / divisor`, and which of them have no finite norm of their own.
 
-    def shifted() -> Tensor:
-        factors = jnp.where(is_large, 1 / _SHIFT, jnp.where(is_small, _SHIFT, 1)).astype(jnp.float32)
-        return jnp.sqrt(_squares(tensors, list(factors))) / factors
-
-    is_in_range = ~jnp.any(is_large) & ~jnp.all(is_small)
-    each = lax.cond(is_in_range, lambda: jnp.sqrt(plain), shifted) / divisor
+    It selects among the three sums. To branch would make a GPU's host wait for the flag.
+    """
+    sums = zip(*map(_sums_of_squares, tensors), strict=True)
+    plain, smaller, larger = (jnp.sqrt(jnp.stack(column)) for column in sums)
+    each = jnp.where(plain < _LEAST_PLAIN, larger / _SHIFT, plain)
+    each = jnp.where(plain < _MOST_PLAIN, each, smaller * _SHIFT) / divisor
     unit = jnp.exp2(jnp.clip(jnp.floor(jnp.log2(jnp.max(each))), -100, 100))
     return jnp.sqrt(jnp.sum(jnp.square(each / unit))) * unit, ~jnp.isfinite(each)
