@@ -6,13 +6,13 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
 from ampbridge import SettingError
 from ampbridge.backend import StepFunction, StepResult, Tensor
 from ampbridge_jax.model import Models
 from ampbridge_jax.pytrees import Skeleton, nnx_types, parted
-from ampbridge_jax.replicas import home_of, pinned, sharding_of
+from ampbridge_jax.replicas import home_of, pinned, settled, sharding_of
 from ampbridge_jax.state import Box, Slot, holding, is_array
 
 
@@ -24,16 +24,34 @@ class Cells(NamedTuple):
     revision: int
 
 
-def _references(cell: Slot) -> int:
-    return sys.getrefcount(cell.get())
+def _with_references(cells: Sequence[Slot]) -> tuple[list[Tensor], list[int]]:
+    arrays = [cell.get() for cell in cells]
+    return arrays, list(map(sys.getrefcount, arrays))
 
 
-_UNSHARED = _references(Box(object()))
+(_UNSHARED,) = _with_references([Box(object())])[1]
+
+
+def _copy(array: Tensor) -> Tensor:
+    return jax.device_put(array, array.sharding if array.committed else None, may_alias=False)
+
+
+def _donatable(cells: Sequence[Slot]) -> list[Tensor]:
+    """Donation would delete an array that the user still holds, as in a clone of the model. That one is copied."""
+    arrays, counts = _with_references(cells)
+    if max(counts) <= _UNSHARED:
+        return arrays
+    return [_copy(x) if count > _UNSHARED else x for x, count in zip(arrays, counts, strict=True)]
 
 
 def _is_traced(leaf: object) -> bool:
     """Numbers are traced, as `jax.jit` traces them. A flag, a text or any other object is static."""
     return is_array(leaf) or (isinstance(leaf, int | float) and not isinstance(leaf, bool))
+
+
+def _settle(cells: Sequence[Slot], batchs_home: Any) -> None:
+    for cell, array in zip(cells, settled([cell.get() for cell in cells], batchs_home), strict=True):
+        cell.put(array)
 
 
 class CompiledStep:
@@ -67,6 +85,27 @@ class CompiledStep:
         self._written: dict[int, Slot] = {}
         """The cells beside the moving ones that some trace writes to."""
         self._home: Any = ()
+        self._one: Tensor = None
+        """It stands for no `weight`, so that one program serves all."""
+        self._shardings: list[Any] = []
+        self._layouts, self._may_be_sharded = 0, jax.device_count() > 1
+        self._variants: dict[Hashable, int] = {}
+        self._latest: tuple[Hashable, int] = None, 0
+
+    def _variant(self) -> int:
+        """A number for the models' settings. To hash those on each call would take longer than a small step."""
+        if (settings := self._models.settings) is not self._latest[0]:
+            self._latest = settings, self._variants.setdefault(settings, len(self._variants))
+        return self._latest[1]
+
+    def _layout(self, moving: Sequence[Tensor]) -> int:
+        """How often the state has been sharded anew. A trace pins the shardings, and JAX does not know that."""
+        now, before = [array.sharding for array in moving if self._may_be_sharded], self._shardings
+        if now != before:
+            rows = zip(now, before, moving, strict=False)
+            self._layouts += not all(new.is_equivalent_to(old, array.ndim) for new, old, array in rows)
+            self._shardings = now
+        return self._layouts
 
     def _is_own(self, node: object) -> bool:
         return id(node) in self._models.objects
@@ -86,7 +125,7 @@ class CompiledStep:
         weight: Tensor,
         scale: Tensor,
         skeleton: Skeleton,
-        settings: Hashable,
+        variant: tuple[int, int],
         revision: int,
     ) -> tuple[Any, ...]:
         cells, batch = self._cells(), skeleton.filled(arrays)
@@ -107,18 +146,28 @@ class CompiledStep:
         changed = {p: v.get_raw_value() for p, (v, old) in enumerate(guests) if v.get_raw_value() is not old}
         return fields, moved, written, changed
 
-    def __call__(self, batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> StepResult:
-        cells, (arrays, skeleton) = self._cells(), parted(batch, _is_traced, self._is_own)
+    def _arguments(
+        self, cells: Cells, batch: tuple[Any, ...], weight: Tensor, scale: Tensor
+    ) -> tuple[Any, ...]:
+        arrays, skeleton = parted(batch, _is_traced, self._is_own)
         if (home := home_of(arrays)) != self._home:
             _settle([*cells.moving, *cells.kept], home)
-            self._home = home
-        # Donation would delete an array that the user still holds, as in a clone of the model. That one is copied.
-        moving = [
-            jnp.copy(cell.get()) if self._donates and _references(cell) > _UNSHARED else cell.get()
-            for cell in cells.moving
-        ]
-        kept, static = [cell.get() for cell in cells.kept], (skeleton, self._models.settings, cells.revision)
-        fields, moved, written, changed = self._jitted(moving, kept, arrays, weight, scale, *static)
+            self._home, self._one = home, jax.device_put(np.float32(1))
+            # What came from `jax.device_put` may share its memory with an array of the user's, and no count shows that.
+            for cell in cells.moving if self._donates else ():
+                cell.put(_copy(cell.get()))
+        moving = _donatable(cells.moving) if self._donates else [cell.get() for cell in cells.moving]
+        kept = [cell.get() for cell in cells.kept]
+        static = skeleton, (self._variant(), self._layout(moving)), cells.revision
+        return moving, kept, arrays, self._one if weight is None else weight, scale, *static
+
+    def lower(self, batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> Any:
+        """The program that a call would run, as JAX's `Lowered`."""
+        return self._jitted.lower(*self._arguments(self._cells(), batch, weight, scale))
+
+    def __call__(self, batch: tuple[Any, ...], weight: Tensor, scale: Tensor) -> StepResult:
+        cells = self._cells()
+        fields, moved, written, changed = self._jitted(*self._arguments(cells, batch, weight, scale))
         for cell, array in zip(cells.moving, moved, strict=True):
             cell.put(array)
         for key, array in written.items():
@@ -127,17 +176,3 @@ class CompiledStep:
             variable.set_raw_value(changed.get(place, variable.get_raw_value()))
         result: StepResult = fields.joined()
         return result
-
-
-def _settle(cells: Sequence[Slot], batchs_home: Any) -> None:
-    """Give the state the types and the devices that it will have after a step, or the next would be compiled again."""
-    home = home_of(cell.get() for cell in cells) or batchs_home
-    if isinstance(batchs_home, jax.sharding.NamedSharding) and not isinstance(
-        home, jax.sharding.NamedSharding
-    ):
-        home = batchs_home
-    for cell in cells:
-        array = cell.get()
-        array = array.astype(array.dtype) if getattr(array, "weak_type", False) else jnp.asarray(array)
-        is_home = home is None or (array.committed and type(array.sharding) is type(home))
-        cell.put(array if is_home else jax.device_put(array, home))

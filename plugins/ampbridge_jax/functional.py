@@ -19,7 +19,7 @@ from ampbridge_jax.backend import JaxBackend
 from ampbridge_jax.private import tracing
 from ampbridge_jax.private.primitives import with_x64
 from ampbridge_jax.pytrees import parted
-from ampbridge_jax.replicas import pinned, placed_like, sharding_of
+from ampbridge_jax.replicas import pinned, placed_like, settled, sharding_of
 from ampbridge_jax.state import holding, is_key
 from ampbridge_jax.trees import Tree
 from ampbridge_jax.undo import surely
@@ -178,7 +178,8 @@ class Functional:
             run = _Run(
                 self, tree, MixedPrecision(tree, optimizers, self.policy, **self._settings), optimizers
             )
-        state, self._has_state = State(run.arrays(), _Static(run, {})), True
+        arrays = dict(zip(run.cells, settled(list(run.arrays().values())), strict=True))
+        state, self._has_state = State(arrays, _Static(run, {})), True
         run.empty()
         return state
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from ampbridge.backend import Ops, Shape, Tensor
 from ampbridge_jax.autocast.rounding import flushed_to_float32, round_to
+from ampbridge_jax.private.tracing import is_eager
 from ampbridge_jax.replicas import whole
 
 
@@ -24,7 +25,8 @@ class JaxOps(Ops):
         return jnp.dtype(dtype if self._exact else dtype.replace("64", "32"))
 
     def constant(self, value: float | Sequence[float], dtype: str) -> Tensor:
-        return jnp.asarray(np.asarray(value, self._type(dtype)))
+        array = np.asarray(value, self._type(dtype))
+        return jax.device_put(array) if is_eager() else jnp.asarray(array)  # Eagerly, asarray would compile.
 
     def cast(self, x: Tensor, dtype: str) -> Tensor:
         return x if x.dtype == self._type(dtype) else x.astype(self._type(dtype))

@@ -1,6 +1,6 @@
 """Following JAX's own sharding. An array on a mesh is one array, so the step needs no `Replicas`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -34,6 +34,25 @@ def home_of(arrays: Iterable[Any]) -> Any:
     return home
 
 
+def settled(arrays: Sequence[Any], batchs_home: Any = None) -> list[Tensor]:
+    """A state with the types and the devices that it will have after a step, or the next would be compiled again."""
+    home = home_of(arrays) or batchs_home
+    if isinstance(batchs_home, NamedSharding) and not isinstance(home, NamedSharding):
+        home = batchs_home
+
+    def one(array: Any) -> Tensor:
+        array = array.astype(array.dtype) if getattr(array, "weak_type", False) else jax.numpy.asarray(array)
+        if (
+            home is None
+            or not _is_concrete(array)
+            or (array.committed and type(array.sharding) is type(home))
+        ):
+            return array
+        return jax.device_put(array, home)
+
+    return list(map(one, arrays))
+
+
 def placed_like(new: Any, old: Any) -> Tensor:
     """`new`, which may be a NumPy array, on the devices of `old`. In a trace only explicit axes can be followed."""
     if _is_concrete(old) and not isinstance(new, jax.core.Tracer):
@@ -45,7 +64,7 @@ def placed_like(new: Any, old: Any) -> Tensor:
 
 
 def _put(new: Any, old: Any) -> Tensor:
-    return jax.device_put(new, old.sharding) if old.committed else jax.numpy.asarray(new)
+    return jax.device_put(new, old.sharding if old.committed else None)
 
 
 def sharding_of(array: Any) -> Any:
