@@ -15,7 +15,7 @@ test: .venv/tox
 test-full:
 	AMPBRIDGE_THOROUGH=1 TOXENV=ALL $(MAKE) test
 
-# Test and time on a CUDA GPU, with the torch that PYTHON has. It installs nothing. See ARGS=--help.
+# Test and time on a CUDA GPU, with the torch and the JAX that PYTHON has. It installs nothing. See ARGS=--help.
 test-gpu:
 	@$(PYTHON) tools/gpu/check.py $(ARGS)
 

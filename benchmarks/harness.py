@@ -45,16 +45,21 @@ class Row:
         self.ratio = statistics.median(self.ours) / statistics.median(self.theirs)
 
 
-def interleaved(contenders: Mapping[str, Contender], rounds: int, warm_up: int = 2) -> dict[str, list[float]]:
+def interleaved(
+    contenders: Mapping[str, Contender],
+    rounds: int,
+    warm_up: int = 2,
+    clock: Callable[[], float] = time.perf_counter,
+) -> dict[str, list[float]]:
     """Each contender's times in milliseconds. All run equally often, and who goes first rotates."""
     names = list(contenders)
     times: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(warm_up + rounds):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             contenders[name].prepare()
-            began = time.perf_counter()
+            began = clock()
             contenders[name].run()
-            times[name].append(1000 * (time.perf_counter() - began))
+            times[name].append(1000 * (clock() - began))
     return {name: found[warm_up:] for name, found in times.items()}
 
 
