@@ -19,7 +19,10 @@ _LONGEST_ROW = 8192
 @functools.partial(jax.jit, inline=True)
 def _sums_of_squares(x: Tensor) -> list[Tensor]:
     """Those of `x` as it is, made smaller and made larger. One reduction of all three reads `x` once."""
-    squares = [jnp.square(x.astype(jnp.float32) * factor) for factor in (1, 1 / _SHIFT, _SHIFT)]
+    x = x.astype(jnp.float32)
+    # Without `abs` and `minimum` around a factor, XLA may multiply it by another constant first, which overflows.
+    shifted = [jnp.minimum(jnp.abs(x) * factor, _SHIFT) for factor in (1 / _SHIFT, _SHIFT)]
+    squares = list(map(jnp.square, [x, *shifted]))
     if rows := [(size, axis) for axis, size in enumerate(x.shape) if size <= _LONGEST_ROW]:
         squares = lax.reduce(squares, [0.0] * 3, lambda a, b: list(map(lax.add, a, b)), [max(rows)[1]])
     return [jnp.sum(part) for part in squares]

@@ -126,10 +126,10 @@ class TestFunctional:
 
 @pytest.mark.parametrize("exponents", [(0, 3), (100, 101), (-100, -101), (100, -100), (-29, -33), (58, 61)])
 def test_the_norm_has_all_of_float32s_range(exponents):
-    tensors = [X * np.float32(2.0**exponent) for exponent in exponents]
-    expected = np.linalg.norm(np.array(tensors, "float64")) / 4
+    tensors = [X * np.float32(2.0 ** exponents[0]), np.float32(2.0 ** exponents[1]), np.float32(0)]
+    expected = np.linalg.norm(np.hstack([np.ravel(x) for x in tensors]).astype("float64")) / 4
     norm, overflowed = kernels.global_norm(tensors, np.float32(4))
-    assert (float(norm), overflowed.tolist()) == (pytest.approx(expected, rel=1e-6, abs=0), [False, False])
+    assert (float(norm), overflowed.tolist()) == (pytest.approx(expected, rel=1e-6, abs=0), [False] * 3)
 
 
 @pytest.mark.parametrize("shape", [(), (0, 3), (2**20,), (3, 8192), (9000, 2)])
