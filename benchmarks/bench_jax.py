@@ -105,7 +105,7 @@ def step() -> Iterator[Row]:
 
 
 def tiny() -> Iterator[Row]:
-    """Four tiny layers, where the host sets the pace."""
+    """Two tiny layers, where the host sets the pace."""
     for dtype in HALVES:
         rows = compared(*contenders("tiny", TINY, dtype), rounds=101, steps=4)
         yield from (row for row in rows if row.unit == "ms")

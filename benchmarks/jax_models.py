@@ -103,4 +103,4 @@ MODELS = {
     "scanned transformer": Model(Scanned, 4, (2, 128, 384)),
     "convnet": Model(Convnet, 4, (8, 32, 32, 32)),
 }
-TINY = Model(Transformer, 4, (2, 8, 16))
+TINY = Model(Transformer, 2, (2, 8, 16))
