@@ -116,4 +116,50 @@ class TensorFlow:
         return model
 
 
-BUILDERS = {"torch": Torch, "paddle": Paddle, "tensorflow": TensorFlow}
+class Jax:
+    """Flax NNX."""
+
+    def __init__(self):
+        self.math, self.nnx = importlib.import_module("jax.numpy"), importlib.import_module("flax.nnx")
+        self.relu, self.mean = self.nnx.relu, self.math.mean
+
+    def seed(self, seed):
+        self.rngs = self.nnx.Rngs(seed)
+
+    def tensor(self, array):
+        return self.math.asarray(np.asarray(array, np.float32))
+
+    def random(self):
+        """JAX has no global generator."""
+        return self.tensor(0)
+
+    def dense(self, kernel, bias):
+        initial = {"kernel_init": lambda *_: self.tensor(kernel), "bias_init": lambda *_: self.tensor(bias)}
+        return self.nnx.Linear(*kernel.shape, **initial, rngs=self.rngs)
+
+    def norm(self, width):
+        return self.nnx.LayerNorm(width, epsilon=1e-5, use_fast_variance=False, rngs=self.rngs)
+
+    def dropout(self, rate):
+        return self.nnx.Dropout(rate, rngs=self.rngs)
+
+    def batch_norm(self, width):
+        return self.nnx.BatchNorm(width, use_fast_variance=False, rngs=self.rngs)
+
+    def attention(self, width, rate):
+        inner = self.nnx.MultiHeadAttention(
+            2, width, dropout_rate=rate, decode=False, deterministic=False, rngs=self.rngs
+        )
+        return self.layer(lambda own, x: own.inner(x), inner=inner)
+
+    def layer(self, function, **children):
+        layer = type("Custom", (self.nnx.Module,), {"__call__": lambda own, x: function(own, x)})()
+        for name, child in children.items():
+            setattr(layer, name, child)
+        return layer
+
+    def built(self, model, x):
+        return model
+
+
+BUILDERS = {"torch": Torch, "paddle": Paddle, "tensorflow": TensorFlow, "jax": Jax}

@@ -10,7 +10,7 @@ from ampbridge.backend.hooks import Framework, Workloads, hookimpl
 from ampbridge.backend.interface import Backend
 from ampbridge.backend.kernels import Kernel, KernelOffer, KernelUpdate
 from ampbridge.backend.kit import Kit, NoChanges
-from ampbridge.backend.layout import Piece
+from ampbridge.backend.layout import LSTM_GATES, Piece
 from ampbridge.backend.loading import cells_loader, check_arrays
 from ampbridge.backend.optimizers import Gradients, NativeOptimizer
 from ampbridge.backend.probing import Probe, Side
@@ -30,6 +30,7 @@ from ampbridge.spec.scale import ScaleRule
 __all__ = [
     "FORMATS",
     "HALF_TYPES",
+    "LSTM_GATES",
     "Arithmetic",
     "Array",
     "Backend",

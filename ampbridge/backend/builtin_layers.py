@@ -107,12 +107,14 @@ class Description:
         channels_last: bool,
         padding_mode: str = "zeros",
         window_first: Shape | None = None,
+        stored: tuple[Shape, Shape] | None = None,
+        flipped: bool = False,
     ) -> None:
         """Describe a convolution.
 
         Args:
             layer: Its dotted name.
-            weight: Its kernel, in the common layout unless `window_first` is given.
+            weight: Its kernel, in the common layout unless `window_first` or `stored` is given.
             bias: Its bias, or None.
             transposed: Whether it is a transposed convolution.
             stride: One for each spatial axis, like `dilation`.
@@ -121,13 +123,15 @@ class Description:
             channels_last: Whether its output has the channels last.
             padding_mode: What it pads with.
             window_first: The kernel's shape, if that is the window followed by axes 1 and 0, as in Keras.
+            stored: For any other layout, the kernel's `view` and `axes`, as in `Piece`.
+            flipped: As in `Piece`.
         """
-        view = window_first or self.shape_of(weight)
+        view, order = stored or (window_first or self.shape_of(weight), None)
         if view is None or len(view) != len(dilation) + 2:
             return
         rank = len(view) - 2
-        axes = (rank + 1, rank, *range(rank)) if window_first else tuple(range(rank + 2))
-        first, second, *window = (view[axis] for axis in axes)
+        axes = (rank + 1, rank, *range(rank)) if window_first else order
+        first, second, *window = (view[axis] for axis in axes or range(rank + 2))
         settings: dict[str, float | str] = {
             "stride": _listed(stride),
             "dilation": _listed(dilation),
@@ -140,7 +144,7 @@ class Description:
             settings["padding_mode"] = padding_mode
         kind = "conv_transpose" if transposed else "conv"
         self._unflattens(first if transposed else second * groups, channels_last)
-        self.add(layer, kind, "weight", weight, view, axes=axes if window_first else None, settings=settings)
+        self.add(layer, kind, "weight", weight, view, axes=axes, settings=settings, flipped=flipped)
         self.add(layer, kind, "bias", bias, None, settings=settings)
         self._image, self._padded = (second * groups if transposed else first, channels_last), False
 

@@ -21,6 +21,9 @@ normalized_shape: The sizes of those several axes, joined by `x`.
 padding_output: `zeros`, if an embedding ignores its row `padding_idx`.
 """
 
+LSTM_GATES = ("input_", "forget_", "cell_", "output_")
+"""What the roles of an LSTM's pieces begin with, if it has a tensor for each gate."""
+
 
 @dataclass(frozen=True)
 class Piece:
@@ -29,7 +32,8 @@ class Piece:
     The common layout is (in, out) for a linear weight, (out, in / groups, *window) for a convolution's,
     (in, out / groups, *window) for a transposed one's, and a vector for biases and for a norm's tensors.
     Attention is four linear layers: query, key, value and output. A recurrent layer's weights are (in, out),
-    with an LSTM's gates side by side as input, forget, cell, output, and a GRU's as separate pieces.
+    with an LSTM's gates side by side as input, forget, cell, output, and a GRU's as separate pieces. An LSTM
+    that has a tensor for each gate has separate pieces too, such as `forget_recurrent_weight`.
 
     Args:
         layer: The layer's dotted name.
@@ -43,6 +47,7 @@ class Piece:
         parts: How many such shares there are.
         settings: The layer's settings that change results, by common names such as `epsilon`.
         columns: Whether each row is divided into shares, as with Keras's gates, and not the whole source.
+        flipped: Whether a transposed convolution's window is stored back to front.
     """
 
     layer: str
@@ -55,6 +60,7 @@ class Piece:
     parts: int = 1
     settings: Mapping[str, float | str | bool] = field(default_factory=dict)
     columns: bool = False
+    flipped: bool = field(default=False, kw_only=True)
 
     @property
     def name(self) -> str:
@@ -82,7 +88,8 @@ class Piece:
             share = np.reshape(source, (*self.view[:-1], self.parts, self.view[-1]))[..., self.part, :]
         else:
             share = np.reshape(source, (self.parts, *self.view))[self.part, ...]
-        return share if self.axes is None else share.transpose(self.axes)
+        share = share if self.axes is None else share.transpose(self.axes)
+        return np.flip(share, tuple(range(2, share.ndim))) if self.flipped else share
 
 
 @dataclass(frozen=True)
@@ -134,7 +141,12 @@ class DataLayout:
 
 
 def pieces_to_json(pieces: Sequence[Piece]) -> list[dict[str, Any]]:
-    return [{f.name: getattr(p, f.name) for f in fields(p)} | {"settings": dict(p.settings)} for p in pieces]
+    """`flipped` is written only where it is true, so a release without it refuses just the files that need it."""
+    return [
+        {f.name: getattr(p, f.name) for f in fields(p) if f.name != "flipped" or p.flipped}
+        | {"settings": dict(p.settings)}
+        for p in pieces
+    ]
 
 
 def pieces_from_json(entries: Any) -> list[Piece]:
@@ -154,6 +166,7 @@ def _from_json(entry: Any) -> Piece:
         and piece.part < piece.parts
         and (axes is None or sorted(axes) == list(range(len(piece.view))))
         and (piece.view or not piece.columns)
+        and (piece.flipped is False or (piece.flipped is True and len(piece.view) > 2))
         and isinstance(piece.settings, dict)
         and all(isinstance(value, float | int | str) for value in piece.settings.values())
     ):

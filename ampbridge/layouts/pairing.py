@@ -17,6 +17,7 @@ from typing import Any, TypeAlias
 
 from ampbridge.backend.layout import Piece
 from ampbridge.layouts import names
+from ampbridge.layouts.gates import with_gates_alike
 from ampbridge.layouts.mapping import follow
 from ampbridge.layouts.pairs import FreePieces, Pair, Pairing, grouped
 from ampbridge.layouts.views import extent, fitted, is_square, is_vector
@@ -29,9 +30,11 @@ def pair_pieces(source: Sequence[Piece], target: Sequence[Piece], mapping: Any =
     return pair_rest(mapped(source, target, mapping))
 
 
-def mapped(source: Sequence[Piece], target: Sequence[Piece], mapping: Any) -> FreePieces:
-    """A pairing that has only what the mapping says."""
-    rest = FreePieces(source, target)
+def mapped(
+    source: Sequence[Piece], target: Sequence[Piece], mapping: Any, *, cuts_gates: bool = True
+) -> FreePieces:
+    """A pairing that has only what the mapping says. A recording's pieces cannot be cut into an LSTM's gates."""
+    rest = FreePieces(*(with_gates_alike(source, target) if cuts_gates else (source, target)))
     if mapping is not None:
         follow(rest, mapping, pair_pieces)
     return rest

@@ -14,6 +14,9 @@ def unpaired(pairing: Pairing, source: str, target: str) -> str:
     pieces, hints = (*pairing.unpaired_source, *pairing.unpaired_target), ""
     if any(piece.kind == "gru_reset_before" for piece in pieces):
         hints += " A Keras GRU with reset_after=False computes another formula than any other GRU."
+    lone = {piece.role for piece in pieces if piece.kind == "gru"}
+    if "new_recurrent_bias" in lone and "new_bias" not in lone:
+        hints += " Only one GRU has a bias inside its reset gate's product. Leave it out if it is zero."
     if any(piece.kind == "other" and not is_vector(piece) for piece in pieces):
         hints += " A matrix of a custom layer has no known layout, so it may need the mapping even under the same name."
     return (

@@ -57,7 +57,7 @@ def as_plain(piece: Piece) -> Piece:
 
 def as_stored(piece: Piece) -> Piece:
     """The piece with its axes in the framework's own order."""
-    return replace(piece, axes=None)
+    return replace(piece, axes=None, flipped=False)
 
 
 def transposed(piece: Piece) -> Piece:
@@ -114,7 +114,9 @@ def fitted(ours: Piece, theirs: Piece, *, stored: bool = False) -> tuple[Piece, 
     """
     if stored or "other" in (ours.kind, theirs.kind):
         if is_vector(ours) and extent(ours) == extent(theirs):
-            ours, theirs = (replace(p, view=extent(p), axes=None, columns=False) for p in (ours, theirs))
+            ours, theirs = (
+                replace(p, view=extent(p), axes=None, columns=False, flipped=False) for p in (ours, theirs)
+            )
         ours, theirs = as_stored(ours), as_stored(theirs)
     elif (to_last := _norm_moves(ours, theirs)) is not None:
         ours = with_channels_moved(ours, normalized_shape(ours), to_last=to_last)

@@ -48,18 +48,18 @@ class Cargo:
 
 
 def _with_one_bias(pairing: Pairing) -> tuple[Pairing, list[Pair], list[Piece]]:
-    """Keras's LSTM and simple RNN hold the sum of the others' two biases.
+    """The recurrent layers of Keras, Flax and Equinox hold the sum of the others' two biases.
 
     Returns the pairing without the second biases, those to add to the target's one, and those to set to 0.
     """
-    biases = [pair for pair in pairing.pairs if pair.source.role == pair.target.role == "bias"]
-    sums, firsts = {p.source.layer: p.target for p in biases}, {p.target.layer for p in biases}
+    biases = [pair for pair in pairing.pairs if pair.source.role == pair.target.role]
+    sums, firsts = {p.source.name: p.target for p in biases}, {p.target.name for p in biases}
     merged = [
-        Pair(piece, sums[piece.layer], "name")
+        Pair(piece, sums[_first_bias(piece)], "name")
         for piece in pairing.unpaired_source
-        if is_second_bias(piece) and piece.layer in sums
+        if is_second_bias(piece) and _first_bias(piece) in sums
     ]
-    zeroed = [piece for piece in pairing.unpaired_target if is_second_bias(piece) and piece.layer in firsts]
+    zeroed = [p for p in pairing.unpaired_target if is_second_bias(p) and _first_bias(p) in firsts]
     rest = replace(
         pairing,
         unpaired_source=tuple(p for p in pairing.unpaired_source if p not in [m.source for m in merged]),
@@ -69,7 +69,13 @@ def _with_one_bias(pairing: Pairing) -> tuple[Pairing, list[Pair], list[Piece]]:
 
 
 def is_second_bias(piece: Piece) -> bool:
-    return piece.role == "recurrent_bias" and piece.kind in ("lstm", "rnn")
+    """That of a GRU's new gate is none, since the reset gate multiplies it."""
+    is_recurrent = piece.kind in ("lstm", "rnn", "gru") and piece.role.endswith("recurrent_bias")
+    return is_recurrent and piece.role != "new_recurrent_bias"
+
+
+def _first_bias(second: Piece) -> str:
+    return second.name.removesuffix("recurrent_bias") + "bias"
 
 
 def _require_agreement(pairs: Sequence[Pair], values: Mapping[str, Array]) -> None:

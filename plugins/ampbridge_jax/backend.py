@@ -35,13 +35,15 @@ from ampbridge.backend import (
     Weight,
     refusals,
 )
-from ampbridge_jax import kernels, layout, probing
+from ampbridge_jax import kernels, probing
 from ampbridge_jax.autocast import blocks, layers
 from ampbridge_jax.autocast.blocks import Blocks
 from ampbridge_jax.autocast.values import FLOAT32, cast
 from ampbridge_jax.compiling import Cells, CompiledStep
 from ampbridge_jax.devices import is_cpu
 from ampbridge_jax.gradients import ForwardPass, Tape
+from ampbridge_jax.layout import running
+from ampbridge_jax.layout.describing import Layout
 from ampbridge_jax.model import Models, Plan, slot
 from ampbridge_jax.ops import JaxOps
 from ampbridge_jax.private import tracing
@@ -176,7 +178,7 @@ class JaxBackend(Backend):
     # Layout
 
     def pieces(self) -> Sequence[Piece]:
-        return layout.pieces(self.models)
+        return Layout(self.models).pieces
 
     def _watching(self, **duty: Any) -> AbstractContextManager[None]:
         before, watcher = self.blocks.observer, probing.Watcher(self.models.layer_objects())
@@ -184,14 +186,16 @@ class JaxBackend(Backend):
         return setting(self.blocks, observer=watcher)
 
     def capture(self, keep: Callable[[str, Array], None]) -> AbstractContextManager[None]:
-        return self._watching(keep=keep)
+        return self._watching(keep=keep, layout=Layout(self.models))
 
     def tensor_of(self, array: Array) -> Tensor:
         with jax.enable_x64(has_x64()):
             return jnp.array(array)
 
     def evaluating(self) -> AbstractContextManager[None]:
-        return layout.evaluating(self.models)
+        return running.evaluating(self.models)
+
+    call_model, layer_text = staticmethod(running.call_model), staticmethod(running.layer_text)
 
     # Forward and backward
 
@@ -260,8 +264,12 @@ class JaxBackend(Backend):
 
     @contextlib.contextmanager
     def trial(self, policy: Policy | None, probe: Probe) -> Iterator[Self]:
-        with setting(self.blocks, plan=Plan(self.models, policy)), self._watching(probe=probe):
-            yield self
+        restore_training_modes = running.save_training_modes(self.models)
+        try:
+            with setting(self.blocks, plan=Plan(self.models, policy)), self._watching(probe=probe):
+                yield self
+        finally:
+            restore_training_modes()
 
     values_of = staticmethod(probing.values_of)
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ampbridge.backend import IntegerOps, Masks, Shape, Tensor, float32_setting, philox
+from ampbridge_jax.autocast.layers import THREAD
 from ampbridge_jax.autocast.marks import MASK
 from ampbridge_jax.private.primitives import with_x64
 
@@ -25,11 +26,16 @@ def dropped(
     """
     shared = [axis % x.ndim for axis in shared]
     shape, rate = tuple(1 if axis in shared else n for axis, n in enumerate(x.shape)), float(rate)
-    keep = MASK.bind(own, shape=shape, rate=rate, in_order=in_order or bool(shared))
+    sequence = THREAD.hooks and THREAD.hooks.sequence
+    keep = MASK.bind(own, shape=shape, rate=rate, in_order=in_order or bool(shared), sequence=sequence)
     return jnp.where(keep, x * (1 / (1 - float32_setting(rate)) if rate < 1 else 0.0), 0)
 
 
-def draw_mask(masks: Masks, sites_passed: Any, shape: Shape, rate: float, in_order: bool) -> Tensor:
+def draw_mask(
+    masks: Masks, sites_passed: Any, shape: Shape, rate: float, in_order: bool, sequence: Shape | None
+) -> Tensor:
+    if sequence is not None:
+        masks.note_time_first(*sequence)
     draw = masks.draw(rate, shape, in_order=in_order)
     site = jnp.asarray(draw.site + sites_passed, jnp.int32)
     return _mask(draw.step, site, draw.seed, draw.threshold, shape, draw.axes)

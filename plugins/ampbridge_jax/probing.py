@@ -6,9 +6,9 @@ from typing import Any
 import jax
 
 from ampbridge.backend import Array, Probe, Side, Tensor
-from ampbridge_jax import layout
 from ampbridge_jax.autocast.rules import Scope
 from ampbridge_jax.autocast.values import FLOATS
+from ampbridge_jax.layout.describing import Layout
 from ampbridge_jax.state import is_key, to_numpy
 
 
@@ -17,11 +17,12 @@ def values_of(value: object) -> Array | None:
 
 
 class Watcher:
-    """`keep` takes the outputs of the built-in layers, as in `Backend.capture`."""
+    """`keep` takes the outputs of the layers that the `layout` knows, as in `Backend.capture`."""
 
     def __init__(self, layers: Mapping[str, Any]) -> None:
         self.probe: Probe | None = None
         self.keep: Callable[[str, Array], None] | None = None
+        self.layout: Layout | None = None
         self._layers = layers
 
     def enter(self, scope: Scope) -> None:
@@ -41,8 +42,8 @@ class Watcher:
         for place, value in enumerate(map(values_of, arrays)):
             if value is None or value.dtype.kind == "c":
                 continue
-            if self.keep is not None and side == "output" and not place:
-                for name, output in layout.captured(self._layers, scope.name or "", scope.layer, value):
+            if self.keep is not None and self.layout is not None and side == "output" and not place:
+                for name, output in self.layout.captured(scope.name or "", value):
                     self.keep(name, output)
             if self.probe is not None and self.probe.is_open:
                 see_gradient = self.probe.see(side, value)

@@ -440,7 +440,14 @@ def test_a_mode_that_the_loss_function_switches_is_put_back(bench):
 
     with pytest.raises(KeyboardInterrupt):
         amp.diagnose(interrupted, bench.x)
-    assert [layer.training for layer in (bench.model, bench.model.l1, bench.model.l2)] == [True, True, False]
+    if bench.backend == "jax":
+        assert (bench.model.l1.deterministic, bench.model.l2.use_running_average) == (False, True)
+    else:
+        assert [part.training for part in (bench.model, bench.model.l1, bench.model.l2)] == [
+            True,
+            True,
+            False,
+        ]
 
 
 def test_an_error_that_follows_a_nan_is_part_of_the_diagnosis(bench):

@@ -12,7 +12,7 @@ from ampbridge.backend.layout import DataLayout, Piece
 from ampbridge.comparison.recordings.fingerprints import distances, pooled
 from ampbridge.comparison.recordings.recording import Recording
 from ampbridge.layouts import names
-from ampbridge.layouts.pairing import mapped, pair_pieces, pair_rest
+from ampbridge.layouts.pairing import mapped, pair_rest
 from ampbridge.layouts.pairs import Pair, Pairing, connected, grouped
 from ampbridge.layouts.views import changes_of, extent, fitted, is_vector
 
@@ -56,7 +56,7 @@ class _Matcher:
     def __init__(self, a: Recording, b: Recording, mapping: Mapping[Any, Any] | None) -> None:
         self._runs, self._mapping = (a, b), mapping
         self.indices = [{piece.name: index for index, piece in enumerate(run.pieces)} for run in (a, b)]
-        self._rest = mapped(a.pieces, b.pieces, mapping)
+        self._rest = mapped(a.pieces, b.pieces, mapping, cuts_gates=False)
         is_moved = DataLayout.of(a.pieces).channels_last != DataLayout.of(b.pieces).channels_last
         layers = [piece for piece in a.pieces if is_moved and not is_vector(piece)]
         self._map_makers = {
@@ -86,7 +86,7 @@ class _Matcher:
 
     def pairing(self) -> Pairing:
         a, b = self._runs
-        usual = pair_pieces(a.pieces, b.pieces, self._mapping)
+        usual = pair_rest(mapped(a.pieces, b.pieces, self._mapping, cuts_gates=False))
         is_right = all(self._digest(0, p.source) == self._digest(1, p.target) for p in usual.pairs)
         if usual.complete and is_right and not any(pair.is_guess for pair in usual.pairs):
             return usual

@@ -38,6 +38,8 @@ class Hooks:
     seeded: bool
     observed: bool
     adopt: Callable[[Any], Mapping[str, Any]]
+    sequence: tuple[int, ...] | None = None
+    """The length and the batch size that a time-first layer was last given."""
     _names: dict[int, tuple[str, Any]] = field(default_factory=dict)
     _running: list[Any] = field(default_factory=list)
 
@@ -57,6 +59,10 @@ class Hooks:
     def depth(self) -> int:
         """How many layers are running."""
         return len(self._running)
+
+    def is_inside(self, kind: type) -> bool:
+        """Whether a layer of this class is running."""
+        return any(isinstance(layer, kind) for layer in self._running)
 
     def _know(self, layers: Mapping[str, Any]) -> None:
         for name, layer in layers.items():

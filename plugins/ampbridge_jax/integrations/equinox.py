@@ -1,11 +1,13 @@
 """Equinox's layers under autocast."""
 
-from collections.abc import Callable, Sequence
+import copy
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import equinox
 
+from ampbridge.backend import float32_setting
 from ampbridge_jax.autocast.layers import Hooks
 from ampbridge_jax.dropout import dropped
 from ampbridge_jax.pytrees import walk
@@ -30,9 +32,13 @@ def patches(hooks: Hooks) -> AbstractContextManager[None]:
     return nullcontext()
 
 
-def run(hooks: Hooks, layer: Any, method: Callable[..., Any], args: Any, keywords: Any) -> Any:
+def run(hooks: Hooks, layer: Any, method: Any, args: Any, keywords: Any) -> Any:
+    if hooks.exact and type(layer).__call__ is equinox.nn.BatchNorm.__call__:
+        object.__setattr__(twin := copy.copy(layer), "momentum", float32_setting(layer.momentum))
+        return method.__func__(twin, *args, **keywords)
     result = method(*args, **keywords)
     if hooks.seeded and type(layer).__call__ is equinox.nn.Dropout.__call__:
         x = args[0] if args else keywords["x"]
-        return result if result is x else dropped(x, result, layer.p)
+        in_order = hooks.is_inside(equinox.nn.MultiheadAttention)
+        return result if result is x else dropped(x, result, layer.p, in_order=in_order)
     return result

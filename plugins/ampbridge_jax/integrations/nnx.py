@@ -40,6 +40,10 @@ def run(hooks: Hooks, layer: Any, method: Any, args: Any, keywords: Any) -> Any:
     defined_in = getattr(method, "__qualname__", "") if method.__module__.startswith("flax.") else ""
     if hooks.seeded and defined_in == "Dropout.__call__":
         return flax_layers.run_dropout(layer, method, args, keywords)
+    if defined_in == "RNN.__call__" and (
+        layer.time_major if keywords.get("time_major") is None else keywords["time_major"]
+    ):
+        hooks.sequence = (args[0] if args else keywords["inputs"]).shape[:2]
     if hooks.exact and defined_in == "BatchNorm.__call__":
         return method.__func__(twin(layer, momentum=float32_setting(layer.momentum)), *args, **keywords)
     return method(*args, **keywords)
