@@ -23,9 +23,6 @@ from ampbridge_jax.private import tracing
 from ampbridge_jax.pytrees import nnx_types
 from ampbridge_jax.undo import setting, surely
 
-_HOOKED = jax.make_user_context()
-"""It is part of the key of JAX's caches, so a function that was traced without the layers' marks is traced again."""
-
 
 class _Thread(threading.local):
     masks: Masks | None = None
@@ -76,13 +73,17 @@ class Blocks:
         casting, is_seeded = block.interpreter.rules.casting, THREAD.masks is not None
         is_observed = self.observer is not None
         if not (casting.exact or casting.has_lists or is_seeded or is_observed or may_be_copied):
-            with setting(layers.THREAD, hooks=None), surely(_HOOKED(key)):
+            with setting(layers.THREAD, hooks=None, cache_key=key), surely(layers.CACHE_KEY(key)):
                 yield
             return
         adopt = functools.partial(self._adopt, block)
         hooks = layers.Hooks(self._models.layer_objects(), casting.exact, is_seeded, is_observed, adopt)
-        key = object() if is_observed else (key, self._token, casting.exact, is_seeded)
-        with hooks.installed(), setting(layers.THREAD, hooks=hooks), surely(_HOOKED(key)):
+        key = key, self._token, casting.exact, is_seeded, is_observed
+        with (
+            hooks.installed(),
+            setting(layers.THREAD, hooks=hooks, cache_key=key),
+            surely(layers.CACHE_KEY(key)),
+        ):
             yield
 
     def value_of(self, block: Block, weight: Weight, array: Tensor) -> Value:

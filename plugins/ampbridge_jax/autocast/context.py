@@ -13,7 +13,7 @@ from typing import Any
 import jax
 
 from ampbridge.backend import Tensor, Verdict
-from ampbridge_jax.autocast import control, derivatives
+from ampbridge_jax.autocast import control, derivatives, layers
 from ampbridge_jax.autocast.interpreter import Handler, Interpreter
 from ampbridge_jax.autocast.operations import Operation
 from ampbridge_jax.autocast.rules import Rules
@@ -95,13 +95,13 @@ class Block(tracing.Relay):
     def on_primitive(self, primitive: Any, operands: Sequence[Any], params: Mapping[str, Any]) -> Any:
         operation = Operation(primitive, params, [dtype_of(x) for x in operands], equations.callers(None))
         types = None if self.shows_float64 else equations.result_types(primitive, params, operands)
-        with self._types():
+        with self._types(), surely(layers.CACHE_KEY(None)):
             values = [self.behind.get(operand) for operand in operands]
             shown = self._shown(self.interpreter.apply(operation, values), types, values, operands)
         return shown if primitive.multiple_results else shown[0]
 
     def on_jaxpr(self, jaxpr: Any, operands: Sequence[Any]) -> list[Any]:
-        with self._types():
+        with self._types(), surely(layers.CACHE_KEY(None)):
             values = [self.behind.get(operand) for operand in operands]
             kind = Operation(None, {}, (), equations.callers(None)).function_kind
             return self._shown(

@@ -10,6 +10,7 @@ from jax import lax
 
 from ampbridge import AmpError
 from ampbridge.backend import Tensor
+from ampbridge_jax.autocast import layers
 from ampbridge_jax.autocast.interpreter import Interpreter
 from ampbridge_jax.autocast.operations import PRODUCTS, Operation, masks_of, summary
 from ampbridge_jax.autocast.values import Inside, Parameter, Tag, Value, cast
@@ -73,7 +74,9 @@ def _returned(
 def jit(interpreter: Interpreter, operation: Operation, values: Sequence[Value]) -> list[Value]:
     params, rules, scope = operation.params, interpreter.rules, interpreter.scope
     jaxpr, inside = params["jaxpr"], summary(params["jaxpr"])
-    if inside.names.isdisjoint(_ALWAYS_ENTERED) and rules.leaves_alone(operation, inside, values, scope):
+    # Under hooks each run has jaxprs of its own, which would be compiled again. Their primitives would not.
+    is_entered = inside.names & _ALWAYS_ENTERED or (layers.THREAD.hooks and inside.size < _LEAST_COMPILED)
+    if not is_entered and rules.leaves_alone(operation, inside, values, scope):
         results = operation.bind(
             [cast(v.array, dtype) for v, dtype in zip(values, operation.dtypes, strict=True)]
         )

@@ -9,11 +9,13 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from ampbridge.backend import Tensor
+from ampbridge_jax.autocast import layers
 from ampbridge_jax.autocast.control import Body, parts
 from ampbridge_jax.autocast.interpreter import Interpreter
 from ampbridge_jax.autocast.operations import Operation
 from ampbridge_jax.autocast.values import Inside, Parameter, Tag, Value, cast
 from ampbridge_jax.private import equations
+from ampbridge_jax.undo import surely
 
 
 class _Custom:
@@ -48,7 +50,8 @@ class _Custom:
 
         def partly(*moving: Tensor) -> list[Tensor]:
             given = dict(zip(places, moving, strict=True))
-            return self._operation.bind([given.get(place, x) for place, x in enumerate(operands)])
+            with surely(layers.CACHE_KEY(layers.THREAD.cache_key)):
+                return self._operation.bind([given.get(place, x) for place, x in enumerate(operands)])
 
         return partly
 

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import jax
+
 from ampbridge.backend import is_norm
 from ampbridge_jax.autocast import marks
 from ampbridge_jax.autocast.patching import patched
@@ -18,9 +20,15 @@ _LIBRARIES = {"flax.nnx": "nnx", "flax.linen": "linen", "equinox": "equinox"}
 
 class _Thread(threading.local):
     hooks: "Hooks | None" = None
+    cache_key: object = None
 
 
 THREAD = _Thread()
+CACHE_KEY = jax.make_user_context()
+"""It is part of the key of JAX's caches, so a function that was traced without the layers' marks is traced again.
+
+Only the program's own code runs under `THREAD.cache_key`. A primitive would be compiled again for each key.
+"""
 
 
 def libraries() -> list[Any]:
