@@ -454,7 +454,7 @@ def test_an_error_that_follows_a_nan_is_part_of_the_diagnosis(bench):
     amp = bench.start(bench.chain(*large_inside(bench)))
 
     def checked(x):
-        if not np.isfinite(array_of(loss := bench.loss(x))):
+        if not (loss := bench.loss(x)) < np.inf:
             raise ValueError("the matcher met a NaN")
         return loss
 
