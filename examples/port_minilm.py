@@ -1,9 +1,9 @@
 """Check ports of MiniLM that are made of built-in layers. Needs `pip install transformers`.
 
-    python examples/port_minilm.py keras|paddle [--mistake]
+    python examples/port_minilm.py keras|paddle|jax [--mistake]
 
-Both train with dropout and padding. With --mistake, a norm of the Keras port keeps Keras's default epsilon, and a
-block of the Paddle port uses relu.
+All train with dropout and padding. With --mistake, a norm of the Keras port keeps Keras's default epsilon, a block
+of the Paddle port uses relu, and a block of the Flax NNX port keeps JAX's default gelu.
 """
 
 import sys
@@ -79,6 +79,49 @@ def in_paddle():
     return port, lambda ids, mask, target: paddle.mean((port(ids, mask)[:, 0] - target) ** 2)
 
 
+def in_jax():
+    import jax.numpy as jnp
+    from flax import nnx
+
+    rngs = nnx.Rngs(0)
+
+    class Block(nnx.Module):
+        def __init__(self, approximate):
+            self.attention = nnx.MultiHeadAttention(
+                HEADS, WIDTH, dropout_rate=0.1, broadcast_dropout=False, decode=False, rngs=rngs
+            )
+            self.up = nnx.Linear(WIDTH, config.intermediate_size, rngs=rngs)
+            self.down = nnx.Linear(config.intermediate_size, WIDTH, rngs=rngs)
+            self.first, self.second = (nnx.LayerNorm(WIDTH, epsilon=EPSILON, rngs=rngs) for _ in range(2))
+            self.dropout, self.approximate = nnx.Dropout(0.1, rngs=rngs), approximate
+
+        def __call__(self, x, mask):
+            x = self.first(x + self.dropout(self.attention(x, mask=mask)))
+            return self.second(x + self.dropout(self.down(nnx.gelu(self.up(x), self.approximate))))
+
+    class Port(nnx.Module):
+        def __init__(self):
+            self.words, self.types, self.positions = (
+                nnx.Embed(size, WIDTH, rngs=rngs) for size in TABLES.values()
+            )
+            self.norm, self.dropout = (
+                nnx.LayerNorm(WIDTH, epsilon=EPSILON, rngs=rngs),
+                nnx.Dropout(0.1, rngs=rngs),
+            )
+            self.blocks = nnx.List(Block(MISTAKE and block == 3) for block in range(config.num_hidden_layers))
+
+        def __call__(self, ids, mask):
+            x = self.words(ids) + self.types(ids * 0) + self.positions(jnp.arange(ids.shape[1]))
+            x = self.dropout(self.norm(x))
+            for block in self.blocks:
+                x = block(x, mask[:, None, None, :] > 0)
+            return x
+
+    port = Port()
+    port.train()
+    return port, lambda ids, mask, target: jnp.mean((port(ids, mask)[:, 0] - target) ** 2)
+
+
 words = [
     "the",
     "train",
@@ -101,8 +144,11 @@ words = [
 rng, tokenizer, batches = np.random.default_rng(0), AutoTokenizer.from_pretrained(NAME), []
 for _ in range(20):
     sentences = [" ".join(rng.choice(words, rng.integers(3, 12))) for _ in range(4)]
-    tokens = tokenizer(sentences, padding=True, return_tensors="np")
+    # JAX compiles each operation again for each length.
+    tokens = tokenizer(
+        sentences, padding=True, pad_to_multiple_of=16 if "jax" in sys.argv else None, return_tensors="np"
+    )
     batches.append((tokens["input_ids"], tokens["attention_mask"], rng.normal(size=(4, WIDTH))))
 
-port = in_paddle() if "paddle" in sys.argv else in_keras()
+port = in_paddle() if "paddle" in sys.argv else in_jax() if "jax" in sys.argv else in_keras()
 print(ampbridge.check_port((original, original_loss), port, batches, optimizer=ampbridge.optim.AdamW(1e-4)))

@@ -193,23 +193,31 @@ class _Side:
     def __init__(self, name: str, amp: MixedPrecision, loss_fn: Callable[..., Any]) -> None:
         self.name, self.subject, self._amp, self._loss_fn = name, Subject(amp, "check_port"), amp, loss_fn
 
-    def _bound(self, batch: Any) -> Callable[[], Any]:
+    def _arguments(self, batch: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
+        """They are given to the backend as a batch, since it may have to know a pass's inputs."""
         tensors = self.subject.tensors(batch)
-        args, keywords = ((), tensors) if isinstance(tensors, Mapping) else (tensors, {})
-        return functools.partial(self._loss_fn, *args, **keywords)
+        return ((), tensors) if isinstance(tensors, Mapping) else (tensors, {})
+
+    def _loss(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+        return self._loss_fn(*args, **keywords)
 
     def watch(self, batch: Any, step: int = 1, keep: int | None = None) -> Watched:
-        forward = with_extras(self._bound(batch))
+        forward = with_extras(self._loss)
         with _noting(self.name):
             return watch(
-                self.subject.state.backend, lambda: forward()[0], self._amp.policy, step=step, keep=keep
+                self.subject.state.backend,
+                lambda *given: forward(*given)[0],
+                self._arguments(batch),
+                self._amp.policy,
+                step=step,
+                keep=keep,
             )
 
     def step(self, batch: Any) -> dict[str, Array]:
         """Train, and return the tensors from before."""
         before = self.subject.state.read(self.subject.state.names())
         with _noting(self.name):
-            self._amp.step(self._bound(batch))
+            self._amp.step(self._loss, *self._arguments(batch))
         return before
 
     @contextlib.contextmanager

@@ -68,7 +68,11 @@ def _run(subject: Subject, example: Any, side: str, keep: int | None = None) -> 
     try:
         with backend.evaluating():
             return watch(
-                backend, lambda: backend.call_model(subject.models[0], args, keywords), _POLICY, keep=keep
+                backend,
+                functools.partial(backend.call_model, subject.models[0]),
+                (args, keywords),
+                _POLICY,
+                keep=keep,
             )
     except AmpError:
         raise

@@ -113,7 +113,8 @@ def _capturing(backend: Backend, watched: Watched) -> contextlib.AbstractContext
 
 def watch(
     backend: Backend,
-    forward: Callable[[], Tensor],
+    forward: Callable[..., Tensor],
+    batch: tuple[Any, ...],
     policy: Policy,
     *,
     step: int = 1,
@@ -136,7 +137,7 @@ def watch(
             backend.trial(None, watched) as trying,
             contextlib.nullcontext() if masks is None else trying.dropping(masks),
         ):
-            result: Any = trying.run_forward(lambda: (forward(), None), (), policy.casting)[0]
+            result: Any = trying.run_forward(lambda *given: (forward(*given), None), batch, policy.casting)[0]
             watched.is_open = False
             watched.updated = {buffers[cell] for cell in put_back(values)}
         for key, leaf in nested_items(result):

@@ -18,7 +18,7 @@ _NORM_NAME = re.compile(r"norm|^(ln|bn)([_\d]|$)", re.IGNORECASE)
 
 
 class _Norm:
-    """Stands for the class of a dict whose key says that it holds a normalisation layer's parameters."""
+    """Stands for the class of a dict whose key, or whose `scale` and `bias`, say that it holds a normalisation layer's parameters."""
 
 
 class Part:
@@ -140,7 +140,9 @@ def inventory(prefix: str, tree: Tree) -> Inventory:
     found, layers = Inventory(), dict[str, LayerRecord]()
     for name, node, is_leaf in walk(tree.params):
         if not (is_leaf or node is None or isinstance(node, nnx_types("Variable"))) or not name:
-            is_norm = isinstance(node, Mapping) and _NORM_NAME.search(name.rpartition(".")[2])
+            is_norm = isinstance(node, Mapping) and (
+                _NORM_NAME.search(name.rpartition(".")[2]) or node.keys() in ({"scale"}, {"scale", "bias"})
+            )
             layers[name] = LayerRecord([join_names(prefix, name)], _Norm if is_norm else type(node))
     found.layers = list(layers.values())
     for name, array in tree.parts["params"].arrays.items():

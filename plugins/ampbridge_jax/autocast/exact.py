@@ -93,7 +93,7 @@ class ExactRules(Rules):
             return [Value(self._round(*operation.bind([unrounded(), self._weight(values[place])])))]
         operands = [self.entering(value, scope).array for value in values]
         for place, value in enumerate(values):
-            if isinstance(value.tag, Constant) and (operation.function_kind, name) in _SETTINGS:
+            if isinstance(value.tag, Constant) and (scope.kind or operation.function_kind, name) in _SETTINGS:
                 operands[place] = np.float64(float32_setting(value.tag.number))
         return [Value(result) for result in self._bind(operation, operands)]
 

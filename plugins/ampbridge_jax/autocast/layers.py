@@ -84,7 +84,9 @@ class Hooks:
             self._know(self.adopt(layer))
         name = self._names.get(id(layer), (None,))[0]
         anchor, arrays = library.anchor(layer) if name is None else ("", ())
-        kind, is_recurrent = "norm" if is_norm(type(layer)) else None, library.is_recurrent(layer)
+        # `exact` rounds the epsilon of the stock norms alone, which it knows by their functions.
+        kind = "norm" if is_norm(type(layer)) and not self.exact else None
+        is_recurrent = library.is_recurrent(layer)
         note = marks.Enter(
             name, anchor, kind, layer=layer if self.observed else None, is_recurrent=is_recurrent
         )

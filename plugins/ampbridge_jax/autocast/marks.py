@@ -45,10 +45,10 @@ Note: TypeAlias = Enter | Leave | Show
 
 def mark_arrays(note: Show, tree: Any) -> Any:
     leaves, structure = jax.tree.flatten(tree, lambda node: hasattr(node, "get_raw_value") or callable(node))
-    places = [place for place, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
-    for place, array in zip(places, MARK.bind(*(leaves[p] for p in places), note=note), strict=True):
-        leaves[place] = array
-    return structure.unflatten(leaves)
+    # A cell returns one array as its state and as its output, and that array's gradient is rounded once.
+    arrays = {id(leaf): leaf for leaf in leaves if isinstance(leaf, jax.Array)}
+    marked = dict(zip(arrays, MARK.bind(*arrays.values(), note=note), strict=True))
+    return structure.unflatten([marked.get(id(leaf), leaf) for leaf in leaves])
 
 
 @contextlib.contextmanager

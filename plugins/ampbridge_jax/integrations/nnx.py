@@ -9,6 +9,7 @@ from flax import nnx
 
 from ampbridge.backend import float32_setting
 from ampbridge_jax.autocast.layers import Hooks
+from ampbridge_jax.autocast.values import FLOAT32
 from ampbridge_jax.integrations import flax_layers
 from ampbridge_jax.private.nnx import twin
 
@@ -44,6 +45,14 @@ def run(hooks: Hooks, layer: Any, method: Any, args: Any, keywords: Any) -> Any:
         layer.time_major if keywords.get("time_major") is None else keywords["time_major"]
     ):
         hooks.sequence = (args[0] if args else keywords["inputs"]).shape[:2]
+    if (
+        hooks.exact
+        and defined_in == "Linear.__call__"
+        and layer.dtype == FLOAT32
+        and hooks.is_inside(nnx.SimpleCell)
+    ):
+        # That cell's default type would make float32 of a float64 carry, which a scan refuses.
+        return method.__func__(twin(layer, dtype=None), *args, **keywords)
     if hooks.exact and defined_in == "BatchNorm.__call__":
         return method.__func__(twin(layer, momentum=float32_setting(layer.momentum)), *args, **keywords)
     return method(*args, **keywords)

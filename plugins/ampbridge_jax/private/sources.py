@@ -24,6 +24,7 @@ _KINDS = {
         activation="relu gelu silu sigmoid",
         norm="standardize",
         sloped="leaky_relu elu",
+        unrounded="selu",
     ),
     "flax/nnx/nn/normalization.py": _FLAX,
     "flax/linen/normalization.py": _FLAX,
@@ -45,7 +46,11 @@ def _functions_in(file: str) -> dict[str, str]:
 
 
 def kind_of(callers: Sequence[CodeType]) -> str | None:
-    """The kind of the innermost known function. `sloped` is for the activations that have a float32 setting."""
+    """The kind of the innermost known function.
+
+    `sloped` is for the activations that have a float32 setting, and `unrounded` for one that calls such an activation
+    with a constant of its own.
+    """
     for code in callers:
         if kind := _functions_in(code.co_filename).get(code.co_qualname):
             return kind

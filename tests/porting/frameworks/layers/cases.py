@@ -106,7 +106,8 @@ class Side:
     def __init__(self, wrapper, build, arrays, channels_last=False):
         self.model, self._moves = wrapper(build(), arrays[0]), channels_last
         self.inputs = [self.tensor(x) for x in arrays]
-        self.model(*self.inputs)
+        if not getattr(wrapper, "is_built", False):
+            self.model(*self.inputs)
 
     def tensor(self, x):
         moves = self._moves and x.ndim > 2 and x.dtype.kind == "f"
@@ -118,7 +119,7 @@ class Side:
         with amp.autocast():
             y = self.model(*self.inputs)
         amp.export()
-        y = (y.detach() if hasattr(y, "detach") else y).numpy()
+        y = np.asarray(y.detach() if hasattr(y, "detach") else y)
         assert y.dtype == np.float64
         return np.moveaxis(y, -1, 1) if self._moves and y.ndim > 2 else y
 

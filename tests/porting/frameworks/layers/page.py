@@ -2,22 +2,28 @@
 
 from pathlib import Path
 
-from porting.frameworks.layers import keras_cases, paddle_cases
+from porting.frameworks.layers import jax_cases, keras_cases, paddle_cases
 
 PAGE = Path(__file__).parents[4] / "docs" / "layers.md"
-PORTS = {"Keras": keras_cases.CASES, "Paddle": paddle_cases.CASES}
+PORTS = {
+    "Keras": keras_cases.CASES,
+    "Paddle": paddle_cases.CASES,
+    "Flax NNX": jax_cases.NNX,
+    "Equinox": jax_cases.EQUINOX,
+}
 INTRODUCTION = """\
 # Built-in layers across frameworks
 
 Under [`exact` arithmetic](spec.md#exact-arithmetic), the layers, activations and losses below give the same bits in
-Keras and Paddle as in torch. [A test](../tests/porting/frameworks/layers) builds each one beside torch's, in one or
+Keras, Paddle and JAX as in torch. [A test](../tests/porting/frameworks/layers) builds each one beside torch's, in one or
 more settings, and copies the weights across. It then requires that:
 
 - their float64 outputs agree to 1e-11 of the largest one, which a float32 constant inside a layer would break;
 - three training steps give the same losses, gradient norms and weights, bit for bit. They run eagerly in float16 at
   O2 and in bfloat16 at O1, and the port also runs as a graph in float16 at O1.
 
-Dropout is on, with [a seed](spec.md#dropout). `make test` runs a part of this, and `make test-full` the whole.
+Flax Linen's layers with weights are tested in the same way. Dropout is on, with [a seed](spec.md#dropout).
+`make test` runs a part of this, and `make test-full` the whole.
 This page is generated from the cases, by `PYTHONPATH=tests python -m porting.frameworks.layers.page`.
 
 ## What agrees

@@ -4,11 +4,18 @@ import numpy as np
 import pytest
 
 from ampbridge import copy_weights
-from porting.frameworks.layers import keras_cases, paddle_cases, page, release
+from porting.frameworks.layers import jax_cases, keras_cases, paddle_cases, page, release
 from porting.frameworks.layers.cases import InKeras, InPaddle, original_of, sides
+from porting.frameworks.layers.jax_models import InEquinox, InLinen, InNnx
 
-PORTS = {"keras": (InKeras, keras_cases.CASES), "paddle": (InPaddle, paddle_cases.CASES)}
-GRAPHS = {"keras": "graph", "paddle": "to_static"}
+PORTS = {
+    "keras": (InKeras, keras_cases.CASES),
+    "paddle": (InPaddle, paddle_cases.CASES),
+    "nnx": (InNnx, jax_cases.NNX),
+    "equinox": (InEquinox, jax_cases.EQUINOX),
+    "linen": (InLinen, jax_cases.LINEN),
+}
+GRAPHS = {"keras": "graph", "paddle": "to_static", "nnx": "jit", "equinox": "jit", "linen": "jit"}
 LONG, LACKING = pytest.mark.long, pytest.mark.skip(reason="The installed release lacks it.")
 RELEASED = release.recorded()
 
@@ -77,6 +84,7 @@ def test_each_case_has_a_name_of_its_own():
     assert len(set(names)) == len(names)
     assert RELEASED.keys() <= set(names)
     assert {f"paddle-{name}" for name in paddle_cases.SHORT} <= set(names)
+    assert jax_cases.QUICK <= set(names)
 
 
 def test_the_page_of_layers_is_current():
