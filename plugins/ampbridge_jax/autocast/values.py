@@ -74,7 +74,7 @@ def literal(array: Any) -> Value:
     """An array that autocast has not made. A Python or NumPy number is known by its value."""
     if isinstance(array, jax.Array) or np.ndim(array) or np.asarray(array).dtype.kind not in "iufV":
         return Value(array)
-    return Value(array, Constant(float(array)))
+    return Value(array, None if np.asarray(array).dtype == jax.dtypes.float0 else Constant(float(array)))
 
 
 def cast(array: Any, dtype: Any) -> Tensor:
