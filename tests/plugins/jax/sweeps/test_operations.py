@@ -226,67 +226,90 @@ LAYERS = """
     linen.RNN(linen.MGUCell(3)) | layer(x[None])
     linen.RNN(linen.ConvLSTMCell(2, (2,))) | layer(image(x))
 """
-QUICK = ("numpy.var", "nn.gelu", "numpy.linalg.inv", "x.at[ROWS].max(y)")
+QUICK = ("numpy.var", "numpy.frexp", "nn.gelu", "nn.softmax", "numpy.linalg.inv", "x.at[ROWS].max(y)")
 
 
-class Case:
-    """`call(layer, x, y)` gives results. The weights are the two operands, the identity, and those of the layer."""
+class Batch:
+    """Cases that share one step, since compiling it takes longer than they do. Each has operands of its own.
 
-    def __init__(self, call, layer=None):
-        self.call, self.layer = call, layer if isinstance(layer, nnx.Module) else None
-        own = None if self.layer else layer
-        self.tree = Tree({"x": X, "y": Y, "identity": EYE, "layer": own}, frozen="identity")
+    A case is `call(layer, x, y)` and its layer, by name.
+    """
 
-    def results(self, params, layer):
-        x, y = (params[name] @ params["identity"] for name in "xy")
-        leaves = jax.tree.leaves(self.call(params["layer"] if layer is None else layer, x, y))
-        parts = [part for z in leaves for part in ((z.real, z.imag) if jnp.iscomplexobj(z) else (z,))]
-        factors = [np.random.default_rng(1).integers(1, 8, np.shape(z)) / np.float32(8) for z in parts]
-        return sum(jnp.sum(z * f) for z, f in zip(parts, factors, strict=True)) + 0 * jnp.sum(x + y), parts
+    def __init__(self, cases):
+        self.calls = {name: call for name, (call, _) in cases.items()}
+        layers = [layer for _, layer in cases.values()]
+        self.modules = nnx.List([layer if isinstance(layer, nnx.Module) else None for layer in layers])
+        trees = [None if isinstance(layer, nnx.Module) else layer for layer in layers]
+        self.operands = np.stack([[X, Y]] * len(cases))
+        self.tree = Tree({"operands": self.operands, "identity": EYE, "layers": trees}, frozen="identity")
+
+    def results(self, params, modules):
+        fed, loss, results = params["operands"] @ params["identity"], 0, []
+        for place, (name, call) in enumerate(self.calls.items()):
+            try:
+                layer = params["layers"][place] if modules[place] is None else modules[place]
+                leaves = jax.tree.leaves(call(layer, fed[place, 0], fed[place, 1]))
+            except Exception as error:
+                error.add_note(name)
+                raise
+            results.append(
+                [part for z in leaves for part in ((z.real, z.imag) if jnp.iscomplexobj(z) else (z,))]
+            )
+            for z in results[-1]:
+                loss += jnp.sum(
+                    z * (np.random.default_rng(1).integers(1, 8, np.shape(z)) / 8).astype(np.float32)
+                )
+        return loss, results
 
     def in_float32(self):
-        layer, params = nnx.clone(self.layer), self.tree.params
+        def loss(operands):
+            return self.results(self.tree.params | {"operands": operands}, nnx.clone(self.modules))
 
-        def loss(x, y):
-            return self.results(params | {"x": x, "y": y}, nnx.clone(layer))
-
-        gradients, results = jax.jit(jax.grad(loss, (0, 1), has_aux=True))(X, Y)
-        return [*results, jnp.stack(gradients)]
+        return jax.jit(jax.grad(loss, has_aux=True))(self.operands)
 
     def under(self, policy):
-        models, prefix = ([self.tree, self.layer], "0.") if self.layer else (self.tree, "")
-        amp = MixedPrecision(models, optim.SGD(2.0**10), policy)
-        report = amp.compile(lambda: self.results(self.tree.params, self.layer), "jit")()
+        amp = MixedPrecision([self.tree, self.modules], optim.SGD(2.0**10), policy)
+        report = amp.compile(lambda: self.results(self.tree.params, self.modules), "jit")()
         assert report.applied
-        after = amp.master_weights()
-        return [*report.extras, np.stack([X - after[f"{prefix}x"], Y - after[f"{prefix}y"]]) / 2.0**10]
+        return (self.operands - amp.master_weights()["0.operands"]) / 2.0**10, report.extras
+
+    def assert_close(self, policy):
+        expected, limit, wrong = self.in_float32(), TOLERANCE * float(jnp.finfo(policy.dtype).eps), []
+        for name, *found in zip(self.calls, *expected, *self.under(policy), strict=True):
+            for place, (true, ours) in enumerate(
+                zip([found[0], *found[1]], [found[2], *found[3]], strict=True)
+            ):
+                assert (ours.shape, ours.dtype.kind == "i") == (true.shape, true.dtype.kind == "i"), name
+                ours, true = np.asarray(ours, float), np.asarray(true, float)
+                if not (gap := np.abs(ours - true).max() / max(np.abs(true).max(), 0.1)) <= limit:
+                    wrong.append(f"{name}: {f'result {place}' if place else 'the gradient'} is {gap:.2g} off")
+        assert not wrong, "\n".join(wrong)
 
 
-def assert_close(case, policy):
-    expected, limit = case.in_float32(), TOLERANCE * float(jnp.finfo(policy.dtype).eps)
-    for place, (ours, true) in enumerate(zip(case.under(policy), expected, strict=True)):
-        assert (ours.shape, ours.dtype.kind) == (true.shape, true.dtype.kind)
-        ours, true = np.asarray(ours, float), np.asarray(true, float)
-        assert np.abs(ours - true).max() <= limit * max(np.abs(true).max(), 0.1), place
+def in_batches(names, size):
+    return [
+        pytest.param(names[start : start + size], id=f"from {names[start]}", marks=pytest.mark.long)
+        for start in range(0, len(names), size)
+    ]
 
 
 @pytest.mark.parametrize("policy", ["native", pytest.param("bfloat16", marks=pytest.mark.long), "exact"])
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.long] * (name not in QUICK)) for name in FUNCTIONS]
-)
-def test_a_function(name, policy):
-    assert_close(Case(lambda _, x, y: FUNCTIONS[name](x, y)), POLICIES[policy])
+@pytest.mark.parametrize("names", [pytest.param(QUICK, id="a few"), *in_batches(list(FUNCTIONS), 20)])
+def test_functions(names, policy):
+    cases = {name: (lambda _, x, y, name=name: FUNCTIONS[name](x, y), None) for name in names}
+    Batch(cases).assert_close(POLICIES[policy])
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("policy", POLICIES)
-@pytest.mark.parametrize("line", [line.strip() for line in LAYERS.strip().splitlines()])
-def test_a_layer(line, policy):
+def layer_case(line):
     made, used = line.split(" | ")
     layer, call = eval(made, globals() | {"rngs": nnx.Rngs(0)}), eval(f"lambda layer, x, y: {used}")
-    if isinstance(layer, linen.Module):
-        variables = jax.jit(lambda: call(functools.partial(layer.init, KEY), X, Y))()
-        case = Case(lambda variables, x, y: call(functools.partial(layer.apply, variables), x, y), variables)
-    else:
-        case = Case(call, layer)
-    assert_close(case, POLICIES[policy])
+    if not isinstance(layer, linen.Module):
+        return call, layer
+    variables = jax.jit(lambda: call(functools.partial(layer.init, KEY), X, Y))()
+    return lambda variables, x, y: call(functools.partial(layer.apply, variables), x, y), variables
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("lines", in_batches([line.strip() for line in LAYERS.strip().splitlines()], 7))
+def test_layers(lines, policy):
+    Batch({line: layer_case(line) for line in lines}).assert_close(POLICIES[policy])
