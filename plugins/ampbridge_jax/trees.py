@@ -18,7 +18,7 @@ _NORM_NAME = re.compile(r"norm|^(ln|bn)([_\d]|$)", re.IGNORECASE)
 
 
 class _Norm:
-    """Stands for the class of a dict whose key, or whose `scale` and `bias`, say that it holds a normalisation layer's parameters."""
+    """Stands for the class of a dict that holds a norm's parameters, as its key or their names say."""
 
 
 class Part:

@@ -25,6 +25,8 @@ SLOW_IN = {
     "test_a_new_process_resumes_in_mid_window": "tensorflow jax",
     "test_a_fault_at_any_line": "adamw simulated",
     "test_200_layers_with_many_overflows_take_few_passes": "tensorflow simulated jax",
+    "test_dropout_inside_attention_is_not_taken_for_rounding_and_hides_none": "jax",
+    "test_it_keeps_no_activations": "jax",
     "test_nvidias_recipe_in_a_static_graph": "xla compile pir jit",
 }
 """Tests that take hundreds of steps or trace a BERT, and where only `make test-full` runs them."""

@@ -93,8 +93,9 @@ class ExactRules(Rules):
             return [Value(self._round(*operation.bind([unrounded(), self._weight(values[place])])))]
         operands = [self.entering(value, scope).array for value in values]
         for place, value in enumerate(values):
-            if isinstance(value.tag, Constant) and (scope.kind or operation.function_kind, name) in _SETTINGS:
-                operands[place] = np.float64(float32_setting(value.tag.number))
+            number = value.tag.number if isinstance(value.tag, Constant) and value.dtype in FLOATS else None
+            if number is not None and (scope.kind or operation.function_kind, name) in _SETTINGS:
+                operands[place] = np.float64(float32_setting(number))
         return [Value(result) for result in self._bind(operation, operands)]
 
     def _bind(self, operation: Operation, operands: Sequence[Tensor]) -> list[Tensor]:

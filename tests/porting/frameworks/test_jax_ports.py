@@ -407,7 +407,7 @@ def test_an_example_reorders_the_weights_after_a_flattened_feature_map():
     with pytest.warns(AmpWarning, match="seems to follow a Flatten"):
         copy_weights(original, port)
     copy_weights(original, port, example=(x,))
-    assert not port.layers[1].use_running_average and not port.layers[2].deterministic
+    assert (port.layers[1].use_running_average, port.layers[2].deterministic) == (False, False)
     port.eval()
     assert_same_outputs(original.eval(), lambda x: port(np.moveaxis(x, 1, -1)), x)
 

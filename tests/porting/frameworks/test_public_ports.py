@@ -9,7 +9,7 @@ PORTS = {
     "port_resnet50.py": "stages.2.layers.2.layer.1.normalization has momentum 0.9 in the original and 0.1",
     "port_minilm.py keras": "encoder.layer.3.output.LayerNorm has epsilon 1e-12 in the original and 0.001 in the port",
     "port_minilm.py paddle": "layer.3.intermediate.dense is followed by the exact gelu (erf) in the original and relu",
-    "port_minilm.py jax": "layer.3.intermediate.dense is followed by the exact gelu (erf) in the original and gelu with",
+    "port_minilm.py jax": "layer.3.intermediate.dense is followed by the exact gelu (erf) in the original and gelu",
     "port_distilgpt2.py": "h.3.mlp.c_fc is followed by gelu with the tanh approximation in the original and the exact",
 }
 

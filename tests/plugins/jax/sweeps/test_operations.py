@@ -68,7 +68,8 @@ FUNCTIONS = {
     **named(
         jnp,
         """add subtract multiply divide power float_power maximum minimum fmax fmod remainder floor_divide hypot arctan2
-        logaddexp logaddexp2 copysign heaviside dot matmul vdot inner outer kron tensordot vecdot greater isclose append""",
+        logaddexp logaddexp2 copysign heaviside dot matmul vdot inner outer kron tensordot vecdot
+        greater isclose append""",
         binary,
     ),
     **named(

@@ -367,7 +367,7 @@ def equinox_cell(name, original, note, **keywords):
 MODE = (
     'Set mode="batch" and momentum=0.9. It trains alike, and for inference it scales its running statistics.'
 )
-NO_BIAS = "It has one bias where torch has two in the reset and update gates, so the two train alike only without biases."
+NO_BIAS = "Two of its gates have one bias where torch has two, so the two train alike only without biases."
 EQUINOX = [
     equinox(ours("Linear", 24, 16), "Linear", 24, 16),
     equinox(ours("Embedding", 10, 8), "Embedding", 10, 8, given=TOKENS[0]),

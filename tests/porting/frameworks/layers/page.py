@@ -15,8 +15,8 @@ INTRODUCTION = """\
 # Built-in layers across frameworks
 
 Under [`exact` arithmetic](spec.md#exact-arithmetic), the layers, activations and losses below give the same bits in
-Keras, Paddle and JAX as in torch. [A test](../tests/porting/frameworks/layers) builds each one beside torch's, in one or
-more settings, and copies the weights across. It then requires that:
+Keras, Paddle and JAX as in torch. [A test](../tests/porting/frameworks/layers) builds each one beside torch's, in one
+or more settings, and copies the weights across. It then requires that:
 
 - their float64 outputs agree to 1e-11 of the largest one, which a float32 constant inside a layer would break;
 - three training steps give the same losses, gradient norms and weights, bit for bit. They run eagerly in float16 at

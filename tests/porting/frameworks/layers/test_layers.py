@@ -84,7 +84,7 @@ def test_each_case_has_a_name_of_its_own():
     assert len(set(names)) == len(names)
     assert RELEASED.keys() <= set(names)
     assert {f"paddle-{name}" for name in paddle_cases.SHORT} <= set(names)
-    assert jax_cases.QUICK <= set(names)
+    assert set(names) >= jax_cases.QUICK
 
 
 def test_the_page_of_layers_is_current():
