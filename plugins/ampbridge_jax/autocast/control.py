@@ -180,11 +180,18 @@ def while_loop(interpreter: Interpreter, operation: Operation, values: Sequence[
     start = [
         cast(interpreter.rules.settled(v).array, t) for v, t in zip(values[second:], dtypes, strict=True)
     ]
-    results = lax.while_loop(
-        lambda state: test(*arrays[:first], *state)[0],
-        lambda state: turn.carrying(dtypes, *arrays[first:second], *state),
-        start,
-    )
+
+    def advanced(state: list[Tensor]) -> list[Tensor]:
+        new = turn.carrying(dtypes, *arrays[first:second], *state)
+        if not equations.opened(params["cond_jaxpr"])[0].outvars[0].aval.shape:
+            return new
+        goes_on = test(*arrays[:first], *state)[0]  # Under `vmap`, each sample stops by itself.
+        return [
+            lax.select(lax.broadcast_in_dim(goes_on, x.shape, range(goes_on.ndim)), x, old)
+            for x, old in zip(new, state, strict=True)
+        ]
+
+    results = lax.while_loop(lambda state: jnp.any(test(*arrays[:first], *state)[0]), advanced, start)
     return [values[second + place] if place in same else Value(x) for place, x in enumerate(results)]
 
 
