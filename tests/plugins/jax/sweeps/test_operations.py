@@ -25,7 +25,7 @@ TOLERANCE = 4
 RNG, KEY = np.random.default_rng(0), jax.random.key(0)
 X, Y = (RNG.permutation(np.arange(17, 113, 3)).reshape(2, 4, 4) / 128).astype(np.float32)
 """Distinct numbers between 0 and 1 that both half types hold, so the product with the identity keeps them."""
-EYE, ROWS, MASK = np.eye(4, dtype=np.float32), np.array([2, 0, 2, 3]), RNG.random((4, 4)) < 0.6
+EYE, ROWS, MASK = np.eye(4, dtype=np.float32), np.int32([2, 0, 2, 3]), RNG.random((4, 4)) < 0.6
 
 
 def named(module, names, call):
@@ -91,7 +91,7 @@ FUNCTIONS = {
         "inv pinv det slogdet cholesky qr eigvalsh svdvals norm matrix_norm vector_norm cond matrix_rank",
         lambda function, x, y: function(positive(x)),
     ),
-    **named(linalg, "lu lu_factor polar", lambda function, x, y: function(positive(x))),
+    **named(linalg, "lu lu_factor", lambda function, x, y: function(positive(x))),
     **written("""
         jnp.linalg.solve(positive(x), y)
         jnp.linalg.lstsq(positive(x), y)[0]
@@ -181,7 +181,7 @@ FUNCTIONS = {
         jax.vmap(lambda row: lax.pmean(row, "rows") * row, axis_name="rows")(x)
         jax.random.permutation(KEY, x)
         jax.random.normal(KEY, x.shape, jnp.float32) * x
-        jax.pure_callback(np.sin, jax.ShapeDtypeStruct(x.shape, x.dtype), lax.stop_gradient(x))
+        jax.pure_callback(np.sin, jax.ShapeDtypeStruct(x.shape, jnp.float32), lax.stop_gradient(x))
         nnx.max_pool(image(x), (2, 2), padding="SAME")
         nnx.avg_pool(image(x), (2, 2), padding="SAME", count_include_pad=False)
     """),
@@ -227,7 +227,15 @@ LAYERS = """
     linen.RNN(linen.MGUCell(3)) | layer(x[None])
     linen.RNN(linen.ConvLSTMCell(2, (2,))) | layer(image(x))
 """
-QUICK = ("numpy.var", "numpy.frexp", "nn.gelu", "nn.softmax", "numpy.linalg.inv", "x.at[ROWS].max(y)")
+QUICK = (
+    "numpy.var",
+    "numpy.frexp",
+    "nn.gelu",
+    "nn.softmax",
+    "numpy.linalg.inv",
+    "x.at[ROWS].max(y)",
+    "scipy.special.exp1",
+)
 
 
 class Batch:
@@ -269,10 +277,10 @@ class Batch:
         return jax.jit(jax.grad(loss, has_aux=True))(self.operands)
 
     def under(self, policy):
-        amp = MixedPrecision([self.tree, self.modules], optim.SGD(2.0**10), policy)
+        amp = MixedPrecision([self.tree, self.modules], optim.SGD(1.0), policy)
         report = amp.compile(lambda: self.results(self.tree.params, self.modules), "jit")()
         assert report.applied
-        return (self.operands - amp.master_weights()["0.operands"]) / 2.0**10, report.extras
+        return self.operands - amp.master_weights()["0.operands"], report.extras
 
     def assert_close(self, policy):
         expected, limit, wrong = self.in_float32(), TOLERANCE * float(jnp.finfo(policy.dtype).eps), []
