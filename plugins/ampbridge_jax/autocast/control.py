@@ -10,6 +10,7 @@ from jax import lax
 
 from ampbridge import AmpError
 from ampbridge.backend import Tensor
+from ampbridge_jax.autocast import layers
 from ampbridge_jax.autocast.interpreter import Interpreter
 from ampbridge_jax.autocast.operations import PRODUCTS, Operation, masks_of, summary
 from ampbridge_jax.autocast.values import Inside, Parameter, Tag, Value, cast
@@ -73,7 +74,9 @@ def _returned(
 def jit(interpreter: Interpreter, operation: Operation, values: Sequence[Value]) -> list[Value]:
     params, rules, scope = operation.params, interpreter.rules, interpreter.scope
     jaxpr, inside = params["jaxpr"], summary(params["jaxpr"])
-    if inside.names.isdisjoint(_ALWAYS_ENTERED) and rules.leaves_alone(operation, inside, values, scope):
+    # Under hooks each run has jaxprs of its own, which would be compiled again. Their primitives would not.
+    is_entered = inside.names & _ALWAYS_ENTERED or (layers.THREAD.hooks and inside.size < _LEAST_COMPILED)
+    if not is_entered and rules.leaves_alone(operation, inside, values, scope):
         results = operation.bind(
             [cast(v.array, dtype) for v, dtype in zip(values, operation.dtypes, strict=True)]
         )
@@ -177,11 +180,18 @@ def while_loop(interpreter: Interpreter, operation: Operation, values: Sequence[
     start = [
         cast(interpreter.rules.settled(v).array, t) for v, t in zip(values[second:], dtypes, strict=True)
     ]
-    results = lax.while_loop(
-        lambda state: test(*arrays[:first], *state)[0],
-        lambda state: turn.carrying(dtypes, *arrays[first:second], *state),
-        start,
-    )
+
+    def advanced(state: list[Tensor]) -> list[Tensor]:
+        new = turn.carrying(dtypes, *arrays[first:second], *state)
+        if not equations.opened(params["cond_jaxpr"])[0].outvars[0].aval.shape:
+            return new
+        goes_on = test(*arrays[:first], *state)[0]  # Under `vmap`, each sample stops by itself.
+        return [
+            lax.select(lax.broadcast_in_dim(goes_on, x.shape, range(goes_on.ndim)), x, old)
+            for x, old in zip(new, state, strict=True)
+        ]
+
+    results = lax.while_loop(lambda state: jnp.any(test(*arrays[:first], *state)[0]), advanced, start)
     return [values[second + place] if place in same else Value(x) for place, x in enumerate(results)]
 
 

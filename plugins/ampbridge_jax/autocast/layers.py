@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import jax
+
 from ampbridge.backend import is_norm
 from ampbridge_jax.autocast import marks
 from ampbridge_jax.autocast.patching import patched
@@ -18,14 +20,20 @@ _LIBRARIES = {"flax.nnx": "nnx", "flax.linen": "linen", "equinox": "equinox"}
 
 class _Thread(threading.local):
     hooks: "Hooks | None" = None
+    cache_key: object = None
 
 
 THREAD = _Thread()
+CACHE_KEY = jax.make_user_context()
+"""It is part of the key of JAX's caches, so a function that was traced without the layers' marks is traced again.
+
+Only the program's own code runs under `THREAD.cache_key`. A primitive would be compiled again for each key.
+"""
 
 
 def libraries() -> list[Any]:
     """The module of `integrations` for each layer library that the program has imported."""
-    names = [name for module, name in _LIBRARIES.items() if module in sys.modules]
+    names = [name for module, name in _LIBRARIES.items() if sys.modules.get(module)]
     return [importlib.import_module(f"ampbridge_jax.integrations.{name}") for name in names]
 
 
@@ -38,6 +46,8 @@ class Hooks:
     seeded: bool
     observed: bool
     adopt: Callable[[Any], Mapping[str, Any]]
+    sequence: tuple[int, ...] | None = None
+    """The length and the batch size that a time-first layer was last given."""
     _names: dict[int, tuple[str, Any]] = field(default_factory=dict)
     _running: list[Any] = field(default_factory=list)
 
@@ -58,6 +68,10 @@ class Hooks:
         """How many layers are running."""
         return len(self._running)
 
+    def is_inside(self, kind: type) -> bool:
+        """Whether a layer of this class is running."""
+        return any(isinstance(layer, kind) for layer in self._running)
+
     def _know(self, layers: Mapping[str, Any]) -> None:
         for name, layer in layers.items():
             self._names.setdefault(id(layer), (name, layer))
@@ -70,7 +84,9 @@ class Hooks:
             self._know(self.adopt(layer))
         name = self._names.get(id(layer), (None,))[0]
         anchor, arrays = library.anchor(layer) if name is None else ("", ())
-        kind, is_recurrent = "norm" if is_norm(type(layer)) else None, library.is_recurrent(layer)
+        # `exact` rounds the epsilon of the stock norms alone, which it knows by their functions.
+        kind = "norm" if is_norm(type(layer)) and not self.exact else None
+        is_recurrent = library.is_recurrent(layer)
         note = marks.Enter(
             name, anchor, kind, layer=layer if self.observed else None, is_recurrent=is_recurrent
         )
