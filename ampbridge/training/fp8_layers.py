@@ -49,7 +49,12 @@ def _judged(piece: Piece, verdict: Verdict, casting: Casting) -> tuple[bool, str
     if piece.kind not in ("linear", "other") or len(piece.shape) < 2:
         return False, _NOT_LINEAR.get(piece.kind, "it has no matrix")
     if casting.quantizes("linear", verdict):
-        return True, "" if piece.kind == "linear" else "where its matrix is multiplied with an activation"
+        return (
+            True,
+            ""
+            if piece.kind == "linear"
+            else "only if its weight is multiplied, as one matrix, with an activation",
+        )
     if casting.fp8 is None:
         return False, "the policy has no fp8"
     if verdict == "deny":

@@ -28,6 +28,11 @@ SLOW_IN = {
     "test_dropout_inside_attention_is_not_taken_for_rounding_and_hides_none": "jax",
     "test_it_keeps_no_activations": "jax",
     "test_nvidias_recipe_in_a_static_graph": "xla compile pir jit",
+    "test_any_sequence_of_actions_trains_as_a_plain_loop_does": "jax",
+    "test_defaults_reach_the_floor_report_being_stuck_and_recover": "jax",
+    "test_the_lists_choose_the_layers_and_set_up_says_which": "jax tensorflow simulated",
+    "test_a_layer_whose_small_rows_vanish_is_kept_out": "jax tensorflow paddle simulated",
+    "test_a_healthy_batch_shows_each_layers_error": "jax tensorflow simulated",
 }
 """Tests that take hundreds of steps or trace a BERT, and where only `make test-full` runs them."""
 
@@ -60,8 +65,8 @@ def pytest_collection_modifyitems(config, items):
     """Building a graph takes seconds, so a test's cases are dealt out among a backend's modes.
 
     Each test starts the deal at the next mode, so all modes meet every feature. Of a test with more cases than
-    modes, every second is left to `make test-full`. A backend with one graph mode runs every case eagerly, and
-    every fourth in that mode too.
+    modes, every second is left to `make test-full`. torch, whose eager mode is cheap, runs every case so, and
+    compiles every fourth too.
     """
     if THOROUGH:
         return
@@ -72,8 +77,9 @@ def pytest_collection_modifyitems(config, items):
             cases[item.function, backend].setdefault(mode, []).append(item)
     for start, by_mode in enumerate(cases.values()):
         modes = list(by_mode.values())
-        dealt, stride = (modes, len(modes)) if len(modes) > 2 else (modes[1:], 4)
-        if len(modes) > 2 and len(modes[0]) > len(modes):
+        takes_turns = len(modes) > 2 or "jit" in by_mode
+        dealt, stride = (modes, len(modes)) if takes_turns else (modes[1:], 4)
+        if takes_turns and len(modes[0]) > len(modes):
             spared += [item for in_mode in modes for item in in_mode[1::2]]
             dealt = [in_mode[::2] for in_mode in modes]
         for turn, in_mode in enumerate(dealt, start):

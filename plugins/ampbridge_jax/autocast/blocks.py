@@ -72,7 +72,9 @@ class Blocks:
         """What was traced under another `key` is traced again."""
         casting, is_seeded = block.interpreter.rules.casting, THREAD.masks is not None
         is_observed = self.observer is not None
-        if not (casting.exact or casting.has_lists or casting.fp8 or is_seeded or is_observed or may_be_copied):
+        if not (
+            casting.exact or casting.has_lists or casting.fp8 or is_seeded or is_observed or may_be_copied
+        ):
             with setting(layers.THREAD, hooks=None, cache_key=key), surely(layers.CACHE_KEY(key)):
                 yield
             return

@@ -11,7 +11,7 @@ from ampbridge.backend import Arithmetic, Casting, ExactArithmetic, Quantizer, T
 from ampbridge_jax.autocast.operations import Operation
 from ampbridge_jax.autocast.rounding import round_to
 from ampbridge_jax.autocast.rules import Scope, verdict_on
-from ampbridge_jax.autocast.values import FLOAT64, Value
+from ampbridge_jax.autocast.values import FLOAT64, Parameter, Value
 from ampbridge_jax.ops import JaxOps
 from ampbridge_jax.private import primitives
 
@@ -59,8 +59,9 @@ _PRODUCT = primitives.matrix_product("ampbridge_fp8_product", _product)
 
 
 def is_quantized(casting: Casting, operation: Operation, values: Sequence[Value], scope: Scope) -> bool:
-    """A product with batch axes has a stack of matrices, and is not one linear layer's."""
+    """A linear layer multiplies an activation by one matrix. A product with batch axes has a stack of them."""
     is_plain = operation.name == "dot_general" and not operation.params["dimension_numbers"][1][0]
+    is_plain &= [value.array.ndim > 1 for value in values if isinstance(value.tag, Parameter)] == [True]
     return (
         is_plain
         and not scope.cells
