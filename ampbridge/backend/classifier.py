@@ -139,7 +139,7 @@ class Classifier:
                 self._listed |= dict.fromkeys(layer.paths, earlier._known[id(layer.layer)][1])
             self._known[id(layer.layer)] = layer.layer, self._listed[layer.paths[0]]
         for path in (path for layer in layers if layer.keeps_float32 for path in layer.paths):
-            self._listed[path] = self._listed[path] or "deny"
+            self._listed[path] = "allow" if self._listed[path] == "allow" else "deny"
 
     def under(self, policy: Policy) -> "Classifier":
         """Return the classifier of the same layers for another `policy`, which `amp.diagnose` tries."""
