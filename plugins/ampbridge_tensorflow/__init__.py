@@ -30,6 +30,7 @@ class TensorFlow(Framework):
     install = "pip install tensorflow"
     oldest_releases = MappingProxyType({"tensorflow": "2.18", "keras": "3.6"})
     modes = ("eager", "graph", "xla", "v1")
+    features = ("kahan", "stochastic", "moments", "fp8")
 
     def is_model(self, candidate: object) -> bool:
         import tensorflow as tf

@@ -24,6 +24,8 @@ from ampbridge.backend import (
     Casting,
     Cell,
     CompiledFunction,
+    DrawKey,
+    Draws,
     KernelOffer,
     Masks,
     MicroBatch,
@@ -41,7 +43,7 @@ from ampbridge.backend import (
     refusals,
 )
 from ampbridge.optim import Optimizer
-from ampbridge_tensorflow import compiling, devices, gradients, layout
+from ampbridge_tensorflow import compiling, devices, draws, gradients, layout
 from ampbridge_tensorflow.autocast import datasets, patching, probing, scope
 from ampbridge_tensorflow.autocast.context import AutocastContext
 from ampbridge_tensorflow.autocast.interception import PATCHES
@@ -49,7 +51,7 @@ from ampbridge_tensorflow.autocast.layers import layer_patches, module_patches
 from ampbridge_tensorflow.autocast.rounding import map_floating
 from ampbridge_tensorflow.dropout import patches as dropout_patches
 from ampbridge_tensorflow.dropout import seeding
-from ampbridge_tensorflow.kernels import fused
+from ampbridge_tensorflow.kernels import fused, low_precision
 from ampbridge_tensorflow.model import Models
 from ampbridge_tensorflow.ops import TensorFlowOps
 from ampbridge_tensorflow.optimizers.base import Succession, TensorFlowOptimizer
@@ -142,6 +144,9 @@ class TensorFlowBackend(Backend):
 
     def cell(self, name: str, shape: Shape, dtype: str, fill: float = 0) -> Cell:
         return new_cell(shape, dtype, fill, self._models.strategy)
+
+    def half_cell_like(self, name: str, weight: Weight, dtype: str) -> Cell:
+        return self.cell(name, weight.stored.shape, dtype)
 
     def attach_state(self, cells: Callable[[], Mapping[str, Cell]]) -> None:
         self._variables = lambda: [variable_of(cell) for cell in cells().values()]
@@ -254,6 +259,14 @@ class TensorFlowBackend(Backend):
     save_generators = staticmethod(generators.save)
     values_of = staticmethod(probing.values_of)
 
+    # Stochastic rounding
+
+    philox_draws = staticmethod(do_not_convert(draws.philox_draws))
+
+    @do_not_convert
+    def quick_draws(self, key: DrawKey, site: int, weight: Weight) -> Draws:
+        return draws.as_stored(key, site, weight.stored.shape)
+
     # Fast paths
 
     @property
@@ -269,8 +282,17 @@ class TensorFlowBackend(Backend):
     peaks = staticmethod(do_not_convert(fused.peaks))
 
     def kernel_offers(self, optimizer: Optimizer) -> Sequence[KernelOffer]:
-        kernel = do_not_convert(fused.update_kernel(optimizer, exact=self._policy.arithmetic == "exact"))
-        return [KernelOffer(kernel, storages=["float32"], exact=True)] if self._fuses else []
+        if not self._fuses:
+            return []
+        exact = self._policy.arithmetic == "exact"
+        offers = [
+            KernelOffer(do_not_convert(fused.update_kernel(optimizer, exact=exact)), ["float32"], exact=True)
+        ]
+        if self._policy.rounding != "nearest" or optimizer.moments != "float32":
+            kernel = do_not_convert(low_precision.update_kernel(optimizer, exact=exact))
+            storages = ("float32", "rounded", "half", "half_with_master")
+            offers.append(KernelOffer(kernel, storages, exact=True, low_precision=True))
+        return offers
 
     @do_not_convert
     def sums_of_squares(self, tensors: Sequence[Tensor]) -> Tensor:

@@ -191,7 +191,8 @@ class Models:
                 weight = self._add_weight(found, classifier, layer, before, trainable=trains)
                 is_called = callable(found.owner) and key not in uncast
                 frozen_half = not trains and weight.stored.dtype in HALF_TYPES
-                tag = WeightTag(weight.half, None if is_called else classifier.verdict(layer), frozen_half)
+                own = None if is_called or weight.verdict == "half" else weight.verdict
+                tag = WeightTag(weight.half, own, frozen_half, weight.verdict in ("half", "deny"))
             elif variable.dtype != tf.string and variable.shape.is_fully_defined():
                 random = isinstance(found.owner, GENERATORS)
                 self.buffers.append(Buffer(found.name, VariableCell(variable), not random, random))

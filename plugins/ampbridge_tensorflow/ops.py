@@ -31,6 +31,7 @@ class TensorFlowOps(Ops):
     cos = staticmethod(tf.cos)
     sum = staticmethod(tf.reduce_sum)
     max = staticmethod(tf.reduce_max)
+    transpose = staticmethod(tf.transpose)
 
     def __init__(self, *, exact: bool) -> None:
         self._exact = exact

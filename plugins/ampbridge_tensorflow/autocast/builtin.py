@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from ampbridge_tensorflow.autocast import halves, lineage, roles, scope
@@ -15,6 +16,8 @@ from ampbridge_tensorflow.private import Function, keras_models
 from ampbridge_tensorflow.state import strategies
 from ampbridge_tensorflow.state.cells import unwrap
 from ampbridge_tensorflow.structure import mixed_dtype
+
+_LINEAR = (keras.layers.Dense, keras.layers.EinsumDense)
 
 
 def map_tensors(convert: Callable[[tf.Tensor], tf.Tensor], structure: Any) -> Any:
@@ -34,13 +37,17 @@ def map_tensors(convert: Callable[[tf.Tensor], tf.Tensor], structure: Any) -> An
 def role_in(context: AutocastContext, layer: Any, args: Any, kwargs: Any) -> str | None:
     """Return a layer's role, if Keras's own policy does what the run's casting rules ask of this call."""
     casting = context.casting
-    if not (context.keeps_halves and roles.is_builtin(layer)) or context.verdict is not None:
+    if not (context.keeps_halves and roles.is_builtin(layer)) or context.verdict not in (None, "half"):
         return None
     if casting.allow_ops or casting.deny_ops or not casting.promote:
         return None
     parts = keras_models.all_layers(layer)
-    if any(id(part) in context.verdicts or mixed_dtype(part) not in (None, casting.dtype) for part in parts):
-        return None
+    for part in parts:
+        verdict = context.verdicts.get(id(part), context.verdict)
+        if verdict not in (None, "half") or mixed_dtype(part) not in (None, casting.dtype):
+            return None
+        if casting.fp8 and isinstance(part, _LINEAR) and casting.quantizes("linear", verdict):
+            return None
     role = roles.role_of(layer, parts, context.half)
     return role if role and roles.suits(role, tf.nest.flatten((args, kwargs)), context.half) else None
 

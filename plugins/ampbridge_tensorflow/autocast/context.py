@@ -21,6 +21,7 @@ from ampbridge.backend import HALF_TYPES, Casting, Verdict
 from ampbridge_tensorflow.autocast import (
     exact,
     following,
+    fp8,
     frozen,
     halves,
     lineage,
@@ -56,6 +57,8 @@ class WeightTag(NamedTuple):
     """What the layer lists say about the weight's module, if that module is never called as a layer."""
     frozen_half: bool = False
     """Whether it is stored in a half type and does not train, as the base under adapters is."""
+    spared: bool = False
+    """Whether the layer lists keep its layer out of FP8, and so every product with it."""
 
 
 def _tag_of(value: object) -> WeightTag | None:
@@ -93,6 +96,8 @@ class AutocastContext:
     within: Literal["projection", "composite", "lookup"] | None = None
     """A projection is a built-in layer that adds a bias to a product. A composite is a norm, an activation
     or a loss that is made of smaller operations. A lookup is a built-in embedding."""
+    form: Literal["recurrent", "adapted"] | None = None
+    """For FP8: whether it is a built-in recurrent layer or cell, or has Keras's own adapters."""
     jit: bool = False
     """Whether the enclosing `tf.function` asked for XLA, as Keras does for convolutions that need it."""
     reader: Callable[[tf.Variable], tf.Tensor] | None = None
@@ -301,6 +306,8 @@ class AutocastContext:
             following.follow_number(name, inputs, result)
         if name in operations.VIEWS:
             _tagged(result, _tag_of(inputs[1 if name == "Split" else 0]))
+        elif self.casting.fp8 and name == "AddV2" and _tag_of(inputs[0]) and callers.is_delaying_an_input():
+            _tagged(result, _tag_of(inputs[0]))
         if name in operations.AFTER_PRODUCT and self._latest is not None and inputs[0] is self._latest.output:
             self._latest = self._latest.rearranged(result, run, inputs, attributes)
         return result
@@ -347,20 +354,48 @@ class AutocastContext:
         jit = self.jit and kind == "conv" and not compilers.in_xla()
         if jit:
             run = functools.partial(products.convolve_in_xla, name)
+        in_fp8 = self._in_fp8(name, inputs, attributes, verdict) if self.casting.fp8 and floating else None
+        if in_fp8 is not None:
+            kind, run = "linear", in_fp8
         if not floating or self.casting.precision(kind, verdict) != "half" or callers.is_numerical_routine():
             return frozen.unkept(run, inputs)(inputs, attributes)
-        if self.keeps_halves and all(x.dtype is tf.float32 for x in floating):
+        takes_halves = self.keeps_halves and all(x.dtype is tf.float32 for x in floating)
+        if takes_halves and in_fp8 is not None:
+            summed = run(map_floating(self.take, inputs), attributes)
+            product = Rounded(halves.standing_for(halves.narrowed(summed, self.half)), lambda: summed)
+        elif takes_halves:
             operands = map_floating(self.take, inputs)
             product = native.multiply(name, operands, attributes, run, self.half, jit=jit)
             product = product._replace(output=map_floating(halves.standing_for, product.output))
         else:
-            if products.shares_a_matrix(name, inputs, attributes):
+            if in_fp8 is None and products.shares_a_matrix(name, inputs, attributes):
                 run = products.as_one_product
             unrounded = frozen.unkept(run, inputs, self.half)(map_floating(self.operand, inputs), attributes)
             product = Rounded(map_floating(self.to_half, unrounded), lambda: unrounded)
         if kind != "matmul" and is_floating(product.output):
             self._latest = product
         return product.output
+
+    def _in_fp8(
+        self, name: str, inputs: list[Any], attributes: dict[str, Any], verdict: Verdict
+    ) -> Function | None:
+        """Return what runs a product in FP8, if it is a linear layer's and the lists allow that."""
+        if operations.PRODUCTS[name] != "matmul" or self.form == "recurrent":
+            return None
+        if not self.casting.quantizes("linear", verdict) or callers.is_numerical_routine():
+            return None
+        operands = fp8.operands_of(name, inputs)
+        tags = list(map(_tag_of, operands))
+        if any(tag and tag.spared for tag in tags) or (self.form == "adapted" and all(tags)):
+            return None  # The two factors of an adapter make a part of the kernel.
+        # A dense layer may compute its kernel from its weights, as it does to add adapters or to prune.
+        is_kernel = self.within == "projection" and lineage.origin_of(operands[1]) is not None
+        if not (any(tags) or is_kernel):
+            return None
+        assert self.casting.fp8 is not None
+        return fp8.runner(
+            name, inputs, attributes, int(tags[1] is not None or tags[0] is None), self.casting.fp8
+        )
 
     def _add_bias(self, name: str, inputs: list[Any], attributes: dict[str, Any], run: Function) -> Any:
         """If this operation adds a bias to the latest projection, round their sum once. Otherwise return None.

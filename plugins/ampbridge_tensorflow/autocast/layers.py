@@ -22,6 +22,7 @@ from ampbridge_tensorflow.private import Function, Target, functions, keras_mode
 from ampbridge_tensorflow.structure import mixed_dtype
 
 _PROJECTION = re.compile(r"(Einsum)?Dense|(Depthwise|Separable)?Conv\dD(Transpose)?")
+_RECURRENT = re.compile(r"RNN|(LSTM|GRU|SimpleRNN)Cell")
 _COMPOSITES: dict[Target, str | None] = {
     **{(tf.nn, name): "activation" for name in ("gelu", "silu", "swish")},
     (keras.losses.Loss, "__call__"): None,
@@ -38,11 +39,13 @@ _SETTINGS = (
 
 @cache
 def _kind_of(cls: type) -> str | None:
-    """Whether a class of layers is a norm, or is derived from one of Keras's projections."""
+    """Whether a class of layers is a norm, or is derived from one of Keras's projections or recurrent layers."""
     if is_norm(cls):
         return "norm"
-    bases = (base for base in cls.__mro__ if base.__module__.startswith(("keras.", "tf_keras.")))
-    return "projection" if any(_PROJECTION.fullmatch(base.__name__) for base in bases) else None
+    bases = [base.__name__ for base in cls.__mro__ if base.__module__.startswith(("keras.", "tf_keras."))]
+    if any(map(_RECURRENT.fullmatch, bases)):
+        return "recurrent"
+    return "projection" if any(map(_PROJECTION.fullmatch, bases)) else None
 
 
 def _as_one(kind: str | None, context: AutocastContext, call: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -70,6 +73,8 @@ def _cast_layer(
     context: AutocastContext, original: Function, layer: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     verdict, kind = context.verdicts.get(id(layer), context.verdict), _kind_of(layer.__class__)
+    if verdict == "half" and context.verdict == "deny":  # Staying out of FP8 is no reason to leave float32.
+        verdict = "deny"
     inner = context.entered(
         verdict=verdict,
         in_island=verdict == "deny" and (context.in_island or id(layer) in context.islands),
@@ -77,6 +82,10 @@ def _cast_layer(
         connects=context.keeps_halves and keras_models.only_connects(layer),
         within="projection" if kind == "projection" else None,
     )
+    if context.casting.fp8:
+        inner.form = (
+            "recurrent" if kind == "recurrent" else "adapted" if keras_models.has_adapters(layer) else None
+        )
     own = mixed_dtype(layer)
     if own is not None and context.casting.dtype in HALF_TYPES and own != context.casting.dtype:
         # A layer from outside the run's models, such as a perceptual loss's, may ask for the other half type.

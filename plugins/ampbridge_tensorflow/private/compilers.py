@@ -40,6 +40,11 @@ def xla_barrier(x: tf.Tensor) -> tf.Tensor:
     return pinned
 
 
+def xla_reduce_precision(x: tf.Tensor, exponent_bits: int, fraction_bits: int) -> tf.Tensor:
+    """Round to nearest-even in a narrower format without subnormals, in a way that XLA fuses and never drops."""
+    return gen_xla_ops.xla_reduce_precision(x, exponent_bits, fraction_bits)
+
+
 def xla_function(function: Function) -> Function:
     """Compile `function` with XLA, without TensorFlow's warning that it is traced for many shapes."""
     compiled = tf.function(function, jit_compile=True, autograph=False)
