@@ -1,8 +1,10 @@
 """TensorFlow's benchmarks."""
 
 import contextlib
+import functools
 import gc
 import itertools
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -70,9 +72,14 @@ class Bag(tf.Module):
 
 
 def ours(
-    mode: str, model: Bag, gradients: Sequence[tf.Tensor], optimizer: Any, **settings: Any
+    mode: str,
+    model: Bag,
+    gradients: Sequence[tf.Tensor],
+    optimizer: Any,
+    dtype: str = "float16",
+    **settings: Any,
 ) -> tuple[Contender, MixedPrecision]:
-    policy = Policy("float16", loss_scale=DynamicScale(SCALE, growth_interval=10**6), clip_norm=1, **settings)
+    policy = Policy(dtype, loss_scale=DynamicScale(SCALE, growth_interval=10**6), clip_norm=1, **settings)
     amp = MixedPrecision(model, optimizer, policy)
 
     def backward(gradients: Sequence[tf.Tensor]) -> None:
@@ -175,6 +182,66 @@ def step() -> Iterator[Row]:
         if (name := f"mixed_{dtype}") in mixed:
             yield Row(f"step, {dtype} O1", f"Keras's {name}", times[dtype], times[name], 1)
     yield Row("step, exact", "float32", times["exact"], times["float32"], 4)
+
+
+def _in_cpu_time(contenders: dict[str, Contender], rounds: int) -> dict[str, list[float]]:
+    """Interleave them, and count the milliseconds of all this process's threads. On a GPU, count the clock's."""
+    spent: dict[str, list[float]] = {name: [] for name in contenders}
+
+    def counted(name: str) -> None:
+        began = time.process_time()
+        contenders[name].run()
+        spent[name].append(1000 * (time.process_time() - began))
+
+    timed = {
+        name: Contender(functools.partial(counted, name), own.prepare) for name, own in contenders.items()
+    }
+    on_the_clock = interleaved(timed, rounds, warm_up=1)
+    return on_the_clock if has_gpu() else {name: found[1:] for name, found in spent.items()}
+
+
+def fp8(rounds: int = 5) -> Iterator[Row]:
+    """Two BERT-base layers on 512 tokens. XLA compiles the quantizing of an activation only if its shape is fixed."""
+    model, batch = encoder(), batch_for(BERT)
+    open_batch = {"input_signature": [tf.TensorSpec((None, BERT.length, BERT.width))] * 2}
+    ways: dict[str, tuple[str, dict[str, Any]]] = {
+        "graph": ("graph", {}),
+        "graph, open batch": ("graph", open_batch),
+        "eager": ("eager", {}),
+        "xla": ("xla", {}),
+    }
+    runs = {
+        recipe: MixedPrecision(model, optim.AdamW(LR), Policy("bfloat16", clip_norm=1, fp8=recipe))
+        for recipe in (None, "tensorwise", "rowwise", "mx")
+    }
+    for way, (mode, options) in ways.items():
+        steps = {str(recipe): amp.compile(loss_of(model), mode, **options) for recipe, amp in runs.items()}
+        times = _in_cpu_time(
+            {name: Contender(in_mode("eager", s, *batch)) for name, s in steps.items()}, rounds
+        )
+        for recipe in filter(None, runs):
+            yield Row(f"step, {way}, FP8 {recipe}", "bfloat16", times[recipe], times["None"], 2)
+
+
+def without_masters(rounds: int = 5) -> Iterator[Row]:
+    """The bytes per parameter in variables and gradients, and the update's time, by the type that the model has."""
+    start, gradients = data(bert_shapes(768, 2, 8000))
+    count = sum(array.size for array in start)
+    for stored in ("float32", "bfloat16"):
+        given, contenders, held = [tf.cast(gradient, stored) for gradient in gradients], {}, {}
+        for rounding in ("nearest", "kahan", "stochastic"):
+            before, has_masters = _bytes_in_variables(), rounding == "nearest"
+            model = Bag([tf.cast(array, stored) for array in start])
+            adamw = optim.AdamW(LR, moments="float32" if has_masters else "bfloat16")
+            settings = {"level": "O2", "master_weights": has_masters, "rounding": rounding}
+            contenders[rounding] = ours("eager", model, given, adamw, "bfloat16", **settings)[0]
+            total = _bytes_in_variables() - before + sum(gradient.numpy().nbytes for gradient in given)
+            held[rounding] = [round(total / count, 2)]
+        times = _in_cpu_time(contenders, rounds)
+        for rounding in ("kahan", "stochastic"):
+            what = f"a {stored} model, {rounding}"
+            yield Row(f"held, {what}", "masters", held[rounding], held["nearest"], 1, "B")
+            yield Row(f"update, {what}", "masters", times[rounding], times["nearest"])
 
 
 def tiny() -> Iterator[Row]:
@@ -299,8 +366,8 @@ def scaling() -> Iterator[Row]:
 
 
 PARTS = {
-    "update": update,
-    "step": step,
+    "update": lambda: itertools.chain(update(), without_masters()),
+    "step": lambda: itertools.chain(step(), fp8()),
     "host": tiny,
     "memory": lambda: itertools.chain(memory(), activations(), loading()),
     "scaling": lambda: itertools.chain(scaling(), compilation()),

@@ -19,6 +19,11 @@ def test_xla_is_seen_and_its_barrier_keeps_a_rounding():
     assert tf.function(rounding, jit_compile=True, autograph=False)(tf.constant(1.001)) == 1
 
 
+def test_xla_reduces_precision_to_nearest_even():
+    rounding = compilers.xla_function(lambda x: compilers.xla_reduce_precision(x, 5, 2))
+    assert list(rounding(tf.constant([1.125, 1.375, 1e5]))) == [1, 1.5, float("inf")]
+
+
 def test_a_fused_function_takes_many_shapes_without_a_warning(caplog):
     size = compilers.xla_function(lambda x: tf.size(x) if compilers.is_compiled_by_xla() else None)
     assert [int(size(tf.ones(count))) for count in range(7)] == list(range(7))

@@ -304,6 +304,27 @@ def a_half_model_and_a_plain_module_train(harness, rank, folder):
     assert_copies_agree(model)
 
 
+def replicas_round_alike_and_as_one_device_does(harness, rank, folder):
+    """The kernel is large enough for the fused update, and the bias is not. Both replicas get the whole batch."""
+    cases = [("stochastic", "eager"), ("stochastic", "graph"), ("kahan", "graph")]
+    for rounding, mode in cases if os.environ.get("AMPBRIDGE_THOROUGH") else cases[:1]:
+        found, x = [], tf.constant(np.linspace(-1, 1, 512, dtype="float32").reshape(2, 256))
+        policy = Policy("bfloat16", level="O2", master_weights=False, rounding=rounding, fp8="rowwise")
+        for strategy in (harness.kit.strategy, tf.distribute.get_strategy()):
+            with strategy.scope():
+                model = keras.layers.Dense(256, kernel_initializer="ones", bias_initializer="ones")
+                model.build(x.shape)
+            amp = MixedPrecision(model, optim.AdamW(3e-3, moments="bfloat16"), policy)
+            step = amp.compile(lambda x, model=model: tf.reduce_sum(model(x)), mode)
+            assert all(step(x).applied for _ in range(2))
+            if not found:
+                assert_copies_agree(model)
+            found.append(amp.master_weights())
+        for name, values in found[0].items():
+            assert (values != 1).any()
+            np.testing.assert_array_equal(values, found[1][name])
+
+
 def what_was_made_outside_the_scope_is_refused(harness, rank, folder):
     strategy, policy = harness.kit.strategy, Policy("float16")
     with pytest.raises(AmpError, match="SGD and the model must be made in the same"):
@@ -351,6 +372,7 @@ SCENARIOS = {
         autocast_reaches_the_replicas_threads,
         gradients_can_be_inspected,
         a_half_model_and_a_plain_module_train,
+        replicas_round_alike_and_as_one_device_does,
         a_large_weight_pinned_to_another_device_trains,
         what_was_made_outside_the_scope_is_refused,
         fit_on_two_devices_equals_fit_on_one,
