@@ -126,7 +126,7 @@ def test_shapes_that_a_trace_does_not_know(form, shape, mode, arithmetic, recipe
 
 class Doubled(layers.Dense):
     def call(self, x):
-        return x @ (self.kernel * 2 / 2)
+        return x @ (self.kernel * 2 / 2) + self.bias
 
 
 def dense(form):
