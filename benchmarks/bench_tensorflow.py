@@ -226,15 +226,15 @@ def fp8(rounds: int = 5) -> Iterator[Row]:
 def without_masters(rounds: int = 5) -> Iterator[Row]:
     """The bytes per parameter in variables and gradients, and the update's time, by the type that the model has."""
     start, gradients = data(bert_shapes(768, 2, 8000))
-    count = sum(array.size for array in start)
+    count, models = sum(array.size for array in start), []
     for stored in ("float32", "bfloat16"):
         given, contenders, held = [tf.cast(gradient, stored) for gradient in gradients], {}, {}
         for rounding in ("nearest", "kahan", "stochastic"):
             before, has_masters = _bytes_in_variables(), rounding == "nearest"
-            model = Bag([tf.cast(array, stored) for array in start])
+            models.append(Bag([tf.cast(array, stored) for array in start]))  # One that is freed would count.
             adamw = optim.AdamW(LR, moments="float32" if has_masters else "bfloat16")
             settings = {"level": "O2", "master_weights": has_masters, "rounding": rounding}
-            contenders[rounding] = ours("eager", model, given, adamw, "bfloat16", **settings)[0]
+            contenders[rounding] = ours("eager", models[-1], given, adamw, "bfloat16", **settings)[0]
             total = _bytes_in_variables() - before + sum(gradient.numpy().nbytes for gradient in given)
             held[rounding] = [round(total / count, 2)]
         times = _in_cpu_time(contenders, rounds)
