@@ -104,6 +104,7 @@ def test_philoxs_counter_takes_the_largest_seed_and_site():
     np.testing.assert_array_equal(np.int64(low) + 65536 * np.int64(high), np.concatenate(wanted))
 
 
+@pytest.mark.long
 def test_moments_and_compensations_are_stored_in_half_in_a_v1_graph():
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
         model = tf.Module()
