@@ -290,8 +290,11 @@ class TensorFlowBackend(Backend):
         ]
         if self._policy.rounding != "nearest" or optimizer.moments != "float32":
             kernel = do_not_convert(low_precision.update_kernel(optimizer, exact=exact))
-            storages = ("float32", "rounded", "half", "half_with_master")
-            offers.append(KernelOffer(kernel, storages, exact=True, low_precision=True))
+            offers.append(
+                KernelOffer(
+                    kernel, ["float32", "rounded", "half", "half_with_master"], exact=True, low_precision=True
+                )
+            )
         return offers
 
     @do_not_convert

@@ -31,7 +31,7 @@ def _terms(name: str, attributes: dict[str, Any]) -> list[str]:
 
 
 def _labels(term: str, rest: Sequence[int]) -> Labels:
-    return [label for letter in term for label in (rest if letter == _REST else [letter])]  # type: ignore[misc]
+    return [label for letter in term for label in (rest if letter == _REST else [letter])]
 
 
 def _rest_of(term: str, x: tf.Tensor) -> range:

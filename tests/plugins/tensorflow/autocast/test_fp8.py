@@ -246,7 +246,7 @@ def test_half_layers_takes_no_layer_out_of_float32():
     assert_same(*(outcome(model, squares(model), x, fp8="mx", half_layers=own) for own in ("island", ())))
 
 
-@pytest.mark.parametrize("graph", [False, long(True)])
+@pytest.mark.parametrize("graph", [long(False), long(True)])
 def test_a_gradient_penalty_is_differentiated(graph):
     model = mlp()
 

@@ -34,7 +34,7 @@ def train(mode, dtype, stored, moments, **settings):
 @pytest.mark.parametrize(
     ("mode", "dtype", "stored", "moments", "rounding"),
     [
-        ("eager", "float16", "float32", "bfloat16", "kahan"),
+        long("eager", "float16", "float32", "bfloat16", "kahan"),
         long("graph", "bfloat16", "float32", "bfloat16", "stochastic"),
         long("xla", "float16", "float16", "float32", "stochastic"),
         long("graph", "bfloat16", "bfloat16", "float32", "kahan"),
