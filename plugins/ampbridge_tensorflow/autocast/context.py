@@ -96,8 +96,8 @@ class AutocastContext:
     within: Literal["projection", "composite", "lookup"] | None = None
     """A projection is a built-in layer that adds a bias to a product. A composite is a norm, an activation
     or a loss that is made of smaller operations. A lookup is a built-in embedding."""
-    form: Literal["recurrent", "adapted"] | None = None
-    """For FP8: whether it is a built-in recurrent layer or cell, or has Keras's own adapters."""
+    is_recurrent: bool = False
+    """Whether it is a built-in recurrent layer or cell, whose products stay out of FP8."""
     jit: bool = False
     """Whether the enclosing `tf.function` asked for XLA, as Keras does for convolutions that need it."""
     reader: Callable[[tf.Variable], tf.Tensor] | None = None
@@ -380,14 +380,14 @@ class AutocastContext:
         self, name: str, inputs: list[Any], attributes: dict[str, Any], verdict: Verdict
     ) -> Function | None:
         """Return what runs a product in FP8, if it is a linear layer's and the lists allow that."""
-        if operations.PRODUCTS[name] != "matmul" or self.form == "recurrent":
+        if operations.PRODUCTS[name] != "matmul" or self.is_recurrent:
             return None
         if not self.casting.quantizes("linear", verdict) or callers.is_numerical_routine():
             return None
         operands = fp8.operands_of(name, inputs)
         tags = list(map(_tag_of, operands))
-        if any(tag and tag.spared for tag in tags) or (self.form == "adapted" and all(tags)):
-            return None  # The two factors of an adapter make a part of the kernel.
+        if any(tag and tag.spared for tag in tags) or all(tags):
+            return None  # Two weights, such as an adapter's factors, make no linear layer.
         # A dense layer may compute its kernel from its weights, as it does to add adapters or to prune.
         is_kernel = self.within == "projection" and lineage.origin_of(operands[1]) is not None
         if not (any(tags) or is_kernel):

@@ -79,13 +79,10 @@ def _cast_layer(
         verdict=verdict,
         in_island=verdict == "deny" and (context.in_island or id(layer) in context.islands),
         in_layer=True,
+        is_recurrent=kind == "recurrent",
         connects=context.keeps_halves and keras_models.only_connects(layer),
         within="projection" if kind == "projection" else None,
     )
-    if context.casting.fp8:
-        inner.form = (
-            "recurrent" if kind == "recurrent" else "adapted" if keras_models.has_adapters(layer) else None
-        )
     own = mixed_dtype(layer)
     if own is not None and context.casting.dtype in HALF_TYPES and own != context.casting.dtype:
         # A layer from outside the run's models, such as a perceptual loss's, may ask for the other half type.

@@ -40,11 +40,6 @@ def all_layers(layer: Any) -> list[Any]:
     return list(layer._flatten_layers())
 
 
-def has_adapters(layer: Any) -> bool:
-    """Whether `enable_lora` was called on a layer."""
-    return bool(vars(layer).get("lora_enabled"))
-
-
 def is_adapted(layer: Any) -> bool:
     """Whether Keras runs a layer in a special way: with adapters, quantized, or again in the backward pass."""
     own = vars(layer)

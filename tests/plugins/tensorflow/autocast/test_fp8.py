@@ -210,6 +210,14 @@ def test_convolutions_and_recurrent_layers_stay_out(name, arithmetic):
     assert_same(*(outcome(layer, squares(layer), x, arithmetic=arithmetic, fp8=fp8) for fp8 in ("mx", None)))
 
 
+def test_two_weights_and_a_vector_stay_out():
+    model, x = module(data(5, 5)), data(3, 5)
+    loss_fn = squares(
+        lambda x: tf.einsum("bk,k->b", x, (model.w @ model.w)[0]) + tf.einsum("bk,k->b", x, model.w[0])
+    )
+    assert_same(outcome(model, loss_fn, x, fp8="mx"), outcome(model, loss_fn, x))
+
+
 def test_a_stack_of_matrices_stays_out_with_a_warning():
     model, x = module(data(2, 5, 4)), data(2, 3, 5)
     loss_fn = squares(lambda x: x @ model.w)
