@@ -10,7 +10,7 @@ _NOT_LINEAR = {
     "conv": "a convolution",
     "conv_transpose": "a convolution",
     "embedding": "an embedding, whose look-up is not a product",
-    **dict.fromkeys(("rnn", "lstm", "gru"), "a recurrent layer"),
+    **dict.fromkeys(("rnn", "lstm", "gru", "gru_reset_before"), "a recurrent layer"),
 }
 
 

@@ -171,7 +171,7 @@ class JaxTrainer(Trainer):
         return float(report.loss), bool(report.skipped), float(report.scale)
 
     def state(self) -> dict[str, Array]:
-        values = {name: np.array(variable[...]) for name, variable in _variables(self._model)}
+        values = {name: np.array(variable[...], np.float32) for name, variable in _variables(self._model)}
         return {
             name: value.transpose(3, 2, 0, 1)
             if value.ndim == 4
