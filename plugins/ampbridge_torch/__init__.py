@@ -16,6 +16,7 @@ class Torch(Framework):
     install = "pip install torch"
     modes = ("eager", "compile")
     usual_mode = "compile"
+    features = ("kahan", "stochastic", "moments", "fp8")
     oldest_releases = MappingProxyType({"torch": "2.6"})
 
     def is_model(self, candidate: object) -> bool:

@@ -15,6 +15,8 @@ from ampbridge.backend import (
     Casting,
     Cell,
     CompiledFunction,
+    DrawKey,
+    Draws,
     Masks,
     MicroBatch,
     NativeOptimizer,
@@ -28,6 +30,7 @@ from ampbridge.backend import (
     map_nested,
     refusals,
 )
+from ampbridge.optim import Optimizer
 from ampbridge_torch import layout, probing
 from ampbridge_torch.autocast.arguments import is_floating
 from ampbridge_torch.autocast.blocks import RAN_TWICE
@@ -37,6 +40,7 @@ from ampbridge_torch.dropout.mode import Source, current_masks
 from ampbridge_torch.gradients import BackwardPass
 from ampbridge_torch.integrations import accelerate
 from ampbridge_torch.kernels.chunks import without_aliasing
+from ampbridge_torch.kernels.draws import QuickDraws, philox_draws
 from ampbridge_torch.kernels.paths import TorchFastPaths
 from ampbridge_torch.model import Models
 from ampbridge_torch.optimizers.adapter import TorchOptimizer
@@ -47,7 +51,7 @@ from ampbridge_torch.replicas.ddp import DdpReplicas
 from ampbridge_torch.replicas.wrappers import find_wrappers, replicas_of
 from ampbridge_torch.state.cells import ParameterCell, TensorCell, state_like, to_numpy
 from ampbridge_torch.state.reports import watched
-from ampbridge_torch.state.shards import ShardCell, is_sharded
+from ampbridge_torch.state.shards import ShardCell, is_sharded, shard_of, sharded_like
 
 T = TypeVar("T")
 _WHOLE_STEP = object()
@@ -91,6 +95,7 @@ class TorchBackend(TorchFastPaths):
         self.weights, self.inherited = list(self._models.parameters), self._models.inherited
         self._trainable = {w: p for w, p in self._models.parameters.items() if w.trainable}
         self._optimizers: list[TorchOptimizer] = []
+        self._draws: QuickDraws | None = None
         self._in_compiled_step = False
         self._cells_from_graph: list[TensorCell] = []
         """Cells that a compiled step has just made, whose memory may still be the graph's."""
@@ -160,6 +165,25 @@ class TorchBackend(TorchFastPaths):
         if is_sharded(parameter):
             return ShardCell(torch.zeros_like(parameter.detach(), dtype=torch.float32))
         return self._models.state_cell(parameter, state_like(parameter).zero_())
+
+    def half_cell_like(self, name: str, weight: Weight, dtype: str) -> Cell:
+        parameter = self._models.parameters[weight]
+        zeros = torch.zeros_like(parameter.detach(), dtype=getattr(torch, dtype))
+        return ShardCell(zeros) if is_sharded(parameter) else self._models.state_cell(parameter, zeros)
+
+    def _draws_for(self, optimizer: Optimizer) -> QuickDraws | None:
+        is_drawn = self._policy.rounding == "stochastic" or optimizer.moments != "float32"
+        if is_drawn and not self._exact and self._draws is None:
+            self._draws = QuickDraws(self._policy.seed or 0, self._trainable)
+        return self._draws
+
+    def quick_draws(self, key: DrawKey, site: int, weight: Weight) -> Draws | None:
+        return None if self._draws is None else self._draws.of(key, site, weight)
+
+    philox_draws = staticmethod(philox_draws)
+
+    def shard_of(self, weight: Weight, whole: Tensor) -> Tensor:
+        return shard_of(sharded_like(self._models.parameters[weight], whole)) if self._sharded else whole
 
     def pieces(self) -> Sequence[Piece]:
         return layout.pieces(self._models)

@@ -6,6 +6,7 @@ import shutil
 
 import torch
 
+from ampbridge_torch.private import scaled_mm
 from ampbridge_torch.private.hardware import cpu_capabilities
 
 # Without these instructions oneDNN or a plain loop stands in, up to 150 times slower than float32.
@@ -30,6 +31,17 @@ def has_half_kernels(device: torch.device, dtype: str) -> bool:
         with contextlib.nullcontext() if is_current else torch.cuda.device(device):
             return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return True
+
+
+def has_fp8_units(device: torch.device) -> bool:
+    """torch's FP8 product runs on a CPU too, far slower than the emulation."""
+    return bool(device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9))
+
+
+def has_fp8_kernels(device: torch.device, recipe: str, dtype: torch.dtype) -> bool:
+    """Whether the device multiplies FP8 matrices that are scaled by this recipe, with a result of this type."""
+    is_offered = recipe != "mx" and has_fp8_units(device)
+    return is_offered and scaled_mm.serves(device, dtype, by_rows=recipe == "rowwise")
 
 
 def has_few_scores(query: torch.Tensor, key: torch.Tensor) -> bool:

@@ -65,6 +65,10 @@ def _kept_in_float32(modules: Mapping[torch.nn.Module, str], dtype: str) -> list
     return [f".{part}." for module in modules for name in lists for part in getattr(module, name, None) or ()]
 
 
+def _is_out_of_fp8(policy: Policy, verdict: Verdict) -> bool:
+    return policy.fp8 is not None and verdict in ("half", "deny")
+
+
 class Models:
     """Lists the modules and parameters for the core's classifier, and stores them as it decides.
 
@@ -141,6 +145,8 @@ class Models:
         self._own = {p: p for p in self.parameters.values()}
         self.rounded = {p: None for w, p in self.parameters.items() if w.half and w.stored.dtype == "float32"}
         """The float32 parameters that the forward pass sees through a half working copy."""
+        self.unquantized = {p: None for w, p in self.parameters.items() if _is_out_of_fp8(policy, w.verdict)}
+        self._policy = policy
         self.shapes = {weight: parameter.shape for weight, parameter in self.parameters.items()}
         self._has_half_kernels = has_half_kernels(self.computing_device, policy.dtype)
         self._structure: list[Any] = []
@@ -276,7 +282,9 @@ class Models:
         self._structure, self._earlier = fingerprint(self.modules, self.sharded), None
         self._kinds = self._current_kinds()
         device_type = self.computing_device.type
-        self.blocks.follow(self.modules, self._own, self.rounded, device_type, self._has_half_kernels)
+        self.blocks.follow(
+            self.modules, self._own, self.rounded, device_type, self._has_half_kernels, self.unquantized
+        )
         with RUNS_LOCK:
             RUNS.add(self)
 
@@ -295,14 +303,15 @@ class Models:
             self._classifier if policy is None else self._classifier.under(policy),
             self.blocks,
         )
-        halves = [p for p, record in self._described.items() if classifier.plan(record).half]
-        rounded = dict.fromkeys(p for p in halves if p.dtype == torch.float32)
+        plans = {p: classifier.plan(record) for p, record in self._described.items()}
+        rounded = {p: None for p, plan in plans.items() if plan.half and p.dtype == torch.float32}
+        out = {p: None for p, plan in plans.items() if _is_out_of_fp8(policy or self._policy, plan.verdict)}
         has_kernels = (
             has_half_kernels(self.computing_device, policy.dtype) if policy else self._has_half_kernels
         )
         try:
             self.blocks = Blocks()
-            self.blocks.follow(self.modules, self._own, rounded, self.computing_device.type, has_kernels)
+            self.blocks.follow(self.modules, self._own, rounded, self.computing_device.type, has_kernels, out)
             self._wrap(classifier)
             yield {module: classifier.verdict(layer) for module, layer in self._layers.items()}
         finally:

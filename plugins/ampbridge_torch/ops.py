@@ -81,6 +81,9 @@ class TorchOps(Ops):
     def zeros(self, shape: Shape) -> Tensor:
         return torch.zeros(shape, dtype=torch.float32, device=self._device)
 
+    def transpose(self, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+        return x.permute(axes)
+
     def max(self, x: Tensor) -> Tensor:
         return torch.max(x) if x.numel() else x.new_zeros(())
 

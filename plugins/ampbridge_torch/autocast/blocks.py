@@ -1,6 +1,6 @@
 """Enters a run's autocast context: as a mode that sees every call, or through kernels at single operators.
 
-The kernels serve `native` without operation lists, on a device that has half kernels of its own. A block is then
+The kernels serve `native` without operation lists or FP8, on a device that has half kernels of its own. A block is then
 plain `torch.autocast`, with our kernels at the operators that a model seldom calls, and at those common ones where
 it has needed them. To find that out, a few blocks are *watched*. They have every kernel, and the mode too, for what
 never reaches an operator. A block gives the same results whether or not it is watched, unless it is the first to
@@ -73,11 +73,12 @@ class Blocks:
         rounded: Collection[torch.Tensor],
         device_type: str,
         has_half_kernels: bool,
+        unquantized: Collection[torch.Tensor] = (),
     ) -> None:
         """Take note of the model at set-up, or after a change. The arguments are as in `AutocastContext`."""
         self._attention = [module for module in modules if isinstance(module, torch.nn.MultiheadAttention)]
         self._has_halves = any(parameter.dtype in HALF_TYPES for parameter in owned)
-        self._owned, self._rounded = owned, rounded
+        self._owned, self._rounded, self._unquantized = owned, rounded, unquantized
         self._device_type, self._has_half_kernels = device_type, has_half_kernels
         self._counts.clear()
 
@@ -87,10 +88,10 @@ class Blocks:
         if not torch.compiler.is_compiling() and self._suits_kernels(casting):
             kind = RelayContext
         rounded = self._rounded if casting.half_weights else {}
-        return kind(casting, self._device_type, self._owned, rounded, self._has_half_kernels)
+        return kind(casting, self._device_type, self._owned, rounded, self._has_half_kernels, self._unquantized)
 
     def _suits_kernels(self, casting: Casting) -> bool:
-        if casting.exact or casting.allow_ops or casting.deny_ops or casting.allow_layers:
+        if casting.exact or casting.fp8 or casting.allow_ops or casting.deny_ops or casting.allow_layers:
             return False
         # In a float32 run of a half model, any function may meet a weight to widen.
         suits = not self._has_halves if casting.dtype == "float32" else self._has_half_kernels

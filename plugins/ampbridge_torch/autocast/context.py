@@ -13,12 +13,14 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from ampbridge import AmpError
 from ampbridge.backend import Casting, Verdict
 from ampbridge_torch.autocast import arguments, grouped, operations
 from ampbridge_torch.autocast.arguments import Arguments, Call, Keywords, is_floating, map_floating
 from ampbridge_torch.autocast.rounding import HALF_TYPES
-from ampbridge_torch.autocast.weights import WeightAccess, as_weight, is_weight
+from ampbridge_torch.autocast.weights import WeightAccess, is_weight
 from ampbridge_torch.dropout.mode import attend
+from ampbridge_torch.fp8 import forms
 from ampbridge_torch.private import compiler, dispatcher
 from ampbridge_torch.private.modes import redispatch
 from ampbridge_torch.private.tensors import function_modes
@@ -76,11 +78,13 @@ class AutocastContext(WeightAccess, TorchFunctionMode):
         owned: Mapping[torch.Tensor, torch.Tensor],
         rounded: Collection[torch.Tensor],
         has_half_kernels: bool = False,
+        unquantized: Collection[torch.Tensor] = (),
     ) -> None:
         TorchFunctionMode.__init__(self)
-        WeightAccess.__init__(self, casting, device_type, owned, rounded)
+        WeightAccess.__init__(self, casting, device_type, owned, rounded, unquantized)
         self.has_half_kernels = has_half_kernels
         self.suspended = self.in_backward = False
+        self.attention: forms.Attention | None = None
 
     def switch(self) -> torch.autocast:
         """The `torch.autocast` that goes with this context. Its cache would keep copies of changed weights."""
@@ -92,7 +96,8 @@ class AutocastContext(WeightAccess, TorchFunctionMode):
 
     def like(self) -> "AutocastContext":
         """Return a new context with the same settings."""
-        return type(self)(self.casting, self.device_type, self.owned, self.rounded, self.has_half_kernels)
+        settings = self.casting, self.device_type, self.owned, self.rounded, self.has_half_kernels
+        return type(self)(*settings, self.unquantized)
 
     def compute(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
         raise NotImplementedError
@@ -119,6 +124,34 @@ class AutocastContext(WeightAccess, TorchFunctionMode):
         ):  # The model has nested an autocast.
             casting = Casting("bfloat16", casting.exact)  # Both half types have the same rules.
         return casting.precision(kind, layer)
+
+    def _is_fp8_weight(self, tensor: torch.Tensor) -> bool:
+        is_out = self.layer != "allow" and self._is_out_of_fp8(tensor)
+        return is_weight(tensor) and not is_out and self.casting.quantizes("linear", self.layer)
+
+    def in_fp8(self, name: str, args: Arguments, kwargs: Keywords) -> Any:
+        """Compute a product that would run in half precision, if it is one for FP8. Otherwise return None."""
+        if self.casting.fp8 is None or name not in forms.NAMES:
+            return None
+        call = forms.Forms(self.casting.fp8, self._is_fp8_weight, self.operand).call
+        return call(name, args, kwargs, self.attention)
+
+    def _attend(self, func: Any, types: Any, args: Arguments, kwargs: Keywords) -> Any:
+        if self.casting.fp8 is None:
+            return attend(func, types, args, kwargs)
+        query = arguments.get(args, kwargs, 0, "query")
+        self.attention = forms.Attention(query.shape[-1], query.shape[1] if query.ndim == 3 else 1)
+        try:
+            return attend(func, types, args, kwargs)
+        finally:
+            self.attention = None
+
+    def _chain(self, factors: Any) -> Any:
+        """Multiply from left to right, so that FP8 meets each weight in a product of two."""
+        result = factors[0]
+        for factor in factors[1:]:
+            result = self.compute("matmul", torch.matmul, (result, factor), {})
+        return result
 
     @compiler.traced_only_with_its_caller
     def __torch_function__(self, func: Any, types: Any, args: Arguments = (), kwargs: Any = None) -> Any:
@@ -149,7 +182,7 @@ class AutocastContext(WeightAccess, TorchFunctionMode):
         if name in operations.COMPOSITE:
             with self:
                 if name == "multi_head_attention_forward":
-                    return attend(func, types, args, kwargs)
+                    return self._attend(func, types, args, kwargs)
                 return redispatch(func, types, args, kwargs)
         if name in operations.VIEWS:
             return self._view(name, func, args, kwargs)
@@ -201,15 +234,24 @@ class AutocastContext(WeightAccess, TorchFunctionMode):
             kwargs = {**kwargs, "dtype": self.wide}
         if name in operations.CHUNKED_LOSSES:
             return self._chunked_loss(func, map_floating(self.working, args), kwargs)
+        if self.casting.fp8 is not None and name in forms.CHAINS:
+            factors = arguments.floating(args, kwargs)
+            if len(factors) > 1 and any([self._is_fp8_weight(factor) for factor in factors]):  # noqa: C419
+                return self._chain(map_floating(self.working, factors))
         result = self.compute(name, func, *map_floating(self.working, (args, kwargs)))
         is_cast = self.follows_weights and name in operations.CASTS and is_floating(result)
         if is_cast and is_floating(args[0]) and is_weight(args[0]):
-            as_weight(result)
+            self._weight_from(args[0], result)
         return result
 
     def _chunked_loss(self, func: Any, args: Arguments, kwargs: Keywords) -> Any:
         """It takes its gradients in the forward pass, before any loss scale, so only its operands are rounded."""
         rounds = self.precision("linear", args, kwargs) == "half"
+        if rounds and self._is_fp8_weight(args[1]):
+            raise AmpError(
+                "fp8 cannot reach the product inside a chunked linear_cross_entropy. Leave out its options, or put "
+                "its layer in half_layers."
+            )
         given = [
             map_floating(self.operand, x) if rounds and i in (0, 1, 3) else x for i, x in enumerate(args)
         ]

@@ -61,7 +61,9 @@ class ExactContext(AutocastContext):
         kind = operations.KINDS.get(name)
         projects = kind in _PRODUCTS and self.precision(kind or "", args, kwargs) == "half"
         if projects and name != "scaled_dot_product_attention":
-            result = func(*map_floating(self.operand, args), **map_floating(self.operand, kwargs))
+            result = self.in_fp8(name, args, kwargs)
+            if result is None:
+                result = func(*map_floating(self.operand, args), **map_floating(self.operand, kwargs))
             return map_floating(lambda output: rounded(output, self.half_type(), True), result)
         wide_args, wide_kwargs = map_floating(self.widen, (args, kwargs))
         result = func(*wide_args, **wide_kwargs)

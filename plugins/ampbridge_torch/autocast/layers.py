@@ -24,7 +24,7 @@ class Forward:
 
     Args:
         module: The layer whose `forward` it replaces.
-        verdict: What `allow_layers` and `deny_layers` say of that layer.
+        verdict: What the policy's lists say of that layer.
         halved: Whether a run has converted parameters inside it to half.
     """
 
@@ -54,6 +54,8 @@ class Forward:
         if not contexts or self.verdict is None or contexts[-1].half_type() == torch.float32:
             return self._call(args, kwargs)
         context, allows = contexts[-1], self.verdict == "allow"
+        if self.verdict == "half":
+            return self._out_of_fp8(context, args, kwargs)
         if not allows:
             args, kwargs = map_floating(context.widen, (args, kwargs))
         before, context.layer = context.layer, self.verdict
@@ -65,9 +67,18 @@ class Forward:
         finally:
             context.layer = before
 
+    def _out_of_fp8(self, context: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Autocast stays on or off as it is."""
+        before = context.layer
+        context.layer = "deny" if before == "deny" else "half"
+        try:
+            return self._call(args, kwargs)
+        finally:
+            context.layer = before
+
     def _traced_among_kernels(self, device: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Dynamo cannot reach a context that is no mode. Such a context has no allowed layers."""
-        if self.verdict is None:
+        if self.verdict in (None, "half"):
             return self._call(args, kwargs)
         args, kwargs = map_floating(lambda x: x.float() if x.dtype in HALF_TYPES else x, (args, kwargs))
         with torch.autocast(device, enabled=False):

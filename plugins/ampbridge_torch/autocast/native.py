@@ -45,8 +45,10 @@ class NativeContext(AutocastContext):
         owned: Mapping[torch.Tensor, torch.Tensor],
         rounded: Collection[torch.Tensor],
         has_half_kernels: bool = False,
+        unquantized: Collection[torch.Tensor] = (),
     ) -> None:
-        super().__init__(casting, device_type, owned, () if has_half_kernels else rounded, has_half_kernels)
+        always_rounded = () if has_half_kernels else rounded
+        super().__init__(casting, device_type, owned, always_rounded, has_half_kernels, unquantized)
         self.half_weights = rounded
         """The parameters that products and embeddings see rounded. Under emulation every use sees them so."""
         self.halves: Any = None if torch.compiler.is_compiling() else Copies(keeps=True)
@@ -54,11 +56,11 @@ class NativeContext(AutocastContext):
         self.kernel_type = self.policy_type if has_half_kernels and self.policy_type in HALF_TYPES else None
         """The type in which a product needs nothing but casts."""
         self._has_working_copies = len(self.rounded) > 0 or self.policy_type == torch.float32
-        self.follows_weights = self._has_working_copies or len(casting.deny_ops) > 0
+        self.follows_weights = self._has_working_copies or len(casting.deny_ops) > 0 or casting.fp8 is not None
 
     def like(self) -> "NativeContext":
         settings = self.casting, self.device_type, self.owned, self.half_weights, self.has_half_kernels
-        return NativeContext(*settings)
+        return NativeContext(*settings, self.unquantized)
 
     def drop_copies(self, written: Any = None) -> None:
         AutocastContext.drop_copies(self, written)
@@ -213,6 +215,8 @@ class NativeContext(AutocastContext):
             if is_product and self.half_weights and not self._in_island():
                 args, kwargs = map_floating(self._rounded_if_half_weight, (args, kwargs))
             return self._in_float32(func, args, kwargs, kind == "softmax" or name in cures.SAVES_NO_OPERAND)
+        if (quantized := self.in_fp8(name, args, kwargs)) is not None:
+            return quantized
         half = self.half_type()
         if name == "scaled_dot_product_attention":
             mask = arguments.get(args, kwargs, 3, "attn_mask")

@@ -24,6 +24,7 @@ from ampbridge_torch.private.tensors import base_of
 _MARK = "_ampbridge_weight"
 _MASTER_MARK = "_ampbridge_master_view"
 _UNROUNDED = "_ampbridge_unrounded"
+_OUT_OF_FP8 = "_ampbridge_out_of_fp8"
 
 
 def is_weight(tensor: torch.Tensor) -> bool:
@@ -72,6 +73,7 @@ class WeightAccess:
         device_type: str,
         owned: Mapping[torch.Tensor, torch.Tensor],
         rounded: Collection[torch.Tensor],
+        unquantized: Collection[torch.Tensor],
     ) -> None:
         self.casting, self.device_type = casting, device_type
         self.policy_type = getattr(torch, casting.dtype)
@@ -79,10 +81,13 @@ class WeightAccess:
         """The float32 parameters that every use must see rounded."""
         self.owned = owned
         """The run's parameters, each as its own key."""
+        self.unquantized = unquantized
+        """The parameters that the lists keep out of FP8. Their layer may never be called, as attention's last is not."""
         self.layer: Verdict = None
         """What the policy's lists say of the innermost listed layer that is running."""
         self.copies: dict[torch.Tensor, torch.Tensor] = {}
-        self._traced_copies: dict[torch.Tensor, None] = {}
+        self._traced_copies: dict[torch.Tensor, torch.Tensor] = {}
+        """Each with its parameter."""
 
     def half_type(self) -> torch.dtype:
         """The type of products here: the policy's, unless the model has nested an autocast of another type.
@@ -90,6 +95,18 @@ class WeightAccess:
         Dynamo cannot read a property of a mode that was entered outside the compiled function.
         """
         return torch.get_autocast_dtype(self.device_type) if self.casts() else self.policy_type
+
+    def _is_out_of_fp8(self, weight: torch.Tensor) -> bool:
+        if len(self.unquantized) == 0:
+            return False
+        is_parameter = isinstance(weight, torch.nn.Parameter)
+        return weight in self.unquantized if is_parameter else is_marked(weight, _OUT_OF_FP8)
+
+    def _weight_from(self, source: torch.Tensor, result: torch.Tensor, shares_master: bool = False) -> Any:
+        """Mark a copy or a view of the weight `source`."""
+        if self._is_out_of_fp8(source) and not isinstance(result, torch.nn.Parameter):
+            mark(result, _OUT_OF_FP8)
+        return as_weight(result, shares_master)
 
     def working_copy(self, weight: torch.Tensor, rounds: bool) -> torch.Tensor:
         raise NotImplementedError
@@ -135,12 +152,12 @@ class WeightAccess:
         if not is_parameter or (
             tensor in self.rounded and (self._in_island() or self.half_type() != self.policy_type)
         ):
-            return as_weight(self.working_copy(tensor, not self._in_island()))
+            return self._weight_from(tensor, self.working_copy(tensor, not self._in_island()))
         if tensor in self.copies:
             return self.copies[tensor]
-        copy = as_weight(self.working_copy(tensor, tensor in self.rounded))
+        copy = self._weight_from(tensor, self.working_copy(tensor, tensor in self.rounded))
         if torch.compiler.is_compiling() and copy is not tensor:
-            self._traced_copies[copy] = None
+            self._traced_copies[copy] = tensor
         if torch.is_grad_enabled() and copy is not tensor and _may_keep_copy(tensor):
             self.copies[tensor] = copy
         return copy
@@ -196,13 +213,14 @@ class WeightAccess:
         """
         base = None if is_weight(tensor) else base_of(tensor)
         if base is not None and base in self._traced_copies:
-            return as_weight(tensor)
+            return self._weight_from(self._traced_copies[base], tensor)
         if base is None or base not in self.owned:
             return tensor
         parameter = self.owned[base]
         if tensor.numel() == parameter.numel() and 0 not in tensor.stride():
-            return as_weight(self.working(parameter).as_strided(tensor.size(), tensor.stride()))
-        return as_weight(self.working_copy(tensor, parameter in self.rounded and not self._in_island()))
+            return self._weight_from(parameter, self.working(parameter).as_strided(tensor.size(), tensor.stride()))
+        copy = self.working_copy(tensor, parameter in self.rounded and not self._in_island())
+        return self._weight_from(parameter, copy)
 
     def _attribute(self, getter: Any, tensor: torch.Tensor) -> Any:
         name = getattr(getter.__self__, "__name__", "")
@@ -254,13 +272,13 @@ class WeightAccess:
             if name == "view" and isinstance(args[-1], torch.dtype):
                 return func(self.working(source).to(source.dtype), *args[1:])  # as wide as its `dtype` says
             if not gathers and (may_write or not trains):
-                return map_floating(lambda view: as_weight(view, shares_master=True), func(*args, **kwargs))
+                return map_floating(lambda view: self._weight_from(source, view, True), func(*args, **kwargs))
             source = self.working(source)
         elif not may_write:
             source = self.working(source)
         if gathers:
             return self.gather(func, self.widen(source) if self.casting.exact else source, args[1])
-        return map_floating(as_weight, func(source, *args[1:], **kwargs))
+        return map_floating(lambda view: self._weight_from(source, view), func(source, *args[1:], **kwargs))
 
     def _in_place(self, name: str, func: Any, args: Arguments, kwargs: Keywords) -> Any:
         if not args:  # The functions of `nn.init` pass their target by keyword.

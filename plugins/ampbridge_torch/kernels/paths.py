@@ -9,6 +9,8 @@ from ampbridge.backend import Backend, Cell, KernelOffer, Ops, Tensor, Weight
 from ampbridge.optim import Optimizer
 from ampbridge_torch.kernels import chunked, fused, norms, operators, storage
 from ampbridge_torch.kernels.chunks import columns
+from ampbridge_torch.kernels.draws import QuickDraws
+from ampbridge_torch.kernels.low_precision import RoundingKernel
 from ampbridge_torch.kernels.scalars import Scalars
 from ampbridge_torch.kernels.sums import Sums
 from ampbridge_torch.kernels.tables import Tables
@@ -37,9 +39,14 @@ class TorchFastPaths(Backend):
     def _is_eager_on_host(self) -> bool:
         return self._on_host and not torch.compiler.is_compiling()
 
+    def _draws_for(self, optimizer: Optimizer) -> QuickDraws | None:
+        """The run's draws, if it rounds this optimizer's results stochastically under `native`."""
+        raise NotImplementedError
+
     def kernel_offers(self, optimizer: Optimizer) -> Sequence[KernelOffer]:
         tables = Tables()
         offers = fused.offers(optimizer, tables, self._scalars)
+        offers.append(RoundingKernel(optimizer, self._scalars, self._draws_for(optimizer)).offer())
         return [*offers, chunked.offer(optimizer, self.ops, tables, self._exact)] if self._on_host else offers
 
     def write_all(self, cells: Sequence[Cell], values: Sequence[Tensor]) -> None:

@@ -95,6 +95,8 @@ class FsdpReplicas(TorchReplicas):
             self._gathered.add(parameter)
             if weight.half:
                 self._models.rounded[parameter] = None
+            if self._models.parameters[weight] in self._models.unquantized:
+                self._models.unquantized[parameter] = None
             if weight.trainable:
                 allow_float32_gradient(parameter)
                 self._watch(weight, parameter)

@@ -1,5 +1,6 @@
 """FSDP2's sharded tensors. The step sees a replica's shard as a plain tensor; the host sees the whole."""
 
+import math
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -22,6 +23,18 @@ def is_sharded(tensor: object) -> bool:
 
 def shard_of(tensor: Tensor) -> Tensor:
     return tensor.detach().to_local() if is_sharded(tensor) else tensor
+
+
+def first_place(tensor: Tensor) -> int:
+    """How many elements come before this replica's shard. If only the rows are split, that is its true place."""
+    if not is_sharded(tensor) or not tensor.numel():
+        return 0
+    mesh, shape, place = tensor.device_mesh, list(tensor.shape), 0
+    for index, (how, own) in enumerate(zip(tensor.placements, mesh.get_coordinate(), strict=True)):
+        if not how.is_replicate():
+            shape[how.dim] = -(-shape[how.dim] // mesh.size(index))
+            place += own * math.prod(shape)
+    return place
 
 
 def computing_device(parameters: Iterable[Tensor], home: torch.device) -> torch.device:

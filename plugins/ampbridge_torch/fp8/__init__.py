@@ -1,0 +1,1 @@
+"""Linear layers whose three products take FP8 operands."""
