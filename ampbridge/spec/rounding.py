@@ -4,8 +4,6 @@ All tensors are float32, and those that stand for half values hold them exactly.
 graph modes lack.
 """
 
-import ml_dtypes
-
 from ampbridge.spec.arithmetic import Arithmetic
 from ampbridge.spec.formats import FORMATS
 from ampbridge.spec.ops import Tensor
@@ -57,7 +55,7 @@ def stochastic(f: Arithmetic, x: Tensor, draw: Tensor, dtype: str) -> Tensor:
     def reach(value: Tensor) -> Tensor:
         """Between a half and one and a half of the distance to either neighbour."""
         share = value * f.number(1.25 * row.unit_roundoff)
-        least = float(ml_dtypes.finfo(row.dtype).smallest_subnormal)
+        least = row.smallest_normal * 2 * row.unit_roundoff  # The smallest subnormal.
         return ops.at_least(share, f.number(least)) if row.has_narrow_range else share
 
     size = ops.abs(x)
