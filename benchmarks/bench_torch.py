@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import importlib.util
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -138,6 +140,7 @@ def update() -> Iterator[Row]:
         )
         yield Row(f"{what}, torch's fused AdamW", fused, times["own"], times["fused"])
         yield Row(f"{what}, torch's fused AdamW, O2", fused, times["own O2"], times["fused"])
+    yield from _roundings()
 
 
 def step() -> Iterator[Row]:
@@ -181,6 +184,69 @@ def step() -> Iterator[Row]:
         race = interleaved(pair, 100) if has_half_kernels(DEVICE, dtype) else interleaved(pair, 1, warm_up=0)
         yield Row(f"step, {dtype} O1", "torch.autocast", race["ours"], race["theirs"], 1)
     yield Row("step, exact", "float32", times["exact"], times["float32"], 4)
+    yield from _fp8()
+
+
+_ADAMW: dict[str, Any] = {"lr": 1e-3, "betas": (0.9, 0.99), "eps": 1e-6, "weight_decay": 0.01}
+_CLOCK = time.process_time if DEVICE.type == "cpu" else time.perf_counter
+
+
+def _their_adamw(rounding: str, parameters: list[nn.Parameter]) -> Any:
+    if rounding == "kahan":
+        import optimi
+
+        return optimi.AdamW(parameters, **_ADAMW)
+    from torchao.optim import _AdamW
+
+    return _AdamW(parameters, bf16_stochastic_round=True, **_ADAMW)
+
+
+def _roundings() -> Iterator[Row]:
+    """Ours also takes the gradients' norm, to look for an overflow. torchao compiles its update."""
+    start, gradients = data(bert_shapes(768, 2, 8000))
+    for rounding, package in (("kahan", "optimi"), ("stochastic", "torchao")):
+        if importlib.util.find_spec(package) is None:
+            print(f"{package} is not installed, so {rounding} rounding is not timed.", file=sys.stderr)
+            continue
+        model, other = Bag(start), Bag(start).bfloat16()
+        policy = Policy("bfloat16", level="O2", master_weights=False, rounding=rounding)
+        amp = MixedPrecision(model, optim.AdamW(moments="bfloat16", **_ADAMW), policy)
+        optimizer, given = _their_adamw(rounding, list(other)), Given.apply
+
+        def ours(amp: MixedPrecision = amp, model: Any = model, given: Any = given) -> None:
+            amp.backward(given(gradients, *model))
+
+        def theirs(other: Any = other, given: Any = given) -> None:
+            other.zero_grad()
+            given(gradients, *other).backward()
+
+        pair = {"ours": (amp.update, ours), "theirs": (optimizer.step, theirs)}
+        contenders = {name: Contender(*map(waited, works)) for name, works in pair.items()}
+        times = interleaved(contenders, 11, clock=_CLOCK)
+        require_same_weights(
+            rounding, start, list(amp.master_weights().values()), other.float().arrays(), 0.05
+        )
+        yield Row(
+            f"update, {rounding}, bfloat16 moments", f"{package}'s AdamW", times["ours"], times["theirs"], 1
+        )
+
+
+def _fp8() -> Iterator[Row]:
+    """Two BERT-base layers on 512 tokens."""
+    torch.manual_seed(0)
+    layers = [nn.TransformerEncoderLayer(768, 12, 3072, 0.0, "gelu", batch_first=True) for _ in range(2)]
+    net = nn.Sequential(*layers).to(DEVICE)
+    x, target = torch.randn(2, 4, 128, 768, device=DEVICE)
+
+    def contender(recipe: str | None) -> Contender:
+        model = copy.deepcopy(net)
+        amp = MixedPrecision(model, optim.AdamW(1e-4), Policy("bfloat16", clip_norm=1, fp8=recipe))
+        return Contender(waited(lambda: amp.step(lambda: nn.functional.mse_loss(model(x), target))))
+
+    recipes = ("tensorwise", "rowwise", "mx")
+    times = interleaved({str(recipe): contender(recipe) for recipe in (None, *recipes)}, 5, 1, _CLOCK)
+    for recipe in recipes:
+        yield Row(f"step, FP8 {recipe}", "our bfloat16 step", times[recipe], times["None"], 2)
 
 
 def _tiny_layers(count: int) -> tuple[nn.Module, Callable[[nn.Module], torch.Tensor]]:
@@ -255,10 +321,13 @@ def memory() -> Iterator[Row]:
     """Bytes per parameter: every live tensor just before the update, and the most allocated during it."""
     start, gradients = data(bert_shapes(768, 4, 8000))
     count = sum(array.size for array in start)
-    cases: dict[str, tuple[dict[str, Any], int]] = {
+    without_masters = {"level": "O2", "master_weights": False}
+    cases: dict[str, tuple[dict[str, Any], float]] = {
         "O1": ({}, 16),
         "O2": ({"level": "O2"}, 16),
-        "O2 without masters": ({"level": "O2", "master_weights": False}, 12),
+        "O2 without masters": (without_masters, 12),
+        "O2, kahan, bfloat16 moments": ({**without_masters, "rounding": "kahan"}, 10.1),
+        "O2, stochastic, bfloat16 moments": ({**without_masters, "rounding": "stochastic"}, 8.1),
         "O2, a half model": ({"level": "O2"}, 16),
         "O2, accumulating": ({"level": "O2", "accumulate": 2}, 20),
         "O2, torch's fused AdamW": ({"level": "O2"}, 16),
@@ -266,7 +335,8 @@ def memory() -> Iterator[Row]:
     for name, (settings, allowed) in cases.items():
         before = _bytes_held()
         model = Bag(start).half() if "half model" in name else Bag(start)
-        optimizer = torch.optim.AdamW(model, LR, fused=True) if "torch's" in name else optim.AdamW(LR)
+        neutral = optim.AdamW(LR, moments="bfloat16" if "moments" in name else "float32")
+        optimizer = torch.optim.AdamW(model, LR, fused=True) if "torch's" in name else neutral
         contender, amp = ours(model, gradients, optimizer, **settings)
         interleaved({name: contender}, 1, warm_up=0)
         # The profiler reports a tensor's release only if it saw it made, so it covers the backward pass too.
@@ -286,7 +356,7 @@ def memory() -> Iterator[Row]:
         yield Row(f"update's temporaries, {name}", "the model in float32", [peak / count], [4], 1, "B")
         if name == "O2" or "torch's" in name:
             yield from load_memory(f"load, {name}", amp)
-        del contender, amp, model, optimizer
+        del contender, amp, model, optimizer, neutral
 
 
 def _first_compilation(tensors: int) -> float:

@@ -25,10 +25,12 @@ REQUIRED = ("numpy", "ml_dtypes", "pluggy", "safetensors")
 OPTIONAL = {
     "tests/conformance/test_model_based.py": ("hypothesis",),
     "tests/conformance/test_user_programs.py": ("lightning",),
+    "tests/plugins/torch/fp8/test_torchao.py": ("torchao",),
     "tests/plugins/torch/integrations/huggingface": ("transformers", "accelerate", "peft"),
     "tests/plugins/torch/integrations/test_hugging_face.py": ("transformers", "peft"),
     "tests/plugins/torch/integrations/test_keras_layers.py": ("keras",),
     "tests/plugins/torch/integrations/test_lightning.py": ("lightning",),
+    "tests/plugins/torch/kernels/test_rounding_oracles.py": ("optimi", "torchao"),
     "tests/plugins/torch/sweeps/test_architectures.py": ("transformers",),
     "tests/plugins/torch/sweeps/test_operations.py": ("expecttest", "scipy"),
     "tests/plugins/torch/sweeps/test_diagnoses.py": ("transformers",),

@@ -88,7 +88,9 @@ class Blocks:
         if not torch.compiler.is_compiling() and self._suits_kernels(casting):
             kind = RelayContext
         rounded = self._rounded if casting.half_weights else {}
-        return kind(casting, self._device_type, self._owned, rounded, self._has_half_kernels, self._unquantized)
+        return kind(
+            casting, self._device_type, self._owned, rounded, self._has_half_kernels, self._unquantized
+        )
 
     def _suits_kernels(self, casting: Casting) -> bool:
         if casting.exact or casting.fp8 or casting.allow_ops or casting.deny_ops or casting.allow_layers:

@@ -212,6 +212,8 @@ class AutocastContext(WeightAccess, TorchFunctionMode):
         if name in operations.VIEWS and args and is_floating(args[0]) and self._is_master(args[0]):
             # A re-entrant checkpoint detaches its arguments here.
             return self._view(name, func, args, kwargs)
+        if name == "detach" and self.casting.fp8 is not None and is_weight(args[0]):
+            return self._weight_from(args[0], func(*args, **kwargs))
         targets = 1 if operations.is_in_place(name) else 0
         kind = operations.KINDS.get(name.removesuffix("_" * targets).removesuffix("_backward"))
         if name not in operations.VIEWS and name not in operations.CASTS and (kind or not targets):

@@ -56,7 +56,9 @@ class NativeContext(AutocastContext):
         self.kernel_type = self.policy_type if has_half_kernels and self.policy_type in HALF_TYPES else None
         """The type in which a product needs nothing but casts."""
         self._has_working_copies = len(self.rounded) > 0 or self.policy_type == torch.float32
-        self.follows_weights = self._has_working_copies or len(casting.deny_ops) > 0 or casting.fp8 is not None
+        self.follows_weights = (
+            self._has_working_copies or len(casting.deny_ops) > 0 or casting.fp8 is not None
+        )
 
     def like(self) -> "NativeContext":
         settings = self.casting, self.device_type, self.owned, self.half_weights, self.has_half_kernels

@@ -218,7 +218,9 @@ class WeightAccess:
             return tensor
         parameter = self.owned[base]
         if tensor.numel() == parameter.numel() and 0 not in tensor.stride():
-            return self._weight_from(parameter, self.working(parameter).as_strided(tensor.size(), tensor.stride()))
+            return self._weight_from(
+                parameter, self.working(parameter).as_strided(tensor.size(), tensor.stride())
+            )
         copy = self.working_copy(tensor, parameter in self.rounded and not self._in_island())
         return self._weight_from(parameter, copy)
 

@@ -54,7 +54,9 @@ class Forms:
     def call(self, name: str, args: Arguments, kwargs: Keywords, attention: Attention | None) -> Any:
         first = get(args, kwargs, 0, "input")
         if name == "linear":
-            return self._linear(first, get(args, kwargs, 1, "weight"), get(args, kwargs, 2, "bias"), attention)
+            return self._linear(
+                first, get(args, kwargs, 1, "weight"), get(args, kwargs, 2, "bias"), attention
+            )
         if name == "einsum":
             return self._einsum(args[0], args[1] if type(args[1]) in (list, tuple) else args[1:])
         if name == "tensordot":
@@ -83,7 +85,9 @@ class Forms:
         rows = rows.transpose(0, 1).reshape(-1, x.shape[-1])
         weights = self._operand(w).split(width)
         biases = [None] * len(weights) if bias is None else self._operand(bias).split(width)
-        parts = [product.linear(rows, weights[i], biases[i], self._recipe, False) for i in range(len(weights))]
+        parts = [
+            product.linear(rows, weights[i], biases[i], self._recipe, False) for i in range(len(weights))
+        ]
         joined = torch.cat(parts, 1).view(attention.batch, -1, w.shape[0])
         return joined.transpose(0, 1).contiguous().view(*x.shape[:-1], w.shape[0])
 

@@ -64,7 +64,10 @@ class Operand:
         self._whole = self._scaled = _padded(x, axis, BLOCK) if quantizer.recipe == "mx" else x
         self._scales = quantizer.scales(self._whole, axis, is_gradient=is_gradient)
         if quantizer.recipe == "mx":
-            self._scaled, self._scales = _in_blocks(self._whole, axis, BLOCK), self._scales.unsqueeze(axis + 1)
+            self._scaled, self._scales = (
+                _in_blocks(self._whole, axis, BLOCK),
+                self._scales.unsqueeze(axis + 1),
+            )
         self._scaled.mul_(self._scales)
 
     def _as_given(self) -> torch.Tensor:

@@ -16,6 +16,7 @@ import torch
 from ampbridge import AmpError, AmpWarning, MixedPrecision, PluginError, Policy, Report, SettingError, optim
 from ampbridge_torch.autocast.arguments import map_floating
 from ampbridge_torch.autocast.rounding import HALF_TYPES
+from ampbridge_torch.integrations.optimizers import refuse_neutral, refuse_rounding
 
 try:
     from lightning.pytorch import Callback, LightningModule
@@ -97,6 +98,7 @@ class AmpPrecision(Precision):
         super().__init__()
         if not isinstance(policy, Policy):
             raise SettingError(f"policy must be a Policy, such as Policy('float16'); got {policy!r}.")
+        refuse_rounding(policy, "Lightning")
         self.policy = policy
         self.precision = {"float16": "16-mixed", "bfloat16": "bf16-mixed", "float32": "32-true"}[policy.dtype]
         self.amp: MixedPrecision | None = None
@@ -119,6 +121,7 @@ class AmpPrecision(Precision):
             The run, which is also `amp`.
         """
         inner = getattr(optimizer, "optimizer", optimizer)
+        refuse_neutral(inner, "Lightning")
         if hasattr(scheduler, "optimizer") and scheduler.optimizer is optimizer:
             scheduler.optimizer = inner
         self.amp = MixedPrecision(getattr(model, "module", model), inner, self.policy, scheduler=scheduler)

@@ -29,7 +29,9 @@ def _philox(
     return philox(ops, [torch.cat(blocks), stream, step.long(), torch.cat(numbers)], seed)
 
 
-_philox.register_fake(lambda step, seed, stream, sites, counts: step.new_empty(4 * sum(counts), dtype=torch.int64))
+_philox.register_fake(
+    lambda step, seed, stream, sites, counts: step.new_empty(4 * sum(counts), dtype=torch.int64)
+)
 
 
 def philox_draws(key: DrawKey, sites: Sequence[tuple[int, int]]) -> Draws:

@@ -36,14 +36,19 @@ class RoundingKernel:
         self._tables, self._arithmetic = Tables(), dict[torch.device, Arithmetic]()
 
     def offer(self) -> KernelOffer:
-        return KernelOffer(self._update, ["half", "rounded", "float32", "half_with_master"], low_precision=True)
+        return KernelOffer(
+            self._update, ["half", "rounded", "float32", "half_with_master"], low_precision=True
+        )
 
     def _update(self, job: KernelUpdate) -> Sequence[Weight]:
         weights, low = list(job.gradients.scaled), cast(LowPrecision, job.low_precision)
         if torch.compiler.is_compiling():  # Inductor fuses the core's own rules, which take the same draws.
             return weights
         kept = [*job.slots, low.compensations] if low.rounding == "kahan" else job.slots
-        cells = [*zip(*map(job.storage.cells, weights), strict=True), *([own[w] for w in weights] for own in kept)]
+        cells = [
+            *zip(*map(job.storage.cells, weights), strict=True),
+            *([own[w] for w in weights] for own in kept),
+        ]
         tables = self._tables.of(weights, [list(job.gradients.scaled.values()), *map(in_place, cells)])
         with torch.no_grad():
             for table in tables:
@@ -105,9 +110,13 @@ class _Formula:
         if self._gate is not None:
             new = [torch.where(self._gate, a, b) for a, b in zip(new, old, strict=True)]
         # A formula may return one tensor twice, and the roundings write into theirs.
-        return new[0], [x.clone() if any(x is y for y in new[:place]) else x for place, x in enumerate(new)][1:]
+        return new[0], [x.clone() if any(x is y for y in new[:place]) else x for place, x in enumerate(new)][
+            1:
+        ]
 
-    def updated(self, value: torch.Tensor, gradient: torch.Tensor, slots: Column) -> tuple[torch.Tensor, Column]:
+    def updated(
+        self, value: torch.Tensor, gradient: torch.Tensor, slots: Column
+    ) -> tuple[torch.Tensor, Column]:
         new, new_slots = self._formula(value, gradient.mul_(self._multiplier), slots)
         return self._gated([new, *new_slots], [value, *slots])
 
@@ -128,7 +137,9 @@ class _FusedAdam(_Formula):
             return False
         # Under Kahan the kernel is given the compensation, and so cannot add the weight to the gradient.
         is_kahan = cast(LowPrecision, job.low_precision).rounding == "kahan"
-        return placement.fuses_updates(device) and (optimizer.decoupled or not (is_kahan and job.weight_decay))
+        return placement.fuses_updates(device) and (
+            optimizer.decoupled or not (is_kahan and job.weight_decay)
+        )
 
     def __init__(
         self, optimizer: Any, job: KernelUpdate, f: Arithmetic, scalars: Scalars, device: torch.device
@@ -146,8 +157,12 @@ class _FusedAdam(_Formula):
             "eps": optimizer.eps,
         }
 
-    def updated(self, value: torch.Tensor, gradient: torch.Tensor, slots: Column) -> tuple[torch.Tensor, Column]:
-        foreach.fused_adam([value], [gradient], slots[:1], slots[1:], weight_decay=self._decay, **self._settings)
+    def updated(
+        self, value: torch.Tensor, gradient: torch.Tensor, slots: Column
+    ) -> tuple[torch.Tensor, Column]:
+        foreach.fused_adam(
+            [value], [gradient], slots[:1], slots[1:], weight_decay=self._decay, **self._settings
+        )
         return value, slots
 
     def subtracted(

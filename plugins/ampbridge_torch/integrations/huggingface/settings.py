@@ -11,6 +11,7 @@ from transformers.utils import is_sagemaker_mp_enabled
 
 from ampbridge import Policy, SettingError
 from ampbridge_torch.integrations.accelerate import plain_optimizer
+from ampbridge_torch.integrations.optimizers import refuse_neutral
 
 _DTYPES = {"fp16": "float16", "bf16": "bfloat16"}
 _USE_DDP = "Use one device, or DDP under torchrun."
@@ -77,6 +78,7 @@ def refuse_arguments(args: Any) -> None:
 
 
 def refuse_optimizer(optimizer: Any) -> None:
+    refuse_neutral(optimizer, "The Trainer")
     name = type(plain_optimizer(optimizer)).__name__
     _refuse_optimizer_named(name.lower(), f"The optimizer {name}")
 

@@ -15,6 +15,7 @@ from ampbridge import AmpError, CheckpointError, MixedPrecision, Policy, Setting
 from ampbridge_torch.integrations.accelerate import plain_optimizer
 from ampbridge_torch.integrations.huggingface import checkpoints, runs, settings
 from ampbridge_torch.integrations.huggingface.training import Training
+from ampbridge_torch.integrations.optimizers import refuse_rounding
 from ampbridge_torch.private.huggingface import TrainerHooks, forget_prepared
 
 
@@ -76,6 +77,7 @@ class TrainerMixin(TrainerHooks):
     def __init__(self, /, *args: Any, policy: Policy | None = None, **kwargs: Any) -> None:
         if not isinstance(policy, Policy | None):
             raise SettingError(f"policy must be a Policy, such as Policy('float16'); got {policy!r}.")
+        refuse_rounding(policy, "the Trainer")
         self._given_policy = policy
         self._amp: MixedPrecision | None = None
         self._training: Training | None = None

@@ -41,7 +41,9 @@ FORMS = {
     "bmm": lambda x, w: torch.bmm(x, w.t().expand(3, -1, -1)),
     "inner": torch.inner,
     "einsum": lambda x, w: torch.einsum("...i,oi->...o", x, w),
-    "einsum of heads": lambda x, w: torch.einsum("bshd,ohd->obs", x.view(3, 14, 4, 10), w.view(36, 4, 10)).movedim(0, 2),
+    "einsum of heads": lambda x, w: torch.einsum(
+        "bshd,ohd->obs", x.view(3, 14, 4, 10), w.view(36, 4, 10)
+    ).movedim(0, 2),
     "implicit einsum": lambda x, w: torch.einsum("abc,dc", [x, w]),
     "tensordot": lambda x, w: torch.tensordot(x, w, ([2], [1])),
     "tensordot by count": lambda x, w: torch.tensordot(x, w.T, 1),
@@ -53,7 +55,10 @@ FORMS = {
 
 def operands():
     torch.manual_seed(0)
-    return [(torch.randn(n, m) * 4 ** torch.randn(n, 1)).bfloat16().float() for n, m in ((42, 40), (36, 40), (42, 36))]
+    return [
+        (torch.randn(n, m) * 4 ** torch.randn(n, 1)).bfloat16().float()
+        for n, m in ((42, 40), (36, 40), (42, 36))
+    ]
 
 
 def expected(x, w, slope, is_fp8=True):
@@ -66,7 +71,9 @@ def expected(x, w, slope, is_fp8=True):
 
 def assert_near(found, wanted):
     for ours, theirs in zip(found, wanted, strict=True):
-        ours = np.reshape(ours.detach().float().cpu().numpy() if torch.is_tensor(ours) else ours, theirs.shape)
+        ours = np.reshape(
+            ours.detach().float().cpu().numpy() if torch.is_tensor(ours) else ours, theirs.shape
+        )
         assert np.linalg.norm(ours - theirs) < 2**-8 * np.linalg.norm(theirs)
 
 
@@ -75,7 +82,6 @@ def three_products(form, policy, mode="eager", frozen=False):
     (x, w, slope), model = operands(), nn.ModuleDict({"layer": nn.Linear(40, 36, False)})
     model.shift = nn.Parameter(torch.zeros(3, 14, 40))
     model.layer.weight.requires_grad_(not frozen).data.copy_(w)
-    seen = {}
     amp = MixedPrecision(model, optim.SGD(2.0**20), policy)
 
     def loss_fn():
@@ -87,10 +93,12 @@ def three_products(form, policy, mode="eager", frozen=False):
     return y, seen["shift"] / -(2**20), (w.cpu().numpy() - seen["layer.weight"]) / 2**20
 
 
+@pytest.mark.parametrize("level", ["O2", pytest.param("O1", marks=long)])
 @pytest.mark.parametrize("form", FORMS)
-def test_each_form_is_quantized_unless_it_is_listed(form, policy):
-    assert_near(three_products(FORMS[form], policy()), expected(*operands()))
-    assert_near(three_products(FORMS[form], policy(half_layers="layer")), expected(*operands(), False))
+def test_each_form_is_quantized_unless_it_is_listed(form, level, policy):
+    assert_near(three_products(FORMS[form], policy(level=level)), expected(*operands()))
+    listed = three_products(FORMS[form], policy(level=level, half_layers="layer"))
+    assert_near(listed, expected(*operands(), False))
 
 
 @long
@@ -133,7 +141,12 @@ def test_attention_is_four_layers_with_their_rows_batch_first(is_self, listed):
     memory = x if is_self else torch.randn(3, 17, 8)
     with torch.no_grad():
         packed.in_proj_weight[:8] *= 0.01
-        for layer, w, b in zip(apart.values(), packed.in_proj_weight.chunk(3), packed.in_proj_bias.normal_().chunk(3), strict=False):
+        for layer, w, b in zip(
+            apart.values(),
+            packed.in_proj_weight.chunk(3),
+            packed.in_proj_bias.normal_().chunk(3),
+            strict=False,
+        ):
             layer.load_state_dict({"weight": w, "bias": b})
         apart.out_proj.load_state_dict(packed.out_proj.state_dict())
     slope = slope * 100 ** torch.randn(3, 1, 1)
@@ -143,7 +156,10 @@ def test_attention_is_four_layers_with_their_rows_batch_first(is_self, listed):
 
     for recipe in ("tensorwise", "mx"):
         policy = Policy("bfloat16", arithmetic="exact", fp8=recipe, half_layers=listed)
-        ours, theirs = outputs(packed, policy, lambda: packed(x, memory, memory)[0]), outputs(apart, policy, by_hand)
+        ours, theirs = (
+            outputs(packed, policy, lambda: packed(x, memory, memory)[0]),
+            outputs(apart, policy, by_hand),
+        )
         found = torch.autograd.grad(ours, [packed.in_proj_weight, packed.out_proj.weight], slope)
         *parts, last = torch.autograd.grad(theirs, [layer.weight for layer in apart.values()], slope)
         torch.testing.assert_close([ours, *found], [theirs, torch.cat(parts), last], rtol=0, atol=0)
@@ -169,7 +185,10 @@ def test_transforms_and_empty_batches_work(policy):
         gradient = torch.func.grad(lambda x: layer(x).float().square().sum())
         tangent = torch.func.jvp(layer, (x[0],), (x[1],))[1]
         assert layer(x[:0]).shape == (0, 5, 4)
-        return [torch.vmap(gradient)(x), tangent], [torch.stack([gradient(y) for y in x]), F.linear(x[1], layer.weight)]
+        return [torch.vmap(gradient)(x).double(), tangent], [
+            torch.stack([gradient(y) for y in x]).double(),
+            F.linear(x[1], layer.weight),
+        ]
 
     torch.testing.assert_close(*outputs(layer, policy(fp8="tensorwise"), call), rtol=0, atol=0)
 

@@ -5,15 +5,13 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torchao.float8 import Float8LinearConfig, convert_to_float8_training
-from torchao.float8.float8_utils import tensor_to_scale
-from torchao.float8.config import ScalingGranularity
-from torchao.prototype.mx_formats.config import ScaleCalculationMode
-from torchao.prototype.mx_formats.mx_tensor import to_mx
 
 from ampbridge import MixedPrecision, Policy, optim
 from ampbridge_torch import devices
 from ampbridge_torch.fp8.quantizing import quantizer_on
+
+float8, scaling = map(pytest.importorskip, ("torchao.float8", "torchao.float8.float8_utils"))
+mx = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
 
 pytestmark = pytest.mark.cpu
 
@@ -41,9 +39,11 @@ def ours(recipe, x, w, slope):
 @pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
 def test_current_scaling_has_torchaos_bits(recipe):
     x, w, slope = spread(32, 64), spread(48, 64), spread(32, 48)
-    config = copy.copy(Float8LinearConfig.from_recipe_name(recipe))
+    config = copy.copy(float8.Float8LinearConfig.from_recipe_name(recipe))
     object.__setattr__(config, "emulate", True)
-    model = convert_to_float8_training(nn.Sequential(nn.Linear(64, 48, False).bfloat16()), config=config)
+    model = float8.convert_to_float8_training(
+        nn.Sequential(nn.Linear(64, 48, False).bfloat16()), config=config
+    )
     model[0].weight.data.copy_(w)
     y = model(given := x.clone().requires_grad_())
     expected = y, *torch.autograd.grad(y, [given, model[0].weight], slope)
@@ -52,7 +52,7 @@ def test_current_scaling_has_torchaos_bits(recipe):
 
 def test_mx_has_torchaos_bits():
     def quantized(matrix):
-        scales, codes = to_mx(matrix.contiguous(), torch.float8_e4m3fn, 32, ScaleCalculationMode.RCEIL)
+        scales, codes = mx.to_mx(matrix.contiguous(), torch.float8_e4m3fn, 32, mx.ScaleCalculationMode.RCEIL)
         return codes.float() * scales.float().repeat_interleave(32, 1)
 
     x, w, slope = spread(32, 64), spread(96, 64), spread(32, 96)
@@ -63,6 +63,6 @@ def test_mx_has_torchaos_bits():
 
 def test_a_scale_just_below_a_power_of_two_goes_down_where_torchaos_goes_up():
     x = torch.nextafter(torch.tensor([[448 / 1024]]), torch.tensor(1.0))
-    by_rows = {"scaling_granularity": ScalingGranularity.AXISWISE, "axiswise_dim": 1}
-    assert tensor_to_scale(x, torch.float8_e4m3fn, round_scales_to_power_of_2=True, **by_rows) == 1024
+    by_rows = {"scaling_granularity": scaling.ScalingGranularity.AXISWISE, "axiswise_dim": 1}
+    assert scaling.tensor_to_scale(x, torch.float8_e4m3fn, round_scales_to_power_of_2=True, **by_rows) == 1024
     assert quantizer_on(x.device, "rowwise").scales(x, 1) == 512

@@ -17,6 +17,7 @@ from ampbridge import (
     Policy,
     SettingError,
     TrainingAborted,
+    optim,
 )
 from ampbridge_torch.lightning import AmpPrecision
 from replica_scenarios import free_port, launch
@@ -382,3 +383,10 @@ def test_a_failure_in_ending_the_run_does_not_hide_the_users_error(monkeypatch):
     with pytest.raises(ZeroDivisionError) as caught:
         trainer_with(Policy("bfloat16"), max_epochs=1).fit(Failing(), loader())
     assert "a second fault" in caught.value.__notes__[0]
+
+
+def test_what_needs_a_neutral_optimizer_is_refused():
+    with pytest.raises(SettingError, match="rounding='stochastic'.*loop of your own"):
+        AmpPrecision(Policy("bfloat16", level="O2", master_weights=False, rounding="stochastic"))
+    with pytest.raises(SettingError, match="only torch's optimizers"):
+        AmpPrecision(POLICY).attach(Net(), optim.AdamW(moments="bfloat16"))

@@ -1,15 +1,16 @@
 """Kahan rounding beside optimi, and stochastic rounding beside torchao."""
 
-import optimi
 import pytest
 import torch
 from torch import nn
-from torchao.optim.quant_utils import _fp32_to_bf16_sr
 
 from ampbridge import MixedPrecision, Policy, optim
 from ampbridge.backend import Arithmetic, stochastic
 from ampbridge_torch.kernels.roundings import stochastic_
 from ampbridge_torch.ops import TorchOps
+
+optimi = pytest.importorskip("optimi")
+quant_utils = pytest.importorskip("torchao.optim.quant_utils")
 
 pytestmark = pytest.mark.cpu
 
@@ -65,6 +66,6 @@ def test_stochastic_rounding_follows_torchaos_bit_rule():
     torch.manual_seed(1)
     draws = torch.randint(0, 2**16, x.shape, dtype=torch.int32)
     torch.manual_seed(1)
-    expected = _fp32_to_bf16_sr(x).float()
+    expected = quant_utils._fp32_to_bf16_sr(x).float()
     assert torch.equal(stochastic(f, x, draws.float(), "bfloat16"), expected)
     assert torch.equal(stochastic_(f, x, 65535 - draws, "bfloat16"), expected)

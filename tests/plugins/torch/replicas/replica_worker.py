@@ -58,6 +58,16 @@ class Weights(nn.Module):
         return getattr(self, name).reshape(self.shapes[name]).clone()
 
 
+class Sums(nn.Module):
+    def __init__(self, shapes):
+        super().__init__()
+        for name, shape in shapes.items():
+            self.register_parameter(name, nn.Parameter(torch.ones(shape)))
+
+    def forward(self, slope):
+        return sum((p * slope[: p.shape[1]]).sum() for p in self.parameters())
+
+
 class WrappingKit(TorchKit):
     def __init__(self, wrap):
         super().__init__("eager")
@@ -180,6 +190,64 @@ def fsdp_replicas_draw_their_own_seeded_masks(harness, rank, folder):
     _draws_its_own_masks(sharded, rank, mode="eager")
 
 
+def _rounds_as_one_process_does(wrap, rank, folder):
+    """The gradients are whole numbers, so that their mean is the same however it is taken."""
+    shapes = {"odd": (5, 3), "one row": (1, 4), "pages": (601, 500)}
+
+    def run(wrapper, rounding, arithmetic, resumes):
+        names = list(shapes)[: 3 if arithmetic == "native" else 2]
+        policy = Policy(
+            "bfloat16",
+            level="O2",
+            master_weights=False,
+            rounding=rounding,
+            arithmetic=arithmetic,
+            accumulate=2,
+            ema_decay=0.5,
+        )
+        inputs = torch.randint(-4, 5, (4, 2, 500), generator=torch.Generator().manual_seed(1)).float()
+        for number, batch in enumerate(inputs):
+            if number == 0 or (number == 2 and resumes):
+                model = Sums({name: shapes[name] for name in names})
+                model = wrapper(model) if wrapper else model
+                amp = MixedPrecision(model, optim.AdamW(1e-3, variant="keras", moments="bfloat16"), policy)
+                step = amp.compile(model, "eager")
+                if number:
+                    amp.load(folder / "rounded")
+            step(batch[rank] if wrapper else batch.mean(0))
+            if number == 1 and resumes:
+                amp.save(folder / "rounded")
+                dist.barrier()
+        kept = ("weight/", "optimizer0/", "compensation/")
+        return {key: value for key, value in amp.state_dict().items() if key.startswith(kept)}
+
+    for case in (("stochastic", "native"), ("kahan", "native"), ("stochastic", "exact")):
+        alone = run(None, *case, False)
+        assert len(set(alone["weight/odd"].flat)) > 1 or case[0] == "kahan"
+        torch.testing.assert_close(run(wrap, *case, True), alone, rtol=0, atol=0)
+
+
+def ddp_replicas_round_as_one_process_does(harness, rank, folder):
+    _rounds_as_one_process_does(DDP, rank, folder)
+
+
+def fsdp_shards_round_as_one_process_does(harness, rank, folder):
+    _rounds_as_one_process_does(sharded, rank, folder)
+
+
+def fsdp_follows_fp8_and_its_list(harness, rank, folder):
+    def loss(wrap, **settings):
+        torch.manual_seed(0)
+        model = wrap(nn.Sequential(nn.TransformerEncoderLayer(8, 2, 16, 0.0)))
+        amp = MixedPrecision(model, optim.SGD(), Policy("bfloat16", level="O2", fp8="mx", **settings))
+        return float(amp.step(lambda: model(torch.randn(4, 2, 8))[..., 0].float().sum()).loss)
+
+    found = [
+        loss(wrap, half_layers=listed) for listed in ((), "*.out_proj") for wrap in (sharded, lambda m: m)
+    ]
+    assert found[0] == found[1] != found[2] == found[3]
+
+
 def wrapping_after_set_up_is_refused(harness, rank, folder):
     model = stack()
     amp = MixedPrecision(model, optim.SGD(), Policy("bfloat16"))
@@ -205,6 +273,7 @@ ENGINES = {
             other_ways_to_wrap_and_run_agree,
             ddp_follows_a_model_that_changes,
             ddp_replicas_draw_their_own_seeded_masks,
+            ddp_replicas_round_as_one_process_does,
             wrapping_after_set_up_is_refused,
         ],
     ),
@@ -214,6 +283,8 @@ ENGINES = {
             fsdp_reduces_once_a_window_and_shards_its_state,
             fsdp_follows_freezing_and_unfreezing,
             fsdp_replicas_draw_their_own_seeded_masks,
+            fsdp_shards_round_as_one_process_does,
+            fsdp_follows_fp8_and_its_list,
         ],
     ),
 }

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from ampbridge import PluginError, Policy, SettingError
+from ampbridge import PluginError, Policy, SettingError, optim
 from ampbridge_torch.huggingface import Trainer
 from trainer_scenarios import (
     STOCK,
@@ -166,3 +166,10 @@ def test_a_missing_package_or_method_is_named(missing, monkeypatch):
         monkeypatch.setitem(sys.modules, missing, None)
     with pytest.raises(PluginError, match=f"{missing}.*pip install"):
         importlib.import_module(package)
+
+
+def test_what_needs_a_neutral_optimizer_is_refused(tmp_path):
+    with pytest.raises(SettingError, match="rounding='kahan'.*loop of your own"):
+        ours(Plain(), tmp_path, Policy("bfloat16", level="O2", master_weights=False, rounding="kahan"))
+    with pytest.raises(SettingError, match="only torch's optimizers"):
+        Trainer(Plain(), arguments(tmp_path), optimizers=(optim.AdamW(moments="bfloat16"), None))
