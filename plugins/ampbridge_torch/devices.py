@@ -53,7 +53,11 @@ def suits_half_attention(query: torch.Tensor, key: torch.Tensor) -> bool:
     return bool(query.is_nested or query.shape[-2] >= _LEAST_HALF_QUERIES or has_few_scores(query, key))
 
 
+def cpp_compiler() -> str | None:
+    names = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
+    return next(filter(None, map(shutil.which, names)), None)
+
+
 def has_cpp_compiler() -> bool:
     """Whether inductor can build its CPU kernels."""
-    names = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
-    return any(shutil.which(name) for name in names)
+    return cpp_compiler() is not None

@@ -82,7 +82,7 @@ class WeightAccess:
         self.owned = owned
         """The run's parameters, each as its own key."""
         self.unquantized = unquantized
-        """The parameters that the lists keep out of FP8. Their layer may never be called, as attention's last is not."""
+        """The parameters that the lists keep out of FP8. Their layers may never be called."""
         self.layer: Verdict = None
         """What the policy's lists say of the innermost listed layer that is running."""
         self.copies: dict[torch.Tensor, torch.Tensor] = {}

@@ -1,10 +1,12 @@
 """The random numbers of stochastic rounding. torch's own generators are never used.
 
-Under `native`, a weight's elements are counted in memory order, in pages. An element's word is the entry of one fixed
-random table for its place in the page, XORed with a hash of the seed, the update's number, the weight's site and the page.
+Under `native`, a weight's elements are counted in memory order, in pages. An element's noise is the top 16 bits of
+`(entry ^ offset) * factor` modulo 2^32. The entry is that of one fixed random table for its place in the page. The
+factor is a hash of the update's number, and the offset one of that number, the weight's site and the page. Without the
+factor, two elements would keep one relation for the whole run, and their errors would not average out.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +18,8 @@ from ampbridge_torch.state.shards import first_place, shard_of
 
 PAGE = 2**18
 _WORD, _HALF_WORD = 2**32 - 1, 2**16 - 1
+_OF_FACTORS = 0
+"""It stands in the place of a site."""
 
 
 @torch.library.custom_op("ampbridge::philox", mutates_args=())
@@ -39,11 +43,6 @@ def philox_draws(key: DrawKey, sites: Sequence[tuple[int, int]]) -> Draws:
     return (words & _HALF_WORD).float(), (words >> 16).float()
 
 
-def noise(words: torch.Tensor, *, high: bool) -> torch.Tensor:
-    """One half of each of the table's int32 words. The draw is 65535 less this."""
-    return (words >> 16).bitwise_and_(_HALF_WORD) if high else words & _HALF_WORD
-
-
 def as_draw(noise: torch.Tensor) -> torch.Tensor:
     return (_HALF_WORD - noise).float()
 
@@ -61,8 +60,9 @@ def _salts(key: DrawKey, site: int, pages: Tensor) -> Tensor:
 
 
 def _offsets(salts: torch.Tensor, step: torch.Tensor) -> torch.Tensor:
+    """One update's hashes, in int32's range."""
     turn = step.to(salts.device, torch.int64) * 0x9E3779B9
-    return (_mixed((salts + turn) & _WORD) - 2**31).int()
+    return _mixed((salts + turn) & _WORD) - 2**31
 
 
 class Span(NamedTuple):
@@ -74,10 +74,14 @@ class Span(NamedTuple):
 
 
 class Offsets(NamedTuple):
-    """One update's hash of each page, and for each weight the position among them of its page 0."""
+    """One update's hashes."""
 
     values: torch.Tensor
+    """One for each page."""
+    factors: torch.Tensor
+    """That of the weights, and that of the second moments."""
     origins: Mapping[Weight, int]
+    """For each weight, the position in `values` that its page 0 has or would have."""
 
 
 class QuickDraws:
@@ -90,7 +94,7 @@ class QuickDraws:
         table = torch.from_numpy(host_words(needed, seed, _WORD, 0, 0).astype(np.uint32).view(np.int32))
         devices = {parameter.device for parameter in parameters.values()}
         self._tables = {device: graphs.static(table.to(device)) for device in devices}
-        self._salts: dict[tuple[int, torch.device], Offsets] = {}
+        self._salts: dict[tuple[int, torch.device], tuple[torch.Tensor, dict[Weight, int]]] = {}
 
     def _pages(self, weight: Weight) -> tuple[int, int]:
         first, count = self._places[weight]
@@ -100,39 +104,44 @@ class QuickDraws:
         """Traced. The draws of one weight, in its shape."""
         like, (first, count) = shard_of(self._parameters[weight]), self._places[weight]
         pages, start = torch.arange(*self._pages(weight), device=like.device), first % PAGE
-        words = self._tables[like.device] ^ _offsets(_salts(key, site, pages), key.step)[:, None]
-        words = words.view(-1)[start : start + count]
-        order = sorted([(-step, axis) for axis, step in enumerate(like.stride())])
-        axes = [axis for _, axis in order]
-        words = words.view([like.shape[axis] for axis in axes])
-        words = words.permute([axes.index(axis) for axis in range(like.ndim)]).to(key.step.device)
-        return as_draw(noise(words, high=False)), as_draw(noise(words, high=True))
+        offsets = _offsets(_salts(key, site, pages), key.step)[:, None]
+        factors = _offsets(_salts(key, _OF_FACTORS, torch.arange(2, device=like.device)), key.step) | 1
+        axes = [axis for _, axis in sorted([(-step, axis) for axis, step in enumerate(like.stride())])]
+
+        def draws(factor: torch.Tensor) -> torch.Tensor:
+            words = ((self._tables[like.device].long() ^ offsets) * factor).view(-1)[start : start + count]
+            noise = ((words >> 16) & _HALF_WORD).view([like.shape[axis] for axis in axes])
+            return as_draw(noise.permute([axes.index(axis) for axis in range(like.ndim)])).to(key.step.device)
+
+        return draws(factors[0]), draws(factors[1])
 
     def offsets(self, key: DrawKey, sites: Mapping[Weight, int], device: torch.device) -> Offsets:
-        """Hash all the pages of all the weights at once, for `words`."""
+        """Hash all the pages of all the weights at once."""
         if (key.stream, device) not in self._salts:
-            salts, origins, count = [], {}, 0
+            salts, origins, count = [_salts(key, _OF_FACTORS, np.arange(2, dtype=np.int64))], {}, 0
             for weight in self._places:
                 first, end = self._pages(weight)
                 salts.append(_salts(key, sites[weight], np.arange(first, end, dtype=np.int64)))
                 origins[weight], count = count - first, count + end - first
             joined = torch.from_numpy(np.concatenate(salts)).to(device, non_blocking=True)
-            self._salts[key.stream, device] = Offsets(joined, origins)
-        known = self._salts[key.stream, device]
-        return Offsets(_offsets(known.values, key.step), known.origins)
+            self._salts[key.stream, device] = joined, origins
+        known, origins = self._salts[key.stream, device]
+        hashes = _offsets(known, key.step).int()
+        return Offsets(hashes[2:], hashes[:2] | 1, origins)
 
-    def words(self, offsets: Offsets, spans: Sequence[Span]) -> torch.Tensor:
-        """One int32 vector with the words of all the spans, in at most three launches."""
-        table, entries, hashes = self._tables[offsets.values.device], [], []
-        for weight, start, size in spans:
-            place = self._places[weight][0] + start
-            end = place + size
-            while place < end:
-                page, within = divmod(place, PAGE)
-                count = min(end - place, PAGE - within)
-                entries.append(table[within : within + count])
-                hashes.append(offsets.values[offsets.origins[weight] + page].expand(count))
-                place += count
-        if len(entries) == 1 and table.is_cpu:
-            return entries[0] ^ hashes[0]
-        return torch.cat(entries).bitwise_xor_(torch.cat(hashes))
+    def pages(self, offsets: Offsets, span: Span) -> Iterator[tuple[torch.Tensor, int]]:
+        """For each page that a span meets, the table's entries and the page's position in `offsets.values`."""
+        table, place = self._tables[offsets.values.device], self._places[span.weight][0] + span.start
+        end = place + span.size
+        while place < end:
+            page, within = divmod(place, PAGE)
+            count = min(end - place, PAGE - within)
+            yield table[within : within + count], offsets.origins[span.weight] + page
+            place += count
+
+    def noise(self, offsets: Offsets, spans: Sequence[Span], *, of_moment: bool) -> torch.Tensor:
+        """One int32 vector for all the spans, in a fixed number of launches. A draw is 65535 less its noise."""
+        pages = [page for span in spans for page in self.pages(offsets, span)]
+        words = torch.cat([entries for entries, _ in pages])
+        words ^= torch.cat([offsets.values[page].expand(len(entries)) for entries, page in pages])
+        return words.mul_(offsets.factors[int(of_moment)]).bitwise_right_shift_(16).bitwise_and_(_HALF_WORD)

@@ -12,9 +12,9 @@ import torch
 from ampbridge.backend import Arithmetic, KernelOffer, KernelUpdate, LowPrecision, Weight, change_of
 from ampbridge.optim import Adam, Optimizer
 from ampbridge_torch import placement
-from ampbridge_torch.kernels import roundings
+from ampbridge_torch.kernels import host_adam, roundings
 from ampbridge_torch.kernels.chunks import Column, flat
-from ampbridge_torch.kernels.draws import QuickDraws, Span, noise
+from ampbridge_torch.kernels.draws import QuickDraws, Span
 from ampbridge_torch.kernels.scalars import Scalars
 from ampbridge_torch.kernels.tables import Table, Tables, left_over
 from ampbridge_torch.ops import TorchOps
@@ -52,7 +52,9 @@ class RoundingKernel:
         tables = self._tables.of(weights, [list(job.gradients.scaled.values()), *map(in_place, cells)])
         with torch.no_grad():
             for table in tables:
-                self._update_table(job, low, table)
+                rest = host_adam.update(self._optimizer, job, low, table, cast(QuickDraws, self._draws))
+                if rest.weights:
+                    self._update_table(job, low, rest)
         return left_over(weights, tables)
 
     def _update_table(self, job: KernelUpdate, low: LowPrecision, table: Table) -> None:
@@ -70,7 +72,6 @@ class RoundingKernel:
             held = [_joined(column) for column in state[:stored]]
             slots = [_joined(column, torch.float32) for column in state[stored:]]
             gradient = _joined(gradients, torch.float32)
-            words = None if offsets is None else draws.words(offsets, spans)
             value = storage.decode(f.ops, held)
             if is_kahan:
                 *slots, compensation = slots
@@ -85,10 +86,12 @@ class RoundingKernel:
             else:
                 value, slots = rule.updated(value, gradient, slots)
             # Where the gate is shut these get half values, which every draw leaves as they are.
-            if low.rounding == "stochastic":
-                value = roundings.stochastic_(f, value, noise(words, high=False), storage.dtype)
-            if low.small_moments:
-                slots[1] = roundings.stochastic_(f, slots[1], noise(words, high=True), "bfloat16")
+            if offsets is not None and low.rounding == "stochastic":
+                noise = draws.noise(offsets, spans, of_moment=False)
+                value = roundings.stochastic_(f, value, noise, storage.dtype)
+            if offsets is not None and low.small_moments:
+                noise = draws.noise(offsets, spans, of_moment=True)
+                slots[1] = roundings.stochastic_(f, slots[1], noise, "bfloat16")
             encoded = [value] if is_kahan else storage.encode(f.ops, value)
             for column, vector in zip(state, [*encoded, *slots], strict=True):
                 foreach.copy_all(column, _parts(vector, column))
@@ -145,7 +148,8 @@ class _FusedAdam(_Formula):
         self, optimizer: Any, job: KernelUpdate, f: Arithmetic, scalars: Scalars, device: torch.device
     ) -> None:
         lr, self._decay = job.lr.to(device), job.weight_decay
-        self._open_lr = lr if job.gate is None else torch.where(job.gate.to(device), lr, f.number(0))
+        open_lr = lr if job.gate is None else torch.where(job.gate.to(device), lr, f.number(0))
+        self._decay_per_step = open_lr * self._decay
         self._settings = {
             "lr": float(lr) if placement.on_host(device) else lr,
             "count": scalars.as_float(job.count, device),
@@ -169,7 +173,7 @@ class _FusedAdam(_Formula):
         self, start: torch.Tensor, value: torch.Tensor, gradient: torch.Tensor, slots: Column
     ) -> tuple[torch.Tensor, Column]:
         if self._decay:
-            start.addcmul_(value, self._open_lr, value=-self._decay)
+            start.addcmul_(value, self._decay_per_step, value=-1)
         foreach.fused_adam([start], [gradient], slots[:1], slots[1:], weight_decay=0.0, **self._settings)
         return start, slots
 

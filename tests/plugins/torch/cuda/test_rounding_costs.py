@@ -8,6 +8,7 @@ from torch import nn
 
 import simulated_cuda
 from ampbridge import MixedPrecision, Policy, optim
+from ampbridge.conformance.harness import assert_same_state
 from simulated_cuda.records import allocated
 
 
@@ -43,3 +44,15 @@ def test_launches_do_not_grow_with_the_tensors(rounding, variant):
 
     few, many = (second_update([300_000 // n] * n, rounding, adam)[1] for n in (4, 60))
     assert len(few.launches) == len(many.launches)
+
+
+@pytest.mark.parametrize("rounding", ["stochastic", "kahan"])
+@pytest.mark.parametrize("variant", ["torch", "keras"])
+def test_a_step_that_the_device_skips_changes_nothing(rounding, variant):
+    model = nn.ParameterList([torch.randn(1000, device="cuda")])
+    policy = Policy("bfloat16", level="O2", master_weights=False, rounding=rounding)
+    amp = MixedPrecision(model, optim.AdamW(1e-2, variant=variant, moments="bfloat16"), policy)
+    amp.step(lambda: model[0].square().sum())
+    before = amp.state_dict()
+    assert amp.step(lambda: (model[0] * 0).sqrt().sum()).skipped
+    assert_same_state(amp.state_dict(), before, ignoring=("counter/",))

@@ -179,11 +179,11 @@ def test_a_listed_layer_keeps_a_tied_weight_out_and_leaves_an_island_alone(polic
 
 
 def test_transforms_and_empty_batches_work(policy):
-    layer, x = nn.Linear(8, 4), torch.randn(3, 5, 8)
+    layer, x = nn.Linear(8, 4), torch.randn(3, 5, 8).bfloat16().float()
 
     def call():
         gradient = torch.func.grad(lambda x: layer(x).float().square().sum())
-        tangent = torch.func.jvp(layer, (x[0],), (x[1],))[1]
+        tangent = torch.func.jvp(layer, (x[0],), (x[1],))[1].bfloat16()  # `exact` leaves it unrounded.
         assert layer(x[:0]).shape == (0, 5, 4)
         return [torch.vmap(gradient)(x).double(), tangent], [
             torch.stack([gradient(y) for y in x]).double(),

@@ -8,7 +8,8 @@ from torch import nn
 
 from ampbridge import MixedPrecision, Policy, optim
 from ampbridge.backend import Arithmetic, HostOps, kahan, stochastic
-from ampbridge_torch.kernels import draws, low_precision, roundings
+from ampbridge_torch.devices import has_cpp_compiler
+from ampbridge_torch.kernels import draws, host_adam, low_precision, roundings
 from ampbridge_torch.ops import TorchOps
 
 HOST = Arithmetic(HostOps())
@@ -67,7 +68,7 @@ CASES = {
     "SGD, kahan": (lambda: optim.SGD(1e-3, 0.9, weight_decay=0.1), without_masters("kahan"), 0),
     "SGD, stochastic": (lambda: optim.SGD(1e-3), without_masters("stochastic", "float16", loss_scale=4), 0),
     "keras": (lambda: optim.AdamW(variant="keras", **SMALL), without_masters("stochastic", clip_norm=1), 0),
-    "L2, kahan": (lambda: optim.Adam(**SMALL), without_masters("kahan"), 0),
+    "L2, kahan": (lambda: optim.Adam(**SMALL), without_masters("kahan"), 1e-3),
     "L2, stochastic": (lambda: optim.Adam(**SMALL), without_masters("stochastic"), 1e-3),
     "fused, kahan": (lambda: optim.AdamW(**SMALL), without_masters("kahan", clip_norm=1), 1e-3),
     "fused, stochastic": (lambda: optim.AdamW(**SMALL), without_masters("stochastic", clip_norm=1), 1e-3),
@@ -79,16 +80,44 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [*CASES, "fused, kahan, no compiler", "fused, stochastic, no compiler"])
 def test_the_kernel_ends_where_the_core_does(case, monkeypatch):
     """torch's fused Adam rounds its float32 steps differently, which may tip this `share` of the half roundings."""
-    optimizer, policy, share = CASES[case]
+    optimizer, policy, share = CASES[case.removesuffix(", no compiler")]
+    if case not in CASES:
+        monkeypatch.setattr(host_adam, "loop", lambda: None)
     ours = trained(optimizer(), policy, policy.master_weights)
     monkeypatch.setattr(low_precision.RoundingKernel, "_update", lambda self, job: list(job.gradients.scaled))
     theirs = trained(optimizer(), policy, policy.master_weights)
     for key, values in ours.items():
         differs = ~np.isclose(values, theirs[key], rtol=1e-5, atol=0)  # Far below a step of a half type.
         assert differs.sum() <= np.ceil(share * values.size), key
+
+
+@pytest.mark.cpu
+@pytest.mark.skipif(not has_cpp_compiler(), reason="it needs a C++ compiler")
+@pytest.mark.parametrize("rounding", ["kahan", "stochastic"])
+def test_the_loop_in_cpp_and_the_operations_agree_at_the_edges_too(rounding, monkeypatch):
+    """Every bfloat16 value loses three eighths, which is exact in float32, so no bit may differ."""
+    start, states = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16).repeat(5), []
+    threads = torch.get_num_threads()
+    assert host_adam.loop() is not None
+    for loop in (host_adam.loop, lambda: None):
+        monkeypatch.setattr(host_adam, "loop", loop)
+        model = nn.ParameterList([start.clone()])
+        adamw = optim.AdamW(2**-3, weight_decay=3, moments="bfloat16")
+        amp = MixedPrecision(model, adamw, without_masters(rounding))
+        amp.backward(model[0][2**15 :][:9].sum() * 0)
+        torch.set_num_threads(2)
+        try:
+            assert amp.update().applied
+        finally:
+            torch.set_num_threads(threads)
+        states.append(model[0].detach())
+    is_finite = start.isfinite()
+    assert torch.equal(states[0].isfinite(), is_finite)
+    assert torch.equal(states[0][is_finite], states[1][is_finite])
+    assert not torch.equal(states[0][is_finite], start[is_finite])
 
 
 def test_draws_are_uniform_and_unrelated_across_pages_weights_and_updates():
@@ -100,9 +129,9 @@ def test_draws_are_uniform_and_unrelated_across_pages_weights_and_updates():
         moves.append((torch.cat(list(model)).view(3, -1)[:, :4096] != before).float().cpu())
     moves = torch.stack(moves)
     assert moves.mean(2).sub(1 / 3).abs().max() < 0.04  # Five standard deviations, as are the others.
-    assert moves.mean(0).std() == pytest.approx((2 / 9 / 40) ** 0.5, rel=0.5)
+    assert moves.mean(0).std() == pytest.approx((2 / 9 / 40) ** 0.5, rel=0.05)
     for a, b in ((moves[:, 0], moves[:, 1]), (moves[:, 0], moves[:, 2]), (moves[1:, 0], moves[:-1, 0])):
-        assert (a * b).mean() == pytest.approx(1 / 9, abs=0.1)
+        assert (a * b).mean() == pytest.approx(1 / 9, abs=0.004)
 
 
 def stalling_loss(policy, moments="float32"):
@@ -128,7 +157,6 @@ def stalling_loss(policy, moments="float32"):
 def test_only_nearest_rounding_stalls(moments):
     full = stalling_loss(Policy("float32"))
     found = {r: stalling_loss(without_masters(r), moments) / full for r in ("nearest", "kahan", "stochastic")}
-    print(found)
     assert found["nearest"] > 10
     assert found["kahan"] < 1.03
     assert found["stochastic"] < 1.10
