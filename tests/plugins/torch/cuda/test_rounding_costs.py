@@ -31,7 +31,6 @@ def second_update(sizes, rounding, optimizer=optim.AdamW):
 @pytest.mark.parametrize(("rounding", "allowed"), [("stochastic", 8), ("kahan", 10)])
 def test_the_state_and_the_temporaries_are_small(rounding, allowed):
     held, record = second_update([2**23], rounding)
-    print(held, record.peak / 2**23, len(record.launches), record.bytes_moved / 2**23)
     assert allowed <= held < allowed + 0.15  # The random table has 1 MiB, whatever the model's size.
     assert record.peak < 2 * 2**23
 
