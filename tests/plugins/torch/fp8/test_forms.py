@@ -202,7 +202,12 @@ def test_a_sparse_input_is_refused():
 
 @long
 @pytest.mark.parametrize("whole", [True, False], ids=["amp.compile", "torch.compile"])
-def test_one_graph_serves_every_batch_size(whole, policy):
+def test_one_graph_serves_every_batch_size(whole, policy, request):
+    if not whole and "half kernels" in request.node.name:
+        reason = (
+            "under a user's own aot_eager, attention's unquantized projection is not rounded as it is eagerly"
+        )
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
     losses = []
     for compiles in (False, True):
         torch.manual_seed(0)

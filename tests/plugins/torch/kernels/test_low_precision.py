@@ -153,7 +153,8 @@ def stalling_loss(policy, moments="float32"):
     return float(loss(*(w.detach().float() for w in model)))
 
 
-@pytest.mark.parametrize("moments", [pytest.param("float32", marks=pytest.mark.long), "bfloat16"])
+@pytest.mark.long
+@pytest.mark.parametrize("moments", ["float32", "bfloat16"])
 def test_only_nearest_rounding_stalls(moments):
     full = stalling_loss(Policy("float32"))
     found = {r: stalling_loss(without_masters(r), moments) / full for r in ("nearest", "kahan", "stochastic")}
