@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from ampbridge.backend import Tensor
@@ -24,7 +25,8 @@ def _sums_of_squares(x: Tensor) -> list[Tensor]:
     shifted = [jnp.minimum(jnp.abs(x) * factor, _SHIFT) for factor in (1 / _SHIFT, _SHIFT)]
     squares = list(map(jnp.square, [x, *shifted]))
     if rows := [(size, axis) for axis, size in enumerate(x.shape) if size <= _LONGEST_ROW]:
-        squares = lax.reduce(squares, [0.0] * 3, lambda a, b: list(map(lax.add, a, b)), [max(rows)[1]])
+        zeros = [np.float32(0)] * 3
+        squares = lax.reduce(squares, zeros, lambda a, b: list(map(lax.add, a, b)), [max(rows)[1]])
     return [jnp.sum(part) for part in squares]
 
 
