@@ -55,9 +55,8 @@ class Jax(Framework):
         return None
 
     def is_optimizer(self, candidate: object) -> bool:
-        return _is_instance(candidate, "optax", "GradientTransformation") or _is_instance(
-            candidate, "flax.nnx", "Optimizer"
-        )
+        classes = ("optax", "GradientTransformation"), ("optax", "MultiSteps"), ("flax.nnx", "Optimizer")
+        return any(_is_instance(candidate, *names) for names in classes)
 
     def backend(self, models: Sequence[object], policy: Policy) -> Backend:
         from ampbridge_jax.backend import JaxBackend

@@ -117,7 +117,7 @@ class JaxBackend(Backend):
         return []
 
     def native_optimizer(self, optimizer: object, scheduler: object | None) -> NativeOptimizer:
-        from ampbridge_jax.optimizers import OptaxOptimizer, refuse_scheduler
+        from ampbridge_jax.optimizers import OptaxOptimizer, refuse_scheduler, warn_of_overlap
 
         refuse_scheduler(scheduler)
         earlier = self._earlier._optimizers[len(self._optimizers)] if self._earlier else None
@@ -126,6 +126,8 @@ class JaxBackend(Backend):
         self._optimizers.append(
             adapter := OptaxOptimizer(optimizer, self.models, earlier, last_loss, has_x64())
         )
+        if earlier is None and adapter.weights in [other.weights for other in self._optimizers[:-1]]:
+            warn_of_overlap()
         return adapter
 
     def successor(self, trained: Collection[str]) -> Self | None:

@@ -2,13 +2,14 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from ampbridge import SettingError
+from ampbridge import AmpWarning, SettingError
 from ampbridge.backend import (
     Array,
     Cell,
@@ -34,10 +35,10 @@ def _is_variable(node: object) -> bool:
     return isinstance(node, nnx_types("Variable"))
 
 
-def _template(models: Models, chosen: Callable[[Weight], bool], wrt: Any = None) -> Any:
+def _template(models: Models, roots: Sequence[Any], chosen: Callable[[Weight], bool], wrt: Any = None) -> Any:
     """The chosen weights in the structure that the user's masks and labels are written for, with names as leaves."""
     names, trees = {slot(w.stored).place: w.name for w in models.weights if chosen(w)}, []
-    for root in models.roots:
+    for root in roots:
         if isinstance(root, Tree):
             part = root.parts["params"]
             leaves = [names.get((id(root.parts), "params", name)) for name in part.arrays]
@@ -57,6 +58,33 @@ def _template(models: Models, chosen: Callable[[Weight], bool], wrt: Any = None)
                 )
             )
     return trees[0] if len(trees) == 1 else trees
+
+
+def _model_of(optimizer: Any, roots: Sequence[Any]) -> Any:
+    """An `nnx.Optimizer` keeps no link to its model. Among several, the shapes of its state tell which it is."""
+    nnx, graphs = sys.modules["flax.nnx"], [root for root in roots if not isinstance(root, Tree)]
+    if not graphs:
+        raise SettingError("An nnx.Optimizer serves an NNX model. Pass its optax transformation instead.")
+
+    def shapes(state: Any) -> dict[str, Any]:
+        return {name: jnp.shape(leaf) for name, leaf, is_leaf in walk(state) if is_leaf and leaf is not None}
+
+    def fits(root: Any) -> bool:
+        params = nnx.state(root, optimizer.wrt)
+        try:
+            state = jax.eval_shape(optimizer.tx.init, params)
+        except (TypeError, ValueError, KeyError, AttributeError):  # Its masks are for another model.
+            return False
+        return bool(jax.tree.leaves(params)) and shapes(state) == shapes(optimizer.opt_state)
+
+    found = graphs if len(graphs) == 1 else list(filter(fits, graphs))
+    if len(found) != 1:
+        raise SettingError(
+            f"The state of this nnx.Optimizer fits {len(found)} of the models, so it is not clear which it trains. "
+            "Put them in one module, and give each optimizer its part of that, as in "
+            "nnx.Optimizer(both, tx, wrt=nnx.All(nnx.Param, nnx.PathContains('critic')))."
+        )
+    return found[0]
 
 
 class _Name(str):
@@ -81,13 +109,10 @@ class OptaxOptimizer(NativeOptimizer):
         self._last_loss, self._has_x64 = last_loss, has_x64
         self._by_name = {weight.name: weight for weight in models.weights}
         if self._owner is None:
-            self._template = _template(models, lambda weight: weight.trainable)
-        elif len(models.roots) == 1 and not isinstance(models.roots[0], Tree):
-            self._template = _template(models, lambda weight: True, optimizer.wrt)
+            self._template = _template(models, models.roots, lambda weight: weight.trainable)
         else:
-            raise SettingError(
-                "An nnx.Optimizer serves one NNX model. Pass its optax transformation instead."
-            )
+            self._root: Any = _model_of(optimizer, models.roots) if earlier is None else earlier._root
+            self._template = _template(models, [self._root], lambda weight: True, optimizer.wrt)
         if "" in (names := jax.tree.leaves(self._template)):
             raise SettingError(
                 "The optimizer's `wrt` selects a variable that is not a floating-point nnx.Param."
@@ -261,6 +286,15 @@ def _holder(name: str, paths: Mapping[str, Weight]) -> Weight | None:
     """A state has copies of the weights' tree, so its names end in theirs. The longest such ending counts."""
     steps = name.split(".")
     return next(filter(None, (paths.get(".".join(steps[start:])) for start in range(1, len(steps)))), None)
+
+
+def warn_of_overlap() -> None:
+    warnings.warn(
+        "Two of the optimizers each cover the same weights, since a bare optax transformation covers all of them. To "
+        "give each its own network, use nnx.Optimizer with `wrt`, or optimizers from ampbridge.optim with `params`.",
+        AmpWarning,
+        stacklevel=2,
+    )
 
 
 def refuse_scheduler(scheduler: object) -> None:

@@ -92,9 +92,7 @@ TRANSFORMATIONS = {
     "partition": optax.multi_transform(
         {"a": optax.lion(0.01), "b": optax.sgd(0.1, 0.9)}, {"w": "a", "b": "b"}
     ),
-    "multi_steps": optax.MultiSteps(
-        optax.adafactor(0.1, min_dim_size_to_factor=4), 2
-    ).gradient_transformation(),
+    "multi_steps": optax.MultiSteps(optax.adafactor(0.1, min_dim_size_to_factor=4), 2),
     "noise": optax.noisy_sgd(0.1, key=0),
     "plateau": optax.chain(optax.sgd(0.1), optax.contrib.reduce_on_plateau(patience=1, factor=0.5)),
     "muon": optax.contrib.muon(0.02),
