@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from ampbridge import AmpWarning
+from ampbridge import AmpWarning, SettingError
 from ampbridge.backend import Casting, Tensor, Weight
 from ampbridge_jax.autocast.blocks import THREAD, Blocks, stored_as
 from ampbridge_jax.autocast.context import Block
@@ -119,11 +119,23 @@ class ForwardPass:
 
         _, pullback, (arrays, written) = jax.vjp(function, [stored[w] for w in moving], has_aux=True)
         for place, array in written.items():
+            self._require_same_kind(self._cells[place], array)
+        for place, array in written.items():
             cell = self._cells[place]
             array = stored_as(array, cell.get().dtype)
             cell.write(array) if array.dtype in FLOATS else cell.put(_like(array, cell.get()))
         loss, extras = skeletons[0].filled(arrays)
         return loss, jax.tree.map(self._for_user, extras), Tape(list(moving), pullback, used)
+
+    def _require_same_kind(self, cell: Slot, array: Tensor) -> None:
+        """A cell keeps its type, and an integer would drop the fraction."""
+        if array.dtype in FLOATS and not jnp.issubdtype(dtype := cell.get().dtype, jnp.inexact):
+            buffers = [*self._models.buffers, *self._guests.buffers]
+            name = next(buffer.name for buffer in buffers if slot(buffer.cell).place == cell.place)
+            raise SettingError(
+                f"The forward pass wrote floating-point numbers to {name!r}, which is {dtype}. A step keeps each "
+                "type, so start it as a float, such as jnp.asarray(0.0)."
+            )
 
     def _for_user(self, leaf: Any) -> Any:
         is_wide = (
@@ -158,13 +170,8 @@ class ForwardPass:
             stack.enter_context(holding(cells, shown))
             blocks.mark_buffers(block)
             stack.enter_context(surely(jax.enable_x64(self._has_x64 or block.shows_float64)))
-            for manager in (
-                models.forward_pass(),
-                self._guests.forward_pass(),
-                blocks.hooked(block, self._cache_key),
-            ):
-                stack.enter_context(manager)
-            result = loss_fn(*batch)
+            with models.forward_pass(), self._guests.forward_pass(), blocks.hooked(block, self._cache_key):
+                result = loss_fn(*batch)
             now = [cell.get() for cell in cells]
             tags = [block.behind.get(array).tag for array in now]
         # NNX's transforms put views of a model's parameters back into it.

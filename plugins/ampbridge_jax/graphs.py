@@ -57,7 +57,7 @@ class _Graph:
     """A walk in the order in which the attributes were set. NNX's own sorts them."""
 
     def __init__(self, roots: Sequence[tuple[str, Any]]) -> None:
-        self.found = Inventory()
+        self.roots, self.found = roots, Inventory()
         self.modules: dict[int, tuple[Any, list[str]]] = {}
         self.variables: dict[int, Any] = {}
         self.containers: list[Any] = []
@@ -173,7 +173,13 @@ def _forward_pass(graph: _Graph) -> Iterator[None]:
         (variable, variable.get_raw_value()) for key, variable in graph.variables.items() if key not in held
     ]
 
+    contents = [(container, container.copy()) for container in graph.containers]
+
     def put_back() -> None:
+        for container, content in contents:
+            if _changes(container, content) or len(container) != len(content):
+                container.clear()
+                (container.update if isinstance(container, dict) else container.extend)(content)
         for variable, value in others:
             private.put(variable, value)
         for name, module in modules.items():
@@ -192,6 +198,34 @@ def _forward_pass(graph: _Graph) -> Iterator[None]:
             for key, value in vars(module).items():
                 if attributes[name].get(key) is None:
                     _refuse_new(join_names(name, key), value)
+        if any(isinstance(item, jax.Array) for pair in contents for item in _changes(*pair)):
+            raise AmpError(
+                "The forward pass put an array in a plain list or dict of the model's, which a step cannot carry. "
+                "Keep it in an nnx.Variable, or return it from the loss function among the extras."
+            )
+        if not graph.found.is_current() or any(v.get_raw_value() is not value for v, value in others):
+            _carry_replacements(graph, held)
+
+
+def _changes(container: Any, content: Any) -> list[Any]:
+    """The items of a list or a dict that are not those of its earlier `content`."""
+    pairs = itertools.zip_longest(_items(container), _items(content))
+    return [item for item, old in pairs if item is not old]
+
+
+def _cells(graph: _Graph) -> dict[str, Any]:
+    return {p.name: p.cell for p in graph.found.parameters} | {b.name: b.cell for b in graph.found.buffers}
+
+
+def _carry_replacements(graph: _Graph, held: set[Hashable]) -> None:
+    """A new variable in the place of an old one, as `nnx.bridge.ToNNX` makes, counts as a write to the old one."""
+    own = _cells(graph)
+    for name, cell in _cells(_Graph(graph.roots)).items():
+        if cell.place not in held:
+            if name not in own or own[name].get().shape != cell.get().shape:
+                _refuse_new(name, cell.get())
+            else:
+                own[name].put(cell.get())
 
 
 def _has_arrays(value: Any) -> bool:
