@@ -7,7 +7,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -112,6 +112,18 @@ class State:
     def tree_unflatten(cls, static: _Static, arrays: Sequence[Tensor]) -> "State":
         """Return the state that has these `arrays` and this `static` rest."""
         return cls(dict(zip(static.run.cells, arrays, strict=True)), static)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "State":
+        return State(copy.deepcopy(dict(self.arrays), memo), self._static)
+
+    def __copy__(self) -> "State":
+        return State(dict(self.arrays), self._static)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A State belongs to its Functional, so it cannot be pickled. Use amp.save(state, path), or pickle "
+            "jax.tree.leaves(state), and unflatten them into the structure of a state from init."
+        )
 
     def __repr__(self) -> str:
         return f"State({len(self._static.run.backend.weights)} weights, {len(self.arrays)} arrays)"
@@ -262,6 +274,12 @@ class Functional:
                     "((loss, extras), model_state)."
                 )
             tree.model_state = result[1]
+            for name, array in tree.parts["model_state"].arrays.items():
+                if array.shape != (shape := run.types[f"buffer/model_state.{name}"][0]):
+                    raise SettingError(
+                        f"The loss function returned the model_state's {name!r} in the shape {array.shape}, and init "
+                        f"was given {shape}. A step keeps each shape."
+                    )
             return result[0]
 
         return forward if callable(loss_fn) else loss_fn

@@ -21,6 +21,9 @@ class _Reader:
     def __hash__(self) -> int:
         return len(self.names)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Reader":
+        return self
+
     def to_numpy(self, tensor: Tensor) -> Array | None:
         return self._reader.to_numpy(tensor)
 

@@ -1,6 +1,8 @@
 """A pytree of parameters as a model."""
 
 import re
+import sys
+import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
@@ -8,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ampbridge import SettingError
+from ampbridge import AmpWarning, SettingError
 from ampbridge.backend import Buffer, LayerRecord, join_names
 from ampbridge_jax.inventory import Found, Inventory
 from ampbridge_jax.pytrees import Skeleton, nnx_types, parted, walk
@@ -84,6 +86,7 @@ class Tree:
 
     def __init__(self, params: Any, model_state: Any = None, *, frozen: str | Sequence[str] = ()) -> None:
         _refuse_other_state(params)
+        _warn_of_numbers(params)
         self.parts = {"params": Part(params, "params"), "model_state": Part(model_state, "model_state")}
         self.frozen = (frozen,) if isinstance(frozen, str) else tuple(frozen)
         for pattern in self.frozen:
@@ -113,7 +116,8 @@ class Tree:
         if not new.fits(old):
             raise SettingError(
                 f"The new model_state must have the structure of the old one, which is "
-                f"{jax.tree.structure(old.whole())}; got {jax.tree.structure(model_state)}."
+                f"{jax.tree.structure(old.whole())}; got {jax.tree.structure(model_state)}. Only arrays may "
+                "change, so start a counter as jnp.asarray(0) and not as a Python number."
             )
         self.parts["model_state"] = new
 
@@ -128,12 +132,29 @@ def _refuse_other_state(params: Any) -> None:
         raise SettingError(
             "These are all of Linen's variables. Pass their 'params', and the rest as model_state."
         )
+    if isinstance(params, getattr(sys.modules.get("flax.training.train_state"), "TrainState", ())):
+        raise SettingError(
+            "This is a whole TrainState. Pass its params, and any statistics as model_state. Its tx is the optimizer."
+        )
     for name, node, _ in walk(params):
         if isinstance(node, nnx_types("Variable")) and not isinstance(node, nnx_types("Param")):
             raise SettingError(
                 f"{name!r} is a {type(node).__name__}, not a parameter. Pass an NNX model to MixedPrecision, or "
                 "split it with nnx.split(model, nnx.Param, ...) and pass the rest as model_state."
             )
+
+
+def _warn_of_numbers(params: Any) -> None:
+    """`jax.grad` trains a Python float in a dict. One in a module is a setting, such as a dropout rate."""
+    for name, node, is_leaf in walk(params):
+        for key, value in node.items() if isinstance(node, Mapping) and not is_leaf else ():
+            if type(value) is float:
+                warnings.warn(
+                    f"{join_names(name, str(key))!r} is a Python number, so it is not trained. Make it an array with "
+                    "jnp.asarray, and name it in frozen= if it is a constant.",
+                    AmpWarning,
+                    stacklevel=3,
+                )
 
 
 def inventory(prefix: str, tree: Tree) -> Inventory:
