@@ -263,6 +263,10 @@ class JaxBackend(Backend):
     def backward(
         self, loss: Tensor, scale: Tensor, casting: Casting, tape: Tape, retain_graph: bool = False
     ) -> list[Tensor | None]:
+        if not jnp.issubdtype(loss.dtype, jnp.floating):
+            raise SettingError(
+                f"The loss must be a floating-point number to have a gradient; got {loss.dtype}."
+            )
         self._loss = cast(loss, FLOAT32).reshape(())
         with jax.enable_x64(True) if casting.exact else nullcontext():
             found = tape.gradients(scale)

@@ -221,6 +221,8 @@ def test_what_cannot_be_served_is_refused_and_changes_nothing():
         amp.step(growing, X)
     with pytest.raises(SettingError, match="one element"):
         amp.compile(model)(X)
+    with pytest.raises(SettingError, match="floating-point"):
+        amp.compile(lambda x: model(x).argmax())(X)
     with pytest.raises(SettingError, match="static_argnums"):
         amp.compile(loss_of, static_argnums=0)
     with pytest.raises(AmpError, match="enable_x64"):
