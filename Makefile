@@ -20,7 +20,7 @@ test-gpu:
 	@$(PYTHON) tools/gpu/check.py $(ARGS)
 
 # Time ampbridge beside each framework's own AMP. ARGS="--backend torch --json FILE" narrows and saves it.
-bench: .venv/frameworks
+bench: .venv/frameworks .venv/rivals
 	@.venv/bin/python benchmarks/run.py $(ARGS)
 
 clean:
@@ -33,6 +33,11 @@ clean:
 	@echo "Installing PyTorch, TensorFlow, Paddle and JAX into .venv. This takes a few minutes, once."
 	@.venv/bin/python tools/pip_install.py --quiet $(FRAMEWORKS) --editable . >.venv/install.log 2>&1 \
 		|| { cat .venv/install.log; exit 1; }
+	@touch $@
+
+# The optimizers without master weights that the benchmarks compare with.
+.venv/rivals: | .venv/frameworks
+	@.venv/bin/python tools/pip_install.py --quiet --no-deps torchao==0.18.0 torch-optimi==0.3.3
 	@touch $@
 
 .venv/tox: | .venv/bin/python

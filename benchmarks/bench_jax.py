@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -12,10 +13,10 @@ import optax
 from flax import nnx
 from flax.training import dynamic_scale
 
-from ampbridge import MixedPrecision, optim
+from ampbridge import MixedPrecision, Policy, optim
 from ampbridge_jax import Functional
 from ampbridge_jax.compiling import CompiledStep
-from harness import Row
+from harness import Contender, Row, interleaved
 from jax_harness import DECAY, HALVES, LEVELS, LR, SCALE, Trainer, batch_of, compared, policy, threaded
 from jax_models import MODELS, TINY, Model
 
@@ -111,4 +112,21 @@ def tiny() -> Iterator[Row]:
         yield from (row for row in rows if row.unit == "ms")
 
 
-PARTS = {"step": step, "host": tiny}
+def fp8() -> Iterator[Row]:
+    """Emulated FP8 beside our own bfloat16 step."""
+    model = MODELS["transformer"]
+
+    def contender(recipe: str | None) -> Contender:
+        module, batch = model.build(), batch_of(model.batch)
+        amp = MixedPrecision(module, optim.AdamW(LR), Policy("bfloat16", fp8=recipe))
+        step = amp.compile(functools.partial(loss_of, module))
+        return Contender(lambda: jax.block_until_ready(step(*batch)))
+
+    recipes = ("tensorwise", "rowwise", "mx")
+    clock = time.process_time if jax.default_backend() == "cpu" else time.perf_counter
+    times = interleaved({str(recipe): contender(recipe) for recipe in (None, *recipes)}, 9, clock=clock)
+    for recipe in recipes:
+        yield Row(f"transformer, fp8 {recipe}", "bfloat16", times[recipe], times["None"], 2)
+
+
+PARTS = {"step": step, "fp8": fp8, "host": tiny}

@@ -150,7 +150,7 @@ def fp8() -> Iterator[Row]:
 
 def _without_masters(model: Any, gradients: Sequence[Any], rounding: str | None) -> Contender:
     """With bfloat16 moments. Without a `rounding`, it has masters and float32 moments."""
-    settings = {"master_weights": False, "rounding": rounding} if rounding else {}
+    settings: dict[str, Any] = {"master_weights": False, "rounding": rounding} if rounding else {}
     optimizer = optim.AdamW(LR, moments="bfloat16" if rounding else "float32")
     amp = MixedPrecision(model, optimizer, Policy("bfloat16", level="O2", clip_norm=1, **settings))
     return Contender(amp.update, lambda: amp.backward(loss_of(model, gradients)))

@@ -220,7 +220,7 @@ def _roundings() -> Iterator[Row]:
             other.zero_grad()
             given(gradients, *other).backward()
 
-        pair = {"ours": (amp.update, ours), "theirs": (optimizer.step, theirs)}
+        pair: dict[str, Any] = {"ours": (amp.update, ours), "theirs": (optimizer.step, theirs)}
         contenders = {name: Contender(*map(waited, works)) for name, works in pair.items()}
         times = interleaved(contenders, 11, clock=_CLOCK)
         require_same_weights(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -12,21 +13,21 @@ from ampbridge.spec.ops import Array, Ops, Shape, round_array
 class HostOps(Ops):
     """`Ops` and `Fp8Ops` for NumPy arrays."""
 
-    where = staticmethod(np.where)
-    both = staticmethod(np.logical_and)
-    either = staticmethod(np.logical_or)
-    negate = staticmethod(np.logical_not)
-    isfinite = staticmethod(np.isfinite)
-    abs = staticmethod(np.abs)
-    sqrt = staticmethod(np.sqrt)
-    exp = staticmethod(np.exp)
-    log = staticmethod(np.log)
-    cos = staticmethod(np.cos)
-    sum = staticmethod(np.sum)
-    max = staticmethod(np.max)
-    transpose = staticmethod(np.transpose)
-    at_least = staticmethod(np.maximum)
-    at_most = staticmethod(np.minimum)
+    where: Any = staticmethod(np.where)
+    both: Any = staticmethod(np.logical_and)
+    either: Any = staticmethod(np.logical_or)
+    negate: Any = staticmethod(np.logical_not)
+    isfinite: Any = staticmethod(np.isfinite)
+    abs: Any = staticmethod(np.abs)
+    sqrt: Any = staticmethod(np.sqrt)
+    exp: Any = staticmethod(np.exp)
+    log: Any = staticmethod(np.log)
+    cos: Any = staticmethod(np.cos)
+    sum: Any = staticmethod(np.sum)
+    max: Any = staticmethod(np.max)
+    transpose: Any = staticmethod(np.transpose)
+    at_least: Any = staticmethod(np.maximum)
+    at_most: Any = staticmethod(np.minimum)
 
     def constant(self, value: float | Sequence[float], dtype: str) -> Array:
         return np.array(value, dtype)

@@ -81,12 +81,10 @@ class QuantizingTrace(Trace):
             )
             self._inputs[call] = matrix[rows].astype(np.float32), rows
             return see_gradient
-        x, rows = self._inputs.pop(call, (matrix, None))
-        if (
-            rows is None
-            or rows[-1] >= len(matrix)
-            or (turned := self._is_turned(call.layer, x, matrix[rows])) is None
-        ):
+        if call not in self._inputs:
+            return see_gradient
+        x, rows = self._inputs.pop(call)
+        if rows[-1] >= len(matrix) or (turned := self._is_turned(call.layer, x, matrix[rows])) is None:
             return see_gradient
         w = self._weight(call.layer).T if turned else self._weight(call.layer)
         self._outputs.setdefault(call.layer, []).append(_share(self._product(x, w), x @ w, axis=1))

@@ -50,7 +50,7 @@ def sites(weights: Mapping[str, Array]) -> dict[str, int]:
 def words(shape: tuple[int, ...], seed: int, step: int, site: int) -> Array:
     """Philox4x32-10 for the first optimizer, in unsigned arithmetic."""
     count, mask = math.prod(shape), np.uint64(2**32 - 1)
-    blocks = np.arange(-(-count // 4), dtype=np.uint64)
+    blocks: Array = np.arange(-(-count // 4), dtype=np.uint64)
     a, b, c, d = blocks, *(np.full_like(blocks, word) for word in (2**31, step, site))
     for turn in range(10):
         first = np.uint64((seed + turn * 0x9E3779B9) % 2**32)

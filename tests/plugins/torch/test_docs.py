@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import ampbridge
-from support import ROOT, python_blocks
+from support import ROOT, python_blocks, run_page
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:lightning", "ignore::FutureWarning")
 
@@ -84,3 +84,9 @@ def test_the_gan_learns_its_target(capsys):
     (first, _), (last, spread) = map(float, found[0]), map(float, found[-1])
     assert last < first / 5
     assert 0.25 < spread < 1
+
+
+def test_the_page_on_precisions_runs(tmp_path):
+    output = run_page("docs/precision.md", tmp_path)
+    assert "2  -    in half_layers" in output
+    assert "FP8's error in" in output
