@@ -13,6 +13,7 @@ from ampbridge.backend.kernels import Kernel, KernelOffer, KernelUpdate
 from ampbridge.backend.kit import Kit, NoChanges
 from ampbridge.backend.layout import LSTM_GATES, Piece
 from ampbridge.backend.loading import cells_loader, check_arrays
+from ampbridge.backend.locks import shared_lock
 from ampbridge.backend.low_precision import DrawKey, Draws, LowPrecision
 from ampbridge.backend.optimizers import Gradients, NativeOptimizer
 from ampbridge.backend.probing import Probe, Side
@@ -106,6 +107,7 @@ __all__ = [
     "philox",
     "refusals",
     "round_array",
+    "shared_lock",
     "stochastic",
     "word_set",
     "word_table",

@@ -6,14 +6,13 @@ advances the counters when someone asks. That spares an update a dozen operation
 
 import itertools
 import math
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ampbridge.backend import Cell, Tensor, Weight
+from ampbridge.backend import Cell, Tensor, Weight, shared_lock
 from ampbridge.spec.formats import FORMATS
 from ampbridge.training.state import RunState
 
@@ -28,7 +27,7 @@ NAMES = (
 )
 _TURNS, _LEAST_TURN = 8, 2**22
 """A deferred step checks the range of an eighth of the weights, or of this many elements if that is more."""
-_SETTLING = threading.RLock()
+_SETTLING = shared_lock()
 """A report may be read in another thread than the one that trains."""
 
 

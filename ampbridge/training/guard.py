@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from ampbridge.backend import Backend
+from ampbridge.backend.locks import release_locks
 from ampbridge.spec.errors import AmpError
 
 T = TypeVar("T")
@@ -74,6 +75,7 @@ class Guard:
                 is_memory = failed_in == "compiled" and isinstance(error, backend.memory_errors)
                 if (failed_in == "writing" or is_memory) and not is_traced:
                     self.broken_by = type(error).__name__
+                release_locks()
                 restore_modes()
                 if undo is not None and not is_traced:
                     with backend.outside():

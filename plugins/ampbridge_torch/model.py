@@ -22,6 +22,7 @@ from ampbridge.backend import (
     WeightSettings,
     join_names,
     refusals,
+    shared_lock,
 )
 from ampbridge_torch.autocast import layers
 from ampbridge_torch.autocast.blocks import Blocks
@@ -39,7 +40,7 @@ from ampbridge_torch.state.shards import ShardCell, computing_device, is_sharded
 
 RUNS: "weakref.WeakSet[Models]" = weakref.WeakSet()
 """The models of every run that has been set up and not yet exported."""
-RUNS_LOCK = threading.RLock()
+RUNS_LOCK = shared_lock()
 
 
 def _convert(parameter: torch.nn.Parameter, dtype: torch.dtype) -> None:

@@ -2,9 +2,11 @@
 
 import contextlib
 import gc
+import linecache
 import random
 import signal
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -77,7 +79,14 @@ def targets(places, update_start, seed):
         for index in indices:
             by_place.setdefault(places[index], []).append(index)
         chosen += map(rng.choice, rng.sample(list(by_place.values()), min(trials, len(by_place))))
-    return chosen
+    locking = {place: index for index, place in enumerate(places) if is_locking(place)}
+    return [*chosen, *locking.values()]
+
+
+def is_locking(place):
+    """The last run of such a line is the one that releases the lock."""
+    line = linecache.getline(sys.modules[place[0]].__file__, place[2]).strip()
+    return line.startswith("with ") and line.lower().endswith("_lock:")
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
@@ -149,3 +158,9 @@ def test_a_fault_at_any_line(ampbridge_eager_rig: Harness, loop, kind, strike):
             assert_same_state(amp.state_dict(), after)
         assert run.run(*data[4]) == following, where
     assert len(set(outcomes)) > 1
+    amp.load_state_dict(before)
+    reports = []
+    other = threading.Thread(target=lambda: reports.append(run.run(*data[3])), daemon=True)
+    other.start()
+    other.join(60)
+    assert reports, "another thread cannot step, so a fault has left a lock held"

@@ -1,13 +1,13 @@
 """Replacing an attribute of a class or a module for as long as any thread needs it."""
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ampbridge.backend import shared_lock
 from ampbridge_jax.undo import surely, undone_by
 
-_LOCK = threading.RLock()
+_LOCK = shared_lock()
 _USERS: dict[tuple[object, str], set[object]] = {}
 _ORIGINALS: dict[tuple[object, str], Any] = {}
 

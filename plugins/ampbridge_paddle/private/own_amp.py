@@ -4,12 +4,12 @@ The function itself will not do. It looks at the default place and not the model
 lists of operators away from every thread. Only the level and the dtype belong to one thread.
 """
 
-import threading
 from typing import Any
 
 import paddle
 from paddle.base import core
 
+from ampbridge.backend import shared_lock
 from ampbridge_paddle.scopes import Scope
 
 State = tuple[Any, str]
@@ -46,7 +46,7 @@ WHITE_LIST = frozenset(paddle.amp.white_list()["bfloat16"]["O1"])
 BLACK_LIST = frozenset(paddle.amp.black_list()["bfloat16"]["O1"])
 """Paddle's own lists. Those for float16 add only operators that autocast refuses or keeps in float32."""
 
-_lock = threading.RLock()
+_lock = shared_lock()
 _users: set[object] = set()
 _found: list[tuple[set[str], set[str]]] = []
 

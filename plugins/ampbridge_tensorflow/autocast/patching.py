@@ -9,13 +9,14 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from ampbridge.backend import shared_lock
 from ampbridge_tensorflow.private import Target
 
 Patches: TypeAlias = Mapping[Target, Callable[[Any], Any]]
 """For each attribute, a function from the original (None if there is none) to its replacement."""
 
 _ABSENT = object()
-_lock = threading.RLock()
+_lock = shared_lock()
 _needed: dict[int, Sequence[Patches]] = {}
 """The patches of each thread that has any."""
 _originals: dict[Target, Any] = {}

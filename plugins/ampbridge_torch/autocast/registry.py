@@ -4,10 +4,10 @@ Most stay there, where only the threads that are in one of our blocks meet them.
 come and go, because each call of a kernel costs some microseconds.
 """
 
-import threading
 import weakref
 from typing import Any
 
+from ampbridge.backend import shared_lock
 from ampbridge_torch.autocast import interception, operations
 from ampbridge_torch.private import dispatcher
 from ampbridge_torch.private.dispatcher import Kernel, Operator
@@ -30,7 +30,7 @@ def _made_at_first_call(operator: Operator) -> Kernel:
 
 class Registry:
     def __init__(self) -> None:
-        self._lock, self._blocks = threading.RLock(), 0
+        self._lock, self._blocks = shared_lock(), 0
         self._open: weakref.WeakSet[object] = weakref.WeakSet()
         """The owner of each open block. One that an interrupt has abandoned drops out."""
         self._key: object = None
