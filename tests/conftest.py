@@ -1,3 +1,4 @@
+import collections
 from importlib.metadata import EntryPoint
 
 import pytest
@@ -30,7 +31,19 @@ def mix_in(harness, monkeypatch):
     return decorate
 
 
+HALVED = ("tests/plugins/tensorflow/", "tests/plugins/paddle/", "tests/porting/frameworks/")
+"""Here each case builds graphs, so of a test with four cases or more `make test` runs every other one."""
+
+
 def pytest_collection_modifyitems(config, items):
-    if not THOROUGH:
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("long")])
-        items[:] = [item for item in items if not item.get_closest_marker("long")]
+    if THOROUGH:
+        return
+    spared, cases = {item for item in items if item.get_closest_marker("long")}, collections.defaultdict(list)
+    for item in items:
+        if item not in spared and item.nodeid.startswith(HALVED):
+            cases[item.nodeid.partition("[")[0]].append(item)
+    for own in (own for own in cases.values() if len(own) >= 4):
+        # Unlike a plain stride, the parity of the bits meets both values of every parameter that has two.
+        spared.update(item for place, item in enumerate(own) if place.bit_count() % 2)
+    config.hook.pytest_deselected(items=[item for item in items if item in spared])
+    items[:] = [item for item in items if item not in spared]

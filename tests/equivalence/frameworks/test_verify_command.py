@@ -21,6 +21,7 @@ MODES = [
     (backend, mode)
     for backend, modes in {
         "torch": "eager compile",
+        "jax": "eager jit",
         "tensorflow": "eager graph xla v1",
         "paddle": "dygraph static pir to_static",
     }.items()
@@ -60,7 +61,7 @@ def assert_agree(runs):
 
 
 @pytest.mark.long
-def test_the_default_run_is_identical_in_all_ten_modes_without_a_cpp_compiler(tmp_path):
+def test_the_default_run_is_identical_in_all_twelve_modes_without_a_cpp_compiler(tmp_path):
     bert = verified_without_a_cpp_compiler(tmp_path, MODES)["bert"]
     assert len(bert["losses"]) == 100
     assert_the_scale_backs_off_and_grows(bert["skipped"], bert["scales"])
@@ -71,7 +72,7 @@ def test_the_command_runs_a_traced_mode_of_each_framework_without_a_cpp_compiler
     verified_without_a_cpp_compiler(tmp_path, modes, "--workload", "linear", "--mode", "compile,v1,pir")
 
 
-def test_by_default_bert_and_linear_are_planned_in_all_ten_modes():
+def test_by_default_bert_and_linear_are_planned_in_all_twelve_modes():
     plan = make_plan(Selection())
     assert plan.cases == [
         Case("bert", "float16", "O2", "exact", 100),
@@ -150,4 +151,4 @@ def test_backends_lists_every_plugin_without_noise():
         assert row[0] == plugins().loaded(name).version()
         assert row[1:-2] == [mode for backend, mode in MODES if backend == name]
         assert set(row[-2:]) <= {"native", "emulated"}
-    assert len(rows) == 3
+    assert len(rows) == 4
