@@ -5,7 +5,7 @@ import pytest
 
 from support import TUTORIAL, lay_out_plugins, output_of, python
 
-FRAMEWORKS = {"torch", "tensorflow", "keras", "paddle"}
+FRAMEWORKS = {"torch", "tensorflow", "keras", "paddle", "jax"}
 HOOK = "from ampbridge.backend import hookimpl\n@hookimpl\n"
 BROKEN = {
     "raises": ("raise RuntimeError('out of order')", "out of order"),
@@ -19,8 +19,8 @@ BROKEN = {
 def test_importing_ampbridge_and_its_plugins_loads_no_framework():
     script = "import sys, ampbridge.cli, ampbridge.backend.discovery as d; print(*d.plugins().frameworks, *sys.modules)"
     words = output_of("-c", script).split()
-    assert sorted(words[:3]) == ["paddle", "tensorflow", "torch"]
-    assert not FRAMEWORKS & set(words[3:])
+    assert sorted(words[:4]) == ["jax", "paddle", "tensorflow", "torch"]
+    assert not FRAMEWORKS & set(words[4:])
 
 
 def test_broken_plugins_are_named_and_the_others_still_work(tmp_path):
