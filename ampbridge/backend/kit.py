@@ -107,6 +107,9 @@ class Kit(ABC):
 
     # Running
 
+    def clear_caches(self) -> None:  # noqa: B027 - most frameworks' caches stop growing within a few steps
+        """Empty the framework's own bounded caches, so that the test for leaks does not count them as they fill."""
+
     def initialise(self) -> None:  # noqa: B027 - only graphs have initialisers
         """Give values to the state made since the last call. It follows each MixedPrecision."""
 

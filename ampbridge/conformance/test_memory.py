@@ -15,6 +15,7 @@ def test_no_growth_over_2000_steps(eager):
     def blocks_after(steps):
         for step in range(steps):
             run.run(*data[step % len(data)])
+        eager.kit.clear_caches()
         gc.collect()
         return sys.getallocatedblocks()
 

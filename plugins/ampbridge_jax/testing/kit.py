@@ -87,6 +87,11 @@ class JaxKit(Kit):
     def copy(self, model: Any) -> Any:
         return nnx.clone(model)
 
+    def clear_caches(self) -> None:
+        """JAX keys its dispatch cache by the trace, so each eager gradient adds an entry, up to 8192 of them."""
+        clear_caches: Callable[[], None] = jax.clear_caches
+        clear_caches()
+
     def function(self, build: Callable[..., Mapping[str, Any]]) -> Callable[..., dict[str, Any]]:
         def run(*arrays: Array) -> dict[str, Any]:
             results = build(*map(jnp.array, arrays))
