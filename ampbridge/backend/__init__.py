@@ -24,7 +24,7 @@ from ampbridge.backend.state import Buffer, Cell, Weight, WeightSettings, bucket
 from ampbridge.backend.storage import Storage
 from ampbridge.backend.workload import Trainer, Workload
 from ampbridge.spec.arithmetic import Arithmetic, ExactArithmetic
-from ampbridge.spec.casting import Casting, Verdict
+from ampbridge.spec.casting import ALLOWED, OUT_OF_FP8, Casting, Verdict, nested
 from ampbridge.spec.formats import FORMATS, HALF_TYPES
 from ampbridge.spec.fp8 import Fp8Ops, Quantizer
 from ampbridge.spec.ops import Array, Ops, Shape, Tensor, round_array
@@ -34,9 +34,11 @@ from ampbridge.spec.rounding import kahan, stochastic
 from ampbridge.spec.scale import ScaleRule
 
 __all__ = [
+    "ALLOWED",
     "FORMATS",
     "HALF_TYPES",
     "LSTM_GATES",
+    "OUT_OF_FP8",
     "Arithmetic",
     "Array",
     "Backend",
@@ -103,6 +105,7 @@ __all__ = [
     "join_names",
     "kahan",
     "map_nested",
+    "nested",
     "nested_items",
     "philox",
     "refusals",

@@ -1,12 +1,13 @@
 """Deciding what each layer and parameter is. A plugin lists them as plain records, and decides nothing."""
 
+import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from ampbridge.backend.state import Cell, Weight, WeightSettings
-from ampbridge.spec.casting import Verdict
+from ampbridge.spec.casting import Verdict, nested
 from ampbridge.spec.errors import SettingError
 from ampbridge.spec.formats import HALF_TYPES
 from ampbridge.spec.policy import Policy
@@ -126,7 +127,7 @@ class Classifier:
     ) -> None:
         self._policy, self._casting, self._half_storage = policy, policy.casting, half_storage
         self._layers = layers
-        names = {path: {path} for layer in layers for own in layer.paths for path in _ancestry(own)[::-1]}
+        names = {path: {path} for layer in layers for own in layer.paths for path in ancestry(own)[::-1]}
         for layer in layers:
             for path in layer.paths:
                 names[path] |= {*layer.paths, *layer.aliases}
@@ -150,10 +151,7 @@ class Classifier:
 
         A shared layer that is not listed itself follows the last place where it appears.
         """
-        listed = [verdict for verdict in map(self._listed.get, _ancestry(layer.paths[-1])) if verdict]
-        nearest = next((verdict for verdict in listed if verdict != "half"), None)
-        # A layer that is kept out of FP8 never leaves float32 for that.
-        return "half" if "half" in listed[:1] and nearest != "deny" else nearest
+        return functools.reduce(nested, map(self._listed.get, ancestry(layer.paths[-1])[::-1]), None)
 
     def plan(self, parameter: ParameterRecord) -> WeightPlan:
         """Return how `parameter` is to be held, or refuse its type with a SettingError."""
@@ -182,7 +180,7 @@ class Classifier:
         return WeightPlan(parameter, dtype, needs_master, half, norm_or_bias, self.verdict(parameter.layer))
 
 
-def _ancestry(path: str) -> list[str]:
+def ancestry(path: str) -> list[str]:
     """The path and those that hold it, innermost first."""
     steps = path.split(".") if path else []
     return [".".join(steps[:count]) for count in range(len(steps), -1, -1)]

@@ -195,6 +195,14 @@ def test_the_lists_choose_the_layers_and_set_up_says_which(eager):
     assert str(rows).splitlines()[1:] == ["norm   -    a normalisation layer", "head   -    in half_layers"]
 
 
+def test_a_layer_that_stays_out_is_still_allowed_with_the_layers_around_it(eager):
+    def first_step(**settings):
+        policy = Policy("bfloat16", arithmetic="exact", fp8="rowwise", half_layers="head", **settings)
+        return eager.network(policy).run(*batches(1)[0])
+
+    assert first_step(deny_ops="linear", allow_layers=[""]) == first_step()
+
+
 def test_a_product_of_two_activations_stays_in_half(eager):
     kit, (x, w, slope), losses = eager.kit, operands(), []
     for policy in (Policy("bfloat16"), Policy("bfloat16", fp8="mx")):

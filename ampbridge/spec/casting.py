@@ -19,8 +19,10 @@ norm: layer, batch, group, instance and RMS normalisation. softmax: softmax and 
 activation: relu, gelu, silu, tanh and sigmoid. elementwise: + - * / of two floating tensors.
 """
 
-Verdict: TypeAlias = Literal["allow", "deny", "half"] | None
-"""`half` keeps a layer out of FP8, and says nothing else."""
+Verdict: TypeAlias = Literal["allow", "deny", "half", "allow_half"] | None
+"""`half` keeps a layer out of FP8, and says nothing else. Inside an allowed layer it becomes `allow_half`."""
+ALLOWED = ("allow", "allow_half")
+OUT_OF_FP8 = ("deny", "half", "allow_half")
 Precision: TypeAlias = Literal["half", "full", "inputs"]
 
 
@@ -63,25 +65,27 @@ class Casting:
             `half` if its operands and result are rounded, and `full` for float32, or float64 under `exact`.
             `inputs` means the type of its operands, and the wider one where they are mixed.
         """
-        if self.dtype == "float32" or layer == "deny" or (layer != "allow" and kind in self.deny_ops):
+        if self.dtype == "float32" or layer == "deny" or (layer not in ALLOWED and kind in self.deny_ops):
             return "full"
         if self.exact:
             return "half" if kind in PROJECTIONS else "full"
-        if kind in PRODUCTS or kind in self.allow_ops or layer == "allow":
+        if kind in PRODUCTS or kind in self.allow_ops or layer in ALLOWED:
             return "half"
         return "half" if not self.promote and kind in ("activation", "elementwise") else "inputs"
 
-    def quantizes(self, kind: str, layer: Verdict = None) -> bool:
-        """Tell whether a product's operands are quantized to FP8. `kind` and `layer` are as in `precision`.
+    def quantizes(self, kind: str, layer: Verdict = None, weights: Iterable[Verdict] = ()) -> bool:
+        """Tell whether a product's operands are quantized to FP8.
 
-        A recurrent layer's products are not, although their kind is `linear`.
+        Args:
+            kind: As in `precision`, like `layer`.
+            weights: The verdicts on the layers of its weights. One that is kept out stays out wherever it is used.
+
+        Returns:
+            True if they are. The caller leaves a recurrent layer's products out, although their kind is `linear`.
         """
-        return (
-            self.fp8 is not None
-            and kind == "linear"
-            and layer != "half"
-            and self.precision(kind, layer) == "half"
-        )
+        if self.fp8 is None or kind != "linear" or self.precision(kind, layer) != "half":
+            return False
+        return not any([verdict in OUT_OF_FP8 for verdict in (layer, *weights)])  # noqa: C419 - dynamo traces it
 
     def rounds_weight(self, *, in_norm: bool, layer: Verdict) -> bool:
         """Tell whether a weight has a half working copy.
@@ -108,6 +112,13 @@ class Casting:
         require_matches("allow_layers", self.allow_layers, names)
         require_matches("deny_layers", self.deny_layers, names)
         require_matches("half_layers", self.half_layers, names)
+
+
+def nested(outer: Verdict, own: Verdict) -> Verdict:
+    """Return the verdict inside a layer that is listed as `own`, and runs where `outer` holds."""
+    if own != "half":
+        return own or outer
+    return "deny" if outer == "deny" else "allow_half" if outer in ALLOWED else "half"
 
 
 def matching(pattern: str, names: Iterable[str]) -> list[str]:

@@ -1,9 +1,11 @@
 """Which layers compute in FP8, and why the others do not."""
 
+import functools
 from typing import NamedTuple
 
 from ampbridge.backend import Backend, Piece, Verdict
-from ampbridge.spec.casting import Casting
+from ampbridge.backend.classifier import ancestry
+from ampbridge.spec.casting import OUT_OF_FP8, Casting, nested
 from ampbridge.spec.checks import printable
 
 _NOT_LINEAR = {
@@ -12,6 +14,7 @@ _NOT_LINEAR = {
     "embedding": "an embedding, whose look-up is not a product",
     **dict.fromkeys(("rnn", "lstm", "gru", "gru_reset_before"), "a recurrent layer"),
 }
+_IF_LINEAR = "only if its weight is multiplied, as one matrix, with an activation"
 
 
 class Fp8Layer(NamedTuple):
@@ -39,8 +42,17 @@ def fp8_layers(backend: Backend, casting: Casting) -> Fp8Layers:
     verdicts, rows = {weight.name: weight.verdict for weight in backend.weights}, dict[str, Fp8Layer]()
     for piece in (piece for piece in backend.pieces() if piece.source in verdicts):
         if piece.layer not in rows or (len(piece.shape) >= 2 and not rows[piece.layer].is_fp8):
-            rows[piece.layer] = Fp8Layer(piece.layer, *_judged(piece, verdicts[piece.source], casting))
+            verdict = _verdict(piece, verdicts[piece.source], casting)
+            rows[piece.layer] = Fp8Layer(piece.layer, *_judged(piece, verdict, casting))
     return Fp8Layers(rows.values())
+
+
+def _verdict(piece: Piece, of_weight: Verdict, casting: Casting) -> Verdict:
+    """A tied weight has the verdict on its first layer, and the lists may keep another of its layers out."""
+    if of_weight in OUT_OF_FP8:
+        return of_weight
+    listed = (casting.verdict([path]) for path in ancestry(piece.layer)[::-1])
+    return functools.reduce(nested, listed, None) or of_weight
 
 
 def _judged(piece: Piece, verdict: Verdict, casting: Casting) -> tuple[bool, str]:
@@ -49,16 +61,10 @@ def _judged(piece: Piece, verdict: Verdict, casting: Casting) -> tuple[bool, str
     if piece.kind not in ("linear", "other") or len(piece.shape) < 2:
         return False, _NOT_LINEAR.get(piece.kind, "it has no matrix")
     if casting.quantizes("linear", verdict):
-        return (
-            True,
-            ""
-            if piece.kind == "linear"
-            else "only if its weight is multiplied, as one matrix, with an activation",
-        )
+        return True, "" if piece.kind == "linear" else _IF_LINEAR
     if casting.fp8 is None:
         return False, "the policy has no fp8"
     if verdict == "deny":
         return False, "in deny_layers, or kept in float32 by the model"
-    return False, "in half_layers" if casting.precision(
-        "linear", verdict
-    ) == "half" else "deny_ops has linear"
+    is_half = casting.precision("linear", verdict) == "half"
+    return False, "in half_layers" if is_half else "deny_ops has linear"

@@ -9,6 +9,7 @@ import tensorflow as tf
 from ampbridge import Policy, SettingError
 from ampbridge.backend import (
     HALF_TYPES,
+    OUT_OF_FP8,
     Buffer,
     Classifier,
     LayerRecord,
@@ -192,7 +193,7 @@ class Models:
                 is_called = callable(found.owner) and key not in uncast
                 frozen_half = not trains and weight.stored.dtype in HALF_TYPES
                 own = None if is_called or weight.verdict == "half" else weight.verdict
-                tag = WeightTag(weight.half, own, frozen_half, weight.verdict in ("half", "deny"))
+                tag = WeightTag(weight.half, own, frozen_half, weight.verdict in OUT_OF_FP8)
             elif variable.dtype != tf.string and variable.shape.is_fully_defined():
                 random = isinstance(found.owner, GENERATORS)
                 self.buffers.append(Buffer(found.name, VariableCell(variable), not random, random))

@@ -12,6 +12,7 @@ from torch.nn.utils import parametrize
 
 from ampbridge import Policy, SettingError
 from ampbridge.backend import (
+    OUT_OF_FP8,
     Array,
     Buffer,
     Classifier,
@@ -67,7 +68,7 @@ def _kept_in_float32(modules: Mapping[torch.nn.Module, str], dtype: str) -> list
 
 
 def _is_out_of_fp8(policy: Policy, verdict: Verdict) -> bool:
-    return policy.fp8 is not None and verdict in ("half", "deny")
+    return policy.fp8 is not None and verdict in OUT_OF_FP8
 
 
 class Models:

@@ -62,10 +62,11 @@ def is_quantized(casting: Casting, operation: Operation, values: Sequence[Value]
     """A linear layer multiplies an activation by one matrix. A product with batch axes has a stack of them."""
     is_plain = operation.name == "dot_general" and not operation.params["dimension_numbers"][1][0]
     is_plain &= [value.array.ndim > 1 for value in values if isinstance(value.tag, Parameter)] == [True]
+    own = [value.tag.verdict for value in values if isinstance(value.tag, Parameter)]
     return (
         is_plain
         and not scope.cells
-        and casting.quantizes(operation.product_kind(values), verdict_on(values, scope))
+        and casting.quantizes(operation.product_kind(values), verdict_on(values, scope), own)
     )
 
 

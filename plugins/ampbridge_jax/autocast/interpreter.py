@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeAlias
 from jax.extend.core import Literal
 
 from ampbridge import AmpWarning
-from ampbridge.backend import Masks, Side, Tensor, Verdict
+from ampbridge.backend import Masks, Side, Tensor, Verdict, nested
 from ampbridge_jax.autocast import marks
 from ampbridge_jax.autocast.operations import PRODUCTS, SOLVERS, Operation, masks_of, summary
 from ampbridge_jax.autocast.rules import Rules, Scope
@@ -149,5 +149,5 @@ class Interpreter:
                 stacklevel=2,
             )
         own = self._verdicts.get(name) if name is not None else None
-        verdict, cells = note.verdict or own or outer.verdict, outer.cells + note.is_recurrent
+        verdict, cells = note.verdict or nested(outer.verdict, own), outer.cells + note.is_recurrent
         return Scope(name, verdict, note.kind, note.layer, cells, note.is_recurrent and cells == 1)

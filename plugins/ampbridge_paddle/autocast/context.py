@@ -185,8 +185,9 @@ class AutocastContext(Operands):
         weights = [weight for weight in weights if len(weight.shape) > 1]
         # A product outside a weight's own layer follows that layer's verdict too.
         behind = [view.parameter if (view := self.origins.view_of(w)) else w for w in weights]
-        verdict = self.layer_override or next(filter(None, map(self.models.verdict_on, behind)), None)
-        if not weights or not self.casting.quantizes("linear", verdict):
+        own = list(map(self.models.verdict_on, behind))
+        verdict = self.layer_override or next(filter(None, own), None)
+        if not weights or not self.casting.quantizes("linear", verdict, own):
             return None
         place = linear.find(name, args, kwargs, self.is_weight)
         if place is None:

@@ -13,7 +13,7 @@ from typing import Any
 import paddle
 import paddle.nn.functional as F
 
-from ampbridge.backend import HALF_TYPES
+from ampbridge.backend import HALF_TYPES, nested
 from ampbridge_paddle.autocast import legacy_ir, operations, recurrent, regions, writes
 from ampbridge_paddle.autocast.arguments import Function
 from ampbridge_paddle.autocast.context import AutocastContext
@@ -155,15 +155,17 @@ def _layer_call(
             return rewritten(*args, **kwargs)
     if is_replicated(layer):
         context.models.require_known(layer)
-    verdict = context.models.verdicts.get(id(layer))
-    if verdict == "half" and context.layer_override == "deny":  # Staying out of FP8 never ends float32.
-        verdict = None
+    own = context.models.verdicts.get(id(layer))
 
     def run(*args: Any, **kwargs: Any) -> Any:
         with overriding(_thread, context=context), overriding(context, in_cell=recurrent.is_cell(layer)):
             return original(layer, *args, **kwargs)
 
-    with contextlib.nullcontext() if verdict is None else context.within(layer_override=verdict):
+    with (
+        contextlib.nullcontext()
+        if own is None
+        else context.within(layer_override=nested(context.layer_override, own))
+    ):
         if context.casting.exact and recurrent.is_composed(layer) and context.is_half("rnn", (), {}):
             return recurrent.as_projection(context, layer, run, args, kwargs)
         return run(*args, **kwargs)

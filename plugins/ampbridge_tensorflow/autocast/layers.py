@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from ampbridge.backend import HALF_TYPES, Casting, is_norm
+from ampbridge.backend import HALF_TYPES, Casting, is_norm, nested
 from ampbridge_tensorflow.autocast import builtin, halves, recurrent, roles, scope
 from ampbridge_tensorflow.autocast.builtin import map_tensors
 from ampbridge_tensorflow.autocast.context import AutocastContext
@@ -72,9 +72,7 @@ def _as_one(kind: str | None, context: AutocastContext, call: Function, /, *args
 def _cast_layer(
     context: AutocastContext, original: Function, layer: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    verdict, kind = context.verdicts.get(id(layer), context.verdict), _kind_of(layer.__class__)
-    if verdict == "half" and context.verdict == "deny":  # Staying out of FP8 is no reason to leave float32.
-        verdict = "deny"
+    verdict, kind = nested(context.verdict, context.verdicts.get(id(layer))), _kind_of(layer.__class__)
     inner = context.entered(
         verdict=verdict,
         in_island=verdict == "deny" and (context.in_island or id(layer) in context.islands),

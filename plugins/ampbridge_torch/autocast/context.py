@@ -14,7 +14,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ampbridge import AmpError
-from ampbridge.backend import Casting, Verdict
+from ampbridge.backend import ALLOWED, Casting, Verdict
 from ampbridge_torch.autocast import arguments, grouped, operations
 from ampbridge_torch.autocast.arguments import Arguments, Call, Keywords, is_floating, map_floating
 from ampbridge_torch.autocast.rounding import HALF_TYPES
@@ -114,7 +114,7 @@ class AutocastContext(WeightAccess, TorchFunctionMode):
         raise NotImplementedError
 
     def precision(self, kind: str, args: Arguments, kwargs: Keywords) -> str:
-        layer: Verdict = "deny" if not self.casts() else "allow" if self.layer == "allow" else None
+        layer: Verdict = "deny" if not self.casts() else "allow" if self.layer in ALLOWED else None
         tells_apart = self.casting.exact or self.casting.deny_ops
         if kind == "matmul" and tells_apart and any(is_weight(t) for t in arguments.floating(args, kwargs)):
             kind = "linear"
@@ -126,7 +126,7 @@ class AutocastContext(WeightAccess, TorchFunctionMode):
         return casting.precision(kind, layer)
 
     def _is_fp8_weight(self, tensor: torch.Tensor) -> bool:
-        is_out = self.layer != "allow" and self._is_out_of_fp8(tensor)
+        is_out = self._is_out_of_fp8(tensor)
         return is_weight(tensor) and not is_out and self.casting.quantizes("linear", self.layer)
 
     def in_fp8(self, name: str, args: Arguments, kwargs: Keywords) -> Any:
@@ -167,6 +167,8 @@ class AutocastContext(WeightAccess, TorchFunctionMode):
             return self._attribute(func, args[0])
         if name in operations.BACKWARD:
             return self._backward(func, types, args, kwargs)
+        if self._is_cast_already(name):
+            return func(*args, **kwargs)
         if self.is_derivative():
             return self._derivative(name, func, args, kwargs)
         if self.follows_weights and (torch.compiler.is_compiling() or self.casting.exact):
@@ -191,6 +193,15 @@ class AutocastContext(WeightAccess, TorchFunctionMode):
         if name in operations.WEIGHT_ARITHMETIC and self._may_compute_weight(name, args, kwargs):
             return self._with_unrounded(lambda: self._call(name, func, args, kwargs), func, args, kwargs)
         return self._call(name, func, args, kwargs)
+
+    def _is_cast_already(self, name: str) -> bool:
+        """A part that the user has compiled holds this context's casts, and torch runs it with autocast off.
+
+        Taken for a float32 island, it would have its half products widened.
+        """
+        if torch.is_grad_enabled() or torch.compiler.is_compiling() or self.casts():
+            return False
+        return not operations.is_in_place(name) and compiler.is_call_of_a_graph()
 
     def is_derivative(self) -> bool:
         """Whether the code that is running belongs to a backward pass, and is no recomputed forward pass."""

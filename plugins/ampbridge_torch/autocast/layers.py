@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ampbridge.backend import Casting, Verdict
+from ampbridge.backend import ALLOWED, Casting, Verdict, nested
 from ampbridge_torch.autocast.arguments import map_floating
 from ampbridge_torch.autocast.context import active_contexts, device_of_kernels
 from ampbridge_torch.autocast.native import NativeContext
@@ -53,7 +53,7 @@ class Forward:
                 return self._call(args, kwargs)
         if not contexts or self.verdict is None or contexts[-1].half_type() == torch.float32:
             return self._call(args, kwargs)
-        context, allows = contexts[-1], self.verdict == "allow"
+        context, allows = contexts[-1], self.verdict in ALLOWED
         if self.verdict == "half":
             return self._out_of_fp8(context, args, kwargs)
         if not allows:
@@ -70,7 +70,7 @@ class Forward:
     def _out_of_fp8(self, context: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Autocast stays on or off as it is."""
         before = context.layer
-        context.layer = "deny" if before == "deny" else "half"
+        context.layer = nested(before, "half")
         try:
             return self._call(args, kwargs)
         finally:

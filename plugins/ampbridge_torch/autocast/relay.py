@@ -51,7 +51,8 @@ class RelayContext(NativeContext):
 
     def see(self, name: str, func: Any, types: Any, args: Arguments, kwargs: Keywords) -> Any:
         if torch.compiler.is_compiling():
-            if not compiler.is_in_subgraph():
+            # The compiler's own calls come here too, untraced, as those to the profiler do.
+            if torch.compiler.is_dynamo_compiling() and not compiler.is_in_subgraph():
                 self.was_traced = True
             return NativeContext.see(self, name, func, types, args, kwargs)
         if self.suspended or name in ("__get__", "__set__"):

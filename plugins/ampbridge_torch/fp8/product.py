@@ -18,9 +18,7 @@ def _compute(
 ) -> torch.Tensor:
     """`F.linear` of two matrices that are half, or float64 under `exact`. `is_gradient` is said of `x`."""
     with autograd.without_function_modes(), dispatcher.without_autocast():
-        # While a user's own aot_eager graph runs, the context may have widened one of the half operands.
-        dtype = min(x.dtype, w.dtype, key=lambda own: own.itemsize)
-        device, exact = x.device, dtype == torch.float64
+        device, dtype, exact = x.device, x.dtype, x.dtype == torch.float64
         if not x.numel() or not w.numel():
             return F.linear(x, w, bias)
         quantizer = quantizer_on(device, recipe)

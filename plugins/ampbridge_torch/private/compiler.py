@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+_FRAMES_ABOVE_A_CALL = 16
+
 
 @contextlib.contextmanager
 def _switched_on(config: Any, name: str) -> Iterator[None]:
@@ -102,6 +104,18 @@ def is_in_subgraph() -> bool:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     return not InstructionTranslator.current_tx().output.is_root_tracer()
+
+
+def is_call_of_a_graph() -> bool:
+    """Whether the call that a function mode is handling comes from a graph that AOTAutograd runs, as inductor's do."""
+    frame: types.FrameType | None = sys._getframe(1)
+    for _ in range(_FRAMES_ABOVE_A_CALL):
+        if frame is None:
+            break
+        if frame.f_globals.get("__name__") == "torch._functorch._aot_autograd.utils":
+            return True
+        frame = frame.f_back
+    return False
 
 
 def is_at_work() -> bool:

@@ -8,10 +8,12 @@ import torch
 from torch import nn
 from torch._dynamo import config as dynamo_config
 from torch._inductor import config as inductor_config
+from torch.profiler import ProfilerActivity
 from torch.utils.checkpoint import checkpoint
 
 from ampbridge import AmpWarning, DynamicScale, MixedPrecision, Policy, SettingError, optim
 from ampbridge.conformance.harness import assert_same_state
+from ampbridge_torch import devices
 from ampbridge_torch.private import compiler
 from ampbridge_torch.private.compiler import can_trace_autograd
 
@@ -224,3 +226,30 @@ def test_without_a_cpp_compiler_it_says_so_and_still_compiles(monkeypatch):
     with pytest.warns(AmpWarning, match="aot_eager"):
         step = amp.compile(lambda x: (model(x).sum(), torch.compiler.is_compiling()))
     assert step(torch.ones(1, device="cpu")).extras is True
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("backend", ["aot_eager", long("inductor")])
+@pytest.mark.parametrize(
+    "settings", [{"deny_ops": "activation"}, long({"fp8": "mx", "half_layers": "0"}), long({})], ids=str
+)
+def test_the_users_compiled_model_is_cast_once_and_may_be_profiled(backend, settings, monkeypatch):
+    """The mode also sees the calls of the graph that it was traced into."""
+    monkeypatch.setattr(devices, "cpu_capabilities", lambda: {"avx512_bf16": True})
+    torch.compiler.reset()
+    model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 4)), torch.randn(3, 4)
+    policy = Policy("bfloat16", level="O2", **settings)
+
+    def profiled(forward):
+        def make_step(amp, model):
+            own = forward(model)
+            return lambda x: amp.step(lambda: own(x).float().square().mean())
+
+        with torch.profiler.profile(record_shapes=True, activities=[ProfilerActivity.CPU]) as profile:
+            losses = trained(model, policy, make_step, x)[0]
+        products = [event for event in profile.events() if event.name in ("aten::mm", "aten::addmm")]
+        return losses, {event.input_dtypes[0] for event in products[-10:]}  # The first are the compiler's.
+
+    losses, types = profiled(functools.partial(torch.compile, backend=backend))
+    assert losses == pytest.approx(profiled(lambda model: model)[0], rel=1e-6)
+    assert types == {"c10::BFloat16"}

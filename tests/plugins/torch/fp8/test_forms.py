@@ -176,6 +176,21 @@ def test_a_listed_layer_keeps_a_tied_weight_out_and_leaves_an_island_alone(polic
 
     listed, plain = outputs(model, policy(half_layers="1"), call), outputs(model, policy(fp8=None), call)
     assert [torch.equal(a, b) for a, b in zip(listed, plain, strict=True)] == [False, True, True]
+    rows = MixedPrecision(model, optim.SGD(), policy(half_layers="1")).fp8_layers()
+    assert [(row.layer, row.is_fp8) for row in rows] == [("0", True), ("1", False)]
+
+
+def test_a_projection_that_is_never_called_stays_out_inside_an_allowed_layer():
+    model, x = nn.ModuleDict({"attention": nn.MultiheadAttention(8, 1)}), torch.randn(5, 2, 8)
+    allowed, plain = (
+        outputs(
+            model,
+            Policy("bfloat16", arithmetic="exact", fp8="mx", half_layers="attention.out_proj", **settings),
+            lambda: model.attention(x, x, x)[0],
+        )
+        for settings in ({"allow_layers": "attention", "deny_ops": "linear"}, {})
+    )
+    assert torch.equal(allowed, plain)
 
 
 def test_transforms_and_empty_batches_work(policy):
@@ -202,12 +217,7 @@ def test_a_sparse_input_is_refused():
 
 @long
 @pytest.mark.parametrize("whole", [True, False], ids=["amp.compile", "torch.compile"])
-def test_one_graph_serves_every_batch_size(whole, policy, request):
-    if not whole and "half kernels" in request.node.name:
-        reason = (
-            "under a user's own aot_eager, attention's unquantized projection is not rounded as it is eagerly"
-        )
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
+def test_one_graph_serves_every_batch_size(whole, policy):
     losses = []
     for compiles in (False, True):
         torch.manual_seed(0)

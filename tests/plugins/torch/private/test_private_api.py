@@ -322,6 +322,22 @@ def test_the_state_of_the_compiler():
     assert (seen, compiler.is_at_work()) == ([True], False)
 
 
+def test_a_mode_can_tell_the_calls_of_a_compiled_graph():
+    seen = []
+
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if not torch.compiler.is_compiling() and "cos" in func.__name__:
+                seen.append(compiler.is_call_of_a_graph())
+            return func(*args, **(kwargs or {}))
+
+    x = torch.ones(2, requires_grad=True)
+    with Watching():
+        torch.compile(lambda x: x.cos(), backend="aot_eager")(x)
+        x.cos()
+    assert seen == [True, False]
+
+
 def test_code_that_may_run_again_in_the_backward_pass():
     x, seen = torch.ones(1, requires_grad=True), [autograd.may_run_in_backward()]
     for reentrant in (False, True):
