@@ -59,6 +59,9 @@ def test_a_round_trip_keeps_every_field(tmp_path, suffix):
 @pytest.mark.parametrize("suffix", [".toml", ".json"])
 def test_version_1_still_opens(suffix):
     assert load_policy(DATA / "formats" / f"policy-1{suffix}") == FULL
+    settings = {"rounding": "stochastic", "seed": 7, "fp8": "rowwise", "half_layers": "head"}
+    expected = Policy("bfloat16", level="O2", master_weights=False, **settings)
+    assert load_policy(DATA / "formats" / f"policy-1-low-precision{suffix}") == expected
 
 
 @pytest.mark.parametrize(
