@@ -12,11 +12,12 @@ from ampbridge.backend import Backend, Framework, Kit, Trainer, Workload, Worklo
 
 if TYPE_CHECKING:
     from ampbridge_jax.autocast.marks import float32
-    from ampbridge_jax.functional import Functional, State
+    from ampbridge_jax.functional import Functional
+    from ampbridge_jax.pure_state import State
     from ampbridge_jax.trees import Tree
 
 __all__ = ["Functional", "State", "Tree", "float32"]
-_HOMES = {"Functional": "functional", "State": "functional", "Tree": "trees", "float32": "autocast.marks"}
+_HOMES = {"Functional": "functional", "State": "pure_state", "Tree": "trees", "float32": "autocast.marks"}
 
 
 def __getattr__(name: str) -> Any:

@@ -3,11 +3,9 @@
 import contextlib
 import copy
 import os
-import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,115 +16,10 @@ from ampbridge.backend import Tensor
 from ampbridge_jax.backend import JaxBackend
 from ampbridge_jax.private import tracing
 from ampbridge_jax.private.primitives import with_x64
+from ampbridge_jax.pure_state import Run, State, Static
 from ampbridge_jax.pytrees import parted
-from ampbridge_jax.replicas import pinned, placed_like, settled, sharding_of
-from ampbridge_jax.state import holding, is_key
+from ampbridge_jax.replicas import pinned, placed_like, settled
 from ampbridge_jax.trees import Tree
-from ampbridge_jax.undo import surely
-
-
-class _Run:
-    """A `MixedPrecision` whose cells are empty between calls. Each call lends it the arrays of one state."""
-
-    def __init__(
-        self, owner: "Functional", tree: Tree, amp: MixedPrecision, optimizers: Sequence[Any]
-    ) -> None:
-        self.owner, self.tree, self.amp, self.optimizers = owner, tree, amp, optimizers
-        backend = amp.model_state.backend
-        assert isinstance(backend, JaxBackend)
-        self.backend, self.cells, self._lock = backend, backend.all_cells(), threading.RLock()
-        self.types = {key: (cell.get().shape, cell.get().dtype) for key, cell in self.cells.items()}
-        self.has_model_state = tree.model_state is not None
-        backend.may_change = False
-        self._identity = owner, tuple(self.types.items()), backend.models.settings
-
-    def __eq__(self, other: object) -> bool:
-        return other is self or (isinstance(other, _Run) and other._identity == self._identity)
-
-    def __hash__(self) -> int:
-        return hash(self.owner)
-
-    def arrays(self) -> dict[str, Tensor]:
-        return {key: cell.get() for key, cell in self.cells.items()}
-
-    def empty(self) -> None:
-        for cell, (shape, dtype) in zip(self.cells.values(), self.types.values(), strict=True):
-            cell.put(
-                jax.ShapeDtypeStruct(shape, dtype)
-                if is_key(dtype)
-                else np.broadcast_to(np.zeros((), dtype), shape)
-            )
-
-    @contextlib.contextmanager
-    def lent(self, arrays: Mapping[str, Tensor]) -> Iterator[None]:
-        for key, (shape, dtype) in self.types.items():
-            if (found := (np.shape(arrays[key]), getattr(arrays[key], "dtype", None))) != (shape, dtype):
-                raise SettingError(
-                    f"The state's {key!r} is {found[1]} of shape {found[0]}, and init made it {dtype} of shape "
-                    f"{shape}. To train a changed model, call init again. For a stack of states, use jax.vmap."
-                )
-        with (
-            surely(self._lock),
-            holding(list(self.cells.values()), [jnp.asarray(arrays[key]) for key in self.cells]),
-        ):
-            yield
-
-
-@dataclass(frozen=True)
-class _Static:
-    run: _Run
-    shardings: Mapping[str, Any] = field(compare=False)
-    """Those that the arrays had when they were last concrete. A tracer does not tell its own."""
-
-
-@jax.tree_util.register_pytree_with_keys_class
-class State:
-    """All that a `Functional` carries from step to step, as a pytree of arrays. `Functional.init` makes the first.
-
-    Args:
-        arrays: The weights, the model's state, the optimizer's state, the loss scale and the counters, by name.
-        static: What the arrays mean.
-    """
-
-    def __init__(self, arrays: Mapping[str, Tensor], static: _Static) -> None:
-        self.arrays, self._static = arrays, static
-
-    def _shardings(self) -> Mapping[str, Any]:
-        first = next(iter(self.arrays.values()))
-        if isinstance(first, jax.core.Tracer):
-            return self._static.shardings
-        return {key: sharding_of(array) for key, array in self.arrays.items()} if sharding_of(first) else {}
-
-    def tree_flatten(self) -> tuple[list[Tensor], _Static]:
-        """Return the arrays, and the static rest."""
-        run, shardings = self._static.run, self._shardings()
-        static = _Static(run, shardings) if shardings else self._static
-        return list(map(self.arrays.__getitem__, run.cells)), static
-
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Tensor]], _Static]:
-        """Return the arrays after their names, and the static rest."""
-        arrays, static = self.tree_flatten()
-        return list(zip(map(jax.tree_util.DictKey, static.run.cells), arrays, strict=True)), static
-
-    @classmethod
-    def tree_unflatten(cls, static: _Static, arrays: Sequence[Tensor]) -> "State":
-        """Return the state that has these `arrays` and this `static` rest."""
-        return cls(dict(zip(static.run.cells, arrays, strict=True)), static)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "State":
-        return State(copy.deepcopy(dict(self.arrays), memo), self._static)
-
-    def __copy__(self) -> "State":
-        return State(dict(self.arrays), self._static)
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            "A State belongs to its Functional, so it cannot be pickled. Use amp.save(state, path), or pickle "
-            "jax.tree.leaves(state), and unflatten them into the structure of a state from init."
-        )
-
-    def __repr__(self) -> str:
-        return f"State({len(self._static.run.backend.weights)} weights, {len(self.arrays)} arrays)"
 
 
 class Functional:
@@ -187,15 +80,13 @@ class Functional:
             copy.deepcopy(own) if isinstance(own, optim.Optimizer) else own for own in self._optimizers
         ]
         with JaxBackend.traced_set_up():
-            run = _Run(
-                self, tree, MixedPrecision(tree, optimizers, self.policy, **self._settings), optimizers
-            )
+            run = Run(self, tree, MixedPrecision(tree, optimizers, self.policy, **self._settings), optimizers)
         arrays = dict(zip(run.cells, settled(list(run.arrays().values())), strict=True))
-        state, self._has_state = State(arrays, _Static(run, {})), True
+        state, self._has_state = State(arrays, Static(run, {})), True
         run.empty()
         return state
 
-    def _run_of(self, state: State) -> _Run:
+    def _run_of(self, state: State) -> Run:
         if not isinstance(state, State):
             raise SettingError(
                 f"The first argument must be the state that init made; got a {type(state).__name__}."
@@ -252,16 +143,16 @@ class Functional:
 
         shardings = state._shardings()
         arrays, report = self._purely(pure, state.arrays, batch, keywords, weight, scale)
-        return State(arrays, _Static(run, shardings)), report
+        return State(arrays, Static(run, shardings)), report
 
-    def _own_optimizer(self, run: _Run, optimizer: Any) -> Any:
+    def _own_optimizer(self, run: Run, optimizer: Any) -> Any:
         """The run has copies of the neutral optimizers. It refuses any other itself."""
         return next(
             (own for own, given in zip(run.optimizers, self._optimizers, strict=True) if given is optimizer),
             optimizer,
         )
 
-    def _bound(self, run: _Run, loss_fn: Any) -> Any:
+    def _bound(self, run: Run, loss_fn: Any) -> Any:
         tree = run.tree
 
         def forward(*batch: Any, **keywords: Any) -> Any:
@@ -302,7 +193,7 @@ class Functional:
 
         shardings = state._shardings()
         arrays, report = self._purely(pure, state.arrays)
-        return State(arrays, _Static(run, shardings)), report
+        return State(arrays, Static(run, shardings)), report
 
     def params(self, state: State, *, averaged: bool = False) -> Any:
         """Read the parameters.
@@ -394,7 +285,7 @@ class Functional:
         return State(arrays, state._static)
 
     @contextlib.contextmanager
-    def _on_host(self, state: State, action: str) -> Iterator[_Run]:
+    def _on_host(self, state: State, action: str) -> Iterator[Run]:
         run = self._run_of(state)
         if any(isinstance(array, jax.core.Tracer) for array in state.arrays.values()):
             raise SettingError(
@@ -454,4 +345,4 @@ class Functional:
         """
         with self._on_host(state, "load") as run:
             run.amp.load(path, mapping=mapping)
-            return State(run.arrays(), _Static(run, {}))
+            return State(run.arrays(), Static(run, {}))
