@@ -134,8 +134,9 @@ def test_a_fault_at_any_line(ampbridge_eager_rig: Harness, loop, kind, strike):
     for target in targets(places, writing[0], f"{loop} {kind} {strike.__name__}"):
         amp.load_state_dict(before)
         lines[0] = Lines(target, strike)
-        with pytest.raises(KeyboardInterrupt if strike is interrupt else MemoryError):
+        with pytest.raises(KeyboardInterrupt if strike is interrupt else MemoryError):  # noqa: PT012
             kit.function(attempt)(*data[3])
+            pytest.fail(f"the fault at {lines[0].places[target : target + 1]} was swallowed")
         where = f"after a fault at {lines[0].places[target]}"
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler, where
         np.testing.assert_array_equal(probe(np.float32([[1.0001]]))["product"], unrounded, where, strict=True)

@@ -6,6 +6,7 @@ which may be half. Under `jit` the arrays that nothing but the program looked at
 """
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -44,7 +45,8 @@ class _Behind:
     def put(self, shown: Tensor, value: Value) -> None:
         if isinstance(shown, jax.Array) and (shown is not value.array or value.tag is not None):
             key, values = id(shown), self._values
-            watcher = weakref.ref(shown, lambda _: values.pop(key, None))
+            # Python would swallow a Ctrl-C that struck in a callback written in Python.
+            watcher = weakref.ref(shown, functools.partial(values.pop, key))
             values[key] = watcher, value._replace(array=None) if shown is value.array else value
 
     def get(self, shown: Any) -> Value:
