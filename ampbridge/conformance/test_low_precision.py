@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from ampbridge import CheckpointError, MixedPrecision, Policy, SettingError, optim
+from ampbridge import AmpWarning, CheckpointError, MixedPrecision, Policy, SettingError, optim
 from ampbridge.backend.discovery import plugins
 from ampbridge.conformance.harness import Dictated, Session, assert_same_state, batches, floats
 from ampbridge.equivalence import low_precision
@@ -122,6 +122,13 @@ def test_a_bfloat16_second_moment_decays(harness, master_weights):
     assert moments["m"].mean() == approx(3.2 * 0.9**20, rel=2e-2)
 
 
+def test_a_value_that_is_written_inherits_no_compensation(eager):
+    run = eager.dictated(without_masters("kahan"), optim.SGD(2**-10), {"w": np.ones(2)})
+    run.step(np.ones(2))
+    run.amp.model_state.write({"w": floats([0, 1])})
+    assert run.amp.state_dict()["compensation/w"].tolist() == [0, -(2**-10)]
+
+
 def test_what_cannot_serve_a_rounding_is_refused(eager):
     state = eager.dictated(without_masters("kahan")).amp.state_dict()
     with pytest.raises(CheckpointError, match="rounding='kahan'"):
@@ -187,10 +194,11 @@ def test_the_lists_choose_the_layers_and_set_up_says_which(eager):
 
     (whole, listed), (partly, rows) = first_step(fp8="rowwise"), first_step(fp8="rowwise", half_layers="head")
     assert len({whole.loss, partly.loss, first_step()[0].loss}) == 3
-    assert first_step(fp8="rowwise", half_layers="*")[0] == first_step()[0]
-    assert (
-        first_step(fp8="mx", deny_layers="first", half_layers="head")[0] == first_step(deny_layers="first")[0]
-    )
+    with pytest.warns(AmpWarning, match="no linear layer"):
+        assert first_step(fp8="rowwise", half_layers="*")[0] == first_step()[0]
+    with pytest.warns(AmpWarning, match="no linear layer"):
+        listed_twice = first_step(fp8="mx", deny_layers="first", half_layers="head")[0]
+    assert listed_twice == first_step(deny_layers="first")[0]
     assert [(row.layer, row.is_fp8) for row in listed] == [("first", True), ("norm", False), ("head", True)]
     assert str(rows).splitlines()[1:] == ["norm   -    a normalisation layer", "head   -    in half_layers"]
 

@@ -9,9 +9,9 @@ import numpy as np
 from ampbridge.diagnosis import dropout, verdicts
 from ampbridge.diagnosis.batch import BadValue, bad_values
 from ampbridge.diagnosis.cures import Search, lower_scale
-from ampbridge.diagnosis.faults import Examiner, Fault, not_finite
+from ampbridge.diagnosis.faults import FAR_OUTPUT, Examiner, Fault, not_finite
 from ampbridge.diagnosis.layers import layer_ranges
-from ampbridge.diagnosis.quantization import QuantizingTrace, listable, with_fp8, without_fp8
+from ampbridge.diagnosis.quantization import QuantizingTrace, loss_moved, with_fp8, without_fp8
 from ampbridge.diagnosis.result import Diagnosis
 from ampbridge.diagnosis.trace import Trace
 from ampbridge.diagnosis.trials import Trials
@@ -51,7 +51,7 @@ def diagnose(
         notes = [verdicts.harmless(b) for b in bad if not b.may_be_mask]
         if not isinstance(reference, QuantizingTrace):
             return _in_half(step, step.policy, trials, reference, notes, float(scale))
-        trials.reserved = 1
+        trials.reserved = 2
         found = _in_half(step, without_fp8(step.policy), trials, reference, notes, float(scale))
         return _in_fp8(step.policy, trials, reference, found)
 
@@ -59,16 +59,26 @@ def diagnose(
 def _in_fp8(policy: Policy, trials: Trials, reference: QuantizingTrace, in_half: Diagnosis) -> Diagnosis:
     """Add what FP8 does to the diagnosis without it, and try the policy that follows from both."""
     errors, trials.reserved = reference.errors(), 0
-    far = list(dict.fromkeys(listable(row.layer, reference.layers) for row in errors if row.is_far))
-    cause, layer = (in_half.cause, in_half.layer) if in_half.cause or not far else ("rounding", far[0])
-    proposed = with_fp8(in_half.policy or without_fp8(policy), policy, far)
+    base = in_half.policy or without_fp8(policy)
+    far = [row.layer for row in errors if row.is_far and row.layer not in base.deny_layers]
+    proposed = with_fp8(base, policy, far)
     scale = in_half.scale if in_half.policy is None else float(proposed.scale_rule.initial_state()["scale"])
     tried = trials.attempt(proposed, scale) if in_half.policy or not in_half.cause else None
+    moved, unmeasured = loss_moved(tried, reference), [row.layer for row in errors if row.output is None]
+    if unmeasured and moved is not None and moved > FAR_OUTPUT:  # Only the loss can tell of these layers.
+        without = trials.attempt(with_fp8(base, policy, far + unmeasured), scale)
+        if (
+            without is not None
+            and (left := loss_moved(without, reference)) is not None
+            and left <= FAR_OUTPUT
+        ):
+            far, proposed, tried = list(dict.fromkeys(far + unmeasured)), without.policy, without
+    cause, layer = (in_half.cause, in_half.layer) if in_half.cause or not far else ("rounding", far[0])
     is_cured = tried is not None and tried.is_finite
     if tried is not None and not is_cured and cause is None:
         fault = not_finite(tried, reference)
         cause, layer = "overflow", fault and fault.call.layer
-    lines = verdicts.fp8(in_half.cause is None, in_half.verdict, errors, proposed, far, tried)
+    lines = verdicts.fp8(in_half.cause is None, in_half.verdict, errors, proposed, far, tried, moved)
     cure = proposed if is_cured and cause else None
     return replace(
         in_half, cause=cause, layer=layer, policy=cure, verdict=lines, passes=trials.passes, fp8=errors

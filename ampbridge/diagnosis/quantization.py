@@ -1,17 +1,17 @@
 """What FP8 does to each linear layer by itself, worked out on the host from the float32 pass."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ampbridge.backend import Arithmetic, Array, Backend, HostOps, Quantizer
+from ampbridge.backend import Arithmetic, Array, Backend, HostOps, Piece, Quantizer
 from ampbridge.backend.probing import Side
 from ampbridge.diagnosis.faults import FAR_OUTPUT
 from ampbridge.diagnosis.trace import Call, Trace
 from ampbridge.spec.policy import Policy
-from ampbridge.training.fp8_layers import fp8_layers
+from ampbridge.training.fp8_layers import as_listed, fp8_layers
 
 FAR_GRADIENT = 0.3
 """On normal values e4m3fn moves a product by 4%, and e5m2 by 6%. A layer beyond this or `FAR_OUTPUT` stays out."""
@@ -51,10 +51,10 @@ class QuantizingTrace(Trace):
         assert policy.fp8 is not None
         self._quantizer = Quantizer(policy.fp8, Arithmetic(HostOps()), HostOps())
         chosen = {row.layer for row in fp8_layers(backend, policy.casting) if row.is_fp8}
-        self._pieces = {
-            p.layer: p for p in reversed(backend.pieces()) if p.layer in chosen and len(p.shape) == 2
-        }
-        self._pieces = dict(reversed(self._pieces.items()))
+        self._pieces: dict[str, Piece] = {}
+        for piece in as_listed(backend.pieces()):
+            if piece.layer in chosen and len(piece.shape) == 2:
+                self._pieces.setdefault(piece.layer, piece)
         self._cells = {weight.name: weight.stored for weight in backend.weights}
         self._inputs: dict[Call, tuple[Array, Array]] = {}
         self._outputs: dict[str, list[float]] = {}
@@ -74,7 +74,14 @@ class QuantizingTrace(Trace):
         is_first = len(call.at(side)) == 1 and value.ndim and value.size and value.dtype.kind == "f"
         if call.layer not in self._pieces or not is_first or not np.isfinite(value).all():
             return see_gradient
-        matrix = value.reshape(-1, value.shape[-1])
+        piece = self._pieces[call.layer]
+        if piece.parts > 1:  # The call holds several projections, as torch's attention does.
+            return see_gradient
+        # A projection to or from attention's heads has two axes on that side.
+        width = piece.shape[side == "output"] if piece.kind == "linear" else value.shape[-1]
+        if value.size % width:
+            return see_gradient
+        matrix = value.reshape(-1, width)
         if side == "input":
             rows = np.union1d(
                 np.arange(0, len(matrix), -(-len(matrix) // _ROWS)), np.abs(matrix).max(1).argmax()
@@ -91,7 +98,7 @@ class QuantizingTrace(Trace):
 
         def measure(gradient: Array) -> None:
             see_gradient(gradient)
-            g = gradient.reshape(-1, gradient.shape[-1])[rows].astype(np.float32)
+            g = gradient.reshape(-1, width)[rows].astype(np.float32)
             w = self._weight(call.layer).T if turned else self._weight(call.layer)
             errors = _share(self._product(g, w.T, 0), g @ w.T), _share(self._product(x.T, g, 1), x.T @ g)
             self._gradients.setdefault(call.layer, []).append(max(errors))
@@ -112,11 +119,11 @@ class QuantizingTrace(Trace):
         return next((turned for turned, gap in gaps.items() if gap <= 1e-3 * np.abs(y).mean(0).sum()), None)
 
     def errors(self) -> list[Quantization]:
-        """A layer that is never called by itself, as a projection inside torch's attention, has only its weight's."""
+        """A layer that is never called by itself, such as a dict of a pytree, has only its weight's."""
         found = []
-        for layer in (
-            name for name, piece in self._pieces.items() if piece.kind == "linear" or name in self._outputs
-        ):
+        for layer, piece in self._pieces.items():
+            if piece.kind != "linear" and layer in self.layers and layer not in self._outputs:
+                continue  # Its calls have shown that it is no linear layer.
             w = self._weight(layer)
             with np.errstate(all="ignore"):
                 weight = _share(self._quantizer.emulated(w, 0), w, axis=0)
@@ -140,8 +147,8 @@ def with_fp8(policy: Policy, like: Policy, kept_out: Sequence[str] = ()) -> Poli
     )
 
 
-def listable(layer: str, called: Mapping[str, object]) -> str:
-    """The name by which a policy selects a piece's layer: its own, or that of the nearest layer around it."""
-    while layer and layer not in called:
-        layer = layer.rpartition(".")[0]
-    return layer
+def loss_moved(trace: Trace | None, reference: Trace) -> float | None:
+    """How far a pass's loss is from float32's, as a share of that."""
+    if trace is None or trace.loss is None or reference.loss is None:
+        return None
+    return trace.loss.distance_from(reference.loss)

@@ -106,19 +106,29 @@ def fp8(
     proposed: Policy,
     kept_out: Sequence[str],
     tried: Trace | None,
+    loss_moved: float | None,
 ) -> list[str]:
     """The verdict on a run with FP8. `in_half` is the one without it, which `is_healthy` or not."""
     worst = max(errors, key=lambda row: row.weight if row.output is None else row.output, default=None)
     if kept_out:
-        names = ", ".join(map(named, kept_out[:4])) + f" and {len(kept_out) - 4} more" * (len(kept_out) > 4)
+        how = f"an output by more than {share(FAR_OUTPUT)}, or a gradient by more than {share(FAR_GRADIENT)}"
+        if loss_moved and not any(row.is_far for row in errors):
+            how = f"the loss by {share(loss_moved)}"
         own = [
-            f"FP8 is too coarse for {names}: it moves an output by more than {share(FAR_OUTPUT)}, or a gradient by "
-            f"more than {share(FAR_GRADIENT)}. Keep them in {proposed.dtype}:",
+            f"FP8 is too coarse for {_some(kept_out)}: it moves {how}. Keep them in {proposed.dtype}:",
             CODE + as_code(proposed),
         ]
+    elif any(row.is_far for row in errors):
+        own = ["That also keeps out the layers for which FP8 is too coarse."]
     elif worst is not None:
         error = worst.weight if worst.output is None else worst.output
         own = [f"No layer needs to stay out of FP8. It moves {named(worst.layer)} most, by {share(error)}."]
+        if loss_moved is not None:
+            own.append(f"With FP8 the loss is {share(loss_moved)} from float32's.")
+        if unmeasured := [row.layer for row in errors if row.output is None]:
+            own.append(
+                f"Of {_some(unmeasured)} only the weights could be measured, and their effect on the loss."
+            )
     else:
         own = ["No layer of this model runs in FP8. amp.fp8_layers() says why."]
     if tried is not None and not tried.is_finite:
@@ -131,6 +141,10 @@ def fp8(
         *(CODE + as_code(proposed) if line.startswith(CODE) else line for line in in_half[1:]),
     ]
     return [*own, *before] if is_healthy else [*before, *own]
+
+
+def _some(layers: Sequence[str]) -> str:
+    return ", ".join(map(named, layers[:4])) + f" and {len(layers) - 4} more" * (len(layers) > 4)
 
 
 def _figure(value: float) -> str:

@@ -3,6 +3,7 @@
 Other code asks this table for a format's range and precision, and does not compare names.
 """
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from ampbridge.spec import checks
+from ampbridge.spec.errors import SettingError
 
 
 @dataclass(frozen=True)
@@ -66,8 +68,16 @@ FORMATS = {
 HALF_TYPES = tuple(name for name, row in FORMATS.items() if row.is_half)
 
 
-def dtype_name(value: object) -> str:
-    """The canonical name of a format as people spell it, such as `fp16`, `BF16` or `torch.float16`."""
+def canonical(value: object) -> object:
+    """The name of a format as people spell it, such as `fp16`, `BF16` or `torch.float16`. Anything else stays."""
     word = value.strip().lower().rpartition(".")[2] if isinstance(value, str) else None
-    found = [name for name, row in FORMATS.items() if word in (name, *row.aliases)]
-    return found[0] if found else checks.choice("dtype", value, FORMATS)
+    return next((name for name, row in FORMATS.items() if word in (name, *row.aliases)), value)
+
+
+def dtype_name(value: object) -> str:
+    if isinstance(value, str) and re.search("fp8|float8|e4m3|e5m2", value.lower()):
+        raise SettingError(
+            f"dtype must be one of {', '.join(FORMATS)}; got {checks.shown(value)}. FP8 is a setting of its own, "
+            "as in Policy('bfloat16', fp8='tensorwise')."
+        )
+    return checks.choice("dtype", canonical(value), FORMATS)

@@ -14,6 +14,7 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 from ampbridge.spec import checks
 from ampbridge.spec.arithmetic import Arithmetic
 from ampbridge.spec.errors import SettingError
+from ampbridge.spec.formats import canonical
 from ampbridge.spec.ops import Ops, Tensor
 
 Formula: TypeAlias = Callable[[Tensor, Tensor, Sequence[Tensor]], tuple[Tensor, Sequence[Tensor]]]
@@ -313,8 +314,8 @@ class Adam(Optimizer):
         self.eps = checks.number("eps", defaults.eps if eps is None else eps, least=checks.FLOAT32_TINY)
         if weight_decay is None:
             weight_decay = defaults.adamw_decay if self._is_adamw else 0.0
-        if checks.choice("moments", moments, ("float32", "bfloat16")) != "float32":
-            self.moments = moments
+        if checks.choice("moments", canonical(moments), ("float32", "bfloat16")) != "float32":
+            self.moments = "bfloat16"
             if self.betas[0] > 0.99:
                 raise SettingError(
                     "A bfloat16 first moment would stop decaying at a beta above 0.99. Use float32."

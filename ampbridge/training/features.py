@@ -30,6 +30,6 @@ def require_features(framework: Framework, policy: Policy, optimizers: Sequence[
     for optimizer in optimizers if policy.rounding != "nearest" else ():
         if not isinstance(optimizer, Optimizer) and framework.is_optimizer(optimizer):
             raise SettingError(
-                f"rounding={policy.rounding!r} needs each update before it is rounded, which "
-                f"{type(optimizer).__name__} does not give. Use an optimizer from ampbridge.optim, such as AdamW."
+                f"rounding={policy.rounding!r} needs each update before it is rounded, which {framework.name}'s own "
+                f"{type(optimizer).__name__} does not give. Use a neutral optimizer, such as ampbridge.optim.AdamW."
             )

@@ -1,12 +1,17 @@
 """Which layers compute in FP8, and why the others do not."""
 
+import dataclasses
 import functools
+import warnings
+from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ampbridge.backend import Backend, Piece, Verdict
 from ampbridge.backend.classifier import ancestry
 from ampbridge.spec.casting import OUT_OF_FP8, Casting, nested
 from ampbridge.spec.checks import printable
+from ampbridge.spec.errors import AmpWarning
 
 _NOT_LINEAR = {
     "conv": "a convolution",
@@ -40,11 +45,28 @@ class Fp8Layers(list[Fp8Layer]):
 
 def fp8_layers(backend: Backend, casting: Casting) -> Fp8Layers:
     verdicts, rows = {weight.name: weight.verdict for weight in backend.weights}, dict[str, Fp8Layer]()
-    for piece in (piece for piece in backend.pieces() if piece.source in verdicts):
+    for piece in (piece for piece in as_listed(backend.pieces()) if piece.source in verdicts):
         if piece.layer not in rows or (len(piece.shape) >= 2 and not rows[piece.layer].is_fp8):
             verdict = _verdict(piece, verdicts[piece.source], casting)
             rows[piece.layer] = Fp8Layer(piece.layer, *_judged(piece, verdict, casting))
     return Fp8Layers(rows.values())
+
+
+def as_listed(pieces: Sequence[Piece]) -> list[Piece]:
+    """Give each piece the layer's name that a policy knows, such as `q_proj` for the common layout's `query`."""
+    uses = Counter(piece.source for piece in pieces if piece.parts == 1)
+    return [
+        piece
+        if piece.layer in ancestry(piece.source) or uses[piece.source] > 1
+        else dataclasses.replace(piece, layer=piece.source.rpartition(".")[0])
+        for piece in pieces
+    ]
+
+
+def warn_if_idle(backend: Backend, casting: Casting) -> None:
+    if casting.fp8 is not None and not any(row.is_fp8 for row in fp8_layers(backend, casting)):
+        message = f"fp8={casting.fp8!r} finds no linear layer to quantize. amp.fp8_layers() says why."
+        warnings.warn(message, AmpWarning, stacklevel=4)
 
 
 def _verdict(piece: Piece, of_weight: Verdict, casting: Casting) -> Verdict:

@@ -98,9 +98,12 @@ class ModelState:
         for name, value in values.items():
             if np.shape(value) != cells[name].full_shape:
                 raise SettingError(f"{name!r} has the shape {cells[name].full_shape}, not {np.shape(value)}.")
+        owed = {weight.name: cell for weight, cell in self._state.compensations.items()}
         with self.backend.outside():
             for name, cell in cells.items():
                 if name in values:
+                    if name in owed:  # What a replaced value has lost is not owed to the new one.
+                        owed[name].load(np.where(cell.numpy() == values[name], owed[name].numpy(), 0))
                     cell.load(values[name])
 
     def to_numpy(self, tensor: Tensor) -> Array | None:

@@ -13,6 +13,7 @@ from ampbridge.spec.optim import Optimizer
 from ampbridge.spec.policy import Policy
 from ampbridge.spec.schedules import Schedule
 from ampbridge.training.features import require_features
+from ampbridge.training.fp8_layers import warn_if_idle
 from ampbridge.training.state import RunState
 from ampbridge.training.step import GradientEditor, Step
 from ampbridge.training.sync import require_agreement
@@ -57,6 +58,7 @@ class Setup:
             raise SettingError("The model has no trainable weights. Build it first, or unfreeze a layer.")
         if earlier is None:
             self._require_patterns_match([weight.name for weight in backend.weights])
+            warn_if_idle(backend, self.policy.casting)
         pairs = zip(self._optimizers, self._schedulers, strict=True)
         updaters = [_updater(self.framework, state, *pair) for pair in pairs]
         if backend.replicas is not None:

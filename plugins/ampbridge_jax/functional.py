@@ -307,6 +307,18 @@ class Functional:
         with self._on_host(state, "diagnose") as run:
             return run.amp.diagnose(self._bound(run, loss_fn), *batch, **keywords)
 
+    def fp8_layers(self, state: State) -> Any:
+        """List the layers that `Policy(fp8=...)` quantizes, as `MixedPrecision.fp8_layers` does.
+
+        Args:
+            state: A state.
+
+        Returns:
+            A list of `(layer, is_fp8, reason)`, which prints as a table.
+        """
+        with self._on_host(state, "fp8_layers") as run:
+            return run.amp.fp8_layers()
+
     def check(self, state: State) -> None:
         """Raise the aborts and warnings that a state has recorded. Reading a report's field does so too.
 

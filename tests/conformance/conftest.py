@@ -32,6 +32,7 @@ SLOW_IN = {
     "test_defaults_reach_the_floor_report_being_stuck_and_recover": "jax",
     "test_the_lists_choose_the_layers_and_set_up_says_which": "jax tensorflow simulated",
     "test_a_layer_whose_small_rows_vanish_is_kept_out": "jax tensorflow paddle simulated",
+    "test_attentions_projections_are_judged_and_have_names_that_a_policy_takes": "jax tensorflow simulated",
     "test_a_healthy_batch_shows_each_layers_error": "jax tensorflow simulated",
 }
 """Tests that take hundreds of steps or trace a BERT, and where only `make test-full` runs them."""

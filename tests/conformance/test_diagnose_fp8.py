@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from ampbridge import Policy
+from ampbridge import AmpWarning, MixedPrecision, Policy, optim
 from ampbridge.conformance.harness import assert_same_state, batches
+from builders import BUILDERS
 
 
 def test_a_healthy_batch_shows_each_layers_error(ampbridge_eager_rig, tmp_path):
@@ -37,3 +38,18 @@ def test_a_layer_whose_small_rows_vanish_is_kept_out(ampbridge_eager_rig, recipe
         assert (found[0].cause, found[0].layer) == ("rounding", layer)
         assert found[0].policy == Policy("bfloat16", fp8=recipe, half_layers=["head", "first"])
         assert "half_layers=['head', 'first']" in str(found[0])
+
+
+def test_attentions_projections_are_judged_and_have_names_that_a_policy_takes(ampbridge_eager_mode):
+    """One sequence is a million times the others, whose outputs alone make the loss."""
+    b, data = BUILDERS[ampbridge_eager_mode[0]](), np.random.default_rng(0).normal(size=(3, 4, 16))
+    b.seed(0)
+    data[0] *= 1e6
+    model = b.built(b.attention(16, 0.0), x := b.tensor(data))
+    amp = MixedPrecision(model, optim.SGD(0), Policy("bfloat16", fp8="tensorwise"))
+    names, found = [row.layer for row in amp.fp8_layers()], amp.diagnose(lambda: b.mean(model(x)[1:] ** 2))
+    amp.export()
+    assert found.cause == "rounding"
+    assert sorted(found.policy.half_layers) == sorted(names) == sorted(row.layer for row in found.fp8)
+    with pytest.warns(AmpWarning, match="no linear layer"):
+        MixedPrecision(model, optim.SGD(0), found.policy).export()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from ampbridge import Policy, SettingError, load_policy, optim, save_policy
-from ampbridge.backend import Arithmetic, ExactArithmetic, HostOps, Quantizer, stochastic
+from ampbridge.backend import Arithmetic, ExactArithmetic, HostOps, Quantizer, kahan, stochastic
 from ampbridge.equivalence import low_precision
 from ampbridge.spec.philox import host_words
 
@@ -100,3 +100,17 @@ def test_a_policy_file_has_the_new_settings_only_if_they_are_set(name, tmp_path)
     assert load_policy(tmp_path / name) == policy
     save_policy(dataclasses.replace(policy, rounding="nearest", fp8=None, half_layers=()), tmp_path / name)
     assert not any(word in (tmp_path / name).read_text() for word in ("rounding", "fp8", "half_layers"))
+
+
+@pytest.mark.parametrize(("change", "moves"), [(2.0**-15, True), (2.0**-18, False)])
+def test_kahan_rounding_has_the_limit_that_the_docs_state(change, moves):
+    weight, compensation = np.float32([1.5]), np.float32([0])
+    for _ in range(4096):
+        weight, compensation = kahan(F, weight, compensation, np.float32([change]), "bfloat16")
+    assert weight.item() == 1.5 - moves * 4096 * change
+
+
+def test_types_as_people_spell_them():
+    assert optim.AdamW(moments="BF16").kind == optim.AdamW(moments="bfloat16").kind
+    with pytest.raises(SettingError, match="fp8='tensorwise'"):
+        Policy("float8_e4m3fn")

@@ -94,3 +94,15 @@ def test_a_vector_and_a_product_of_two_parameters_stay_in_half():
         evaluate = jax.jit(amp.apply, static_argnums=1)
         found.append(evaluate(amp.init({"w": W}), lambda p: (X @ p["w"][:, 0], p["w"].T @ p["w"])))
     jax.tree.map(np.testing.assert_array_equal, *found)
+
+
+def test_a_plain_pytrees_layers_are_listed_and_judged_by_the_loss():
+    amp = Functional(optim.SGD(), Policy("bfloat16", fp8="tensorwise"))
+    state = amp.init({"first": {"w": jnp.asarray(W)}})
+    assert [row[:2] for row in amp.fp8_layers(state)] == [("first", True)]
+    healthy, coarse = (
+        amp.diagnose(state, lambda params, x: jnp.mean((x @ params["first"]["w"])[1] ** 2), x)
+        for x in (X, X * np.float32([1e6, 1])[:, None, None])
+    )
+    assert (healthy.cause, "only the weights could be measured" in str(healthy)) == (None, True)
+    assert (coarse.cause, coarse.policy.half_layers) == ("rounding", ("first",))
