@@ -25,6 +25,7 @@ from ampbridge_jax.autocast.values import (
 from ampbridge_jax.private import equations
 
 _WIDER = dict.fromkeys(FLOATS - {FLOAT64}, FLOAT64) | {np.dtype("complex64"): np.dtype("complex128")}
+_NARROWER = {FLOAT64: np.dtype("float32"), np.dtype("complex128"): np.dtype("complex64")}
 _SETTINGS = {("norm", "add"), ("sloped", "mul")}
 """Where a constant is a norm's epsilon or an activation's slope, by the function's kind and the primitive."""
 
@@ -89,6 +90,13 @@ class ExactRules(Rules):
 
     def other(self, operation: Operation, values: Sequence[Value], scope: Scope) -> list[Value]:
         name = operation.name
+        if name in ("pure_callback", "io_callback"):
+            # JAX may call it on a thread of its own, which has no 64-bit types.
+            operands = [
+                cast(v.array, _NARROWER[v.dtype]) if v.dtype in _NARROWER else v.array for v in values
+            ]
+            results = operation.bind(operands, **equations.narrowed_callback(operation.params, _NARROWER))
+            return [Value(widened(result)) for result in results]
         if name in AS_WRITTEN or (name not in SCATTERS and any(equations.inner_jaxprs(operation.params))):
             operands = [cast(v.array, dtype) for v, dtype in zip(values, operation.dtypes, strict=True)]
             return [Value(result) for result in operation.bind(operands)]

@@ -9,6 +9,7 @@ from types import CodeType
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend import core, source_info_util
 
 
@@ -64,3 +65,14 @@ def callers(equation: Any | None) -> Callable[[], Sequence[CodeType]]:
         return () if traceback is None else list(traceback.raw_frames()[0])
 
     return find
+
+
+def narrowed_callback(params: Mapping[str, Any], narrower: Mapping[Any, Any]) -> dict[str, Any]:
+    """The parameters by which a `pure_callback` or an `io_callback` gives its results in `narrower` types."""
+    callback = params["callback"]
+    types = tuple(old.update(dtype=narrower.get(old.dtype, old.dtype)) for old in params["result_avals"])
+
+    def narrowed(*operands: Any) -> list[Any]:
+        return [np.asarray(result, own.dtype) for result, own in zip(callback(*operands), types, strict=True)]
+
+    return {"callback": narrowed, "result_avals": types}

@@ -1,16 +1,21 @@
 """Each test fails if a private part of JAX or Flax changes in a way that the plugin would not otherwise notice."""
 
+import functools
 import importlib
 import inspect
 import operator
 
 import equinox  # noqa: F401 - its files are among the sources
 import jax
+import jax.experimental
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from flax import nnx
 from jax import lax
 
+from ampbridge import Policy, optim
+from ampbridge_jax import Functional
 from ampbridge_jax.autocast import context, operations
 from ampbridge_jax.private import equations, sources, tracing
 from ampbridge_jax.private import nnx as private_nnx
@@ -76,3 +81,22 @@ def test_nnx_objects_can_be_made_writable_under_a_trace():
     layer.var.set_metadata(trainable=False)
     assert (layer.mean.get_raw_value(), layer.var.get_raw_value(), layer.momentum) == (7, 9, 0.5)
     assert private_nnx.metadata(layer.var)["trainable"] is False
+
+
+@pytest.mark.parametrize("call", [jax.pure_callback, jax.experimental.io_callback])
+@pytest.mark.parametrize("is_jitted", [False, True])
+def test_a_callback_takes_and_gives_float32_under_exact(call, is_jitted):
+    seen, amp = [], Functional(optim.SGD(), Policy("float16", arithmetic="exact"))
+
+    def on_host(x):
+        seen.append(x.dtype)
+        return np.sin(np.float64(x))
+
+    def function(params):
+        x = jax.lax.stop_gradient(params["w"]) * 2
+        return [call(on_host, jax.ShapeDtypeStruct((), dtype), x) for dtype in (x.dtype, np.float32)]
+
+    apply = functools.partial(amp.apply, function=function)
+    results = (jax.jit(apply) if is_jitted else apply)(amp.init({"w": jnp.float32(1)}))
+    assert [float(result) for result in results] == [float(np.float32(np.sin(2)))] * 2
+    assert seen == [np.float32] * 2
