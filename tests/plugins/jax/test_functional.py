@@ -130,16 +130,24 @@ def test_optax_runs_as_by_hand_and_a_skipped_step_leaves_its_state_alone(name, t
 
 
 def test_optax_leaves_unused_and_frozen_weights_alone_and_keeps_its_bits_under_exact():
-    found, schedule = [], optax.cosine_decay_schedule(0.1, 5)
+    """The bits are compared eagerly, since LLVM fuses other products and sums in each of two compiled programs."""
+    found, had_x64 = [], set()
+
+    def schedule(count):
+        had_x64.add(jax.config.jax_enable_x64)
+        return optax.cosine_decay_schedule(0.1, 5)(count)
+
+    def loss(params, x):
+        return (params["dense"]["w"][:4] * x + params["dense"]["b"]).sum()
+
     for policy in (FLOAT32, Policy("float32", arithmetic="exact")):
         amp = Functional(optax.adamw(schedule, weight_decay=0.5), policy)
-        state, _ = scanned(
-            amp,
-            amp.init(PARAMS, frozen="*.b"),
-            XS,
-            lambda p, x: (p["dense"]["w"][:4] * x + p["dense"]["b"]).sum(),
-        )
+        state = amp.init(PARAMS, frozen="*.b")
+        jax.eval_shape(functools.partial(scanned, amp, function=loss), state)
+        for x in XS:
+            state, _ = amp.step(state, loss, x)
         found.append(amp.params(state))
+    assert had_x64 == {False}
     assert_close([found[0]["unused"], found[0]["dense"]["b"]], [np.ones(8)] * 2, 0)
     assert_close(*found, 0)
 
