@@ -31,8 +31,13 @@ def mix_in(harness, monkeypatch):
     return decorate
 
 
-HALVED = ("tests/plugins/tensorflow/", "tests/plugins/paddle/", "tests/porting/frameworks/")
-"""Here each case builds graphs, so of a test with four cases or more `make test` runs every other one."""
+HALVED = {
+    "tests/plugins/tensorflow/": 2,
+    "tests/plugins/jax/": 3,
+    "tests/plugins/paddle/": 4,
+    "tests/porting/frameworks/": 3,
+}
+"""Here each case builds graphs, so of a test with this many cases or more `make test` runs every other one."""
 
 
 def pytest_collection_modifyitems(config, items):
@@ -40,9 +45,11 @@ def pytest_collection_modifyitems(config, items):
         return
     spared, cases = {item for item in items if item.get_closest_marker("long")}, collections.defaultdict(list)
     for item in items:
-        if item not in spared and item.nodeid.startswith(HALVED):
+        if item not in spared and item.nodeid.startswith(tuple(HALVED)):
             cases[item.nodeid.partition("[")[0]].append(item)
-    for own in (own for own in cases.values() if len(own) >= 4):
+    for test, own in cases.items():
+        if len(own) < next(least for folder, least in HALVED.items() if test.startswith(folder)):
+            continue
         # Unlike a plain stride, the parity of the bits meets both values of every parameter that has two.
         spared.update(item for place, item in enumerate(own) if place.bit_count() % 2)
     config.hook.pytest_deselected(items=[item for item in items if item in spared])

@@ -15,6 +15,7 @@ GRAPHS = [
     ("torch", "compile"),
     ("jax", "jit"),
 ]
+SLOW_EAGERLY = ("jax", "tensorflow")
 SLOW_IN = {
     "test_no_growth_over_2000_steps": "tensorflow paddle torch jax",
     "test_a_long_window_is_summed_in_float32": "tensorflow paddle simulated jax",
@@ -24,6 +25,8 @@ SLOW_IN = {
     "test_onnx_runtimes_eight_micro_batches": "tensorflow jax",
     "test_a_new_process_resumes_in_mid_window": "tensorflow jax",
     "test_a_fault_at_any_line": "adamw simulated",
+    "test_the_guide_runs": "torch tensorflow",
+    "test_a_run_without_masters_skips_and_resumes_bit_for_bit": "compile",
     "test_200_layers_with_many_overflows_take_few_passes": "tensorflow simulated jax",
     "test_dropout_inside_attention_is_not_taken_for_rounding_and_hides_none": "jax",
     "test_it_keeps_no_activations": "jax",
@@ -35,7 +38,7 @@ SLOW_IN = {
     "test_attentions_projections_are_judged_and_have_names_that_a_policy_takes": "jax tensorflow simulated",
     "test_a_healthy_batch_shows_each_layers_error": "jax tensorflow simulated",
 }
-"""Tests that take hundreds of steps or trace a BERT, and where only `make test-full` runs them."""
+"""Tests that take hundreds of steps or compile much, and where only `make test-full` runs them."""
 
 
 def pytest_generate_tests(metafunc):
@@ -65,24 +68,27 @@ def is_slow(item):
 def pytest_collection_modifyitems(config, items):
     """Building a graph takes seconds, so a test's cases are dealt out among a backend's modes.
 
-    Each test starts the deal at the next mode, so all modes meet every feature. Of a test with more cases than
-    modes, every second is left to `make test-full`. torch, whose eager mode is cheap, runs every case so, and
-    compiles every fourth too.
+    Each test starts the deal at the next mode, so all modes meet every feature. Every second case is left to
+    `make test-full`, and the tests take turns in which. torch, whose eager mode is cheap, runs every case so, and
+    compiles every eighth too.
     """
     if THOROUGH:
         return
     cases, spared = collections.defaultdict(dict), [item for item in items if is_slow(item)]
-    for item in items:
-        if "ampbridge_mode" in item.fixturenames:
-            backend, mode = item.callspec.params["ampbridge_mode"]
-            cases[item.function, backend].setdefault(mode, []).append(item)
-    for start, by_mode in enumerate(cases.values()):
+    for item in (item for item in items if hasattr(item, "callspec") and not is_slow(item)):
+        params = item.callspec.params
+        if "ampbridge_mode" in params or params.get("ampbridge_eager_mode", [""])[0] in SLOW_EAGERLY:
+            backend, mode = params.get("ampbridge_mode") or params["ampbridge_eager_mode"]
+            if not item.get_closest_marker("long"):
+                cases[item.function, backend].setdefault(mode, []).append(item)
+    for start, ((_, backend), by_mode) in enumerate(cases.items()):
         modes = list(by_mode.values())
-        takes_turns = len(modes) > 2 or "jit" in by_mode
-        dealt, stride = (modes, len(modes)) if takes_turns else (modes[1:], 4)
-        if takes_turns and len(modes[0]) > len(modes):
-            spared += [item for in_mode in modes for item in in_mode[1::2]]
-            dealt = [in_mode[::2] for in_mode in modes]
+        takes_turns = len(modes) > 2 or backend in SLOW_EAGERLY
+        dealt, stride = (modes, len(modes)) if takes_turns else (modes[1:], 8)
+        if takes_turns and len(modes[0]) > 1:
+            half = start // len(modes) % 2
+            spared += [item for in_mode in modes for item in in_mode[1 - half :: 2]]
+            dealt = [in_mode[half::2] for in_mode in modes]
         for turn, in_mode in enumerate(dealt, start):
             spared += [item for index, item in enumerate(in_mode) if (index + turn) % stride]
     config.hook.pytest_deselected(items=spared)

@@ -378,6 +378,8 @@ SCENARIOS = {
         fit_on_two_devices_equals_fit_on_one,
     ),
 }
+if not os.environ.get("AMPBRIDGE_THOROUGH"):
+    SCENARIOS["mirrored"] = dict(list(SCENARIOS["mirrored"].items())[::2])
 
 if __name__ == "__main__":
     engine, folder = sys.argv[1:]

@@ -52,9 +52,10 @@ def test_two_workers(workers, folder, name):
     shared.assert_passed(name, folder, workers)
 
 
-@pytest.mark.parametrize("name", SCENARIOS["mirrored"])
-def test_two_devices(mirrored, name):
-    assert "found" in mirrored.get(name, {}), mirrored.get(name, {}).get("failure", "it did not run")
+def test_two_devices(mirrored):
+    for name in SCENARIOS["mirrored"]:
+        found = mirrored.get(name, {})
+        assert "found" in found, f"{name}: {found.get('failure', 'it did not run')}"
 
 
 @pytest.mark.long
