@@ -49,7 +49,7 @@ from ampbridge_jax.layout.describing import Layout
 from ampbridge_jax.model import Models, Plan, slot
 from ampbridge_jax.ops import JaxOps
 from ampbridge_jax.private import tracing
-from ampbridge_jax.replicas import home_of, is_on_mesh, placed_like
+from ampbridge_jax.replicas import home_of, is_on_mesh, meshed, placed_like
 from ampbridge_jax.report import JaxReport
 from ampbridge_jax.state import Box, Slot, to_numpy
 from ampbridge_jax.undo import save_modes, setting, surely
@@ -252,8 +252,11 @@ class JaxBackend(Backend):
         self, loss_fn: Callable[..., Any], batch: tuple[Any, ...], casting: Casting, moving: Sequence[Weight]
     ) -> tuple[Tensor, Any, Tape]:
         forward = ForwardPass(self.models, self.blocks, casting, batch, has_x64=has_x64())
-        with setting(blocks.THREAD, refreshers=()):
+        with setting(blocks.THREAD, refreshers=()), self._meshed():
             return forward.run(loss_fn, moving, unrounded=self._is_unrounded)
+
+    def _meshed(self) -> AbstractContextManager[Any]:
+        return meshed(slot(w.stored).get() for w in self.weights) if tracing.is_eager() else nullcontext()
 
     def scalar(self, value: object, what: str) -> Tensor:
         if not isinstance(value, jax.Array) or value.size != 1:
@@ -268,7 +271,7 @@ class JaxBackend(Backend):
                 f"The loss must be a floating-point number to have a gradient; got {loss.dtype}."
             )
         self._loss = cast(loss, FLOAT32).reshape(())
-        with jax.enable_x64(True) if casting.exact else nullcontext():
+        with jax.enable_x64(True) if casting.exact else nullcontext(), self._meshed():
             found = tape.gradients(scale)
         return [found.get(weight) for weight in self.weights if weight.trainable]
 

@@ -1,12 +1,14 @@
 """Following JAX's own sharding. An array on a mesh is one array, so the step needs no `Replicas`."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from ampbridge.backend import Tensor
+from ampbridge_jax.undo import surely
 
 
 def is_on_mesh(array: Any) -> bool:
@@ -32,6 +34,13 @@ def home_of(arrays: Iterable[Any]) -> Any:
                 return NamedSharding(array.sharding.mesh, PartitionSpec())
             home = array.sharding
     return home
+
+
+def meshed(arrays: Iterable[Any]) -> AbstractContextManager[Any]:
+    """A context with the explicit mesh of these arrays set, without which JAX cannot take an eager derivative."""
+    mesh = getattr(home_of(arrays), "mesh", None)
+    is_needed = mesh is not None and mesh.explicit_axes and jax.sharding.get_abstract_mesh().empty
+    return surely(jax.set_mesh(mesh)) if is_needed else nullcontext()
 
 
 def settled(arrays: Sequence[Any], batchs_home: Any = None) -> list[Tensor]:
