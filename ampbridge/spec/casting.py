@@ -115,7 +115,15 @@ class Casting:
 
 
 def nested(outer: Verdict, own: Verdict) -> Verdict:
-    """Return the verdict inside a layer that is listed as `own`, and runs where `outer` holds."""
+    """Combine what the lists say of a layer with what holds where it is called.
+
+    Args:
+        outer: The verdict around the call.
+        own: The verdict on the layer.
+
+    Returns:
+        The verdict inside the layer.
+    """
     if own != "half":
         return own or outer
     return "deny" if outer == "deny" else "allow_half" if outer in ALLOWED else "half"

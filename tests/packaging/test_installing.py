@@ -30,6 +30,7 @@ def source(tmp_path_factory):
     return folder
 
 
+@pytest.mark.long
 def test_a_wheel_a_git_url_and_the_tutorials_backend(source, tmp_path):
     run(sys.executable, "-m", "venv", "env", cwd=tmp_path)
     pip, ampbridge, pytest_ = (tmp_path / "env" / "bin" / name for name in ("pip", "ampbridge", "pytest"))
