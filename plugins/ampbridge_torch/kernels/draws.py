@@ -20,9 +20,11 @@ PAGE = 2**18
 _WORD, _HALF_WORD = 2**32 - 1, 2**16 - 1
 _OF_FACTORS = 0
 """It stands in the place of a site."""
+_SCHEMA = "(Tensor step, SymInt seed, SymInt stream, SymInt[] sites, SymInt[] counts) -> Tensor"
+"""torch 2.6 cannot infer it from these annotations."""
 
 
-@torch.library.custom_op("ampbridge::philox", mutates_args=())
+@torch.library.custom_op("ampbridge::philox", mutates_args=(), schema=_SCHEMA)
 def _philox(
     step: torch.Tensor, seed: int, stream: int, sites: Sequence[int], counts: Sequence[int]
 ) -> torch.Tensor:
