@@ -247,8 +247,9 @@ def test_the_users_compiled_model_is_cast_once_and_may_be_profiled(backend, sett
 
         with torch.profiler.profile(record_shapes=True, activities=[ProfilerActivity.CPU]) as profile:
             losses = trained(model, policy, make_step, x)[0]
-        products = [event for event in profile.events() if event.name in ("aten::mm", "aten::addmm")]
-        return losses, {event.input_dtypes[0] for event in products[-10:]}  # The first are the compiler's.
+        events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+        types = [event.dtypes()[0] for event in events if event.name() in ("aten::mm", "aten::addmm")]
+        return losses, set(types[-10:])  # The first are the compiler's.
 
     losses, types = profiled(functools.partial(torch.compile, backend=backend))
     assert losses == pytest.approx(profiled(lambda model: model)[0], rel=1e-6)
