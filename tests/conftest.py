@@ -35,7 +35,8 @@ HALVED = {
     "tests/plugins/tensorflow/": 2,
     "tests/plugins/jax/": 3,
     "tests/plugins/paddle/": 4,
-    "tests/porting/frameworks/": 3,
+    "tests/porting/frameworks/": 2,
+    "tests/equivalence/frameworks/": 4,
 }
 """Here each case builds graphs, so of a test with this many cases or more `make test` runs every other one."""
 

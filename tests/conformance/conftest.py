@@ -15,7 +15,7 @@ GRAPHS = [
     ("torch", "compile"),
     ("jax", "jit"),
 ]
-SLOW_EAGERLY = ("jax", "tensorflow")
+SLOW_EAGERLY = ("jax", "tensorflow", *["torch"] * ("simulated_cuda" in sys.modules))
 SLOW_IN = {
     "test_no_growth_over_2000_steps": "tensorflow paddle torch jax",
     "test_a_long_window_is_summed_in_float32": "tensorflow paddle simulated jax",
@@ -23,9 +23,10 @@ SLOW_IN = {
     "test_each_dialect": "tensorflow paddle simulated jax",
     "test_mindspore_bert_with_momentum_from_2_to_the_32": "tensorflow jax",
     "test_onnx_runtimes_eight_micro_batches": "tensorflow jax",
-    "test_a_new_process_resumes_in_mid_window": "tensorflow jax",
+    "test_a_new_process_resumes_in_mid_window": "tensorflow paddle jax",
     "test_a_fault_at_any_line": "adamw simulated",
     "test_the_guide_runs": "torch tensorflow",
+    "test_a_run_goes_on_as_if_it_had_not_been_diagnosed": "tensorflow jax",
     "test_a_run_without_masters_skips_and_resumes_bit_for_bit": "compile",
     "test_200_layers_with_many_overflows_take_few_passes": "tensorflow simulated jax",
     "test_dropout_inside_attention_is_not_taken_for_rounding_and_hides_none": "jax",

@@ -133,6 +133,7 @@ def test_inductor():
     assert_agree([run, train("torch", "eager", run.case)])
 
 
+@pytest.mark.long
 def test_a_users_text(tmp_path):
     (tmp_path / "text").write_text("One fish. Two fish. Red fish. Blue fish.")
     options = (

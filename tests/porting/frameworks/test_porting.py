@@ -247,6 +247,7 @@ def test_a_shifted_batch(locate, tmp_path):
     assert "same batch" in why
 
 
+@pytest.mark.long
 def test_the_users_own_tf_function(baseline, tmp_path):
     model = keras_port()
     amp = MixedPrecision(model, adamw(), EXACT)
