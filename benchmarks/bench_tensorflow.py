@@ -366,8 +366,10 @@ def scaling() -> Iterator[Row]:
 
 
 PARTS = {
-    "update": lambda: itertools.chain(update(), without_masters()),
-    "step": lambda: itertools.chain(step(), fp8()),
+    "update": update,
+    "step": step,
+    "rounding": without_masters,
+    "fp8": fp8,
     "host": tiny,
     "memory": lambda: itertools.chain(memory(), activations(), loading()),
     "scaling": lambda: itertools.chain(scaling(), compilation()),

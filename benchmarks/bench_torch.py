@@ -140,7 +140,6 @@ def update() -> Iterator[Row]:
         )
         yield Row(f"{what}, torch's fused AdamW", fused, times["own"], times["fused"])
         yield Row(f"{what}, torch's fused AdamW, O2", fused, times["own O2"], times["fused"])
-    yield from _roundings()
 
 
 def step() -> Iterator[Row]:
@@ -184,7 +183,6 @@ def step() -> Iterator[Row]:
         race = interleaved(pair, 100) if has_half_kernels(DEVICE, dtype) else interleaved(pair, 1, warm_up=0)
         yield Row(f"step, {dtype} O1", "torch.autocast", race["ours"], race["theirs"], 1)
     yield Row("step, exact", "float32", times["exact"], times["float32"], 4)
-    yield from _fp8()
 
 
 _ADAMW: dict[str, Any] = {"lr": 1e-3, "betas": (0.9, 0.99), "eps": 1e-6, "weight_decay": 0.01}
@@ -201,7 +199,7 @@ def _their_adamw(rounding: str, parameters: list[nn.Parameter]) -> Any:
     return _AdamW(parameters, bf16_stochastic_round=True, **_ADAMW)
 
 
-def _roundings() -> Iterator[Row]:
+def roundings() -> Iterator[Row]:
     """Ours also takes the gradients' norm, to look for an overflow. torchao compiles its update."""
     start, gradients = data(bert_shapes(768, 2, 8000))
     for rounding, package in (("kahan", "optimi"), ("stochastic", "torchao")):
@@ -231,7 +229,7 @@ def _roundings() -> Iterator[Row]:
         )
 
 
-def _fp8() -> Iterator[Row]:
+def fp8() -> Iterator[Row]:
     """Two BERT-base layers on 512 tokens."""
     torch.manual_seed(0)
     layers = [nn.TransformerEncoderLayer(768, 12, 3072, 0.0, "gelu", batch_first=True) for _ in range(2)]
@@ -386,4 +384,12 @@ def scaling() -> Iterator[Row]:
     yield Row("2000 updates", "the first 200", [sum(history)], [sum(history[:200])], 12)
 
 
-PARTS = {"update": update, "step": step, "host": host, "memory": memory, "scaling": scaling}
+PARTS = {
+    "update": update,
+    "step": step,
+    "rounding": roundings,
+    "fp8": fp8,
+    "host": host,
+    "memory": memory,
+    "scaling": scaling,
+}

@@ -19,7 +19,7 @@ import numpy as np
 from ampbridge.backend.discovery import is_installed, plugins
 from ampbridge.cli import terminal
 
-PARTS = ("update", "step", "host", "memory", "scaling")
+PARTS = ("update", "step", "rounding", "fp8", "host", "memory", "scaling")
 
 
 def measure(backend: str, part: str) -> list[dict[str, Any]]:
@@ -46,7 +46,10 @@ def main() -> None:
     parser.add_argument("--child", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:
-        part = importlib.import_module(f"bench_{options.backend[0]}").PARTS.get(options.part[0], list)
+        offered = importlib.import_module(f"bench_{options.backend[0]}").PARTS
+        if unknown := offered.keys() - PARTS:
+            raise SystemExit(f"PARTS in run.py lacks {', '.join(sorted(unknown))}, which would never be run.")
+        part = offered.get(options.part[0], list)
         Path(options.child).write_text(json.dumps([dataclasses.asdict(row) for row in part()]))
         return
 
