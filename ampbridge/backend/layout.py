@@ -4,6 +4,7 @@ It is plain data, so checkpoints and recordings carry it and can be read without
 """
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -90,6 +91,12 @@ class Piece:
             share = np.reshape(source, (self.parts, *self.view))[self.part, ...]
         share = share if self.axes is None else share.transpose(self.axes)
         return np.flip(share, tuple(range(2, share.ndim))) if self.flipped else share
+
+
+def tied_sources(pieces: Sequence[Piece]) -> set[str]:
+    """Return the names of the tensors that several layers each use whole."""
+    uses = Counter(piece.source for piece in pieces if piece.parts == 1)
+    return {source for source, count in uses.items() if count > 1}
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,11 @@
 """Running one batch again and again under other policies, with everything put back after each pass."""
 
 import contextlib
-from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from ampbridge.backend import HALF_TYPES, Array, Backend
+from ampbridge.backend.layout import tied_sources
 from ampbridge.diagnosis.summaries import Summary, summarise
 from ampbridge.diagnosis.trace import Trace
 from ampbridge.files.progress import show_progress
@@ -33,8 +33,7 @@ class Trials:
         self._values |= {b.cell: b.cell.numpy() for b in backend.buffers() if not (b.random or b.frozen)}
         self._rewind = save_generators(backend)
         pieces = backend.pieces()
-        uses = Counter(piece.source for piece in pieces if piece.parts == 1)
-        shared = {piece.source for piece in pieces if uses[piece.source] > 1 and piece.kind != "embedding"}
+        shared = tied_sources(pieces) & {piece.source for piece in pieces if piece.kind != "embedding"}
         self._tied = {piece.layer for piece in pieces if piece.source in shared}
 
     def __enter__(self) -> "Trials":

@@ -3,12 +3,12 @@
 import dataclasses
 import functools
 import warnings
-from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ampbridge.backend import Backend, Piece, Verdict
 from ampbridge.backend.classifier import ancestry
+from ampbridge.backend.layout import tied_sources
 from ampbridge.spec.casting import OUT_OF_FP8, Casting, nested
 from ampbridge.spec.checks import printable
 from ampbridge.spec.errors import AmpWarning
@@ -54,10 +54,10 @@ def fp8_layers(backend: Backend, casting: Casting) -> Fp8Layers:
 
 def as_listed(pieces: Sequence[Piece]) -> list[Piece]:
     """Give each piece the layer's name that a policy knows, such as `q_proj` for the common layout's `query`."""
-    uses = Counter(piece.source for piece in pieces if piece.parts == 1)
+    tied = tied_sources(pieces)
     return [
         piece
-        if piece.layer in ancestry(piece.source) or uses[piece.source] > 1
+        if piece.layer in ancestry(piece.source) or piece.source in tied
         else dataclasses.replace(piece, layer=piece.source.rpartition(".")[0])
         for piece in pieces
     ]

@@ -15,7 +15,8 @@ GRAPHS = [
     ("torch", "compile"),
     ("jax", "jit"),
 ]
-SLOW_EAGERLY = ("jax", "tensorflow", *["torch"] * ("simulated_cuda" in sys.modules))
+IS_SIMULATED = "simulated_cuda" in sys.modules
+SLOW_EAGERLY = {"jax", "tensorflow", "torch"} if IS_SIMULATED else {"jax", "tensorflow"}
 SLOW_IN = {
     "test_no_growth_over_2000_steps": "tensorflow paddle torch jax",
     "test_a_long_window_is_summed_in_float32": "tensorflow paddle simulated jax",
@@ -60,7 +61,7 @@ def graph_harness(request):
 
 def is_slow(item):
     place = item.callspec.id.split("-") if hasattr(item, "callspec") else []
-    place += ["simulated"] if "simulated_cuda" in sys.modules else []
+    place += ["simulated"] if IS_SIMULATED else []
     if {"simulated", "compile"} <= set(place):  # tests/plugins/torch/cuda compiles steps on that device.
         return True
     return bool(set(place) & set(SLOW_IN.get(item.originalname, "").split()))
