@@ -17,7 +17,19 @@ from ampbridge import MixedPrecision, Policy, optim
 from ampbridge_jax import Functional
 from ampbridge_jax.compiling import CompiledStep
 from harness import Contender, Row, interleaved
-from jax_harness import DECAY, HALVES, LEVELS, LR, SCALE, Trainer, batch_of, compared, policy, threaded
+from jax_harness import (
+    DECAY,
+    HALVES,
+    LEVELS,
+    LR,
+    SCALE,
+    Trainer,
+    batch_of,
+    compared,
+    policy,
+    threaded,
+    timings,
+)
 from jax_models import MODELS, TINY, Model
 
 
@@ -93,6 +105,20 @@ def compiled(model: Model, dtype: str, level: str) -> Trainer:
     return Trainer(lambda: (waiting.pop() if waiting else step(*batch)).fields["loss"], weights, found[0])
 
 
+def under_nnx_jit(model: Model, dtype: str) -> Trainer:
+    """The hand-cast model as Flax's guides train one, with no loss scale."""
+    module, batch = model.build(dtype), batch_of(model.batch)
+    optimizer = nnx.Optimizer(module, optax.adamw(LR, weight_decay=DECAY), wrt=nnx.Param)
+
+    @nnx.jit
+    def step(module: Any, optimizer: Any, *batch: jax.Array) -> jax.Array:
+        loss, gradients = nnx.value_and_grad(loss_of)(module, *batch)
+        optimizer.update(module, gradients)
+        return loss
+
+    return Trainer(lambda: step(module, optimizer, *batch), lambda: nnx.state(module, nnx.Param), None)
+
+
 def contenders(name: str, model: Model, dtype: str) -> tuple[dict[str, Trainer], Trainer]:
     ways = itertools.product({"amp.compile": compiled, "Functional": functional}.items(), LEVELS)
     ours = {f"{name}, {dtype} {level}, {way}": make(model, dtype, level) for (way, make), level in ways}
@@ -102,7 +128,7 @@ def contenders(name: str, model: Model, dtype: str) -> tuple[dict[str, Trainer],
 def step() -> Iterator[Row]:
     """Time and memory come from the same compilations, which take most of the time."""
     for (name, model), dtype in itertools.product(MODELS.items(), HALVES):
-        yield from compared(*contenders(name, model, dtype), rounds=15)
+        yield from compared(*contenders(name, model, dtype), rounds=41)
 
 
 def tiny() -> Iterator[Row]:
@@ -110,6 +136,9 @@ def tiny() -> Iterator[Row]:
     for dtype in HALVES:
         rows = compared(*contenders("tiny", TINY, dtype), rounds=101, steps=4)
         yield from (row for row in rows if row.unit == "ms")
+    pair = {"ours": compiled(TINY, "bfloat16", "O1"), "theirs": under_nnx_jit(TINY, "bfloat16")}
+    times = timings(pair, rounds=101, steps=4)
+    yield Row("step, tiny, bfloat16 O1, amp.compile", "nnx.jit", times["ours"], times["theirs"])
 
 
 def fp8() -> Iterator[Row]:

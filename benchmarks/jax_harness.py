@@ -55,15 +55,20 @@ def threaded(
     return Trainer(run, lambda: weights(state), jitted.lower(state, *batch).compile())
 
 
-def compared(ours: Mapping[str, Trainer], theirs: Trainer, rounds: int, steps: int = 1) -> Iterator[Row]:
+def timings(trainers: Mapping[str, Trainer], rounds: int, steps: int) -> dict[str, list[float]]:
     """Each timing is of `steps` steps and then one wait. On a CPU it is the time that all threads have worked."""
 
     def timed(trainer: Trainer) -> Contender:
         return Contender(lambda: jax.block_until_ready([trainer.step() for _ in range(steps)]))
 
-    start, contenders = theirs.arrays(), {key: timed(each) for key, each in {RECIPE: theirs, **ours}.items()}
+    contenders = {key: timed(trainer) for key, trainer in trainers.items()}
     times = interleaved(contenders, rounds, clock=time.process_time if is_cpu() else time.perf_counter)
-    times = {key: [each / steps for each in found] for key, found in times.items()}
+    return {key: [each / steps for each in found] for key, found in times.items()}
+
+
+def compared(ours: Mapping[str, Trainer], theirs: Trainer, rounds: int, steps: int = 1) -> Iterator[Row]:
+    start = theirs.arrays()
+    times = timings({RECIPE: theirs, **ours}, rounds, steps)
     for key, trainer in ours.items():
         # Adam moves a weight whose gradient is rounding noise as far as any other.
         require_same_weights(key, start, trainer.arrays(), theirs.arrays(), share=0.2)

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from ampbridge.backend import FORMATS, Casting, Tensor
+from ampbridge_jax.autocast.biases import with_bias
 from ampbridge_jax.autocast.fp8 import fp8_product, is_quantized
 from ampbridge_jax.autocast.operations import (
     ACTIVATIONS,
@@ -138,6 +139,8 @@ class NativeRules(Rules):
                 cast(v.array, self.half) if place in floats else v.array for place, v in enumerate(values)
             ]
             return [Value(x, values[0].tag if name in RESHAPES else None) for x in operation.bind(operands)]
+        if bias is not None and (y := with_bias(values[1 - bias].array, values[bias].array)) is not None:
+            return [Value(y)]
         # A constant keeps its digits in this way, and a bias's gradient is summed in float32. XLA fuses the casts.
         values = [Value(cast(v.array, self.half)) if isinstance(v.tag, Parameter) else v for v in values]
         return [

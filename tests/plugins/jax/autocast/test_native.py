@@ -94,6 +94,30 @@ def test_a_pytree_has_layers_by_its_keys_and_norms_by_their_names():
     np.testing.assert_allclose([head, norm], [X * 1.0001] * 2, rtol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("rows", "features", "form"),
+    [
+        ((6000,), (3,), "...i,ij->...j"),
+        ((60, 100), (2, 3), "...i,ijk->...jk"),
+        ((6000,), (3, 1), "ni,ijk->njk"),
+        ((6000,), (1,), "...i,ij->...j"),
+    ],
+)
+@pytest.mark.parametrize("wrap", [jax.jit, lambda step: step], ids=["jit", "eager"])
+def test_a_biass_gradient_is_summed_in_float32(rows, features, form, wrap):
+    """In float16, a sum of ones stops at 2048, and one of these in any order is off."""
+    amp = Functional(optim.SGD(1.0), Policy("float16", loss_scale=1))
+    slope = half(np.random.default_rng(0).uniform(1, 2, rows + features))
+    slope -= np.where(np.arange(rows[0]) < rows[0] / 2, 0, 3).reshape(-1, *[1] * (slope.ndim - 1))
+
+    def step(state, x):
+        return amp.step(state, lambda p: jnp.sum((jnp.einsum(form, x, p["w"]) + p["b"]) * slope))[0]
+
+    state = amp.init({"w": jnp.ones((2, *features)), "b": jnp.zeros(features)})
+    found = amp.params(wrap(step)(state, jnp.zeros((*rows, 2))))["b"]
+    np.testing.assert_allclose(-found, slope.sum(tuple(range(len(rows))), float), rtol=1e-3, atol=0.02)
+
+
 def test_float32_islands():
     def island(p, x):
         with ampbridge_jax.float32():
