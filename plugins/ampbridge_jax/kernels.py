@@ -40,5 +40,7 @@ def global_norm(tensors: Sequence[Tensor], divisor: Tensor) -> tuple[Tensor, Ten
     plain, smaller, larger = (jnp.sqrt(jnp.stack(column)) for column in sums)
     each = jnp.where(plain < _LEAST_PLAIN, larger / _SHIFT, plain)
     each = jnp.where(plain < _MOST_PLAIN, each, smaller * _SHIFT) / divisor
-    unit = jnp.exp2(jnp.clip(jnp.floor(jnp.log2(jnp.max(each))), -100, 100))
+    largest = jnp.max(each)
+    # Where XLA knows that all are zero, it may square the unit first, and zero times that infinity is NaN.
+    unit = jnp.where(largest > 0, jnp.exp2(jnp.clip(jnp.floor(jnp.log2(largest)), -100, 100)), 1)
     return jnp.sqrt(jnp.sum(jnp.square(each / unit))) * unit, ~jnp.isfinite(each)

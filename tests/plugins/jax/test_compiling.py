@@ -124,6 +124,19 @@ class TestFunctional:
         assert [name for name in ("case", "if", "while", "custom_call") if f"stablehlo.{name}" in text] == []
 
 
+@pytest.mark.parametrize(
+    ("rows", "factor", "norm"), [(0, 1, 0), (1, 0, 0), (1, 2.0**-80, 2.0**-79), (1, 2.0**80, 2.0**81)]
+)
+def test_gradients_that_the_compiler_knows_have_their_norm(rows, factor, norm):
+    def loss_fn(params, x):
+        return sum(jnp.sum(x + own) for own in params.values()) * factor
+
+    amp = Functional(optim.SGD(), Policy("float32", clip_norm=1))
+    state = amp.init({"a": jnp.ones(2), "b": jnp.ones(2)})
+    _, report = jax.jit(lambda state, x: amp.step(state, loss_fn, x))(state, jnp.ones((rows, 2)))
+    assert (bool(report.applied), float(report.grad_norm)) == (True, pytest.approx(norm, rel=1e-5, abs=0))
+
+
 @pytest.mark.parametrize("exponents", [(0, 3), (100, 101), (-100, -101), (100, -100), (-29, -33), (58, 61)])
 def test_the_norm_has_all_of_float32s_range(exponents):
     tensors = [X * np.float32(2.0 ** exponents[0]), np.float32(2.0 ** exponents[1]), np.float32(0)]
