@@ -27,6 +27,11 @@ class Torch:
         layer.load_state_dict({"weight": self.tensor(kernel.T), "bias": self.tensor(bias)})
         return layer
 
+    def decoder(self, table):
+        """A product with the weight of an embedding."""
+        inner = self.nn.Embedding.from_pretrained(self.tensor(table), freeze=False)
+        return self.layer(lambda own, x: x @ own.inner.weight.T, inner=inner)
+
     def attention(self, width, rate):
         layer = self.nn.MultiheadAttention(width, 2, rate, batch_first=True)
         return self.layer(lambda own, x: own.inner(x, x, x)[0], inner=layer)
@@ -59,6 +64,11 @@ class Paddle(Torch):
         layer.set_state_dict({"weight": self.tensor(kernel), "bias": self.tensor(bias)})
         return layer
 
+    def decoder(self, table):
+        inner = self.nn.Embedding(*table.shape)
+        inner.set_state_dict({"weight": self.tensor(table)})
+        return self.layer(lambda own, x: x @ own.inner.weight.T, inner=inner)
+
     def attention(self, width, rate):
         return self.layer(lambda own, x: own.inner(x), inner=self.nn.MultiHeadAttention(width, 2, rate))
 
@@ -90,6 +100,12 @@ class TensorFlow:
         layer.build((None, len(kernel)))
         layer.set_weights([kernel, bias])
         return layer
+
+    def decoder(self, table):
+        inner = self.layers.Embedding(*table.shape, weights=[table], name="inner")
+        return self.layer(
+            lambda own, x: self.tf.matmul(x, own.inner.embeddings, transpose_b=True), inner=inner
+        )
 
     def norm(self, width):
         return self.layers.LayerNormalization(epsilon=1e-5)
@@ -136,6 +152,10 @@ class Jax:
     def dense(self, kernel, bias):
         initial = {"kernel_init": lambda *_: self.tensor(kernel), "bias_init": lambda *_: self.tensor(bias)}
         return self.nnx.Linear(*kernel.shape, **initial, rngs=self.rngs)
+
+    def decoder(self, table):
+        inner = self.nnx.Embed(*table.shape, embedding_init=lambda *_: self.tensor(table), rngs=self.rngs)
+        return self.layer(lambda own, x: own.inner.attend(x), inner=inner)
 
     def norm(self, width):
         return self.nnx.LayerNorm(width, epsilon=1e-5, use_fast_variance=False, rngs=self.rngs)

@@ -1,5 +1,6 @@
 """The order of a diagnosis: float32 first, then the run's own policy, then the search for a cure."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -51,7 +52,7 @@ def diagnose(
         notes = [verdicts.harmless(b) for b in bad if not b.may_be_mask]
         if not isinstance(reference, QuantizingTrace):
             return _in_half(step, step.policy, trials, reference, notes, float(scale))
-        trials.reserved = 2
+        trials.reserved = 3
         found = _in_half(step, without_fp8(step.policy), trials, reference, notes, float(scale))
         return _in_fp8(step.policy, trials, reference, found)
 
@@ -64,25 +65,36 @@ def _in_fp8(policy: Policy, trials: Trials, reference: QuantizingTrace, in_half:
     proposed = with_fp8(base, policy, far)
     scale = in_half.scale if in_half.policy is None else float(proposed.scale_rule.initial_state()["scale"])
     tried = trials.attempt(proposed, scale) if in_half.policy or not in_half.cause else None
-    moved, unmeasured = loss_moved(tried, reference), [row.layer for row in errors if row.output is None]
-    if unmeasured and moved is not None and moved > FAR_OUTPUT:  # Only the loss can tell of these layers.
-        without = trials.attempt(with_fp8(base, policy, far + unmeasured), scale)
-        if (
-            without is not None
-            and (left := loss_moved(without, reference)) is not None
-            and left <= FAR_OUTPUT
-        ):
-            far, proposed, tried = list(dict.fromkeys(far + unmeasured)), without.policy, without
+    moved = loss_moved(tried, reference)
+    if (
+        moved is not None and moved > FAR_OUTPUT
+    ):  # Only the loss can tell of the layers that were not measured.
+        unmeasured = [row.layer for row in errors if row.output is None]
+        if cured := _cure_among([unmeasured, reference.tables], proposed, trials, reference, scale):
+            far, proposed, tried = list(dict.fromkeys(far + cured[0])), cured[1].policy, cured[1]
     cause, layer = (in_half.cause, in_half.layer) if in_half.cause or not far else ("rounding", far[0])
     is_cured = tried is not None and tried.is_finite
     if tried is not None and not is_cured and cause is None:
         fault = not_finite(tried, reference)
         cause, layer = "overflow", fault and fault.call.layer
-    lines = verdicts.fp8(in_half.cause is None, in_half.verdict, errors, proposed, far, tried, moved)
+    lines = verdicts.fp8(
+        in_half.cause is None, in_half.verdict, errors, proposed, far, tried, reference, moved
+    )
     cure = proposed if is_cured and cause else None
     return replace(
         in_half, cause=cause, layer=layer, policy=cure, verdict=lines, passes=trials.passes, fp8=errors
     )
+
+
+def _cure_among(
+    groups: Sequence[list[str]], policy: Policy, trials: Trials, reference: Trace, scale: float
+) -> tuple[list[str], Trace] | None:
+    """Keep one more group of layers out of FP8 at a time, until the loss comes back. Return them and that pass."""
+    for layers in itertools.accumulate(filter(None, groups)):
+        tried = trials.attempt(with_fp8(policy, policy, layers), scale)
+        if tried is not None and (left := loss_moved(tried, reference)) is not None and left <= FAR_OUTPUT:
+            return layers, tried
+    return None
 
 
 def _fails_in_float32(

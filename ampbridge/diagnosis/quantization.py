@@ -1,6 +1,7 @@
 """What FP8 does to each linear layer by itself, worked out on the host from the float32 pass."""
 
 import dataclasses
+import statistics
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from ampbridge.backend.probing import Side
 from ampbridge.diagnosis.faults import FAR_OUTPUT
 from ampbridge.diagnosis.trace import Call, Trace
 from ampbridge.spec.policy import Policy
-from ampbridge.training.fp8_layers import as_listed, fp8_layers
+from ampbridge.training.fp8_layers import IF_DECODER, as_listed, fp8_layers
 
 FAR_GRADIENT = 0.3
 """On normal values e4m3fn moves a product by 4%, and e5m2 by 6%. A layer beyond this or `FAR_OUTPUT` stays out."""
@@ -50,7 +51,10 @@ class QuantizingTrace(Trace):
         super().__init__(Policy("float32"), 1.0)
         assert policy.fp8 is not None
         self._quantizer = Quantizer(policy.fp8, Arithmetic(HostOps()), HostOps())
-        chosen = {row.layer for row in fp8_layers(backend, policy.casting) if row.is_fp8}
+        rows = fp8_layers(backend, policy.casting)
+        chosen = {row.layer for row in rows if row.is_fp8}
+        self.tables = [row.layer for row in rows if row.reason == IF_DECODER]
+        """The embeddings whose weight is quantized if the model multiplies by it, which no layer's call shows."""
         self._pieces: dict[str, Piece] = {}
         for piece in as_listed(backend.pieces()):
             if piece.layer in chosen and len(piece.shape) == 2:
@@ -152,3 +156,11 @@ def loss_moved(trace: Trace | None, reference: Trace) -> float | None:
     if trace is None or trace.loss is None or reference.loss is None:
         return None
     return trace.loss.distance_from(reference.loss)
+
+
+def gradient_moved(trace: Trace, reference: Trace) -> float | None:
+    """The median over the layers of how far their weights' gradient is from float32's, as a share of its norm."""
+    pairs = [(seen.gradient, trace.twin(seen)) for seen in reference.observations if seen.place == "weights"]
+    gaps = [twin.gradient.distance_from(true) for true, twin in pairs if true and twin and twin.gradient]
+    known = [gap for gap in gaps if gap is not None]
+    return statistics.median(known) if known else None

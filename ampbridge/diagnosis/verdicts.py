@@ -11,7 +11,7 @@ from ampbridge.diagnosis import headroom
 from ampbridge.diagnosis.batch import BadValue
 from ampbridge.diagnosis.faults import FAR_OUTPUT, Fault, Horizon
 from ampbridge.diagnosis.layers import LayerRanges
-from ampbridge.diagnosis.quantization import FAR_GRADIENT, Quantization
+from ampbridge.diagnosis.quantization import FAR_GRADIENT, Quantization, gradient_moved
 from ampbridge.diagnosis.trace import LOSS, Trace
 from ampbridge.spec.formats import FORMATS
 from ampbridge.spec.policy import Policy
@@ -106,31 +106,23 @@ def fp8(
     proposed: Policy,
     kept_out: Sequence[str],
     tried: Trace | None,
+    reference: Trace,
     loss_moved: float | None,
 ) -> list[str]:
     """The verdict on a run with FP8. `in_half` is the one without it, which `is_healthy` or not."""
-    worst = max(errors, key=lambda row: row.weight if row.output is None else row.output, default=None)
     if kept_out:
         how = f"an output by more than {share(FAR_OUTPUT)}, or a gradient by more than {share(FAR_GRADIENT)}"
         if loss_moved and not any(row.is_far for row in errors):
             how = f"the loss by {share(loss_moved)}"
+        them = "them" if len(kept_out) > 1 else "it"
         own = [
-            f"FP8 is too coarse for {_some(kept_out)}: it moves {how}. Keep them in {proposed.dtype}:",
+            f"FP8 is too coarse for {_some(kept_out)}: it moves {how}. Keep {them} in {proposed.dtype}:",
             CODE + as_code(proposed),
         ]
     elif any(row.is_far for row in errors):
         own = ["That also keeps out the layers for which FP8 is too coarse."]
-    elif worst is not None:
-        error = worst.weight if worst.output is None else worst.output
-        own = [f"No layer needs to stay out of FP8. It moves {named(worst.layer)} most, by {share(error)}."]
-        if loss_moved is not None:
-            own.append(f"With FP8 the loss is {share(loss_moved)} from float32's.")
-        if unmeasured := [row.layer for row in errors if row.output is None]:
-            own.append(
-                f"Of {_some(unmeasured)} only the weights could be measured, and their effect on the loss."
-            )
     else:
-        own = ["No layer of this model runs in FP8. amp.fp8_layers() says why."]
+        own = _no_layer_is_far(errors, loss_moved, tried and gradient_moved(tried, reference))
     if tried is not None and not tried.is_finite:
         own.insert(
             0,
@@ -141,6 +133,26 @@ def fp8(
         *(CODE + as_code(proposed) if line.startswith(CODE) else line for line in in_half[1:]),
     ]
     return [*own, *before] if is_healthy else [*before, *own]
+
+
+def _no_layer_is_far(errors: Sequence[Quantization], loss: float | None, gradient: float | None) -> list[str]:
+    """`loss` and `gradient` are how far those are from float32's, with all layers in FP8 at once."""
+    lines = ["No linear layer of this model runs in FP8. amp.fp8_layers() says why."]
+    if errors:
+        error, layer = max((row.weight if row.output is None else row.output, row.layer) for row in errors)
+        is_far = (loss or 0) > FAR_OUTPUT or (gradient or 0) > FAR_GRADIENT
+        verdict = (
+            "FP8 is fine for each layer by itself, but the errors add up. Try keeping the output layer out first."
+            if is_far
+            else "No layer needs to stay out of FP8."
+        )
+        lines = [f"{verdict} The largest error is {share(error)}, in {named(layer)}."]
+    if loss is not None:
+        also = "" if gradient is None else f", and a typical layer's gradient {share(gradient)}"
+        lines.append(f"Under this policy the loss is {share(loss)} from float32's{also}.")
+    if unmeasured := [row.layer for row in errors if row.output is None]:
+        lines.append(f"Only the weights could be measured in {_some(unmeasured)}.")
+    return lines
 
 
 def _some(layers: Sequence[str]) -> str:

@@ -19,6 +19,7 @@ _NOT_LINEAR = {
     "embedding": "an embedding, whose look-up is not a product",
     **dict.fromkeys(("rnn", "lstm", "gru", "gru_reset_before"), "a recurrent layer"),
 }
+IF_DECODER = "an embedding; its weight is quantized only in a product, as in a tied decoder"
 _IF_LINEAR = "only if its weight is multiplied, as one matrix, with an activation"
 
 
@@ -35,7 +36,7 @@ class Fp8Layers(list[Fp8Layer]):
     """A row for each layer that has weights, in the model's order. Print it for a table."""
 
     def __str__(self) -> str:
-        names = [printable(row.layer) or "(the model)" for row in self]
+        names = [printable(row.layer) or "(model)" for row in self]
         width = max(map(len, names), default=0)
         rows = zip(names, self, strict=True)
         return "\n".join(
@@ -80,6 +81,8 @@ def _verdict(piece: Piece, of_weight: Verdict, casting: Casting) -> Verdict:
 def _judged(piece: Piece, verdict: Verdict, casting: Casting) -> tuple[bool, str]:
     if piece.kind.endswith("_norm"):
         return False, "a normalisation layer"
+    if piece.kind == "embedding" and casting.quantizes("linear", verdict):
+        return False, IF_DECODER
     if piece.kind not in ("linear", "other") or len(piece.shape) < 2:
         return False, _NOT_LINEAR.get(piece.kind, "it has no matrix")
     if casting.quantizes("linear", verdict):

@@ -38,6 +38,8 @@ SLOW_IN = {
     "test_the_lists_choose_the_layers_and_set_up_says_which": "jax tensorflow simulated",
     "test_a_layer_whose_small_rows_vanish_is_kept_out": "jax tensorflow paddle simulated",
     "test_attentions_projections_are_judged_and_have_names_that_a_policy_takes": "jax tensorflow simulated",
+    "test_a_decoder_that_is_tied_to_an_embedding_is_judged_by_the_loss": "tensorflow simulated",
+    "test_errors_that_add_up_through_the_layers_are_told": "jax tensorflow paddle simulated",
     "test_a_healthy_batch_shows_each_layers_error": "jax tensorflow simulated",
 }
 """Tests that take hundreds of steps or compile much, and where only `make test-full` runs them."""

@@ -1,5 +1,8 @@
 """`amp.diagnose` under FP8. The reference for a layer's error is that layer in the run itself."""
 
+import functools
+import re
+
 import numpy as np
 import pytest
 
@@ -53,3 +56,51 @@ def test_attentions_projections_are_judged_and_have_names_that_a_policy_takes(am
     assert sorted(found.policy.half_layers) == sorted(names) == sorted(row.layer for row in found.fp8)
     with pytest.warns(AmpWarning, match="no linear layer"):
         MixedPrecision(model, optim.SGD(0), found.policy).export()
+
+
+@pytest.mark.filterwarnings("ignore:.*no linear layer")
+def test_a_decoder_that_is_tied_to_an_embedding_is_judged_by_the_loss(ampbridge_eager_mode):
+    """One row of the table is a million times the others, whose logits alone make the loss."""
+    b, (table, data) = BUILDERS[ampbridge_eager_mode[0]](), np.random.default_rng(0).normal(size=(2, 16, 16))
+    b.seed(0)
+    table[0] *= 1e6
+    model = b.built(b.decoder(table.astype("f")), x := b.tensor(data))
+    amp = MixedPrecision(model, optim.SGD(0), Policy("bfloat16", fp8="tensorwise"))
+    (row,), found = amp.fp8_layers(), amp.diagnose(loss_fn := lambda: b.mean(model(x)[:, 1:] ** 2))
+    amp.export()
+    assert "tied decoder" in row.reason
+    assert (found.cause, found.policy.half_layers) == ("rounding", (row.layer,))
+    loss = float(MixedPrecision(model, optim.SGD(0), found.policy).step(loss_fn).loss)
+    assert loss == pytest.approx(np.mean((data @ table[1:].T) ** 2), rel=0.01)
+
+
+@pytest.mark.parametrize(("depth", "words"), [(1, "No layer needs to stay out"), (40, "the errors add up")])
+def test_errors_that_add_up_through_the_layers_are_told(ampbridge_eager_mode, depth, words):
+    b, rng = BUILDERS[ampbridge_eager_mode[0]](), np.random.default_rng(0)
+    b.seed(0)
+    kernels, data = (
+        np.linalg.qr(rng.normal(size=(depth, 16, 16)))[0].astype("f"),
+        rng.normal(size=(2, 32, 16)),
+    )
+    layers = {f"l{place}": b.dense(kernel, np.zeros(16, "f")) for place, kernel in enumerate(kernels)}
+    chain = b.layer(
+        lambda own, x: functools.reduce(lambda x, name: getattr(own, name)(x), layers, x), **layers
+    )
+    model, slope = b.built(chain, x := b.tensor(data[0])), b.tensor(data[1])
+
+    def moved_by(policy):
+        amp = MixedPrecision(model, optim.SGD(1), policy)
+        before = amp.state_dict()
+        start, text = amp.master_weights(), str(amp.diagnose(loss_fn := lambda: b.mean(model(x) * slope)))
+        amp.step(loss_fn)
+        change = np.hstack([(end - start[name]).ravel() for name, end in amp.master_weights().items()])
+        change = change.reshape(depth, -1)
+        amp.load_state_dict(before)
+        amp.export()
+        return change, " ".join(text.split())
+
+    (true, _), (found, text) = moved_by(Policy("float32")), moved_by(Policy("bfloat16", fp8="tensorwise"))
+    told = float(re.search(r"typical layer's gradient ([\d.]+)%", text)[1]) / 100
+    errors = np.linalg.norm(found - true, axis=1) / np.linalg.norm(true, axis=1)
+    assert told == pytest.approx(np.median(errors), rel=0.25)
+    assert words in text

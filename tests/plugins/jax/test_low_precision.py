@@ -104,5 +104,5 @@ def test_a_plain_pytrees_layers_are_listed_and_judged_by_the_loss():
         amp.diagnose(state, lambda params, x: jnp.mean((x @ params["first"]["w"])[1] ** 2), x)
         for x in (X, X * np.float32([1e6, 1])[:, None, None])
     )
-    assert (healthy.cause, "only the weights could be measured" in str(healthy)) == (None, True)
+    assert (healthy.cause, "Only the weights could be measured" in str(healthy)) == (None, True)
     assert (coarse.cause, coarse.policy.half_layers) == ("rounding", ("first",))
