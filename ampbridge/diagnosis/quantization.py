@@ -158,8 +158,10 @@ def loss_moved(trace: Trace | None, reference: Trace) -> float | None:
     return trace.loss.distance_from(reference.loss)
 
 
-def gradient_moved(trace: Trace, reference: Trace) -> float | None:
+def gradient_moved(trace: Trace | None, reference: Trace) -> float | None:
     """The median over the layers of how far their weights' gradient is from float32's, as a share of its norm."""
+    if trace is None:
+        return None
     pairs = [(seen.gradient, trace.twin(seen)) for seen in reference.observations if seen.place == "weights"]
     gaps = [twin.gradient.distance_from(true) for true, twin in pairs if true and twin and twin.gradient]
     known = [gap for gap in gaps if gap is not None]

@@ -122,7 +122,7 @@ def fp8(
     elif any(row.is_far for row in errors):
         own = ["That also keeps out the layers for which FP8 is too coarse."]
     else:
-        own = _no_layer_is_far(errors, loss_moved, tried and gradient_moved(tried, reference))
+        own = _no_layer_is_far(errors, loss_moved, gradient_moved(tried, reference))
     if tried is not None and not tried.is_finite:
         own.insert(
             0,
