@@ -1,11 +1,30 @@
 import collections
-from importlib.metadata import EntryPoint
+import gc
+import os
+from importlib.metadata import EntryPoint, version
+from importlib.util import find_spec
 
 import pytest
 
 from ampbridge.backend.discovery import plugins
 from ampbridge.conformance.harness import Harness
 from support import THOROUGH, TUTORIAL
+
+
+def pytest_configure(config):
+    """Make the whole session cheaper, the conformance tests included. Most of it is tracing and compiling."""
+    gc.set_threshold(50_000)
+    if not THOROUGH and find_spec("jax"):  # LLVM's optimisations. XLA's own, which drop roundings, still run.
+        flags = ["--xla_backend_optimization_level=0"]
+        if version("jax").startswith("0.10.") and not find_spec(
+            "tensorflow"
+        ):  # It aborts at a flag that it lacks.
+            flags.append("--xla_cpu_use_fusion_emitters=false")
+        os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
+
+
+def pytest_collection_finish(session):
+    gc.freeze()  # Otherwise each full collection walks through all that importing the frameworks made.
 
 
 @pytest.fixture(scope="module")

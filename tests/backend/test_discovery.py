@@ -42,7 +42,10 @@ def test_broken_plugins_are_named_and_the_others_still_work(tmp_path):
     assert "out of order" in unknown.stderr
 
 
-@pytest.mark.parametrize("name", ["torch", "tensorflow", "paddle"])
+@pytest.mark.parametrize(
+    "name",
+    ["jax", *(pytest.param(name, marks=pytest.mark.long) for name in ("torch", "tensorflow", "paddle"))],
+)
 def test_a_framework_that_is_missing_or_will_not_import_fails_the_run(tmp_path, name):
     if importlib.util.find_spec(name) is None:
         assert [name, "not", "installed"] in [

@@ -43,11 +43,8 @@ def install(tmp_path):
         (tmp_path / "dated.py").write_text(textwrap.dedent(PLUGIN))
         (tmp_path / "engine.py").write_text(f"__version__, LACKS = {engine!r}, {lacks!r}\n{source}")
         (tmp_path / "layers.py").write_text(f"__version__ = {layers!r}")
-        for real in (
-            "torch",
-            "tensorflow",
-            "paddle",
-        ):  # Listing the backends would take seconds to import them.
+        # Listing the backends would take seconds to import these.
+        for real in ("torch", "tensorflow", "paddle", "jax"):
             (tmp_path / f"{real}.py").write_text("raise ImportError")
         metadata = tmp_path / "engine_gpu-0.dist-info"
         metadata.mkdir()
@@ -62,7 +59,11 @@ def install(tmp_path):
     ("releases", "words"),
     [
         ({"engine": "2.5.1+cu121"}, ["engine 2.6 or later", "has 2.5.1+cu121", "'engine-gpu>=2.6'"]),
-        ({"engine": "1.13", "source": "raise ImportError('built for NumPy 1')"}, ["engine 2.6 or later"]),
+        pytest.param(
+            {"engine": "1.13", "source": "raise ImportError('built for NumPy 1')"},
+            ["engine 2.6 or later"],
+            marks=pytest.mark.long,
+        ),
         pytest.param(
             {"layers": "3.5.0"}, ["layers 3.6 or later", "has 3.5.0", "'layers>=3.6'"], marks=pytest.mark.long
         ),

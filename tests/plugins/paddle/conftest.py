@@ -1,12 +1,9 @@
-import gc
 import sys
 
 import paddle
 import pytest
 
 from ampbridge_paddle.testing import programs
-
-gc.freeze()  # Otherwise each full collection walks through all that importing Paddle made.
 
 
 @pytest.fixture(params=["dygraph", "static", "pir", "to_static"])

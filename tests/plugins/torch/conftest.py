@@ -1,4 +1,3 @@
-import gc
 import os
 import sys
 import tempfile
@@ -13,9 +12,6 @@ from support import THOROUGH
 
 def pytest_configure(config):
     """Make the whole session cheaper, the conformance tests included."""
-    # Tracing makes millions of objects, and every collection would walk torch's own again.
-    gc.freeze()
-    gc.set_threshold(50_000)
     if not THOROUGH:
         # Dynamo still traces each step into one graph. AOTAutograd and inductor run in test_compiling.py.
         TorchKit.compiler = "eager"

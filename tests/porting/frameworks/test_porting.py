@@ -262,6 +262,7 @@ def test_the_users_own_tf_function(baseline, tmp_path):
         step(INPUTS[0], TARGETS[0])
 
 
+@pytest.mark.long
 def test_a_v1_graph(baseline, tmp_path):
     values = keras_port().get_weights()
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:

@@ -34,7 +34,11 @@ class Awkward(nn.Module):
     "backend",
     ["aot_eager", pytest.param("inductor", marks=[pytest.mark.long, pytest.mark.not_simulated("inductor")])],
 )
-@pytest.mark.parametrize("optimizer", [optim.AdamW(0.01), optim.SGD(0.1)], ids=["AdamW", "SGD"])
+@pytest.mark.parametrize(
+    "optimizer",
+    [optim.AdamW(0.01), pytest.param(optim.SGD(0.1), marks=pytest.mark.long)],
+    ids=["AdamW", "SGD"],
+)
 def test_a_compiled_update_ends_where_the_formula_does(optimizer, backend):
     model, data, ends = Awkward(), torch.randn(6, 5, 2), []
     data[2] = torch.inf

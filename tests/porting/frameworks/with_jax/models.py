@@ -13,13 +13,7 @@ import torch
 from flax import linen, nnx
 from torch import nn
 
-from ampbridge import (
-    DynamicScale,
-    MixedPrecision,
-    Policy,
-    check_port,
-    optim,
-)
+from ampbridge import DynamicScale, MixedPrecision, Policy, check_port, optim
 
 LONG, KEY = pytest.mark.long, jax.random.key(0)
 RNG = np.random.default_rng(0)

@@ -10,9 +10,7 @@ from flax import nnx
 from keras import layers as kl
 from torch import nn
 
-from ampbridge import (
-    copy_weights,
-)
+from ampbridge import copy_weights
 from ampbridge_jax import Tree
 from porting.frameworks.helpers import built, scrambled
 from porting.frameworks.with_jax.models import (

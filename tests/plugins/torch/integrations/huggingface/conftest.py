@@ -1,15 +1,7 @@
-import gc
 import sys
 
 import pytest
 from accelerate.state import AcceleratorState, GradientState
-
-
-@pytest.fixture(scope="module", autouse=True)
-def cheap_collections():
-    """Every `train` collects garbage, and would walk all of transformers' own objects again."""
-    gc.collect()
-    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
