@@ -5,7 +5,7 @@ import pytest
 
 from support import TUTORIAL, lay_out_plugins, output_of, python
 
-FRAMEWORKS = {"torch", "tensorflow", "keras", "paddle", "jax"}
+FRAMEWORKS = {"torch", "tensorflow", "keras", "paddle", "jax", "flax", "optax"}
 HOOK = "from ampbridge.backend import hookimpl\n@hookimpl\n"
 BROKEN = {
     "raises": ("raise RuntimeError('out of order')", "out of order"),
