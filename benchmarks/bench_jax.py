@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
@@ -16,7 +15,7 @@ from flax.training import dynamic_scale
 from ampbridge import MixedPrecision, Policy, optim
 from ampbridge_jax import Functional
 from ampbridge_jax.compiling import CompiledStep
-from harness import Contender, Row, interleaved
+from harness import Row
 from jax_harness import (
     DECAY,
     HALVES,
@@ -105,7 +104,7 @@ def compiled(model: Model, dtype: str, level: str) -> Trainer:
     return Trainer(lambda: (waiting.pop() if waiting else step(*batch)).fields["loss"], weights, found[0])
 
 
-def under_nnx_jit(model: Model, dtype: str) -> Trainer:
+def under_nnx_jit(model: Model, dtype: str) -> Callable[[], Any]:
     """The hand-cast model as Flax's guides train one, with no loss scale."""
     module, batch = model.build(dtype), batch_of(model.batch)
     optimizer = nnx.Optimizer(module, optax.adamw(LR, weight_decay=DECAY), wrt=nnx.Param)
@@ -116,7 +115,7 @@ def under_nnx_jit(model: Model, dtype: str) -> Trainer:
         optimizer.update(module, gradients)
         return loss
 
-    return Trainer(lambda: step(module, optimizer, *batch), lambda: nnx.state(module, nnx.Param), None)
+    return lambda: step(module, optimizer, *batch)
 
 
 def contenders(name: str, model: Model, dtype: str) -> tuple[dict[str, Trainer], Trainer]:
@@ -136,7 +135,7 @@ def tiny() -> Iterator[Row]:
     for dtype in HALVES:
         rows = compared(*contenders("tiny", TINY, dtype), rounds=101, steps=4)
         yield from (row for row in rows if row.unit == "ms")
-    pair = {"ours": compiled(TINY, "bfloat16", "O1"), "theirs": under_nnx_jit(TINY, "bfloat16")}
+    pair = {"ours": compiled(TINY, "bfloat16", "O1").step, "theirs": under_nnx_jit(TINY, "bfloat16")}
     times = timings(pair, rounds=101, steps=4)
     yield Row("step, tiny, bfloat16 O1, amp.compile", "nnx.jit", times["ours"], times["theirs"])
 
@@ -145,15 +144,14 @@ def fp8() -> Iterator[Row]:
     """Emulated FP8 beside our own bfloat16 step."""
     model = MODELS["transformer"]
 
-    def contender(recipe: str | None) -> Contender:
+    def contender(recipe: str | None) -> Callable[[], Any]:
         module, batch = model.build(), batch_of(model.batch)
         amp = MixedPrecision(module, optim.AdamW(LR), Policy("bfloat16", fp8=recipe))
         step = amp.compile(functools.partial(loss_of, module))
-        return Contender(lambda: jax.block_until_ready(step(*batch)))
+        return lambda: step(*batch)
 
     recipes = ("tensorwise", "rowwise", "mx")
-    clock = time.process_time if jax.default_backend() == "cpu" else time.perf_counter
-    times = interleaved({str(recipe): contender(recipe) for recipe in (None, *recipes)}, 9, clock=clock)
+    times = timings({str(recipe): contender(recipe) for recipe in (None, *recipes)}, rounds=9)
     for recipe in recipes:
         yield Row(f"transformer, fp8 {recipe}", "bfloat16", times[recipe], times["None"], 2)
 

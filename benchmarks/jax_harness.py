@@ -55,20 +55,20 @@ def threaded(
     return Trainer(run, lambda: weights(state), jitted.lower(state, *batch).compile())
 
 
-def timings(trainers: Mapping[str, Trainer], rounds: int, steps: int) -> dict[str, list[float]]:
+def timings(works: Mapping[str, Callable[[], Any]], rounds: int, steps: int = 1) -> dict[str, list[float]]:
     """Each timing is of `steps` steps and then one wait. On a CPU it is the time that all threads have worked."""
 
-    def timed(trainer: Trainer) -> Contender:
-        return Contender(lambda: jax.block_until_ready([trainer.step() for _ in range(steps)]))
+    def timed(step: Callable[[], Any]) -> Contender:
+        return Contender(lambda: jax.block_until_ready([step() for _ in range(steps)]))
 
-    contenders = {key: timed(trainer) for key, trainer in trainers.items()}
+    contenders = {key: timed(step) for key, step in works.items()}
     times = interleaved(contenders, rounds, clock=time.process_time if is_cpu() else time.perf_counter)
     return {key: [each / steps for each in found] for key, found in times.items()}
 
 
 def compared(ours: Mapping[str, Trainer], theirs: Trainer, rounds: int, steps: int = 1) -> Iterator[Row]:
     start = theirs.arrays()
-    times = timings({RECIPE: theirs, **ours}, rounds, steps)
+    times = timings({key: each.step for key, each in {RECIPE: theirs, **ours}.items()}, rounds, steps)
     for key, trainer in ours.items():
         # Adam moves a weight whose gradient is rounding noise as far as any other.
         require_same_weights(key, start, trainer.arrays(), theirs.arrays(), share=0.2)
