@@ -16,9 +16,8 @@ def pytest_configure(config):
     gc.set_threshold(50_000)
     if not THOROUGH and find_spec("jax"):  # LLVM's optimisations. XLA's own, which drop roundings, still run.
         flags = ["--xla_backend_optimization_level=0"]
-        if version("jax").startswith("0.10.") and not find_spec(
-            "tensorflow"
-        ):  # It aborts at a flag that it lacks.
+        # TensorFlow reads these flags too, and may abort at one that its XLA lacks.
+        if version("jax").startswith("0.10.") and not find_spec("tensorflow"):
             flags.append("--xla_cpu_use_fusion_emitters=false")
         os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
 

@@ -12,7 +12,13 @@ from ampbridge.diagnosis.batch import BadValue, bad_values
 from ampbridge.diagnosis.cures import Search, lower_scale
 from ampbridge.diagnosis.faults import FAR_OUTPUT, Examiner, Fault, not_finite
 from ampbridge.diagnosis.layers import layer_ranges
-from ampbridge.diagnosis.quantization import QuantizingTrace, loss_moved, with_fp8, without_fp8
+from ampbridge.diagnosis.quantization import (
+    QuantizingTrace,
+    gradient_moved,
+    loss_moved,
+    with_fp8,
+    without_fp8,
+)
 from ampbridge.diagnosis.result import Diagnosis
 from ampbridge.diagnosis.trace import Trace
 from ampbridge.diagnosis.trials import Trials
@@ -66,19 +72,20 @@ def _in_fp8(policy: Policy, trials: Trials, reference: QuantizingTrace, in_half:
     scale = in_half.scale if in_half.policy is None else float(proposed.scale_rule.initial_state()["scale"])
     tried = trials.attempt(proposed, scale) if in_half.policy or not in_half.cause else None
     moved = loss_moved(tried, reference)
-    if (
-        moved is not None and moved > FAR_OUTPUT
-    ):  # Only the loss can tell of the layers that were not measured.
-        unmeasured = [row.layer for row in errors if row.output is None]
-        if cured := _cure_among([unmeasured, reference.tables], proposed, trials, reference, scale):
-            far, proposed, tried = list(dict.fromkeys(far + cured[0])), cured[1].policy, cured[1]
+    if moved is not None and moved > FAR_OUTPUT:
+        # Only the loss can tell of the layers that were not measured.
+        suspects = [row.layer for row in errors if row.output is None], reference.tables
+        if cured := _cure_among(suspects, proposed, trials, reference, scale):
+            layers, tried = cured
+            far, proposed = list(dict.fromkeys(far + layers)), tried.policy
     cause, layer = (in_half.cause, in_half.layer) if in_half.cause or not far else ("rounding", far[0])
     is_cured = tried is not None and tried.is_finite
     if tried is not None and not is_cured and cause is None:
         fault = not_finite(tried, reference)
         cause, layer = "overflow", fault and fault.call.layer
+    gradient = gradient_moved(tried, reference)
     lines = verdicts.fp8(
-        in_half.cause is None, in_half.verdict, errors, proposed, far, tried, reference, moved
+        in_half.cause is None, in_half.verdict, errors, proposed, far, tried, moved, gradient
     )
     cure = proposed if is_cured and cause else None
     return replace(

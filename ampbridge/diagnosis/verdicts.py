@@ -11,7 +11,7 @@ from ampbridge.diagnosis import headroom
 from ampbridge.diagnosis.batch import BadValue
 from ampbridge.diagnosis.faults import FAR_OUTPUT, Fault, Horizon
 from ampbridge.diagnosis.layers import LayerRanges
-from ampbridge.diagnosis.quantization import FAR_GRADIENT, Quantization, gradient_moved
+from ampbridge.diagnosis.quantization import FAR_GRADIENT, Quantization
 from ampbridge.diagnosis.trace import LOSS, Trace
 from ampbridge.spec.formats import FORMATS
 from ampbridge.spec.policy import Policy
@@ -106,8 +106,8 @@ def fp8(
     proposed: Policy,
     kept_out: Sequence[str],
     tried: Trace | None,
-    reference: Trace,
     loss_moved: float | None,
+    gradient_moved: float | None,
 ) -> list[str]:
     """The verdict on a run with FP8. `in_half` is the one without it, which `is_healthy` or not."""
     if kept_out:
@@ -122,7 +122,7 @@ def fp8(
     elif any(row.is_far for row in errors):
         own = ["That also keeps out the layers for which FP8 is too coarse."]
     else:
-        own = _no_layer_is_far(errors, loss_moved, gradient_moved(tried, reference))
+        own = _no_layer_is_far(errors, loss_moved, gradient_moved)
     if tried is not None and not tried.is_finite:
         own.insert(
             0,

@@ -15,10 +15,11 @@ from ampbridge_jax.devices import is_cpu
 
 
 def with_bias(projection: Tensor, bias: Tensor) -> Tensor | None:
-    """The sum, or None where a plain one serves as well. Across devices, a half product would be reduced in half."""
-    is_alone = jax.device_count() == 1 and jax.typeof(projection).sharding.mesh.empty
-    if projection.dtype != jnp.float16 or not (is_cpu() and is_alone):
+    """The sum, or None where a plain one serves as well."""
+    if projection.dtype != jnp.float16 or not is_cpu():
         return None
+    if jax.device_count() > 1 or not jax.typeof(projection).sharding.mesh.empty:
+        return None  # Across devices, a half product would be reduced in half.
     features = tuple(itertools.dropwhile(lambda size: size == 1, bias.shape))
     rows = projection.shape[: projection.ndim - len(features)]
     if not rows or rows + features != projection.shape:
