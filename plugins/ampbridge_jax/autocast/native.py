@@ -21,6 +21,7 @@ from ampbridge_jax.autocast.operations import (
     Summary,
 )
 from ampbridge_jax.autocast.products import half_product
+from ampbridge_jax.autocast.repeats import bind_summing_in_float32
 from ampbridge_jax.autocast.rules import Rules, Scope, bias_place, verdict_on
 from ampbridge_jax.autocast.values import (
     FLOAT32,
@@ -113,7 +114,7 @@ class NativeRules(Rules):
         return Value(cast(value.array, self.half)) if value.tag is None and value.dtype == FLOAT32 else value
 
     def _views(self, operation: Operation, values: Sequence[Value]) -> list[Value]:
-        tag, results = values[0].tag, operation.bind([value.array for value in values])
+        tag, results = values[0].tag, bind_summing_in_float32(operation, values)
         if isinstance(tag, Parameter):
             tags = [tag._replace(size=min(tag.size, x.size)) if x.dtype in FLOATS else None for x in results]
             return [Value(*pair) for pair in zip(results, tags, strict=True)]
@@ -135,10 +136,9 @@ class NativeRules(Rules):
         if name == "convert_element_type" and operation.params["new_dtype"] == operation.dtypes[0] == FLOAT32:
             return list(values)
         if is_safe and not (joining and name in ARITHMETIC):
-            operands = [
-                cast(v.array, self.half) if place in floats else v.array for place, v in enumerate(values)
-            ]
-            return [Value(x, values[0].tag if name in RESHAPES else None) for x in operation.bind(operands)]
+            types = [self.half if place in floats else value.dtype for place, value in enumerate(values)]
+            tag = values[0].tag if name in RESHAPES else None
+            return [Value(x, tag) for x in _in_types(operation, values, types)]
         if bias is not None and (y := with_bias(values[1 - bias].array, values[bias].array)) is not None:
             return [Value(y)]
         # A constant keeps its digits in this way, and a bias's gradient is summed in float32. XLA fuses the casts.
@@ -157,7 +157,12 @@ class NativeRules(Rules):
 
 
 def _as_written(operation: Operation, values: Sequence[Value]) -> list[Tensor]:
-    return operation.bind([cast(v.array, dtype) for v, dtype in zip(values, operation.dtypes, strict=True)])
+    return _in_types(operation, values, operation.dtypes)
+
+
+def _in_types(operation: Operation, values: Sequence[Value], dtypes: Sequence[Any]) -> list[Tensor]:
+    operands = [Value(cast(v.array, dtype), v.tag) for v, dtype in zip(values, dtypes, strict=True)]
+    return bind_summing_in_float32(operation, operands)
 
 
 def _own_kind(operation: Operation, values: Sequence[Value]) -> str:

@@ -118,6 +118,32 @@ def test_a_biass_gradient_is_summed_in_float32(rows, features, form, wrap):
     np.testing.assert_allclose(-found, slope.sum(tuple(range(len(rows))), float), rtol=1e-3, atol=0.02)
 
 
+REPEATS = {
+    "a parameter": lambda p, image: jnp.concatenate([jnp.broadcast_to(p["w"], (64, 63, 4)), image[:, :1]], 1),
+    "a parameter that bounds": lambda p, image: jnp.maximum(image, p["w"]),
+    "an embedding's row": lambda p, image: image + p["w"][jnp.zeros(1, int)],
+    "gathered": lambda p, image: (jnp.ones((1, 1)) @ p["w"])[jnp.zeros((64, 64), int)],
+    "under vmap": lambda p, image: jax.vmap(jax.vmap(lambda x: x + jnp.ones(1) @ p["w"]))(image),
+    "in the model's own bfloat16": lambda p, image: image.astype("bfloat16") + p["w"].astype("bfloat16"),
+}
+
+
+@pytest.mark.parametrize("settings", [{"level": "O2"}, {"level": "O2", "master_weights": False}], ids=str)
+@pytest.mark.parametrize("name", REPEATS)
+def test_the_gradient_of_a_repeated_value_is_summed_in_float32(name, settings):
+    amp, slope = Functional(optim.SGD(1.0), Policy("bfloat16", **settings)), np.linspace(1, 2, 64)[:, None]
+    params = {"w": jnp.ones((1, 4)), "other": jnp.ones((4, 4))}
+
+    def loss_fn(p):
+        return jnp.sum(REPEATS[name](p, jnp.zeros((64, 64, 4)) @ p["other"]) * slope)
+
+    state = jax.jit(lambda state: amp.step(state, loss_fn)[0])(amp.init(params))
+    # In the model's own bfloat16, plain JAX loses the sum too.
+    use = REPEATS["an embedding's row" if "own" in name else name]
+    expected = jax.grad(lambda p: jnp.sum(use(p, jnp.zeros((64, 64, 4))) * slope))(params)["w"]
+    np.testing.assert_allclose(1 - np.float32(amp.params(state)["w"]), expected, rtol=2**-7)
+
+
 def test_float32_islands():
     def island(p, x):
         with ampbridge_jax.float32():
