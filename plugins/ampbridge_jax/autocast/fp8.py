@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import ml_dtypes
 from jax import lax
@@ -14,6 +15,7 @@ from ampbridge_jax.autocast.rules import Scope, verdict_on
 from ampbridge_jax.autocast.values import FLOAT64, Parameter, Value
 from ampbridge_jax.ops import JaxOps
 from ampbridge_jax.private import primitives
+from ampbridge_jax.undo import surely
 
 
 class _Ops:
@@ -72,6 +74,21 @@ def is_quantized(casting: Casting, operation: Operation, values: Sequence[Value]
 
 def fp8_product(operation: Operation, operands: Sequence[Tensor], casting: Casting) -> Tensor:
     """The operands are rounded already, and half, or float64 under `exact`."""
+
+    def product(*operands: Tensor) -> Tensor:
+        return _as_matrices(operation, operands, casting)
+
+    meshes = [mesh for x in operands if (mesh := jax.typeof(x).sharding.mesh).explicit_axes]
+    if not meshes:
+        return product(*operands)
+    # JAX's types cannot follow blocks or a backward product across a sharded axis, so XLA shards the inside.
+    plain = jax.make_jaxpr(lambda *both: operation.bind(both))(*operands).out_avals[0]
+    with surely(jax.sharding.use_abstract_mesh(meshes[0])):
+        inside = jax.sharding.auto_axes(product, axes=meshes[0].explicit_axes, out_sharding=plain.sharding)
+        return inside(*operands)
+
+
+def _as_matrices(operation: Operation, operands: Sequence[Tensor], casting: Casting) -> Tensor:
     matrices, shape = [], list[int]()
     for x, summed in zip(operands, operation.params["dimension_numbers"][0], strict=True):
         kept = [axis for axis in range(x.ndim) if axis not in summed]

@@ -52,6 +52,7 @@ class Case:
             ema_decay=0.5 if "window" in words else None,
             reduce_in_half="in_half" in words,
             seed=1 if "seed" in words else None,
+            fp8=next(iter(words & {"tensorwise", "rowwise", "mx"}), None),
         )
 
     def put(self, array, spec):

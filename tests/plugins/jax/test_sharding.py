@@ -8,7 +8,7 @@ import pytest
 
 from support import python
 
-QUICK = ["jit both auto O2 window", "functional data explicit optax shard_map"]
+QUICK = ["jit both auto O2 window", "functional data explicit optax shard_map", "jit data explicit mx"]
 LONG = [
     "jit data auto",
     "jit data auto in_half",
@@ -26,9 +26,17 @@ LONG = [
     "functional model explicit jit_init O2 window optax",
     "functional model explicit exact O2 window seed",
     "functional data auto exact bfloat16 shard_map",
+    "functional data explicit set_mesh tensorwise",
+    "functional data explicit exact rowwise",
+    "functional model explicit exact mx",
+    "functional data explicit shard_map bfloat16 rowwise",
+    "jit model explicit set_mesh rowwise",
+    "jit both auto exact tensorwise",
+    "eager data explicit exact tensorwise",
 ]
 CASES = [*QUICK, *(pytest.param(case, marks=pytest.mark.long) for case in LONG)]
 ARITHMETIC = {"bfloat16", "O2", "exact", "window", "seed", "shard_map", "optax", "nnx.Optimizer"}
+ARITHMETIC |= {"tensorwise", "rowwise", "mx"}
 HALVED = {"up.kernel": [8, 6], "up.bias": [6], "down.kernel": [6, 8]}
 
 
