@@ -91,6 +91,31 @@ def test_a_run_without_masters_skips_and_resumes_bit_for_bit(harness, rounding, 
     assert_same_state(resumed.amp.state_dict(), unbroken.amp.state_dict())
 
 
+def test_a_kahan_run_resumes_after_a_layer_moves_into_float32_and_back(eager):
+    half, denied = (
+        eager.network(without_masters("kahan", **lists), optim.SGD(1e-4))
+        for lists in ({}, {"deny_layers": "first"})
+    )
+    half.run(*batches(1)[0])
+    saved = half.amp.state_dict()
+    owed = {key.partition("/")[2]: saved[key] for key in saved if key.startswith("compensation/first")}
+    assert all(value.any() for value in owed.values())
+    denied.amp.load_state_dict(saved)
+    whole = denied.amp.state_dict()
+    half.run(*batches(1)[0])
+    half.amp.load_state_dict(whole)
+    back = half.amp.state_dict()
+    for name in owed:
+        expected = saved[f"weight/{name}"] + owed[name]
+        np.testing.assert_array_equal(whole[f"weight/{name}"], expected)
+        np.testing.assert_array_equal(back[f"weight/{name}"], nearest(expected))
+        np.testing.assert_array_equal(back[f"compensation/{name}"], nearest(expected - nearest(expected)))
+    assert all(run.run(*batches(1)[0]).applied for run in (half, denied))
+    del saved[f"compensation/{min(owed)}"]
+    with pytest.raises(CheckpointError, match="lacks the compensation"):
+        half.amp.load_state_dict(saved)
+
+
 def test_the_seed_keys_the_draws_and_other_weights_do_not(eager):
     def trained(seed, *used):
         run = eager.dictated(

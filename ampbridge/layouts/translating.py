@@ -156,6 +156,11 @@ class _Mover:
                 base = np.zeros(master.full_shape, np.float32) if from_zero else master.numpy()
                 moved[entry.key] = self._tensor(weight.name, base, saved, entry.group)
             elif any(source in saved for source in self._sources(weight.name)):
+                if family[0].group == "compensation":
+                    raise CheckpointError(
+                        f"it has {weight.name!r} in half precision, and this run in float32. Under Kahan "
+                        "rounding, the layer lists must keep the same layers in float32 to move a run"
+                    )
                 raise CheckpointError(f"its optimizer updates {weight.name!r}, and this run's does not")
         return moved
 

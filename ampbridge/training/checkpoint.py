@@ -19,7 +19,7 @@ from ampbridge.layouts import translating
 from ampbridge.layouts.differences import warn
 from ampbridge.spec import checks
 from ampbridge.spec.errors import AmpWarning, CheckpointError
-from ampbridge.training import dropout
+from ampbridge.training import compensations, dropout
 from ampbridge.training import frozen as frozen_weights
 from ampbridge.training.run import Run
 from ampbridge.training.state import RunState
@@ -75,6 +75,7 @@ def collect(step: Step, framework: str, *, frozen: bool) -> dict[str, Any]:
         "counters": [key for key in counters if key in arrays] or None,
         "left_out": digests or None,
         "rounding": None if step.policy.rounding == "nearest" else step.policy.rounding,
+        "uncompensated": compensations.uncompensated(state) or None,
         "window_optimizer": accumulator.optimizer if accumulator is not None and mid_window else None,
     }
     newer = {key: value for key, value in newer.items() if value is not None}
@@ -129,6 +130,8 @@ def restore(run: Run, saved: dict[str, Any], source: str, mapping: Mapping[Any, 
             arrays, cautions = translating.translate(header, arrays, moved, pieces, mapping, across)
         frozen_weights.move_statistics(arrays, entries)
         unfrozen = [] if moving else frozen_weights.add_unfrozen(step, header, arrays, entries)
+        if not moving:
+            compensations.follow_lists(step.state, header, arrays)
         arrays = {entry.key: np.zeros(entry.cell.shape, entry.cell.dtype) for entry in zeros} | arrays
         loaders = _check(step, header, arrays, entries)
         arrays |= step.counts.joined(arrays, set(unfrozen))
@@ -187,7 +190,7 @@ def _header(saved: Mapping[str, Any]) -> dict[str, Any]:
         )
     if not isinstance(header.get("settings"), dict) or not isinstance(header.get("optimizers"), list):
         raise CheckpointError("its header lacks the settings or the optimizers")
-    for key, kind in {"counters": list, "left_out": dict, "trainable": list}.items():
+    for key, kind in {"counters": list, "left_out": dict, "trainable": list, "uncompensated": list}.items():
         if not isinstance(value := header.get(key, kind()), kind) or not all(type(v) is str for v in value):
             raise CheckpointError(f"the entry {key!r} of its header is damaged")
     if header.get("window_optimizer") not in (None, *range(len(header["optimizers"]))):
