@@ -10,12 +10,13 @@ import numpy as np
 from ampbridge.diagnosis import dropout, verdicts
 from ampbridge.diagnosis.batch import BadValue, bad_values
 from ampbridge.diagnosis.cures import Search, lower_scale
-from ampbridge.diagnosis.faults import FAR_OUTPUT, Examiner, Fault, not_finite
+from ampbridge.diagnosis.faults import Examiner, Fault, not_finite
 from ampbridge.diagnosis.layers import layer_ranges
 from ampbridge.diagnosis.quantization import (
+    Moved,
+    Quantization,
     QuantizingTrace,
-    gradient_moved,
-    loss_moved,
+    moved,
     with_fp8,
     without_fp8,
 )
@@ -30,6 +31,8 @@ from ampbridge.training.step import Step
 
 _MOST_BACKOFF = 2**-10
 """A dynamic scale that has to fall further than this is worth curing, although it would get there."""
+_WORTHWHILE = 0.75
+"""Keeping a layer out of FP8 for the gradient's sake must leave no more than this share of the error."""
 
 
 def diagnose(
@@ -58,7 +61,7 @@ def diagnose(
         notes = [verdicts.harmless(b) for b in bad if not b.may_be_mask]
         if not isinstance(reference, QuantizingTrace):
             return _in_half(step, step.policy, trials, reference, notes, float(scale))
-        trials.reserved = 3
+        trials.reserved = 4
         found = _in_half(step, without_fp8(step.policy), trials, reference, notes, float(scale))
         return _in_fp8(step.policy, trials, reference, found)
 
@@ -71,37 +74,50 @@ def _in_fp8(policy: Policy, trials: Trials, reference: QuantizingTrace, in_half:
     proposed = with_fp8(base, policy, far)
     scale = in_half.scale if in_half.policy is None else float(proposed.scale_rule.initial_state()["scale"])
     tried = trials.attempt(proposed, scale) if in_half.policy or not in_half.cause else None
-    moved = loss_moved(tried, reference)
-    if moved is not None and moved > FAR_OUTPUT:
-        # Only the loss can tell of the layers that were not measured.
-        suspects = [row.layer for row in errors if row.output is None], reference.tables
-        if cured := _cure_among(suspects, proposed, trials, reference, scale):
-            layers, tried = cured
-            far, proposed = list(dict.fromkeys(far + layers)), tried.policy
+    before = moved(tried, reference)
+    if before.is_far and (cured := _cure_of_whole(before, errors, proposed, trials, reference, scale)):
+        layers, tried = cured
+        far, proposed = list(dict.fromkeys(far + layers)), tried.policy
     cause, layer = (in_half.cause, in_half.layer) if in_half.cause or not far else ("rounding", far[0])
     is_cured = tried is not None and tried.is_finite
     if tried is not None and not is_cured and cause is None:
         fault = not_finite(tried, reference)
         cause, layer = "overflow", fault and fault.call.layer
-    gradient = gradient_moved(tried, reference)
-    lines = verdicts.fp8(
-        in_half.cause is None, in_half.verdict, errors, proposed, far, tried, moved, gradient
-    )
+    after = moved(tried, reference)
+    lines = verdicts.fp8(in_half.cause is None, in_half.verdict, errors, proposed, far, tried, before, after)
     cure = proposed if is_cured and cause else None
     return replace(
         in_half, cause=cause, layer=layer, policy=cure, verdict=lines, passes=trials.passes, fp8=errors
     )
 
 
-def _cure_among(
-    groups: Sequence[list[str]], policy: Policy, trials: Trials, reference: Trace, scale: float
+def _cure_of_whole(
+    before: Moved,
+    errors: Sequence[Quantization],
+    policy: Policy,
+    trials: Trials,
+    reference: QuantizingTrace,
+    scale: float,
 ) -> tuple[list[str], Trace] | None:
-    """Keep one more group of layers out of FP8 at a time, until the loss comes back. Return them and that pass."""
+    """Keep one more group of layers out of FP8 at a time, until the pass is near. Return them and that pass.
+
+    Only the loss can tell of the layers that were not measured. The last layer's error reaches every gradient.
+    """
+    unmeasured = [row.layer for row in errors if row.output is None]
+    last = [name for name in reference.last_layer() if name not in (*policy.half_layers, *policy.deny_layers)]
+    groups = (unmeasured, reference.tables, last) if before.is_loss_far else (last, reference.tables)
     for layers in itertools.accumulate(filter(None, groups)):
         tried = trials.attempt(with_fp8(policy, policy, layers), scale)
-        if tried is not None and (left := loss_moved(tried, reference)) is not None and left <= FAR_OUTPUT:
+        if tried is not None and _is_cured(before, moved(tried, reference)):
             return layers, tried
     return None
+
+
+def _is_cured(before: Moved, after: Moved) -> bool:
+    if before.is_loss_far:
+        return after.loss is not None and not after.is_loss_far
+    assert before.gradient is not None
+    return after.gradient is not None and not after.is_far and after.gradient <= _WORTHWHILE * before.gradient
 
 
 def _fails_in_float32(

@@ -122,6 +122,10 @@ class QuantizingTrace(Trace):
         }  # Less its bias.
         return next((turned for turned, gap in gaps.items() if gap <= 1e-3 * np.abs(y).mean(0).sum()), None)
 
+    def last_layer(self) -> list[str]:
+        """The quantized layer that was reached last, if any was measured. It is often the output layer."""
+        return list(self._outputs)[-1:]
+
     def errors(self) -> list[Quantization]:
         """A layer that is never called by itself, such as a dict of a pytree, has only its weight's."""
         found = []
@@ -151,18 +155,30 @@ def with_fp8(policy: Policy, like: Policy, kept_out: Sequence[str] = ()) -> Poli
     )
 
 
-def loss_moved(trace: Trace | None, reference: Trace) -> float | None:
-    """How far a pass's loss is from float32's, as a share of that."""
-    if trace is None or trace.loss is None or reference.loss is None:
-        return None
-    return trace.loss.distance_from(reference.loss)
+class Moved(NamedTuple):
+    """How far a whole pass is from float32's, as shares of the true values. None is what could not be measured."""
+
+    loss: float | None
+    gradient: float | None
+    """The median over the layers, for their weights."""
+
+    @property
+    def is_loss_far(self) -> bool:
+        """Whether the loss is too far off."""
+        return (self.loss or 0) > FAR_OUTPUT
+
+    @property
+    def is_far(self) -> bool:
+        """Whether either is too far off."""
+        return self.is_loss_far or (self.gradient or 0) > FAR_GRADIENT
 
 
-def gradient_moved(trace: Trace | None, reference: Trace) -> float | None:
-    """The median over the layers of how far their weights' gradient is from float32's, as a share of its norm."""
+def moved(trace: Trace | None, reference: Trace) -> Moved:
+    """Compare a pass, if there was one, with float32's."""
     if trace is None:
-        return None
+        return Moved(None, None)
+    loss = None if trace.loss is None or reference.loss is None else trace.loss.distance_from(reference.loss)
     pairs = [(seen.gradient, trace.twin(seen)) for seen in reference.observations if seen.place == "weights"]
     gaps = [twin.gradient.distance_from(true) for true, twin in pairs if true and twin and twin.gradient]
     known = [gap for gap in gaps if gap is not None]
-    return statistics.median(known) if known else None
+    return Moved(loss, statistics.median(known) if known else None)

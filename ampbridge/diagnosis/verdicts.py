@@ -11,7 +11,7 @@ from ampbridge.diagnosis import headroom
 from ampbridge.diagnosis.batch import BadValue
 from ampbridge.diagnosis.faults import FAR_OUTPUT, Fault, Horizon
 from ampbridge.diagnosis.layers import LayerRanges
-from ampbridge.diagnosis.quantization import FAR_GRADIENT, Quantization
+from ampbridge.diagnosis.quantization import FAR_GRADIENT, Moved, Quantization
 from ampbridge.diagnosis.trace import LOSS, Trace
 from ampbridge.spec.formats import FORMATS
 from ampbridge.spec.policy import Policy
@@ -106,14 +106,18 @@ def fp8(
     proposed: Policy,
     kept_out: Sequence[str],
     tried: Trace | None,
-    loss_moved: float | None,
-    gradient_moved: float | None,
+    before: Moved,
+    after: Moved,
 ) -> list[str]:
-    """The verdict on a run with FP8. `in_half` is the one without it, which `is_healthy` or not."""
+    """The verdict on a run with FP8. `in_half` is the one without it, which `is_healthy` or not.
+
+    `before` is the pass without the layers that are far by themselves, and `after` the one under `proposed`.
+    """
     if kept_out:
         how = f"an output by more than {share(FAR_OUTPUT)}, or a gradient by more than {share(FAR_GRADIENT)}"
-        if loss_moved and not any(row.is_far for row in errors):
-            how = f"the loss by {share(loss_moved)}"
+        if not any(row.is_far for row in errors):
+            how = f"a typical layer's gradient by {share(before.gradient or 0)}"
+            how = f"the loss by {share(before.loss or 0)}" if before.is_loss_far else how
         them = "them" if len(kept_out) > 1 else "it"
         own = [
             f"FP8 is too coarse for {_some(kept_out)}: it moves {how}. Keep {them} in {proposed.dtype}:",
@@ -122,34 +126,38 @@ def fp8(
     elif any(row.is_far for row in errors):
         own = ["That also keeps out the layers for which FP8 is too coarse."]
     else:
-        own = _no_layer_is_far(errors, loss_moved, gradient_moved)
+        own = _no_layer_is_far(errors, after)
+    own += _whole_pass(after)
     if tried is not None and not tried.is_finite:
         own.insert(
             0,
             "With FP8 this batch overflows, and without it it does not. Lower the loss scale, or use bfloat16.",
         )
-    before = [
+    without = [
         f"Without FP8: {in_half[0]}",
         *(CODE + as_code(proposed) if line.startswith(CODE) else line for line in in_half[1:]),
     ]
-    return [*own, *before] if is_healthy else [*before, *own]
+    return [*own, *without] if is_healthy else [*without, *own]
 
 
-def _no_layer_is_far(errors: Sequence[Quantization], loss: float | None, gradient: float | None) -> list[str]:
-    """`loss` and `gradient` are how far those are from float32's, with all layers in FP8 at once."""
+def _whole_pass(whole: Moved) -> list[str]:
+    if whole.loss is None:
+        return []
+    also = "" if whole.gradient is None else f", and a typical layer's gradient {share(whole.gradient)}"
+    advice = " That is far. Compare a short run with one without FP8 before you rely on it." * whole.is_far
+    return [f"Under this policy the loss is {share(whole.loss)} from float32's{also}.{advice}"]
+
+
+def _no_layer_is_far(errors: Sequence[Quantization], whole: Moved) -> list[str]:
     lines = ["No linear layer of this model runs in FP8. amp.fp8_layers() says why."]
     if errors:
         error, layer = max((row.weight if row.output is None else row.output, row.layer) for row in errors)
-        is_far = (loss or 0) > FAR_OUTPUT or (gradient or 0) > FAR_GRADIENT
         verdict = (
-            "FP8 is fine for each layer by itself, but the errors add up. Try keeping the output layer out first."
-            if is_far
+            "FP8 is fine for each layer by itself, but the errors add up."
+            if whole.is_far
             else "No layer needs to stay out of FP8."
         )
         lines = [f"{verdict} The largest error is {share(error)}, in {named(layer)}."]
-    if loss is not None:
-        also = "" if gradient is None else f", and a typical layer's gradient {share(gradient)}"
-        lines.append(f"Under this policy the loss is {share(loss)} from float32's{also}.")
     if unmeasured := [row.layer for row in errors if row.output is None]:
         lines.append(f"Only the weights could be measured in {_some(unmeasured)}.")
     return lines

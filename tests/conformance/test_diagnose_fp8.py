@@ -104,3 +104,31 @@ def test_errors_that_add_up_through_the_layers_are_told(ampbridge_eager_mode, de
     errors = np.linalg.norm(found - true, axis=1) / np.linalg.norm(true, axis=1)
     assert told == pytest.approx(np.median(errors), rel=0.25)
     assert words in text
+    assert ("Compare a short run" in text) == (depth > 1)
+
+
+def test_an_output_layer_that_spoils_every_gradient_is_kept_out(ampbridge_eager_mode):
+    """Its output is as near as any layer's, but the residuals of a fitted regression are smaller than that."""
+    b, rng = BUILDERS[ampbridge_eager_mode[0]](), np.random.default_rng(0)
+    b.seed(0)
+    data, kernel = rng.choice([-1.0, 1.0], (64, 16)), rng.normal(size=(16, 16)).astype("f")
+    layers = {
+        "body": b.dense(np.eye(16, dtype="f"), np.zeros(16, "f")),
+        "head": b.dense(kernel, np.zeros(16, "f")),
+    }
+    model = b.built(b.layer(lambda own, x: own.head(own.body(x)), **layers), x := b.tensor(data))
+    target = b.tensor(data @ kernel + rng.normal(0, 0.15, (64, 16)))
+
+    def diagnosis(policy):
+        amp = MixedPrecision(model, optim.SGD(0), policy)
+        found = amp.diagnose(lambda: 1 + b.mean((model(x) - target) ** 2))
+        amp.export()
+        return found, " ".join(str(found).split())
+
+    found, text = diagnosis(Policy("bfloat16", fp8="tensorwise"))
+    assert not any(row.is_far for row in found.fp8)
+    assert (found.cause, found.policy.half_layers) == ("rounding", ("head",))
+    assert "it moves a typical layer's gradient by" in text
+    again, after = diagnosis(found.policy)
+    assert again.cause is None
+    assert re.search(r"Under this policy .*?%\.", after)[0] in text
