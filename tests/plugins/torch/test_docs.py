@@ -4,6 +4,7 @@ import doctest
 import importlib
 import re
 import runpy
+import sys
 
 import pytest
 import torch
@@ -39,6 +40,7 @@ def test_the_page_runs(page, tmp_path):
 
 
 @pytest.mark.cpu
+@pytest.mark.skipif("simulated_cuda" in sys.modules, reason="the simulated device has no pinned memory")
 def test_the_readmes_loop_and_trainer_train():
     loop, _, trainer = python_blocks("README.md")
     exec(loop, names := {})

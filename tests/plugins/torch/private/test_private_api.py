@@ -42,6 +42,7 @@ def test_function_modes():
         assert tensors.function_modes()[-2:] == [outer, inner]
 
 
+@pytest.mark.cpu
 def test_a_mode_is_entered_in_the_place_of_its_kind_or_taken_off_from_anywhere():
     class Other(Listening):
         pass
@@ -82,6 +83,7 @@ def test_another_function_that_may_recompute_is_noticed():
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.cpu
 def test_the_order_of_a_packed_sequence_is_found(kind):
     found = []
 
