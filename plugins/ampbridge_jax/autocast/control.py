@@ -13,6 +13,7 @@ from ampbridge.backend import Tensor
 from ampbridge_jax.autocast import layers
 from ampbridge_jax.autocast.interpreter import Interpreter
 from ampbridge_jax.autocast.operations import PRODUCTS, Operation, masks_of, summary
+from ampbridge_jax.autocast.repeats import for_every_turn
 from ampbridge_jax.autocast.values import Inside, Parameter, Tag, Value, cast
 from ampbridge_jax.private import equations
 
@@ -221,9 +222,13 @@ def scan(interpreter: Interpreter, operation: Operation, values: Sequence[Value]
         Body(interpreter, jaxpr, tags),
         _carried(interpreter, equations.opened(jaxpr)[0].outvars[:count]),
     )
+    fixed = [*range(first), *(first + place for place in same if place < count)]
+    shared = {place: for_every_turn(Value(arrays[place], tags[place])) for place in fixed}
 
     def turn(carry: list[Tensor], inputs: tuple[list[Tensor], Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        found = body.values([*arrays[:first], *carry, *inputs[0]], inputs[1] * each if each else 0)
+        given = enumerate([*arrays[:first], *carry, *inputs[0]])
+        operands = [shared[place]() if place in shared else array for place, array in given]
+        found = body.values(operands, inputs[1] * each if each else 0)
         results: list[Tensor] = [
             None if place in same and place >= count else rules.settled(value).array
             for place, value in enumerate(found)

@@ -4,9 +4,11 @@ JAX takes that sum in the operand's type, where torch, TensorFlow and Paddle tak
 half of the gradient of a value that is broadcast over a 32 x 32 image would be lost.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
+from jax import lax
 
 from ampbridge.backend import Tensor
 from ampbridge_jax.autocast.operations import ARITHMETIC, Operation
@@ -24,12 +26,23 @@ def bind_summing_in_float32(operation: Operation, values: Sequence[Value]) -> li
     return [cast(result, halves[0].dtype) for result in operation.bind(wide)]
 
 
+def for_every_turn(value: Value) -> Callable[[], Tensor]:
+    """Call this outside a scan, and its result in the body. The turns' gradients are then added up in float32."""
+    if value.dtype not in HALVES or isinstance(value.tag, Constant):
+        return lambda: value.array
+    wide = cast(value.array, FLOAT32)
+    return lambda: cast(wide, value.dtype)
+
+
 def _is_repeated(operation: Operation, value: Value, values: Sequence[Value]) -> bool:
-    name, params, size = operation.name, operation.params, np.size(value.array)
+    """Sizes may be symbolic, as under `jax.export`, and can then only be compared for equality."""
+    name, params, shape = operation.name, operation.params, np.shape(value.array)
     if isinstance(value.tag, Constant):
         return False
     if name in _BROADCASTING:
-        return any(np.size(other.array) > size for other in values)
+        return bool(shape != lax.broadcast_shapes(*(np.shape(other.array) for other in values)))
     if name == "broadcast_in_dim":
-        return bool(np.prod(params["shape"]) > size)
+        return bool(math.prod(params["shape"]) != math.prod(shape))
+    if name == "pad":
+        return value is values[1]
     return name == "tile" or (name == "gather" and not params["unique_indices"])

@@ -118,11 +118,26 @@ def test_a_biass_gradient_is_summed_in_float32(rows, features, form, wrap):
     np.testing.assert_allclose(-found, slope.sum(tuple(range(len(rows))), float), rtol=1e-3, atol=0.02)
 
 
+def in_turns(row, image):
+    return lax.map(lambda x: x + row, image.reshape(-1, 4)).reshape(image.shape)
+
+
 REPEATS = {
     "a parameter": lambda p, image: jnp.concatenate([jnp.broadcast_to(p["w"], (64, 63, 4)), image[:, :1]], 1),
     "a parameter that bounds": lambda p, image: jnp.maximum(image, p["w"]),
     "an embedding's row": lambda p, image: image + p["w"][jnp.zeros(1, int)],
     "gathered": lambda p, image: (jnp.ones((1, 1)) @ p["w"])[jnp.zeros((64, 64), int)],
+    "with another of its size": lambda p, image: (
+        jnp.zeros((32, 32, 1, 4)) @ p["other"] + jnp.ones((1, 1, 1024, 1)) @ p["w"]
+    ).reshape(-1, 64, 4),
+    "as padding": lambda p, image: lax.pad(
+        image[:, :1], (jnp.ones(1) @ p["w"])[0], [(0, 0, 0), (0, 63, 0), (0, 0, 0)]
+    ),
+    "in each turn of a scan": lambda p, image: in_turns(jnp.ones(1) @ p["w"], image),
+    "a parameter in each turn": lambda p, image: in_turns(p["w"][0], image),
+    "carried through a scan": lambda p, image: lax.scan(
+        lambda row, x: (row, x + row), jnp.ones(1) @ p["w"], image.reshape(-1, 4)
+    )[1].reshape(image.shape),
     "under vmap": lambda p, image: jax.vmap(jax.vmap(lambda x: x + jnp.ones(1) @ p["w"]))(image),
     "in the model's own bfloat16": lambda p, image: image.astype("bfloat16") + p["w"].astype("bfloat16"),
 }
@@ -140,8 +155,21 @@ def test_the_gradient_of_a_repeated_value_is_summed_in_float32(name, settings):
     state = jax.jit(lambda state: amp.step(state, loss_fn)[0])(amp.init(params))
     # In the model's own bfloat16, plain JAX loses the sum too.
     use = REPEATS["an embedding's row" if "own" in name else name]
-    expected = jax.grad(lambda p: jnp.sum(use(p, jnp.zeros((64, 64, 4))) * slope))(params)["w"]
+    expected = jax.grad(lambda p: jnp.sum(use(p, jnp.zeros((64, 64, 4)) @ p["other"]) * slope))(params)["w"]
     np.testing.assert_allclose(1 - np.float32(amp.params(state)["w"]), expected, rtol=2**-7)
+
+
+def test_a_broadcast_can_be_exported_with_a_symbolic_length():
+    amp = Functional(optim.SGD(), Policy("bfloat16"))
+
+    def gated(p, x):
+        gate = x[:1] @ p["w"]
+        return x @ p["w"] * gate + jnp.broadcast_to(gate, x.shape)
+
+    function = jax.jit(lambda x: amp.apply(state, gated, x))
+    state, shape = amp.init(EYE), jax.export.symbolic_shape("n, 8")
+    exported = jax.export.export(function)(jax.ShapeDtypeStruct(shape, "float32"))
+    np.testing.assert_array_equal(exported.call(X), function(X))
 
 
 def test_float32_islands():
