@@ -108,7 +108,7 @@ def weights_in(saved: Mapping[str, Any]) -> tuple[str, list[Piece], dict[str, Ar
 
 def restore(run: Run, saved: dict[str, Any], source: str, mapping: Mapping[Any, Any] | None) -> None:
     """Another framework's checkpoint, or one with a mapping, is translated first. `saved` is emptied."""
-    step, cautions = run.step, list[str]()
+    step, cautions, asleep = run.step, list[str](), set[str]()
     try:
         header = _header(saved)
         across = header.get("framework") != run.setup.framework.name
@@ -141,8 +141,9 @@ def restore(run: Run, saved: dict[str, Any], source: str, mapping: Mapping[Any, 
                 "cannot follow. Make a new MixedPrecision, and load before its first step is traced"
             )
     except CheckpointError as error:
+        hint = frozen_weights.cannot_wake(asleep) if asleep and step is run.step else ""
         raise CheckpointError(
-            f"Cannot load {checks.printable(source)}: {str(error).rstrip('.')}. Nothing was loaded."
+            f"Cannot load {checks.printable(source)}: {str(error).rstrip('.')}.{hint} Nothing was loaded."
         ) from error
     warn(cautions, stacklevel=11)
     if not moving and run.setup.selects_by_name() and header.get("renamed", {}) != _renamed(step.state):

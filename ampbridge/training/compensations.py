@@ -27,7 +27,9 @@ def follow_lists(state: RunState, header: Mapping[str, Any], arrays: dict[str, A
         ):
             arrays[f"weight/{name}"] = np.asarray(weight + arrays.pop(f"compensation/{name}"))
     half, were_float32 = FORMATS[state.policy.dtype].dtype, set(header.get("uncompensated", ()))
-    for name in were_float32 & {weight.name for weight in state.compensations}:
+    ours = {weight.name for weight in state.compensations}
+    were_frozen = ours - set(header.get("trainable", ours))
+    for name in (ours & were_float32) | were_frozen:
         if (weight := arrays.get(f"weight/{name}")) is not None and weight.dtype == np.float32:
             with np.errstate(over="ignore", invalid="ignore"):
                 lost = (weight - weight.astype(half).astype(np.float32)).astype(half)

@@ -53,6 +53,14 @@ def frozen_since(state: RunState, header: Mapping[str, Any]) -> set[str]:
     return {w.name for w in state.backend.weights if not w.trainable} & set(header.get("trainable", ()))
 
 
+def cannot_wake(names: set[str]) -> str:
+    """Why a run whose state has a fixed structure may refuse a checkpoint that trains these weights."""
+    return (
+        f" It trains {checks.shown(min(names))}, which is frozen in this run, whose state cannot grow. "
+        "Load it into a run that trains the same weights."
+    )
+
+
 def add_unfrozen(
     step: Step, header: Mapping[str, Any], arrays: dict[str, Array], entries: Sequence[StateEntry]
 ) -> list[Weight]:

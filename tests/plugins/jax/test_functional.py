@@ -13,6 +13,7 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
+from safetensors.numpy import load_file
 
 from ampbridge import (
     AmpWarning,
@@ -150,6 +151,21 @@ def test_optax_leaves_unused_and_frozen_weights_alone_and_keeps_its_bits_under_e
     assert had_x64 == {False}
     assert_close([found[0]["unused"], found[0]["dense"]["b"]], [np.ones(8)] * 2, 0)
     assert_close(*found, 0)
+
+
+def test_a_checkpoint_may_have_more_frozen_weights_and_one_with_fewer_is_refused_by_name(tmp_path):
+    def kahan(**lists):
+        policy = Policy("bfloat16", level="O2", master_weights=False, rounding="kahan", **lists)
+        return Functional(optim.Adam(), policy)
+
+    params = {name: {"w": jnp.full((2, 2), 0.3001)} for name in "ab"}
+    first, second, path = kahan(deny_layers="a"), kahan(), tmp_path / "run"
+    first.save(first.init(params, frozen="a"), path)
+    second.save(second.load(second.init(params), path), path)
+    saved = load_file(path)
+    np.testing.assert_allclose(saved["weight/a.w"] + saved["compensation/a.w"], 0.3001, rtol=2**-15)
+    with pytest.raises(CheckpointError, match=r"It trains 'a\.w', which is frozen in this run"):
+        second.load(second.init(params, frozen="a"), path)
 
 
 def test_equinox_with_batch_norm_state():
